@@ -1,0 +1,122 @@
+// AVX2. A vector holds 4 columns of 8 weight rows: half a tile.
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "activations.h"
+
+#define TARGET __attribute__((target("avx2,f16c,fma")))
+#define UNROLL _Pragma("GCC unroll 8")
+
+namespace snugfit {
+namespace {
+
+constexpr int kHalfRows = kTileRows / 2;
+constexpr int kPrefetchBytes = 2048;
+
+// One bit plane's field of one quad, moved to start at bit `at` of each byte.
+TARGET ALWAYS_INLINE __m256i field(const uint8_t* vector, int shift, int width, int at) {
+  __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(vector));
+  if (shift != at) bytes = shift > at ? _mm256_srli_epi16(bytes, shift - at) : _mm256_slli_epi16(bytes, at - shift);
+  return _mm256_and_si256(bytes, _mm256_set1_epi8(((1 << width) - 1) << at));
+}
+
+// The codes of one quad, one per byte. 8-bit codes would saturate vpmaddubsw, so they come a nibble at a time.
+template <int Bits>
+TARGET ALWAYS_INLINE __m256i unpack(const uint8_t* chunk, int quad, int nibble) {
+  constexpr int kLow = low_bits(Bits), kHigh = Bits - kLow;
+  const uint8_t* low = chunk + plane_vector(kLow, quad) * kVectorBytes;
+  if constexpr (Bits == 8) return field(low, 4 * nibble, 4, 0);
+  const __m256i codes = field(low, plane_shift(kLow, quad), kLow, 0);
+  if constexpr (kHigh == 0) return codes;
+  const uint8_t* high = chunk + (kLow + plane_vector(kHigh, quad)) * kVectorBytes;
+  return _mm256_or_si256(codes, field(high, plane_shift(kHigh, quad), kHigh, kLow));
+}
+
+TARGET ALWAYS_INLINE __m256 load_halves(const void* base, int64_t at) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(static_cast<const uint16_t*>(base) + at)));
+}
+
+TARGET ALWAYS_INLINE __m256 load_zeros(const Weight& w, int64_t at) {
+  if (w.float_zeros) return load_halves(w.zeros, at);
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(static_cast<const uint8_t*>(w.zeros) + at)));
+}
+
+template <int Bits, int Halves, int Rows>
+TARGET ALWAYS_INLINE void add_chunk(const uint8_t* codes, const int8_t* x, int64_t stride,
+                                    __m256i (&sums)[Rows][Halves]) {
+  // Quads that 16 bits can sum: each adds at most 2 * 127 * the largest code.
+  constexpr int kRun = Bits == 6 ? 2 : Bits == 5 ? 4 : 8;
+  UNROLL for (int line = 0; line < Bits; ++line) __builtin_prefetch(codes + line * kVectorBytes + kPrefetchBytes);
+  UNROLL for (int nibble = 0; nibble < (Bits == 8 ? 2 : 1); ++nibble) {
+    UNROLL for (int first = 0; first < kQuads; first += kRun) {
+      __m256i narrow[Rows][Halves] = {};
+      UNROLL for (int quad = first; quad < first + kRun; ++quad) {
+        UNROLL for (int h = 0; h < Halves; ++h) {
+          const __m256i weights = unpack<Bits>(codes + h * kVectorBytes / 2, quad, nibble);
+          UNROLL for (int r = 0; r < Rows; ++r) {
+            const __m256i four = _mm256_broadcastd_epi32(_mm_loadu_si32(x + r * stride + quad * 4));
+            narrow[r][h] = _mm256_add_epi16(narrow[r][h], _mm256_maddubs_epi16(weights, four));
+            asm("" : "+x"(narrow[r][h]));  // stops the compiler from regrouping the sums and spilling them
+          }
+        }
+      }
+      const __m256i place = _mm256_set1_epi16(nibble ? 16 : 1);
+      UNROLL for (int r = 0; r < Rows; ++r)
+        UNROLL for (int h = 0; h < Halves; ++h)
+          sums[r][h] = _mm256_add_epi32(sums[r][h], _mm256_madd_epi16(narrow[r][h], place));
+    }
+  }
+}
+
+template <int Bits, int Halves, int Rows>
+TARGET void block(const Weight& w, int64_t tile, int half, const Activations& x, float* out) {
+  const uint8_t* codes = w.codes + tile * w.tile_bytes() + half * kVectorBytes / 2;
+  __m256 totals[Rows][Halves] = {};
+  int64_t group = 0, group_end = w.chunks_per_group;
+  for (int64_t chunk = 0, span = 0; span < x.span_count; ++span) {
+    if (chunk == group_end) ++group, group_end += w.chunks_per_group;
+    __m256i sums[Rows][Halves] = {};
+    const int64_t stop = chunk + x.chunks_per_span < w.chunks ? chunk + x.chunks_per_span : w.chunks;
+    do {
+      add_chunk<Bits, Halves, Rows>(codes + chunk * Bits * kVectorBytes, x.values + chunk * kChunkCols, x.stride, sums);
+    } while (++chunk < stop);
+    UNROLL for (int h = 0; h < Halves; ++h) {
+      const int64_t at = (tile * w.groups + group) * kTileRows + (half + h) * kHalfRows;
+      const __m256 scale = load_halves(w.scales, at), zero = load_zeros(w, at);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Span& s = x.spans[r * x.span_count + span];
+        const __m256 centred = _mm256_fnmadd_ps(zero, _mm256_set1_ps(s.sum), _mm256_cvtepi32_ps(sums[r][h]));
+        totals[r][h] = _mm256_fmadd_ps(centred, _mm256_mul_ps(scale, _mm256_set1_ps(s.scale)), totals[r][h]);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r)
+    UNROLL for (int h = 0; h < Halves; ++h)
+      _mm256_storeu_ps(out + r * kPanelRows + (half + h) * kHalfRows, totals[r][h]);
+}
+
+template <int Bits, int Rows = kStripRows>
+void panel(const Weight& w, int64_t tile, int tiles, const Activations& x, int rows, float* out) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return panel<Bits, Rows - 1>(w, tile, tiles, x, rows, out);
+  }
+  constexpr int kHalves = Rows <= 2 ? 2 : 1;  // as many as the 16 registers hold
+  for (int t = 0; t < tiles; ++t)
+    for (int half = 0; half < 2; half += kHalves) block<Bits, kHalves, Rows>(w, tile + t, half, x, out + t * kTileRows);
+}
+
+void multiply(const Weight& w, int64_t tile, int tiles, const Activations& x, int rows, Strip out) {
+  with_bits(w.bits, [&](auto bits) { panel<decltype(bits)::value>(w, tile, tiles, x, rows, out[0]); });
+}
+
+TARGET void quantize(float* row, int64_t chunks, const Activations& out) { quantize_row(row, chunks, out); }
+
+// Every processor with AVX2 and FMA also has F16C.
+bool supported() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+}  // namespace
+
+const InstructionSet kAvx2 = {"avx2", supported, quantize, multiply};
+
+}  // namespace snugfit
+#endif

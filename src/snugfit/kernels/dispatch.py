@@ -1,0 +1,54 @@
+"""Picks the routine for a slab of weights, packed or dense."""
+
+import torch
+from torch import Tensor
+
+from snugfit.kernels import native, portable
+from snugfit.quant.packed import PackedWeight
+
+Slab = PackedWeight | Tensor  # [rows, cols]
+
+
+def vector_kernel() -> str | None:
+    """The compiled kernel's instruction set. Its scalar twin is slower than torch, so it does not count."""
+    return native.INSTRUCTION_SETS[0] if len(native.INSTRUCTION_SETS) > 1 else None
+
+
+def slow_path_notice() -> str | None:
+    if vector_kernel():
+        return None
+    if native.INSTRUCTION_SETS:
+        return "snugfit has no kernel for this processor, so quantized models run on a much slower torch path."
+    return (
+        "snugfit's CPU kernel was not built, so quantized models run on a much slower torch path. "
+        "Install a C++ compiler, then install snugfit again."
+    )
+
+
+def matmul(x: Tensor, slab: Slab, bias: Tensor | None = None) -> Tensor:
+    """x @ slab.T + bias."""
+    if isinstance(slab, Tensor):
+        return portable.dense_matmul(x, slab, bias)
+    if x.is_cpu and (kernel := vector_kernel()):
+        return native.matmul(x, slab, bias, kernel)
+    return portable.matmul(x, slab, bias)
+
+
+def add_reversed(total: Tensor, x: Tensor, slab: Slab) -> None:
+    """total += x @ slab, for float32 `total` of [tokens, cols] and x of [tokens, rows]."""
+    if isinstance(slab, Tensor):
+        total += portable.dense_matmul(x, slab.T, None)
+        return
+    start = 0
+    for piece in portable.pieces(slab):
+        total.addmm_(x[:, start : start + piece.rows].float(), piece.dequantize())
+        start += piece.rows
+
+
+def dense(slab: Slab, dtype: torch.dtype, ids: Tensor | None = None) -> Tensor:
+    """A copy of every row, or of the rows `ids`."""
+    if isinstance(slab, Tensor):
+        return slab.to(dtype, copy=True) if ids is None else slab[ids].to(dtype)
+    if ids is not None:
+        return slab.dequantize(ids).to(dtype)
+    return torch.cat([piece.dequantize().to(dtype) for piece in portable.pieces(slab)])

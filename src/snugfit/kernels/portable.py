@@ -1,0 +1,33 @@
+"""Matrix products in plain torch, on any device. They are the reference for every faster path."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from snugfit.devices.cpu import multiplies_fast
+from snugfit.quant.packed import PackedWeight
+from snugfit.spec.scheme import TILE_ROWS
+
+PIECE_WEIGHTS = 2**19  # unpacked at a time
+
+
+def pieces(weight: PackedWeight) -> list[PackedWeight]:
+    step = max(PIECE_WEIGHTS // weight.cols // TILE_ROWS, 1) * TILE_ROWS
+    return [weight.slab(start, start + step) for start in range(0, weight.rows, step)]
+
+
+def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    """[..., cols] to [..., rows], in x's dtype."""
+    wide, y, start = x.float(), x.new_empty((*x.shape[:-1], weight.rows)), 0
+    for piece in pieces(weight):
+        rows = slice(start, start + piece.rows)
+        y[..., rows] = linear(wide, piece.dequantize(), None if bias is None else bias[rows].float())
+        start += piece.rows
+    return y
+
+
+def dense_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The same for a dense weight. Many tokens go through float32 where the CPU would emulate x's dtype."""
+    emulated = x.is_cpu and not multiplies_fast(x.dtype) and x.numel() > 8 * x.shape[-1]
+    dtype = torch.float32 if emulated else x.dtype
+    return linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)).to(x.dtype)

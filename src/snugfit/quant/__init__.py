@@ -1,0 +1,1 @@
+"""The packed layout and the solvers that fill it."""

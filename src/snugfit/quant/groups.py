@@ -1,0 +1,44 @@
+"""What every solver shares: groups of columns, and the grid that covers a range. Plain rounding is here too."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from snugfit.quant.packed import Grid
+from snugfit.spec.scheme import Scheme
+
+SMALLEST_SCALE = 2.0**-24  # float16's smallest subnormal
+
+
+def grouped(matrix: Tensor, scheme: Scheme) -> Tensor:
+    """[..., cols] to [..., groups, group_cols]. Zeros fill the last group: every grid holds zero."""
+    width = scheme.group_cols(matrix.shape[-1])
+    missing = -matrix.shape[-1] % width
+    return (pad(matrix, (0, missing)) if missing else matrix).unflatten(-1, (-1, width))
+
+
+def extent(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Each group's lowest and highest value, widened to include zero. [..., 1] each."""
+    return groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
+
+
+def storable(scales: Tensor) -> Tensor:
+    """Rounded as the store will round them, so that codes are chosen for the scales that will be used."""
+    return scales.clamp(min=SMALLEST_SCALE).half().float()
+
+
+def cover(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """The scale and integer zero-point of the grid from `low` to `high`."""
+    scales = storable((high - low) / scheme.max_code)
+    return scales, (-low / scales).round_().clamp_(0, scheme.max_code)
+
+
+def snap(groups: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme, cols: int) -> Grid:
+    """Each value's nearest code."""
+    codes = torch.addcmul(zeros, groups, scales.reciprocal()).round_().clamp_(0, scheme.max_code)
+    return Grid(codes.to(torch.uint8).flatten(1)[:, :cols], scales.squeeze(-1), zeros.squeeze(-1))
+
+
+def round_to_nearest(weight: Tensor, scheme: Scheme) -> Grid:
+    groups = grouped(weight, scheme)
+    return snap(groups, *cover(*extent(groups), scheme), scheme, weight.shape[1])

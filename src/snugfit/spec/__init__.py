@@ -1,0 +1,1 @@
+"""Frozen data that the other folders exchange. No torch."""

@@ -1,0 +1,131 @@
+"""What a model is made of, and the memory its forward pass takes. No weights are needed to know either."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Literal
+
+from snugfit.spec.scheme import ITEM_BYTES, TILE_ROWS, Layout, Scheme
+from snugfit.spec.sizes import MIB, ceil_div
+
+OUTER = "outer"  # the unit of every tensor outside the repeated blocks
+SLAB_BYTES = 4 * MIB  # a matrix on disk is read in runs of rows about this large
+
+# linear: multiplied by. embedding: rows are looked up. head: gives the logits, and may be the embedding too.
+# dense: anything else. Such a tensor is never quantized and always resident.
+Role = Literal["linear", "embedding", "head", "dense"]
+
+
+@dataclass(frozen=True)
+class Param:
+    """One tensor of the state dict. Tied tensors appear once."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    unit: str
+    role: Role = "dense"
+    reason: str = ""  # why it is not quantized
+    transposed: bool = False  # the model holds it as [in, out]
+    scheme: Scheme | None = None
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.role != "dense"
+
+    @property
+    def experts(self) -> int:
+        """How many matrices are stacked in this one, or 0 for a plain matrix."""
+        return self.shape[0] if len(self.shape) == 3 else 0
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-1 if self.transposed else -2]
+
+    @property
+    def cols(self) -> int:
+        return self.shape[-2 if self.transposed else -1]
+
+    @property
+    def count(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layout.nbytes for layout in self.layouts().values())
+
+    def each_expert(self) -> Sequence[int | None]:
+        return range(self.experts) or (None,)
+
+    def layouts(self) -> dict[str, Layout]:
+        """The tensors that hold it, by part name."""
+        if self.scheme is None:
+            return {"values": Layout(self.shape, self.dtype)}
+        return self.scheme.layouts(self.rows, self.cols, self.experts)
+
+    def slab_bytes(self, rows: int) -> int:
+        if self.scheme is None:
+            return rows * self.cols * ITEM_BYTES[self.dtype]
+        return sum(layout.nbytes for layout in self.scheme.layouts(rows, self.cols).values())
+
+    def slabs(self) -> list[tuple[int, int]]:
+        """Row ranges of nearly equal size that cover one matrix. Each starts on a tile."""
+        step = self.slab_rows()
+        return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+
+    def slab_rows(self) -> int:
+        count = ceil_div(self.slab_bytes(self.rows), SLAB_BYTES)
+        return min(ceil_div(self.rows, count * TILE_ROWS) * TILE_ROWS, self.rows)
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    model_type: str
+    dtype: str  # of activations
+    params: tuple[Param, ...]  # matrices in order of use, then the rest
+    units: tuple[str, ...]  # the blocks in order of use, then OUTER
+    vocab_size: int
+    max_context: int | None
+    active_experts: int = 0  # per token
+    buffer_bytes: int = 0  # tables the model computes for itself
+
+    @property
+    def matrices(self) -> tuple[Param, ...]:
+        return tuple(param for param in self.params if param.is_matrix)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(param.nbytes for param in self.params)
+
+    @property
+    def bits(self) -> float | None:
+        """The mean width of the quantized linears' codes, or None if there are none."""
+        widths = [(p.scheme.bits, p.count) for p in self.params if p.scheme and p.role == "linear"]
+        if not widths:
+            return None
+        mean = round(sum(bits * count for bits, count in widths) / sum(count for _, count in widths), 2)
+        return int(mean) if mean.is_integer() else mean
+
+    def with_schemes(self, schemes: Mapping[str, Scheme]) -> "Anatomy":
+        return replace(self, params=tuple(replace(p, scheme=schemes.get(p.name)) for p in self.params))
+
+    def bytes_per_token(self, param: Param) -> int:
+        """Of `param`, read to decode one token."""
+        if param.role == "embedding":
+            return param.slab_bytes(TILE_ROWS)
+        if param.is_matrix and 0 < self.active_experts < param.experts:
+            return param.nbytes * self.active_experts // param.experts
+        return param.nbytes
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Memory besides weights when the context is full and prompts go through `chunk` tokens at a time."""
+
+    chunk: int
+    cache_bytes: int
+    full_attention_bytes: int  # the part of the cache that is plain keys and values for every token
+    activation_bytes: int
+    logit_bytes: int  # for each position of each sequence
+    carry_bytes: int  # alive between two blocks
+    input_bytes: int  # the inputs of the busiest block's matrices, at two bytes a value

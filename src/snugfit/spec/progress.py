@@ -1,0 +1,21 @@
+"""How long work reports on itself. The library is quiet unless it is given a listener."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[int], None]
+
+
+class Progress:
+    """Ignores everything. Subclass it to listen."""
+
+    @contextmanager
+    def task(self, label: str, total: int) -> Iterator[Advance]:
+        """Yields a function to call with each amount done, out of `total`."""
+        yield lambda amount: None
+
+    def note(self, message: str) -> None:
+        """One line that a person watching would want to see."""
+
+
+QUIET = Progress()

@@ -1,0 +1,89 @@
+"""What the user asks for: the work to plan, and how to quantize. Each is checked once, here."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from snugfit.spec.errors import InputError
+from snugfit.spec.scheme import WIDTHS, Scheme
+
+METHODS = ("default", "best", "hqq", "rtn")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+DEFAULT_CONTEXT = 2048
+MAX_CONTEXT = 2**24
+MAX_BATCH = 2**16
+CALIBRATION_WINDOW = 256  # tokens
+FEEDBACK_COLS = 2048  # error feedback stays within runs of this many columns
+
+Bits = int | Literal["auto", "none"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    context: int  # tokens in each sequence, prompt and answer together
+    batch: int = 1
+    logit_positions: int = 1  # per sequence, alive at once
+
+    def __post_init__(self) -> None:
+        check_count("context", self.context, 2, MAX_CONTEXT)
+        check_count("batch", self.batch, 1, MAX_BATCH)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to quantize, apart from the widths."""
+
+    method: str = "default"
+    group_size: int = 64
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise InputError(f"Unknown method {self.method!r}. Choose {', '.join(METHODS)}.")
+        self.scheme(WIDTHS[0])
+
+    @property
+    def calibrated(self) -> bool:
+        return self.method in ("default", "best")
+
+    @property
+    def calibration_tokens(self) -> int:
+        return {"default": 4096, "best": 6144}.get(self.method, 0)
+
+    def scheme(self, bits: int) -> Scheme:
+        return Scheme(bits, self.group_size, float_zeros=self.method == "hqq", channel_scales=self.calibrated)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to pick tokens. None leaves a setting to the model's own generation config."""
+
+    max_new_tokens: int | None = None  # None: until the model stops or the context is full
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens is not None:
+            check_count("max-new-tokens", self.max_new_tokens, 1, MAX_CONTEXT)
+        if self.seed is not None:
+            check_count("seed", self.seed, 0, 2**63 - 1)
+        if self.temperature is not None and not 0 <= self.temperature <= 1000:
+            raise InputError(f"temperature must be from 0 (greedy) to 1,000, not {self.temperature}.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
+
+
+def check_count(name: str, count: int, least: int, most: int) -> None:
+    if type(count) is not int or not least <= count <= most:
+        raise InputError(f"{name} must be a whole number from {least:,} to {most:,}, not {count!r}.")
+
+
+def parse_bits(bits: int | str | None) -> Bits:
+    word = str(bits).strip().lower()
+    if word == "auto":
+        return "auto"
+    if word == "none":
+        return "none"
+    if word not in map(str, WIDTHS):
+        raise InputError(f"{word[:40]!r} is not a choice of bits. Choose auto, none, 2, 3, 4, 5, 6 or 8.")
+    return int(word)
