@@ -1,0 +1,1 @@
+"""What the machine has, and control of its memory."""

@@ -1,0 +1,80 @@
+"""The host's memory: how much there is, how much this process holds, and keeping that predictable."""
+
+import ctypes
+import gc
+import mmap
+import os
+import resource
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from snugfit.devices import cgroup
+from snugfit.spec.sizes import KIB, MIB
+
+FREE_SHARE = 0.95  # of free memory, taken when the user names no limit
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_bytes() -> int:
+    """This process's largest resident set so far."""
+    with suppress(OSError, IndexError):
+        # ru_maxrss is the same figure, but starts at the parent's when a large process launches this one.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * KIB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
+
+
+def limit_bytes(asked: int | None, root: Path = Path("/")) -> int:
+    """What the process may hold in all: what was asked or else what is free, never past a container's limit."""
+    groups = list(cgroup.allowances(root))
+    if asked is not None:
+        return min([asked, *(limit for limit, _ in groups)])
+    free = min([psutil.virtual_memory().available, *(max(limit - used, 0) for limit, used in groups)])
+    return min([resident_bytes() + int(free * FREE_SHARE), *(limit for limit, _ in groups)])
+
+
+def tame_allocators() -> None:
+    """Stops glibc and oneDNN from keeping memory that the plan cannot count. Affects the whole process."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        # By default both thresholds rise with use, to 32 and 64 MiB, and freed tensors stay in the heap.
+        libc.mallopt(_M_MMAP_THRESHOLD, 5 * MIB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
+    # oneDNN, and torch's wrapper of it, each keep compiled code for the last 1,024 matrix shapes.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+
+
+def release_memory(collect: bool = False) -> None:
+    """Returns freed heap pages to the system."""
+    if collect:
+        gc.collect()
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def allocate(nbytes: int) -> Tensor:
+    """A long-lived, page-aligned uint8 buffer outside the heap, in huge pages where the system has them."""
+    region = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        return torch.frombuffer(region, dtype=torch.uint8)[:nbytes]
+
+
+@cache
+def multiplies_fast(dtype: torch.dtype) -> bool:
+    """Whether dense matrix products in `dtype` have instructions of their own here."""
+    if dtype == torch.bfloat16:
+        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return dtype in (torch.float32, torch.float64)

@@ -1,0 +1,1 @@
+"""Pure functions from hardware, anatomy and workload to a plan. No torch."""

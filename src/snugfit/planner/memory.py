@@ -1,0 +1,75 @@
+"""The accounts: what each part of a run costs in resident memory. docs/memory.md explains them."""
+
+from collections.abc import Iterable
+
+from snugfit.spec.anatomy import Anatomy, Footprint, Param
+from snugfit.spec.hardware import Hardware
+from snugfit.spec.plan import Memory
+from snugfit.spec.scheme import ITEM_BYTES
+from snugfit.spec.settings import CALIBRATION_WINDOW, FEEDBACK_COLS, Recipe, Workload
+from snugfit.spec.sizes import KIB, MIB, ceil_div, round_up
+
+# Allowances for what cannot be read off the model. benchmarks/memory.py checks them.
+GROWTH_BYTES = 48 * MIB  # library code that pages in, and Python objects, once the model runs
+THREAD_BYTES = 2 * MIB  # a stack, an allocator arena and attention buffers
+TOKENIZER_BYTES_PER_ENTRY = 1280
+HEAP_SLACK = 1.5  # freed activations are not all reused at once
+SAMPLING_COPIES = 12  # float32 rows of logits alive while top-p sorts
+NATIVE_SCRATCH_BYTES = 4 * MIB
+SLAB_SCRATCH_BYTES = 24 * MIB  # one slab in float32, with the steps that unpack or convert it
+SOLVER_BYTES = {"rtn": 40 * MIB, "hqq": 40 * MIB, "default": 48 * MIB, "best": 96 * MIB}
+QUANTIZER_RESIDUE_BYTES = 24 * MIB  # of code and heap that stay after quantizing
+SLOT_PADDING_BYTES = 4 * KIB
+
+
+def runtime_bytes(anatomy: Anatomy, hardware: Hardware) -> int:
+    tokenizer = anatomy.vocab_size * TOKENIZER_BYTES_PER_ENTRY
+    return hardware.process_bytes + GROWTH_BYTES + hardware.threads * THREAD_BYTES + tokenizer
+
+
+def slot_bytes(streamed: Iterable[Param]) -> int:
+    """One buffer that can take any slab of these matrices."""
+    largest = max((param.slab_bytes(param.slab_rows()) for param in streamed), default=0)
+    return round_up(largest + SLOT_PADDING_BYTES, SLOT_PADDING_BYTES) if largest else 0
+
+
+def forward_bytes(footprint: Footprint, tokens: float, logit_positions: int) -> int:
+    """Activations for `tokens` tokens of each planned sequence, and logits for that many positions in all."""
+    activations = footprint.activation_bytes * HEAP_SLACK * tokens / footprint.chunk
+    return int(activations) + footprint.logit_bytes * logit_positions
+
+
+def run_memory(
+    anatomy: Anatomy, footprint: Footprint, workload: Workload, hardware: Hardware, quantizing: bool
+) -> Memory:
+    """With every weight resident."""
+    sampling = SAMPLING_COPIES * 4 * anatomy.vocab_size
+    portable = not hardware.native_kernel and anatomy.bits is not None
+    loading = 0 if anatomy.bits is not None else SLAB_SCRATCH_BYTES + conversion_bytes(anatomy)
+    return Memory(
+        runtime=runtime_bytes(anatomy, hardware) + quantizing * QUANTIZER_RESIDUE_BYTES,
+        weights=anatomy.weight_bytes + anatomy.buffer_bytes,
+        cache=footprint.cache_bytes,
+        activations=forward_bytes(footprint, footprint.chunk, 0),
+        logits=workload.batch * (footprint.logit_bytes * workload.logit_positions + sampling),
+        scratch=max(SLAB_SCRATCH_BYTES if portable else NATIVE_SCRATCH_BYTES, loading),
+        prefetch=0,
+    )
+
+
+def conversion_bytes(anatomy: Anatomy) -> int:
+    """Checkpoints hold experts in pieces. One expert's pieces, stacked and then joined, are alive at once."""
+    return max((3 * p.count // p.experts * ITEM_BYTES[p.dtype] for p in anatomy.matrices if p.experts), default=0)
+
+
+def quantize_peak(anatomy: Anatomy, window: Footprint, recipe: Recipe, hardware: Hardware) -> int:
+    """`window` is the footprint of one calibration window. Nothing here grows with the model's depth."""
+    peak = runtime_bytes(anatomy, hardware) + SOLVER_BYTES[recipe.method] + conversion_bytes(anatomy)
+    peak += anatomy.buffer_bytes + sum(param.nbytes for param in anatomy.params if not param.is_matrix)
+    windows = ceil_div(recipe.calibration_tokens, CALIBRATION_WINDOW)
+    peak += int(HEAP_SLACK * (2 * window.activation_bytes + windows * window.carry_bytes))
+    if recipe.method == "best":
+        cols = max((param.cols for param in anatomy.matrices), default=0)
+        panel = min(cols, FEEDBACK_COLS)
+        peak += windows * window.input_bytes + 4 * panel * (round_up(cols, panel or 1) + 4 * panel)
+    return peak

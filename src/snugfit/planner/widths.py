@@ -1,0 +1,71 @@
+"""Which matrix gets how many bits."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.spec.scheme import WIDTHS
+from snugfit.spec.settings import Recipe
+
+OUTER_BITS = 8  # for the embedding and the head: their errors reach the logits undiluted
+AUTO_FLOOR = 4
+AUTO_WIDTHS = tuple(bits for bits in WIDTHS if bits >= AUTO_FLOOR)
+# Coarse, so that a little more or less free memory finds the same model in the cache.
+AUTO_STEPS = (8, 7.5, 7, 6.5, 6, 5.75, 5.5, 5.25, 5, 4.75, 4.5, 4.25, 4)
+
+
+def uniform(anatomy: Anatomy, bits: int, recipe: Recipe) -> Anatomy:
+    linear, outer = recipe.scheme(bits), recipe.scheme(OUTER_BITS)
+    return anatomy.with_schemes({p.name: linear if p.role == "linear" else outer for p in anatomy.matrices})
+
+
+def size_at(anatomy: Anatomy, bits: float, recipe: Recipe) -> int:
+    """Bytes of all the weights when the linears average `bits`, which need not be a width."""
+    low = max(width for width in WIDTHS if width <= bits)
+    high = min(width for width in WIDTHS if width >= bits)
+    smaller, larger = (uniform(anatomy, width, recipe).weight_bytes for width in (low, high))
+    return smaller if low == high else smaller + int((larger - smaller) * (bits - low) / (high - low))
+
+
+def allocate(
+    anatomy: Anatomy, sensitivity: Mapping[str, float], size_bytes: int, widths: Sequence[int], recipe: Recipe
+) -> Anatomy:
+    """The widths that lose least within `size_bytes`, which must hold the narrowest.
+
+    A matrix loses its sensitivity times `noise(bits)`. Each upgrade gains less per byte than the one before,
+    so taking the best one first is optimal up to the last few that no longer fit.
+    """
+
+    def nbytes(param: Param, bits: int) -> int:
+        return replace(param, scheme=recipe.scheme(bits)).nbytes
+
+    def upgrade(index: int, bits: int) -> tuple[float, int, int]:
+        param = matrices[index]
+        gain = sensitivity[param.name] * (noise(bits) - noise(wider[bits]))
+        cost = nbytes(param, wider[bits]) - nbytes(param, bits)
+        return -gain / cost, index, cost
+
+    matrices, wider = anatomy.matrices, dict(pairwise(widths))
+    chosen = [widths[0]] * len(matrices)
+    spare = size_bytes - smallest_size(anatomy, widths[0], recipe)
+    queue = sorted(upgrade(index, widths[0]) for index in range(len(matrices)))
+    while queue:
+        _, index, cost = heapq.heappop(queue)
+        if cost <= spare:
+            spare -= cost
+            chosen[index] = wider[chosen[index]]
+            if chosen[index] in wider:
+                heapq.heappush(queue, upgrade(index, chosen[index]))
+    return anatomy.with_schemes({p.name: recipe.scheme(b) for p, b in zip(matrices, chosen, strict=True)})
+
+
+def smallest_size(anatomy: Anatomy, bits: int, recipe: Recipe) -> int:
+    """Bytes of all the weights with every matrix, the embedding and the head too, at `bits`."""
+    return anatomy.with_schemes({param.name: recipe.scheme(bits) for param in anatomy.matrices}).weight_bytes
+
+
+def noise(bits: int) -> float:
+    """The variance of the rounding error, which goes with the square of the grid's step."""
+    return 1 / ((1 << bits) - 1) ** 2
