@@ -1,0 +1,1 @@
+"""Tensor files, read and written by byte range so that nothing is mapped into memory."""

@@ -1,0 +1,71 @@
+"""Tensors inside files, read by byte range. Mapped pages would count against the memory limit."""
+
+import ctypes
+import os
+import weakref
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from snugfit.spec.errors import InputError
+from snugfit.spec.scheme import ITEM_BYTES
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, valid while the tensor lives."""
+    assert tensor.is_cpu
+    assert tensor.is_contiguous()
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+class OpenFile:
+    """Held open from the start, so that deleting or replacing the file cannot disturb a running model."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise InputError(f"{path} is missing.")
+        try:
+            self.descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"Cannot open {path}: {error.strerror}.") from error
+        weakref.finalize(self, os.close, self.descriptor)
+        self.size = os.fstat(self.descriptor).st_size
+
+    def read_into(self, target: memoryview, offset: int) -> None:
+        while len(target):
+            count = os.preadv(self.descriptor, [target], offset)
+            if not count:
+                raise InputError(f"{self.path} is cut short: it ends before byte {offset + len(target):,}.")
+            target, offset = target[count:], offset + count
+
+
+@dataclass(frozen=True)
+class FileTensor:
+    """A row-major tensor at `offset` bytes into a file."""
+
+    file: OpenFile
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __post_init__(self) -> None:
+        if self.offset + self.nbytes > self.file.size:
+            missing = self.offset + self.nbytes - self.file.size
+            raise InputError(f"{self.file.path} is cut short by at least {missing:,} bytes.")
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    def read(self, first: int = 0, count: int | None = None) -> Tensor:
+        """`count` elements from element `first` on, flat."""
+        out = torch.empty(prod(self.shape) - first if count is None else count, dtype=getattr(torch, self.dtype))
+        self.read_into(out, first)
+        return out
+
+    def read_into(self, out: Tensor, first: int = 0) -> None:
+        self.file.read_into(raw_bytes(out), self.offset + first * ITEM_BYTES[self.dtype])

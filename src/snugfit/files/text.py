@@ -1,0 +1,72 @@
+"""Text and JSON as people's editors save them."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from snugfit.spec.errors import InputError
+from snugfit.spec.sizes import MIB, format_size
+
+MAX_JSON_BYTES = 64 * MIB
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252, with every line ending turned into a newline."""
+    try:
+        with path.open("rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > max_bytes
+            data = b"" if too_large else file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if too_large or len(data) > max_bytes:
+        raise InputError(f"{path} is larger than the {format_size(max_bytes)} that snugfit reads of such a file.")
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not valid text at byte {error.start:,}. Save it as UTF-8.") from error
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
+    if max(even, odd) > 8 * min(even, odd):  # UTF-16 without a mark: the high byte of ASCII is zero
+        return "utf-16-be" if even > odd else "utf-16-le"
+    # Windows-1252 next to never forms a UTF-8 sequence. A file that has some is damaged UTF-8.
+    readable = data.decode("utf-8", errors="ignore")
+    return "cp1252" if readable.isascii() and len(readable) < len(data) else "utf-8"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, MAX_JSON_BYTES))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object.")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Atomic and durable: after a crash the file is whole or absent."""
+    draft = path.with_name(path.name + ".draft")
+    with draft.open("w", encoding="utf-8") as file:
+        json.dump(content, file, indent=1)
+        file.write("\n")
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,112 @@
+"""Runs a forward pass on shapes alone, and counts the bytes that a real one would hold."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+
+class LiveBytes(TorchDispatchMode):
+    """Tracks every storage made under it. Operations that need values get the costliest plausible answer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = 0
+        self.series: list[int] = []  # after each operation that allocates
+        self._known: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        result = NotImplemented
+        if any(tensor.is_meta for tensor in inputs):
+            if func in _GUESSES:
+                result = _GUESSES[func](*args, **kwargs)
+            if not all(tensor.is_meta for tensor in inputs):
+                args, kwargs = tree_map_only(Tensor, lambda t: t.to("meta") if t.dim() else t, (args, kwargs))
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+        if not func.is_view and not func._schema.is_mutable and func is not aten._unsafe_view.default:
+            for tensor in tree_leaves(result):
+                if type(tensor) is Tensor:
+                    self._track(tensor.untyped_storage())
+        return result
+
+    def _track(self, storage: torch.UntypedStorage) -> None:
+        if id(storage) not in self._known:
+            self._known.add(id(storage))
+            self.now += storage.nbytes()
+            self.series.append(self.now)
+            weakref.finalize(storage, self._forget, id(storage), storage.nbytes())
+
+    def _forget(self, key: int, nbytes: int) -> None:
+        self._known.discard(key)
+        self.now -= nbytes
+
+
+class FusedAttention(TorchFunctionMode):
+    """On the meta device, attention builds its whole score matrix. The CPU's kernel does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            result = _fused_attention(*args, **kwargs or {})
+            if result is not None:
+                return result
+        return func(*args, **kwargs or {})
+
+
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor | None:
+    alike = query.dim() == 4 and query.shape[-1] == value.shape[-1] and len(query) == len(key)
+    if not alike or any(tensor.stride(-1) != 1 for tensor in (query, key, value)):
+        return None
+    # Beside its result the kernel holds the mask in floats and, on some processors, repacked keys and values.
+    held = [torch.empty_like(key), torch.empty_like(value)]
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        held.append(query.new_empty(attn_mask.shape))
+    return torch.empty_like(query)
+
+
+def _scalar(tensor: Tensor) -> bool | int | float:
+    return False if tensor.dtype == torch.bool else 0.0 if tensor.is_floating_point() else 0
+
+
+def _nonzero(mask: Tensor) -> Tensor:
+    # As routers use it: one expert is hit, and it takes every token.
+    return mask.new_empty((max(mask.shape) if mask.dim() > 1 else 1, mask.dim()), dtype=torch.int64)
+
+
+def _index(tensor: Tensor, indices: list[Tensor | None]) -> Any:
+    if not any(index is not None and index.dtype == torch.bool for index in indices):
+        return NotImplemented
+    positions: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool:
+            positions += [tensor.new_empty(index.numel(), dtype=torch.int64)] * index.dim()
+        else:
+            positions.append(index)
+    return aten.index.Tensor(tensor, positions)
+
+
+def _to_copy(tensor: Tensor, **options: Any) -> Any:
+    if options.get("device") != torch.device("cpu"):
+        return NotImplemented
+    return torch.zeros(tensor.shape, dtype=options.get("dtype") or tensor.dtype)
+
+
+_GUESSES: dict[Any, Callable[..., Any]] = {
+    aten._local_scalar_dense.default: _scalar,
+    aten.equal.default: lambda *_: False,
+    aten.nonzero.default: _nonzero,
+    aten.index.Tensor: _index,
+    aten.masked_select.default: lambda tensor, mask: tensor.new_empty(tensor.numel()),
+    aten._to_copy.default: _to_copy,
+}

@@ -1,0 +1,131 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub. Nothing is fetched before it is needed."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+
+from snugfit.spec.errors import InputError, SnugfitError, summarize
+from snugfit.spec.progress import QUIET, Advance, Progress
+
+CONFIG_FILE = "config.json"
+# What a model needs beside its config and weights.
+COMPANIONS = (
+    *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "*.spm", "tekken.json", "bpe.codes"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template*", "additional_chat_templates/*.jinja"),
+    *("generation_config.json", "LICENSE*", "NOTICE*"),
+)
+CODE = ("*.py",)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model comes from. Make one with `locate`."""
+
+    name: str  # a Hub id, or an absolute path
+    folder: Path
+    commit: str | None  # None for a local folder
+    trust_remote_code: bool = False
+
+    def revision(self) -> str:
+        """Changes whenever the model's files do."""
+        if self.commit:
+            return self.commit
+        files = sorted(path for path in self.folder.iterdir() if path.is_file() and path.name[0] != ".")
+        listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        return hashlib.sha256(repr(listing).encode()).hexdigest()[:40]
+
+    def fetch(self, filename: str, progress: Progress = QUIET) -> Path | None:
+        """The file's local path, or None if the model has no such file."""
+        if Path(filename).is_absolute() or ".." in Path(filename).parts:
+            raise InputError(f"{self.name} names the file {filename!r}, which is outside its folder.")
+        path = self.folder / filename
+        if self.commit and not path.exists():
+            with _hub_errors(self.name), _download_bar(filename, progress) as bar:
+                try:
+                    hf_hub_download(self.name, filename, revision=self.commit, tqdm_class=bar)
+                except errors.RemoteEntryNotFoundError:
+                    return None
+        return path if path.exists() else None
+
+    def companions(self) -> list[Path]:
+        """Fetches the tokenizer and the other small files."""
+        patterns = [*COMPANIONS, *(CODE if self.trust_remote_code else ())]
+        if self.commit:
+            with _hub_errors(self.name), _download_bar("", QUIET) as bar:
+                try:
+                    snapshot_download(self.name, revision=self.commit, allow_patterns=patterns, tqdm_class=bar)
+                except errors.LocalEntryNotFoundError:
+                    if not (self.folder / "tokenizer_config.json").exists():  # offline, and never fetched
+                        raise
+        found = {path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()}
+        return sorted(path for path in found if not fnmatch(path.name, "*.safetensors"))
+
+
+def locate(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Origin:
+    """Makes sure of config.json, and of nothing else."""
+    name = os.fspath(model)
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if name and os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        if not (folder / CONFIG_FILE).is_file():
+            raise InputError(f"{folder} has no {CONFIG_FILE}, so it is not a model folder.")
+        return Origin(str(folder.resolve()), folder.resolve(), None, trust_remote_code)
+    if os.path.exists(folder) and name:  # noqa: PTH110
+        raise InputError(f"{folder} is a file. Name the folder that holds the model's {CONFIG_FILE}.")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(f"{name[:200]!r} is neither a folder nor a Hugging Face id such as owner/model.")
+    with _hub_errors(name), _download_bar(CONFIG_FILE, QUIET) as bar:
+        snapshot = Path(hf_hub_download(name, CONFIG_FILE, tqdm_class=bar)).parent
+    return Origin(name, snapshot, snapshot.name, trust_remote_code)
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    unknown = f"There is no folder {name}, and the Hugging Face Hub has no such model that you may read."
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise InputError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(f"{unknown} Check the spelling, or run `hf auth login`.") from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise InputError(f"The Hub has no {CONFIG_FILE} for {name}. Check the spelling.") from error
+    except SnugfitError:
+        raise
+    except Exception as error:
+        refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        if isinstance(refusal, errors.HfHubHTTPError) and refusal.response.status_code in (401, 403, 404):
+            raise InputError(f"{unknown} Check the spelling, or run `hf auth login`.") from error
+        if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+            raise InputError(f"{name} is not a folder or fully downloaded, and the Hub is out of reach.") from error
+        raise SnugfitError(f"Downloading {name} failed: {summarize(error)}") from error
+
+
+@contextmanager
+def _download_bar(filename: str, progress: Progress) -> Iterator[Any]:
+    """A class that the Hub client can use as its progress bar. Meanwhile downloads go over plain HTTP."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+            self.advance: Advance = tasks.enter_context(progress.task(f"Downloading {filename}", self.total or 0))
+            self.advance(options.get("initial", 0))
+
+        def update(self, n: float | None = 1) -> None:
+            self.advance(int(n or 0))
+
+    # The Xet client buffers gigabytes, which would break the memory limit.
+    before, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
+    try:
+        with ExitStack() as tasks:
+            yield Bar
+    finally:
+        constants.HF_HUB_DISABLE_XET = before

@@ -1,0 +1,155 @@
+"""A model's anatomy and footprint, from its config alone, by watching it run on shapes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicLayer
+
+from snugfit.hf.probe import Log, Probe, ProbeMatrix, takes_cache
+from snugfit.hf.skeleton import Model
+from snugfit.layers.install import aliases, install, stand_in
+from snugfit.layers.roles import classify
+from snugfit.spec.anatomy import OUTER, Anatomy, Footprint, Param
+from snugfit.spec.errors import InputError, SnugfitError, summarize
+from snugfit.spec.scheme import ITEM_BYTES
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_ACTIVE_EXPERT_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_selected_experts")
+
+
+class Inspector:
+    """Takes a skeleton for its own use."""
+
+    def __init__(self, skeleton: Model) -> None:
+        self._probe = Probe(skeleton)
+        self._footprints: dict[tuple[int, int, int], Footprint] = {}
+        self.anatomy: Anatomy = self._guarded(self._anatomy)
+
+    def measure(self, context: int, batch: int, chunk: int) -> Footprint:
+        key = context, batch, min(chunk, context) if takes_cache(self._probe.model) else context
+        if key not in self._footprints:
+            self._footprints[key] = self._guarded(self._footprint, *key)
+        return self._footprints[key]
+
+    def _guarded(self, trace: Any, *args: int) -> Any:
+        try:
+            return trace(*args)
+        except SnugfitError:
+            raise
+        except Exception as error:
+            if self._probe.leaders:  # blocks that hand state to each other cannot be skipped
+                self._probe.leaders = {}
+                return self._guarded(trace, *args)
+            raise InputError(
+                f"snugfit cannot work out the memory of a {self._probe.model.config.model_type} model, "
+                f"because its forward pass does not run on shapes alone: {summarize(error)}"
+            ) from error
+
+    def _anatomy(self) -> Anatomy:
+        probe, model = self._probe, self._probe.model
+        config, dtype = model.config.get_text_config(decoder=True), model.config.dtype
+        names, tensors = aliases(model), model.state_dict()
+        head = getattr(model.get_output_embeddings(), "weight", None)
+        head_name = next((name for name, tensor in model.named_parameters() if tensor is head), None)
+        params = [_describe(name, tensors[name], probe) for name in names]
+        parameters = dict(model.named_parameters()).keys()
+        for param in params:
+            if param.name in parameters and len(param.shape) in (2, 3) and "float" in param.dtype:
+                install(model, names[param.name], stand_in(ProbeMatrix(param, probe), "meta"))
+        probe.log, cache = Log(), probe.new_cache()
+        for tokens in (4, 1):  # prompts and single tokens can take different paths
+            probe.forward(1, tokens, cache)
+
+        params = classify(params, probe.log.uses, head_name, config.vocab_size)
+        for param in params:
+            if not param.is_matrix:
+                install(model, names[param.name], torch.empty(param.shape, dtype=tensors[param.name].dtype, device="meta"))
+        return Anatomy(
+            model_type=model.config.model_type,
+            dtype=str(dtype).removeprefix("torch."),
+            params=tuple(params),
+            units=(*dict.fromkeys([*probe.log.blocks, *probe.blocks]), OUTER),
+            vocab_size=config.vocab_size,
+            max_context=_first_count(config, _CONTEXT_KEYS),
+            active_experts=_first_count(config, _ACTIVE_EXPERT_KEYS) or 0,
+            buffer_bytes=sum(b.nbytes for _, b in model.named_non_persistent_buffers(remove_duplicate=False)),
+        )
+
+    def _footprint(self, context: int, batch: int, chunk: int) -> Footprint:
+        probe = self._probe
+        probe.log = Log()
+        plain = probe.forward(batch, chunk)
+        carry, inputs = probe.log.carry_bytes, self._input_bytes()
+        if takes_cache(probe.model):
+            cache = probe.new_cache()
+            peak, layers = self._at_full_context(cache, context, batch, chunk)
+            full = sum(size for size, layer in zip(layers, cache.layers, strict=True) if type(layer) is DynamicLayer)
+        else:
+            peak, layers, full = 0, [self._state_bound(context, batch)], 0
+        # The head's output, and a scaled, capped or float32 copy of it.
+        logit_bytes = self.anatomy.vocab_size * (ITEM_BYTES[self.anatomy.dtype] + 4)
+        return Footprint(chunk, sum(layers), full, max([peak, *plain]), logit_bytes, carry, inputs)
+
+    def _at_full_context(self, cache: Any, context: int, batch: int, chunk: int) -> tuple[int, list[int]]:
+        """The peak of the last chunk, and the bytes of each cache layer after it."""
+        probe = self._probe
+        if context <= 3 * chunk:
+            if context > chunk:
+                probe.forward(batch, context - chunk, cache)
+            return max(probe.forward(batch, chunk, cache)), self._layer_bytes(cache)
+        # Each step's memory is linear in the length so far: two chunks give the line, however long the context.
+        probe.forward(batch, chunk, cache)
+        second, smaller = probe.forward(batch, chunk, cache), self._layer_bytes(cache)
+        third, larger = probe.forward(batch, chunk, cache), self._layer_bytes(cache)
+
+        def extend(before: int, after: int, length: int) -> int:
+            return after + max(after - before, 0) * max(length - 3 * chunk, 0) // chunk
+
+        steps = zip(second, third, strict=True) if len(second) == len(third) else [(max(second), max(third))]
+        windows = [getattr(layer, "sliding_window", None) or context for layer in cache.layers]
+        layers = zip(smaller, larger, windows, strict=True)
+        return (
+            max(extend(before, after, context) for before, after in steps),
+            [extend(before, after, min(context, window + chunk)) for before, after, window in layers],
+        )
+
+    def _layer_bytes(self, cache: Any) -> list[int]:
+        """A skipped block's cache is as large as its leader's."""
+        sizes = [sum(_storages(vars(layer)).values()) for layer in cache.layers]
+        for twin, leader in self._probe.leaders.items():
+            to, source = (int(name.rpartition(".")[2]) for name in (twin, leader))
+            if max(to, source) >= len(sizes) or len(self._probe.blocks) != len(sizes):
+                raise LookupError("the cache does not have one layer for each block")
+            sizes[to] = sizes[to] or sizes[source]
+        return sizes
+
+    def _state_bound(self, context: int, batch: int) -> int:
+        """For a model with a cache of its own kind: room for a key and a value per token and block."""
+        widest = max((param.cols for param in self.anatomy.matrices if param.role == "head"), default=0)
+        return 2 * batch * context * widest * len(self._probe.blocks) * ITEM_BYTES[self.anatomy.dtype]
+
+    def _input_bytes(self) -> int:
+        totals = dict.fromkeys(self.anatomy.units, 0)
+        for param in self.anatomy.matrices:
+            copies = min(self.anatomy.active_experts or param.experts, param.experts) or 1
+            totals[param.unit] += 2 * copies * self._probe.log.inputs.get(param.name, 0)
+        return max(totals.values())
+
+
+def _describe(name: str, tensor: Tensor, probe: Probe) -> Param:
+    owners = (name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1))
+    unit = next((owner for owner in owners if owner in probe.blocks), OUTER)
+    return Param(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), unit)
+
+
+def _first_count(config: Any, keys: tuple[str, ...]) -> int | None:
+    values = (getattr(config, key, None) for key in keys)
+    return next((value for value in values if type(value) is int and value > 0), None)
+
+
+def _storages(value: Any) -> dict[int, int]:
+    if isinstance(value, Tensor):
+        return {value.untyped_storage()._cdata: value.untyped_storage().nbytes()}
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return {key: nbytes for member in members for key, nbytes in _storages(member).items()}

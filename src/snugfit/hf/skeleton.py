@@ -1,0 +1,146 @@
+"""A transformers model with no weights in it."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers import __version__ as transformers_version
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.utils import logging
+
+from snugfit.files.text import read_json
+from snugfit.hf.hub import CONFIG_FILE, Origin
+from snugfit.layers.install import aliases, install
+from snugfit.spec.errors import InputError, summarize
+from snugfit.spec.settings import DTYPES
+
+Model = PreTrainedModel
+Config = PreTrainedConfig
+
+# Far beyond any published model. A typo past these would hang while its modules are built.
+MAX_COUNTS = {r"(n|num)_\w*(layers?|blocks)": 2048, r"(n|num)_\w*experts": 2**20, r"\w*(_size|_dim|n_embd)": 2**32}
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Holds back transformers' warnings about inputs that snugfit made up."""
+    before = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
+
+
+def read_config(origin: Origin) -> Config:
+    """The config of the text model."""
+    path = origin.folder / CONFIG_FILE
+    raw = read_json(path)
+    _check_counts(raw, origin.name)
+    kind = raw.get("model_type")
+    known = isinstance(kind, str) and kind in CONFIG_MAPPING
+    remote = "AutoConfig" in (raw.get("auto_map") or ())
+    if remote and not known and not origin.trust_remote_code:
+        raise InputError(f"{origin.name} brings its own Python code. If you trust it, pass --trust-remote-code.")
+    if not known and not remote:
+        raise InputError(f"{origin.name} has the model type {kind!r}, unknown to transformers {transformers_version}.")
+    try:
+        if remote and origin.trust_remote_code:
+            origin.companions()
+            config: Config = AutoConfig.from_pretrained(origin.folder, trust_remote_code=True)
+        else:
+            # As AutoConfig does, but from text that has been through our more forgiving reader.
+            kind = "ministral" if kind == "mistral" and "layer_types" in raw else kind
+            config = CONFIG_MAPPING[kind].from_dict(Config._decode_special_floats(raw | {"model_type": kind}))
+    except Exception as error:
+        raise InputError(f"{path} is not a valid config: {summarize(error)}") from error
+    config.name_or_path = str(origin.folder)
+    return config if remote and origin.trust_remote_code else _text_model(config, origin.name)
+
+
+def _check_counts(raw: dict[str, Any], name: str) -> None:
+    for key, value in raw.items():
+        if isinstance(value, dict):
+            _check_counts(value, name)
+        for pattern, most in MAX_COUNTS.items():
+            if isinstance(value, int) and value > most and re.fullmatch(pattern, key):
+                raise InputError(f"The config of {name} sets {key} to {value:,}. snugfit accepts up to {most:,}.")
+
+
+def _text_model(config: Config, name: str) -> Config:
+    text = getattr(config, "text_config", None)
+    if isinstance(text, Config) and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        text.dtype = text.dtype or config.dtype
+        text.name_or_path = config.name_or_path
+        return text
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise InputError(
+            f"{name} is a {config.model_type} model, which is not a causal language model. "
+            "snugfit.quantize_module can quantize it from Python."
+        )
+    return config
+
+
+def resolve_dtype(config: Config, asked: str) -> torch.dtype:
+    """`auto` is the checkpoint's."""
+    name = str(asked).removeprefix("torch.")
+    if name not in DTYPES:
+        raise InputError(f"Unknown dtype {name[:40]!r}. Choose {', '.join(DTYPES)}.")
+    if name == "auto":
+        name = str(config.dtype).removeprefix("torch.")
+        name = name if name in DTYPES else "bfloat16" if name.startswith("float8") else "float32"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def build_skeleton(config: Config, dtype: torch.dtype, trust_remote_code: bool = False) -> Model:
+    """Every tensor is on the meta device."""
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    # Eager experts multiply one expert at a time, which is what a packed or streamed stack can do.
+    options = {"dtype": dtype, "experts_implementation": "eager", "trust_remote_code": trust_remote_code}
+    if getattr(config, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # sdpa has no soft cap
+    try:
+        with torch.device("meta"), quiet():
+            model: Model = AutoModelForCausalLM.from_config(config, **options)
+    except Exception as error:
+        raise InputError(f"transformers cannot build this {config.model_type} model: {summarize(error)}") from error
+    if wide := [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]:
+        tensors = model.state_dict()
+        for name, names in aliases(model).items():
+            if tensors[name].is_floating_point() and re.search("|".join(wide), name):
+                install(model, names, tensors[name].float())
+    return model.eval().requires_grad_(False)
+
+
+def compute_buffers(model: Model) -> None:
+    """Fills the tables that no checkpoint holds. Call it before loading: it would overwrite weights."""
+    for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        install(model, [name], torch.zeros_like(buffer, device="cpu"))
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+
+
+def find_blocks(model: torch.nn.Module, prefix: str = "") -> dict[str, torch.nn.Module]:
+    """The repeated layers: members of the outermost module lists."""
+    blocks = {}
+    for name, child in model.named_children():
+        if isinstance(model, torch.nn.ModuleList) and not isinstance(child, torch.nn.ModuleList):
+            if any(parameter.dim() > 1 for parameter in child.parameters()):
+                blocks[prefix + name] = child
+        else:
+            blocks |= find_blocks(child, f"{prefix}{name}.")
+    return blocks

@@ -1,0 +1,33 @@
+"""Puts tensors into a module tree, keeping ties."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.layers.matrix import Matrix
+from snugfit.layers.standin import StandIn
+
+
+def aliases(module: nn.Module) -> dict[str, list[str]]:
+    """For the first name of each tensor in the state dict, every name it goes by."""
+    names = defaultdict(list)
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            names[id(tensor)].append(name)
+    return {group[0]: group for group in names.values()}
+
+
+def install(module: nn.Module, names: list[str], tensor: Tensor) -> None:
+    """Makes `tensor` the frozen parameter, or the buffer, behind each of `names`."""
+    parameter = nn.Parameter(tensor, requires_grad=False)
+    for name in names:
+        path, _, leaf = name.rpartition(".")
+        owner = module.get_submodule(path)
+        setattr(owner, leaf, parameter if leaf in owner._parameters else tensor)
+
+
+def stand_in(matrix: Matrix, device: torch.device | str = "cpu") -> StandIn:
+    """A tensor of the shape and dtype that the model expects."""
+    param = matrix.param
+    return StandIn(matrix, getattr(torch, param.dtype), torch.device(device), param.transposed)

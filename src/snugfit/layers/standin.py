@@ -1,0 +1,169 @@
+"""A tensor that stands in for a weight which is packed, or on disk.
+
+The model's modules stay as they are, whatever their class. Products and look-ups go straight to the matrix;
+any other operation sees a dense copy, so a model that reads `.weight` itself is still right.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from snugfit.layers.matrix import Matrix
+from snugfit.spec.errors import SnugfitError
+
+aten = torch.ops.aten
+
+
+class StandIn(Tensor):
+    matrix: Matrix
+    flipped: bool  # this view is W.T
+    expert: int | None  # this view is one matrix of a stack
+
+    def __new__(
+        cls, matrix: Matrix, dtype: torch.dtype, device: torch.device, flipped: bool, expert: int | None = None
+    ) -> "StandIn":
+        param = matrix.param
+        stack = (param.experts,) if param.experts and expert is None else ()
+        shape = (*stack, param.cols, param.rows) if flipped else (*stack, param.rows, param.cols)
+        self: StandIn = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[assignment]
+        self.matrix, self.flipped, self.expert = matrix, flipped, expert
+        return self
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"StandIn({self.matrix.param.name}, shape={tuple(self.shape)}, {self.matrix.param.scheme})"
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "StandIn":
+        copy = self.view_of(self.flipped, self.expert)
+        vars(copy).update(vars(self))
+        return copy
+
+    @property
+    def stacked(self) -> bool:
+        return self.expert is None and self.matrix.param.experts > 0
+
+    def view_of(self, flipped: bool, expert: int | None) -> "StandIn":
+        return StandIn(self.matrix, self.dtype, self.device, flipped, expert)
+
+    def dequantize(self) -> Tensor:
+        """The weights as a plain tensor."""
+        if self.stacked:
+            values = torch.stack([self.matrix.dense(e, self.dtype) for e in self.matrix.param.each_expert()])
+        else:
+            values = self.matrix.dense(self.expert, self.dtype)
+        return values.mT.contiguous() if self.flipped else values
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            handler = _HANDLERS.get(func)
+            result = NotImplemented if handler is None else handler(*args, **kwargs or {})
+            return func(*args, **kwargs or {}) if result is NotImplemented else result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func in (aten.detach.default, aten.alias.default):
+            return args[0].view_of(args[0].flipped, args[0].expert)
+        written = args[0] if func._schema.is_mutable else None
+        if isinstance(written, StandIn):
+            raise SnugfitError(f"{written.matrix.param.name} is quantized or on disk, and cannot be changed.")
+        args, kwargs = tree_map_only(StandIn, StandIn.dequantize, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _Product(torch.autograd.Function):
+    """Keeps a handle on the weight for the backward pass, never its values."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Matrix, flipped: bool, expert: int | None) -> Tensor:
+        ctx.weight = matrix, not flipped, expert
+        return matrix.multiply_reversed(x, expert) if flipped else matrix.multiply(x, None, expert)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Product.apply(gradient, *ctx.weight), None, None, None
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not isinstance(weight, StandIn) or weight.stacked or isinstance(input, StandIn):
+        return NotImplemented
+    if input.shape[-1] != weight.shape[-1]:
+        raise RuntimeError(f"cannot multiply {tuple(input.shape)} by {weight!r}")
+    tracked = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+    if not tracked and not weight.flipped and (bias is None or bias.shape == weight.shape[:1]):
+        return weight.matrix.multiply(input, bias, weight.expert)
+    y = _Product.apply(input, weight.matrix, weight.flipped, weight.expert)
+    return y if bias is None else y + bias
+
+
+def _matmul(input: Tensor, other: Tensor, **options: Any) -> Any:
+    if options or not isinstance(other, StandIn) or isinstance(input, StandIn):
+        return NotImplemented
+    if not other.stacked:
+        return _linear(input, _transposed(other))
+    if input.dim() != 3 or len(input) != len(other):
+        return NotImplemented
+    return torch.stack([_linear(x, other.view_of(not other.flipped, e)) for e, x in enumerate(input)])
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Any:
+    if options or not isinstance(mat2, StandIn):
+        return NotImplemented
+    return _linear(mat1, _transposed(mat2), input)
+
+
+def _embedding(input: Tensor, weight: StandIn, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any) -> Any:
+    if max_norm is not None or weight.flipped or weight.matrix.param.experts:
+        return NotImplemented
+    if not input.is_meta and input.numel() and not 0 <= input.min() <= input.max() < len(weight):
+        raise IndexError(f"an index is outside {weight.matrix.param.name}, which has {len(weight):,} rows")
+    return weight.matrix.lookup(input.flatten().long(), weight.dtype).view(*input.shape, weight.shape[1])
+
+
+def _getitem(weight: Tensor, index: Any) -> Any:
+    scalar = type(index) is int or (isinstance(index, Tensor) and index.dim() == 0 and index.dtype == torch.int64)
+    if not (isinstance(weight, StandIn) and weight.stacked and scalar):
+        return NotImplemented
+    return weight.view_of(weight.flipped, range(len(weight))[int(index)])
+
+
+def _transposed(weight: StandIn) -> StandIn:
+    return weight.view_of(not weight.flipped, weight.expert)
+
+
+def _transpose(weight: StandIn, dim0: int = 0, dim1: int = 1) -> Any:
+    last_two = {dim0 % weight.dim(), dim1 % weight.dim()} == {weight.dim() - 2, weight.dim() - 1}
+    return _transposed(weight) if last_two else NotImplemented
+
+
+def _to(weight: Tensor, *args: Any, **options: Any) -> Any:
+    if not isinstance(weight, StandIn):
+        return NotImplemented
+    wanted = torch.empty(0, dtype=weight.dtype, device=weight.device).to(*args, **options)
+    if wanted.device != weight.device:
+        raise SnugfitError(f"{weight.matrix.param.name} stays where snugfit put it, on {weight.device}.")
+    if wanted.dtype == weight.dtype:
+        return weight
+    if not wanted.dtype.is_floating_point:
+        return NotImplemented
+    return StandIn(weight.matrix, wanted.dtype, weight.device, weight.flipped, weight.expert)
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    functional.linear: _linear,
+    functional.embedding: _embedding,
+    **dict.fromkeys((torch.matmul, torch.mm, torch.bmm), _matmul),
+    **dict.fromkeys((Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm), _matmul),
+    torch.addmm: _addmm,
+    Tensor.__getitem__: _getitem,
+    **dict.fromkeys((Tensor.t, Tensor.T.__get__, Tensor.transpose, torch.transpose), _transpose),  # type: ignore[attr-defined]
+    Tensor.mT.__get__: _transposed,  # type: ignore[attr-defined]
+    Tensor.to: _to,
+    Tensor.float: lambda weight: _to(weight, torch.float32),
+    Tensor.half: lambda weight: _to(weight, torch.float16),
+    Tensor.bfloat16: lambda weight: _to(weight, torch.bfloat16),
+    Tensor.contiguous: lambda weight, **_: weight,
+}

@@ -1,0 +1,1 @@
+"""Weights that stay on disk while the model runs."""

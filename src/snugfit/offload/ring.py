@@ -1,0 +1,73 @@
+"""A few fixed buffers that slabs pass through, filled by a thread that reads ahead of the computation."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Protocol
+
+from torch import Tensor
+
+from snugfit.devices.cpu import allocate
+from snugfit.kernels.dispatch import Slab
+from snugfit.planner.memory import slot_bytes
+from snugfit.spec.anatomy import Param
+
+
+class SlabReader(Protocol):
+    def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> Slab: ...
+
+
+class Ring:
+    """Reads the slabs of `params` ahead, round and round in order of use.
+
+    Experts and embedding rows depend on the token, so they are read when asked for, into a slot of their own.
+    Any other order than the expected one is slower, never wrong.
+    """
+
+    def __init__(self, reader: SlabReader, params: Sequence[Param], slots: int) -> None:
+        self.lock = threading.RLock()  # held while a fetched slab is in use
+        self._reader = reader
+        self._reading = threading.Lock()  # readers keep state between calls
+        size = slot_bytes(params)
+        self._spare, *ahead = allocate(slots * size).split(size)
+        self._free = deque(ahead)
+        foreseeable = [param for param in params if ahead and not param.experts and param.role != "embedding"]
+        self._schedule = [(param, start, stop) for param in foreseeable for start, stop in param.slabs()]
+        self._places = {(param.name, start, stop): place for place, (param, start, stop) in enumerate(self._schedule)}
+        self._pending: deque[tuple[int, Tensor, Future[Slab]]] = deque()
+        self._in_use: Tensor | None = None
+        self._next = 0
+        self._pool = ThreadPoolExecutor(1, thread_name_prefix="snugfit-reader")
+
+    def fetch(self, param: Param, expert: int | None, start: int, stop: int) -> Slab:
+        """Valid until the next call."""
+        place = self._places.get((param.name, start, stop))
+        if place is None:
+            return self._read(param, expert, start, stop, self._spare)
+        if self._in_use is not None:
+            self._free.append(self._in_use)
+            self._in_use = None
+        while self._pending and self._pending[0][0] != place:
+            _, buffer, unwanted = self._pending[0]
+            if not unwanted.cancel():
+                wait([unwanted])
+            self._pending.popleft()
+            self._free.append(buffer)
+        if not self._pending:
+            self._next = place
+        self._read_ahead()
+        wait([self._pending[0][2]])  # before the slot changes hands, in case the wait is interrupted
+        _, self._in_use, future = self._pending.popleft()
+        return future.result()
+
+    def _read_ahead(self) -> None:
+        while self._free:
+            param, start, stop = self._schedule[self._next]
+            buffer = self._free.popleft()
+            self._pending.append((self._next, buffer, self._pool.submit(self._read, param, None, start, stop, buffer)))
+            self._next = (self._next + 1) % len(self._schedule)
+
+    def _read(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> Slab:
+        with self._reading:
+            return self._reader.read_slab(param, expert, start, stop, buffer)

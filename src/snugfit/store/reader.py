@@ -1,0 +1,99 @@
+"""Reads a stored model, whole tensors or slabs, and checks what it reads."""
+
+from functools import cache
+from math import prod
+
+import torch
+import xxhash
+from torch import Tensor
+
+from snugfit.files.safetensors import open_safetensors
+from snugfit.files.tensors import FileTensor, raw_bytes
+from snugfit.hf.hub import Origin
+from snugfit.quant.packed import PackedWeight
+from snugfit.spec.anatomy import Param
+from snugfit.spec.errors import InputError
+from snugfit.spec.progress import Progress
+from snugfit.spec.scheme import TILE_ROWS, VECTOR_BYTES, Layout, Scheme
+from snugfit.spec.sizes import MIB, round_up
+from snugfit.store.manifest import Manifest
+
+
+class Store:
+    def __init__(self, origin: Origin, manifest: Manifest, progress: Progress) -> None:
+        self._entries = manifest.entries
+        files = {}
+        for filename in dict.fromkeys(entry.file for entry in manifest.entries.values()):
+            path = origin.fetch(filename, progress)
+            if path is None:
+                raise InputError(f"{origin.folder / filename} is missing.")
+            files[filename] = open_safetensors(path)
+        self._parts: dict[str, dict[str, FileTensor]] = {name: {} for name in manifest.entries}
+        for name, entry in manifest.entries.items():
+            for part, layout in entry.param.layouts().items():
+                found = files[entry.file].get(entry.key(part))
+                if found is None or Layout(found.shape, found.dtype) != layout:
+                    raise InputError(f"{origin.folder / entry.file} does not hold {name} as the manifest describes it.")
+                self._parts[name][part] = found
+
+    def read(self, param: Param) -> Tensor:
+        """A tensor that was left dense."""
+        found = self._parts[param.name]["values"]
+        values = found.read()
+        self._compare(param, "values", xxhash.xxh3_64_hexdigest(raw_bytes(values)))
+        return values.view(found.shape).to(getattr(torch, param.dtype))
+
+    def read_packed(self, param: Param, buffer: Tensor) -> dict[str, Tensor]:
+        """The parts of a whole matrix or stack, in the bytes of `buffer`."""
+        parts = _carve(buffer, param.layouts())
+        for part, tensor in parts.items():
+            self._parts[param.name][part].read_into(tensor)
+            self._compare(param, part, xxhash.xxh3_64_hexdigest(raw_bytes(tensor)))
+        return parts
+
+    def verify(self, param: Param) -> None:
+        """For a matrix that will be read in slabs, which have no checksums of their own."""
+        scratch = memoryview(bytearray(MIB))
+        for part, found in self._parts[param.name].items():
+            digest = xxhash.xxh3_64()
+            for start in range(0, found.nbytes, MIB):
+                piece = scratch[: found.nbytes - start]
+                found.file.read_into(piece, found.offset + start)
+                digest.update(piece)
+            self._compare(param, part, digest.hexdigest())
+
+    def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> PackedWeight:
+        """Rows `start` to `stop` of one matrix, in the bytes of `buffer`."""
+        assert param.scheme is not None
+        parts = _carve(buffer, _layouts(param.scheme, stop - start, param.cols))
+        for part, tensor in parts.items():
+            found = self._parts[param.name][part]
+            matrix = found.shape[1:] if param.experts else found.shape
+            within = 0 if part == "channel_scales" else start // TILE_ROWS * prod(matrix[1:])
+            found.read_into(tensor, (expert or 0) * prod(matrix) + within)
+        return PackedWeight(param.scheme, stop - start, param.cols, **parts)
+
+    def _compare(self, param: Param, part: str, checksum: str) -> None:
+        if checksum != self._entries[param.name].checksums[part]:
+            raise InputError(
+                f"{self._parts[param.name][part].file.path} is damaged: {param.name} fails its checksum. "
+                "Copy or quantize the model again; if it is in the cache, `snugfit cache remove` it first."
+            )
+
+
+def buffer_bytes(param: Param) -> int:
+    """What `read_packed` needs."""
+    return sum(round_up(layout.nbytes, VECTOR_BYTES) for layout in param.layouts().values())
+
+
+@cache
+def _layouts(scheme: Scheme, rows: int, cols: int) -> dict[str, Layout]:
+    return scheme.layouts(rows, cols)
+
+
+def _carve(buffer: Tensor, layouts: dict[str, Layout]) -> dict[str, Tensor]:
+    parts, start = {}, 0
+    for part, layout in layouts.items():
+        parts[part] = buffer[start : start + layout.nbytes].view(getattr(torch, layout.dtype)).view(layout.shape)
+        start += round_up(layout.nbytes, VECTOR_BYTES)
+    return parts
