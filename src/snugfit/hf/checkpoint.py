@@ -17,7 +17,9 @@ from snugfit.hf.shards import open_shards
 from snugfit.hf.skeleton import Model
 from snugfit.layers.install import aliases
 from snugfit.spec.anatomy import Anatomy, Param
-from snugfit.spec.errors import InputError, summarize
+from snugfit.spec.errors import DoesNotFitError, InputError, summarize
+from snugfit.spec.sizes import format_size
+from snugfit.planner.memory import SLAB_SCRATCH_BYTES, conversion_bytes
 from snugfit.spec.progress import Progress
 from snugfit.spec.scheme import ITEM_BYTES
 
@@ -64,15 +66,20 @@ class Checkpoint:
             self._check_tie(param, [found[name][0] for name in present])
             self._sources[param.name] = present[0], source
 
-    def conversion_bytes(self, anatomy: Anatomy) -> int:
-        """The most that is alive while one tensor is converted: its sources, their stack and the result."""
-        sizes = [0]
+    def check_room(self, anatomy: Anatomy, spare_bytes: int) -> None:
+        """A plan cannot know that a tensor is published in pieces that must be converted together."""
         for param in anatomy.params:
             source = self._sources[param.name][1]
             if isinstance(source, _Conversion):
                 count = sum(torch.Size(found.shape).numel() for group in source.sources.values() for _, found in group)
-                sizes.append(3 * count // (param.experts if source.per_expert(param) else 1) * ITEM_BYTES[param.dtype])
-        return max(sizes)
+                # Its sources, their stack and the result are alive at once.
+                needed = 3 * count // (param.experts if source.per_expert(param) else 1) * ITEM_BYTES[param.dtype]
+                missing = needed - conversion_bytes(anatomy) - SLAB_SCRATCH_BYTES - spare_bytes
+                if missing > 0:
+                    raise DoesNotFitError(
+                        f"{param.name} is published in a form that must be converted whole. "
+                        f"Raise --memory by {format_size(missing)}."
+                    )
 
     def read(self, param: Param) -> Tensor:
         """The whole tensor, as the model holds it."""

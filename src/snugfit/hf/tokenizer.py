@@ -1,5 +1,7 @@
 """Text to tokens."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,9 @@ from snugfit.spec.errors import InputError, summarize
 Tokenizer = PreTrainedTokenizerBase
 Message = dict[str, str]  # role and content
 
+PIECE_CHARS = 8192
+
+_WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
 _VOCABULARIES = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json", "tokenizer_config.json")
 
 
@@ -36,6 +41,17 @@ def encode(tokenizer: Tokenizer, text: str, special_tokens: bool = True) -> list
         raise InputError(f"The text is not valid Unicode at character {error.start + 1:,}.") from error
     ids: list[int] = tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
     return ids
+
+
+def encode_long(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
+    """The tokens of `text`, in runs. Tokenizing a long text at once takes a hundred times its size in memory."""
+    start, lead = 0, ""
+    while start < len(text):
+        gap = _WORD_GAP.search(text, start + PIECE_CHARS, start + 2 * PIECE_CHARS)
+        stop = gap.start() if gap else start + 2 * PIECE_CHARS
+        # The words before the cut go in again, since some tokenizers treat the start of a text specially.
+        yield encode(tokenizer, lead + text[start:stop], False)[len(encode(tokenizer, lead, False)) :]
+        start, lead = stop, text[stop - 64 : stop] if gap else ""
 
 
 def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> list[int]:

@@ -44,6 +44,9 @@ class Matrix(ABC):
             start += slab.shape[0]
         return total.to(x.dtype).view(*x.shape[:-1], self.param.cols)
 
+    def watch(self, x: Tensor, y: Tensor, expert: int | None) -> None:  # noqa: B027
+        """Called with each y = x @ W.T that autograd tracks."""
+
     def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:
         """W itself, for the operations that nothing else covers."""
         return torch.cat([dispatch.dense(slab, dtype) for slab in self.slabs(expert)])

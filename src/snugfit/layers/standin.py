@@ -96,6 +96,8 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not tracked and not weight.flipped and (bias is None or bias.shape == weight.shape[:1]):
         return weight.matrix.multiply(input, bias, weight.expert)
     y = _Product.apply(input, weight.matrix, weight.flipped, weight.expert)
+    if tracked and y.requires_grad and not weight.flipped:
+        weight.matrix.watch(input, y, weight.expert)
     return y if bias is None else y + bias
 
 

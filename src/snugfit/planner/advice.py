@@ -32,7 +32,7 @@ def _remedies(request: Request, plan: Plan) -> Iterator[str]:
             yield f"A disk limit of {format_size(plan.disk_bytes + LIMIT_STEP_BYTES)} would fit."
     if plan.memory.runtime < plan.limit_bytes:
         context = workload.context // 2
-        while context >= SHORTEST_CONTEXT:
+        while context >= max(SHORTEST_CONTEXT, workload.chunk or 0):
             if search(replace(request, workload=replace(workload, context=context))).fits:
                 yield f"--context {context} would fit."
                 break

@@ -6,7 +6,7 @@ from snugfit.spec.anatomy import Anatomy, Footprint, Param
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.plan import Memory
 from snugfit.spec.scheme import ITEM_BYTES
-from snugfit.spec.settings import CALIBRATION_WINDOW, FEEDBACK_COLS, Recipe, Workload
+from snugfit.spec.settings import CALIBRATION_WINDOW, FEEDBACK_COLS, SENSITIVITY_LOGITS, SENSITIVITY_WINDOW, Recipe, Workload
 from snugfit.spec.sizes import KIB, MIB, ceil_div, round_up
 
 # Allowances for what cannot be read off the model. benchmarks/memory.py checks them.
@@ -19,6 +19,8 @@ NATIVE_SCRATCH_BYTES = 4 * MIB
 SLAB_SCRATCH_BYTES = 24 * MIB  # one slab in float32, with the steps that unpack or convert it
 SOLVER_BYTES = {"rtn": 40 * MIB, "hqq": 40 * MIB, "default": 48 * MIB, "best": 96 * MIB}
 QUANTIZER_RESIDUE_BYTES = 24 * MIB  # of code and heap that stay after quantizing
+TENSOR_BYTES = 16 * KIB  # of Python objects that describe one tensor and its module
+GRAPH_BYTES = 32 * KIB  # of autograd nodes around one matrix
 SLOT_PADDING_BYTES = 4 * KIB
 
 
@@ -44,6 +46,7 @@ def run_memory(
 ) -> Memory:
     """With every weight resident."""
     sampling = SAMPLING_COPIES * 4 * anatomy.vocab_size
+    positions = footprint.chunk if workload.all_logits else 1
     portable = not hardware.native_kernel and anatomy.bits is not None
     loading = 0 if anatomy.bits is not None else SLAB_SCRATCH_BYTES + conversion_bytes(anatomy)
     return Memory(
@@ -51,7 +54,7 @@ def run_memory(
         weights=anatomy.weight_bytes + anatomy.buffer_bytes,
         cache=footprint.cache_bytes,
         activations=forward_bytes(footprint, footprint.chunk, 0),
-        logits=workload.batch * (footprint.logit_bytes * workload.logit_positions + sampling),
+        logits=workload.batch * (footprint.logit_bytes * positions + sampling),
         scratch=max(SLAB_SCRATCH_BYTES if portable else NATIVE_SCRATCH_BYTES, loading),
         prefetch=0,
     )
@@ -62,14 +65,33 @@ def conversion_bytes(anatomy: Anatomy) -> int:
     return max((3 * p.count // p.experts * ITEM_BYTES[p.dtype] for p in anatomy.matrices if p.experts), default=0)
 
 
-def quantize_peak(anatomy: Anatomy, window: Footprint, recipe: Recipe, hardware: Hardware) -> int:
-    """`window` is the footprint of one calibration window. Nothing here grows with the model's depth."""
-    peak = runtime_bytes(anatomy, hardware) + SOLVER_BYTES[recipe.method] + conversion_bytes(anatomy)
-    peak += anatomy.buffer_bytes + sum(param.nbytes for param in anatomy.params if not param.is_matrix)
+def quantize_peak(anatomy: Anatomy, window: Footprint, recipe: Recipe, hardware: Hardware, mixed: bool) -> int:
+    """`window` is the footprint of one calibration window."""
+    peak = runtime_bytes(anatomy, hardware) + conversion_bytes(anatomy) + TENSOR_BYTES * len(anatomy.params)
+    if recipe.calibrated or mixed:
+        peak += anatomy.buffer_bytes + sum(param.nbytes for param in anatomy.params if not param.is_matrix)
+    return peak + max(_solving_bytes(anatomy, window, recipe), _sensitivity_bytes(anatomy, window) if mixed else 0)
+
+
+def sensitivity_positions(vocab_size: int) -> int:
+    """How many of a window's predictions the sensitivity is taken from."""
+    return min(max(SENSITIVITY_LOGITS // vocab_size, 16), SENSITIVITY_WINDOW)
+
+
+def _solving_bytes(anatomy: Anatomy, window: Footprint, recipe: Recipe) -> int:
+    if not recipe.calibrated:
+        return SOLVER_BYTES[recipe.method]
     windows = ceil_div(recipe.calibration_tokens, CALIBRATION_WINDOW)
-    peak += int(HEAP_SLACK * (2 * window.activation_bytes + windows * window.carry_bytes))
+    total = SOLVER_BYTES[recipe.method] + int(HEAP_SLACK * (window.activation_bytes + windows * window.carry_bytes))
     if recipe.method == "best":
         cols = max((param.cols for param in anatomy.matrices), default=0)
         panel = min(cols, FEEDBACK_COLS)
-        peak += windows * window.input_bytes + 4 * panel * (round_up(cols, panel or 1) + 4 * panel)
-    return peak
+        total += windows * window.input_bytes + 4 * panel * (cols + 3 * panel)
+    return total
+
+
+def _sensitivity_bytes(anatomy: Anatomy, window: Footprint) -> int:
+    """What the backward pass needs waits on disk, so one block's activations and gradients are alive at once."""
+    logits = 4 * 4 * sensitivity_positions(anatomy.vocab_size) * anatomy.vocab_size
+    noise = sum(4 * (param.rows + param.cols) + GRAPH_BYTES for param in anatomy.matrices)
+    return SOLVER_BYTES["default"] + int(2 * HEAP_SLACK * window.activation_bytes) + logits + noise

@@ -96,7 +96,7 @@ def _prefer_cached(request: Request, plan: Plan) -> Plan:
 
 def _resident(request: Request, choice: _Choice, chunk: int) -> Plan:
     anatomy, workload, hardware = choice.anatomy, request.workload, request.hardware
-    footprint = request.measure(workload.context, workload.batch, chunk)
+    footprint = request.measure(workload.context, workload.batch, workload.chunk or chunk)
     memory = run_memory(anatomy, footprint, workload, hardware, choice.quantizing)
     plan = Plan(
         anatomy=anatomy,
@@ -108,17 +108,17 @@ def _resident(request: Request, choice: _Choice, chunk: int) -> Plan:
         slots=0,
         limit_bytes=hardware.limit_bytes,
         memory=replace(memory, weights=choice.weight_bytes + anatomy.buffer_bytes),
-        quantize_peak_bytes=plan_quantize(request) if choice.quantizing else 0,
+        quantize_peak_bytes=plan_quantize(request, choice.mixed) if choice.quantizing else 0,
         tokens_per_second=tokens_per_second(anatomy, frozenset(), hardware),
     )
     return _judged(plan, hardware)
 
 
-def plan_quantize(request: Request) -> int:
+def plan_quantize(request: Request, mixed: bool) -> int:
     """The peak while the checkpoint is quantized."""
     length = min(CALIBRATION_WINDOW, request.anatomy.max_context or CALIBRATION_WINDOW)
     window = request.measure(length, 1, length)
-    return quantize_peak(request.anatomy, window, request.recipe, request.hardware)
+    return quantize_peak(request.anatomy, window, request.recipe, request.hardware, mixed)
 
 
 def _streamed(request: Request, resident: Plan, slots: int) -> Plan:

@@ -54,6 +54,10 @@ class Param:
     def nbytes(self) -> int:
         return sum(layout.nbytes for layout in self.layouts().values())
 
+    @property
+    def dense_bytes(self) -> int:
+        return self.count * ITEM_BYTES[self.dtype]
+
     def each_expert(self) -> Sequence[int | None]:
         return range(self.experts) or (None,)
 

@@ -12,6 +12,8 @@ DEFAULT_CONTEXT = 2048
 MAX_CONTEXT = 2**24
 MAX_BATCH = 2**16
 CALIBRATION_WINDOW = 256  # tokens
+SENSITIVITY_WINDOW = 128  # tokens
+SENSITIVITY_LOGITS = 2**21  # values in one window's logits, unless that leaves under 16 positions
 FEEDBACK_COLS = 2048  # error feedback stays within runs of this many columns
 
 Bits = int | Literal["auto", "none"]
@@ -21,11 +23,14 @@ Bits = int | Literal["auto", "none"]
 class Workload:
     context: int  # tokens in each sequence, prompt and answer together
     batch: int = 1
-    logit_positions: int = 1  # per sequence, alive at once
+    all_logits: bool = False  # for every token of a pass, not only the last
+    chunk: int | None = None  # tokens of each sequence in one pass; None leaves it to the plan
 
     def __post_init__(self) -> None:
         check_count("context", self.context, 2, MAX_CONTEXT)
         check_count("batch", self.batch, 1, MAX_BATCH)
+        if self.chunk is not None:
+            check_count("forward_tokens", self.chunk, 1, self.context)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,71 @@
+"""The tokens that statistics are taken from."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from snugfit.files.text import read_text
+from snugfit.hf.source import Source
+from snugfit.hf.tokenizer import PIECE_CHARS, Tokenizer, encode, leading_tokens
+from snugfit.spec.anatomy import Anatomy
+from snugfit.spec.errors import InputError
+from snugfit.spec.progress import Progress
+from snugfit.spec.settings import CALIBRATION_WINDOW
+from snugfit.spec.sizes import MIB, ceil_div
+
+MAX_TEXT_BYTES = 16 * MIB
+FEWEST_TOKENS = 64
+BUILT_IN = Path(__file__).with_name("calibration.txt")
+
+Windows = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    name: str  # changes whenever the text does
+    windows: Callable[[Source, int, Progress], Windows]  # of about this many tokens in all
+
+
+def from_file(path: Path = BUILT_IN) -> Calibration:
+    text = read_text(path, MAX_TEXT_BYTES).strip()
+    if not text:
+        raise InputError(f"{path} has no text to calibrate on.")
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    return Calibration(f"{'built-in' if path == BUILT_IN else 'file'}:{digest}", partial(_windows, path, text))
+
+
+def window_length(anatomy: Anatomy) -> int:
+    return min(CALIBRATION_WINDOW, anatomy.max_context or CALIBRATION_WINDOW)
+
+
+def _windows(path: Path, text: str, source: Source, tokens: int, progress: Progress) -> Windows:
+    length, vocab_size = window_length(source.anatomy), source.anatomy.vocab_size
+    count = min(ceil_div(tokens, length), ceil_div(tokens, CALIBRATION_WINDOW))
+    tokenizer = source.tokenizer()
+    if tokenizer is None:
+        if path != BUILT_IN:
+            raise InputError(f"{source.name} has no tokenizer, so it cannot be calibrated on {path}.")
+        progress.note(f"{source.name} has no tokenizer, so it is calibrated on random tokens.")
+        return torch.randint(vocab_size, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
+    lead = leading_tokens(tokenizer)
+    runs = _spread(tokenizer, text, count, length - len(lead))
+    windows = [[token for token in lead + run if token < vocab_size] for run in runs]
+    found = sum(map(len, windows))
+    if found < min(FEWEST_TOKENS, count * length):
+        raise InputError(f"{path} gives only {found} tokens. Calibration needs {FEWEST_TOKENS}, and uses {tokens:,}.")
+    return [window for window in windows if len(window) > 1]
+
+
+def _spread(tokenizer: Tokenizer, text: str, count: int, length: int) -> Windows:
+    """Runs of `length` tokens from all over the text, without tokenizing all of a long one."""
+    step = len(text) // count
+    if step >= PIECE_CHARS // 4:
+        starts = range(0, step * count, step)
+        return [encode(tokenizer, text[at : at + min(step, PIECE_CHARS)], False)[:length] for at in starts]
+    ids = encode(tokenizer, text, False)
+    step = max(len(ids) // count, length)
+    return [ids[start : start + length] for start in range(0, len(ids), step)][:count]

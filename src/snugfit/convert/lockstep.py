@@ -1,0 +1,90 @@
+"""Runs calibration windows through a model one block at a time.
+
+Each window is an ordinary forward pass in a greenlet, paused at the door of the next block. So the model's own
+code wires its blocks together, and only the activations between two blocks stay in memory.
+"""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+from torch import Tensor
+
+from snugfit.convert.calibration import Windows
+from snugfit.convert.observed import ObservedMatrix, observed_model
+from snugfit.hf.checkpoint import Checkpoint
+from snugfit.hf.probe import forward_options
+from snugfit.hf.skeleton import find_blocks, quiet
+from snugfit.hf.source import Source
+from snugfit.offload.ring import Ring
+from snugfit.quant.statistics import Statistics
+from snugfit.spec.anatomy import Param
+
+Key = tuple[str, int | None]  # a matrix, and an expert of it
+
+
+class _HeadReachedError(Exception):
+    """The logits are not needed."""
+
+
+class Lockstep:
+    def __init__(
+        self, source: Source, checkpoint: Checkpoint, windows: Windows, units: set[str], keep_inputs: bool, device: torch.device
+    ) -> None:
+        """Statistics are kept for `units` alone."""
+        self._keep_inputs = keep_inputs
+        self._places = {unit: place for place, unit in enumerate(source.anatomy.units)}
+        self._until = -1
+        self._wanted = set(units)
+        self._seen: dict[tuple[str, str, int | None], Statistics] = {}
+        self._model = observed_model(source, checkpoint, lambda param, ring: _Recorder(param, ring, device, self))
+        for name, block in find_blocks(self._model).items():
+            block.register_forward_pre_hook(partial(self._wait, self._places[name]))
+        self._passes = [greenlet(partial(self._forward, window)) for window in windows]
+
+    def run_through(self, unit: str) -> dict[Key, Statistics]:
+        """What the unit's matrices saw. Units must come in the anatomy's order."""
+        self._until = self._places[unit]
+        with torch.no_grad(), quiet():
+            for window in self._passes:
+                if not window.dead:
+                    window.switch()
+        self._wanted.discard(unit)
+        return {key[1:]: self._seen.pop(key) for key in list(self._seen) if key[0] == unit}
+
+    def close(self) -> None:
+        for window in self._passes:
+            if window:
+                window.throw()
+        self._passes.clear()
+
+    def record(self, param: Param, expert: int | None, x: Tensor) -> None:
+        if param.unit in self._wanted:
+            key = param.unit, param.name, expert
+            if key not in self._seen:
+                self._seen[key] = Statistics(param.cols, self._keep_inputs and param.role == "linear")
+            self._seen[key].add(x)
+
+    def _forward(self, window: list[int]) -> None:
+        with suppress(_HeadReachedError):
+            self._model(input_ids=torch.tensor([window]), **forward_options(self._model, None, 0))
+
+    def _wait(self, place: int, *_: Any) -> None:
+        while place > self._until:
+            parent = getcurrent().parent
+            assert parent is not None
+            parent.switch()
+
+
+class _Recorder(ObservedMatrix):
+    def __init__(self, param: Param, ring: Ring, device: torch.device, lockstep: Lockstep) -> None:
+        super().__init__(param, ring, device)
+        self._lockstep = lockstep
+
+    def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        self._lockstep.record(self.param, expert, x)
+        if self.param.role == "head":
+            raise _HeadReachedError
+        return super().multiply(x, bias, expert)

@@ -1,0 +1,61 @@
+"""A model that runs from its checkpoint on disk, with an observer on every matrix."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from snugfit.hf.checkpoint import Checkpoint
+from snugfit.hf.skeleton import Model, compute_buffers
+from snugfit.hf.source import Source
+from snugfit.kernels import dispatch
+from snugfit.layers.install import aliases, install
+from snugfit.layers.matrix import Matrix
+from snugfit.layers.standin import StandIn
+from snugfit.offload.ring import Ring
+from snugfit.offload.streamed import StreamedMatrix
+from snugfit.spec.anatomy import Param
+from snugfit.spec.errors import InputError
+
+
+class ObservedMatrix(StreamedMatrix):
+    """Multiplies on `device`, a slab at a time. Everything else stays on the host."""
+
+    def __init__(self, param: Param, ring: Ring, device: torch.device) -> None:
+        super().__init__(param, ring)
+        self.device = device
+
+    def slabs(self, expert: int | None) -> Iterator[dispatch.Slab]:
+        return (slab.to(self.device) for slab in super().slabs(expert))
+
+    def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        return super().multiply(x.to(self.device), None if bias is None else bias.to(self.device), expert).cpu()
+
+    def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
+        return super().multiply_reversed(x.to(self.device), expert).cpu()
+
+    def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:
+        return super().dense(expert, dtype).cpu()
+
+
+def observed_model(source: Source, checkpoint: Checkpoint, observer: Callable[[Param, Ring], Matrix]) -> Model:
+    # float16 overflows on some models, and bfloat16 is precise enough for statistics.
+    model = source.skeleton("bfloat16" if source.anatomy.dtype == "float16" else None)
+    compute_buffers(model)
+    names, wanted = aliases(model), model.state_dict()
+    ring = Ring(checkpoint, source.anatomy.matrices, slots=1)
+    for param in source.anatomy.params:
+        dtype = wanted[param.name].dtype
+        if param.is_matrix:
+            tensor: Tensor = StandIn(observer(param, ring), dtype, torch.device("cpu"), param.transposed)
+        else:
+            tensor = read_dense(checkpoint, param).to(dtype)
+        install(model, names[param.name], tensor)
+    return model
+
+
+def read_dense(checkpoint: Checkpoint, param: Param) -> Tensor:
+    values = checkpoint.read(param)
+    if values.is_floating_point() and values.isnan().any():
+        raise InputError(f"{param.name} holds NaN in the checkpoint.")
+    return values

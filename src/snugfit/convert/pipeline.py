@@ -1,0 +1,152 @@
+"""Quantizes a checkpoint into a stored model: one file for each block, one slab in memory at a time."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from snugfit.convert.calibration import Calibration, Windows
+from snugfit.convert.job import Job
+from snugfit.convert.lockstep import Key, Lockstep
+from snugfit.convert.observed import read_dense
+from snugfit.convert.sensitivity import measure_sensitivity
+from snugfit.devices.cpu import release_memory
+from snugfit.files.safetensors import SafetensorsWriter
+from snugfit.hf.checkpoint import Checkpoint
+from snugfit.quant.solver import Solver
+from snugfit.quant.statistics import Statistics
+from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.spec.errors import SnugfitError
+from snugfit.spec.progress import Progress
+from snugfit.spec.settings import Recipe
+from snugfit.spec.sizes import format_size
+from snugfit.store.draft import Draft, drafting
+from snugfit.store.manifest import Entry, part_key
+
+
+def convert(
+    job: Job, calibration: Calibration, output: Path, device: torch.device, spare_bytes: int, progress: Progress
+) -> None:
+    """Does nothing if `output` is this model already. `spare_bytes` is what the plan leaves of the limit."""
+    with drafting(output, *job.identity(), progress) as draft:
+        if draft is None:
+            return
+        if draft.free_bytes() < job.weight_bytes():
+            raise SnugfitError(
+                f"The quantized model needs {format_size(job.weight_bytes())} in {output.parent}, "
+                f"which has {format_size(draft.free_bytes())} free."
+            )
+        source = job.source
+        windows = _windows(job, calibration, draft, progress)
+        checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
+        checkpoint.check_room(source.anatomy, spare_bytes)
+        anatomy = job.anatomy(_sensitivity(job, checkpoint, windows, draft, device, progress))
+        release_memory(collect=True)
+        entries = _write_units(job, anatomy, checkpoint, windows, draft, device, progress)
+        draft.commit(source.origin, entries)
+    release_memory(collect=True)
+
+
+def _windows(job: Job, calibration: Calibration, draft: Draft, progress: Progress) -> Windows:
+    if not job.recipe.calibrated and not job.measures_sensitivity:
+        return []
+    if (note := draft.recall("calibration")) is None:
+        tokens = job.recipe.calibration_tokens or Recipe().calibration_tokens
+        note = {"windows": calibration.windows(job.source, tokens, progress)}
+        draft.remember("calibration", note)
+        release_memory(collect=True)
+    return list(note["windows"])
+
+
+def _sensitivity(
+    job: Job, checkpoint: Checkpoint, windows: Windows, draft: Draft, device: torch.device, progress: Progress
+) -> dict[str, float]:
+    if not job.measures_sensitivity:
+        return {}
+    if (note := draft.recall("sensitivity")) is None:
+        scheme = job.recipe.scheme(4)
+        note = measure_sensitivity(job.source, checkpoint, windows, scheme, device, draft.folder, progress)
+        draft.remember("sensitivity", note)
+    return note
+
+
+def _write_units(
+    job: Job,
+    anatomy: Anatomy,
+    checkpoint: Checkpoint,
+    windows: Windows,
+    draft: Draft,
+    device: torch.device,
+    progress: Progress,
+) -> list[Entry]:
+    files = {unit: f"weights-{place:05}.safetensors" for place, unit in enumerate(anatomy.units)}
+    finished = {unit: draft.finished_entries(filename) for unit, filename in files.items()}
+    left = {unit for unit, entries in finished.items() if entries is None}
+    if len(left) < len(files):
+        progress.note(f"Resuming with {len(files) - len(left)} of {len(files)} files finished.")
+    entries = []
+    with (
+        _calibrating(job, checkpoint, windows, device, left) as lockstep,
+        progress.task("Quantizing", len(files)) as advance,
+    ):
+        for unit, filename in files.items():
+            # Finished blocks run again too: the next ones need their outputs.
+            seen = lockstep.run_through(unit) if lockstep else {}
+            written = finished[unit]
+            if written is None:
+                params = [param for param in anatomy.params if param.unit == unit]
+                written = _write_file(draft.folder / filename, params, checkpoint, seen, job.recipe.method, device)
+                draft.finish_file(filename, written)
+            entries += written
+            del seen
+            release_memory()
+            advance(1)
+    return entries
+
+
+@contextmanager
+def _calibrating(
+    job: Job, checkpoint: Checkpoint, windows: Windows, device: torch.device, units: set[str]
+) -> Iterator[Lockstep | None]:
+    if not job.recipe.calibrated or not units:
+        yield None
+        return
+    with closing(Lockstep(job.source, checkpoint, windows, units, job.recipe.method == "best", device)) as lockstep:
+        yield lockstep
+
+
+def _write_file(
+    path: Path,
+    params: list[Param],
+    checkpoint: Checkpoint,
+    seen: Mapping[Key, Statistics],
+    method: str,
+    device: torch.device,
+) -> list[Entry]:
+    layouts = {part_key(param, part): layout for param in params for part, layout in param.layouts().items()}
+    errors = {}
+    with SafetensorsWriter(path, layouts) as writer, torch.no_grad():
+        for param in params:
+            if param.scheme is None:
+                writer.append(param.name, read_dense(checkpoint, param))
+                continue
+            solver = Solver(param, method, device)
+            for expert in param.each_expert():
+                read = partial(_read_rows, checkpoint, replace(param, scheme=None), expert)
+                for part, piece in solver.solve(read, seen.get((param.name, expert))):
+                    writer.append(part_key(param, part), piece)
+            errors[param.name] = solver.error
+        checksums = writer.finish()
+    return [
+        Entry(p, path.name, {part: checksums[part_key(p, part)] for part in p.layouts()}, errors.get(p.name))
+        for p in params
+    ]
+
+
+def _read_rows(checkpoint: Checkpoint, param: Param, expert: int | None, start: int, stop: int) -> Tensor:
+    buffer = torch.empty(param.slab_bytes(stop - start), dtype=torch.uint8)
+    return checkpoint.read_slab(param, expert, start, stop, buffer)
