@@ -1,20 +1,28 @@
 """The machine a plan is for, and the limits a user puts on it."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from snugfit.spec.errors import InputError
 from snugfit.spec.sizes import parse_size
 
-_ACCELERATOR = re.compile(r"(cuda|npu|xpu|mps)(:\d+)?")
+_NAME = re.compile(r"cpu|disk|(cuda|npu|xpu|mps)(:\d{1,3})?")
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Bytes allowed. None where the user named no limit."""
+    """Bytes allowed."""
 
-    cpu: int | None = None
-    disk: int | None = None
+    bare: int | None = None  # for the compute device
+    named: Mapping[str, int] = field(default_factory=dict)
+
+    def of(self, name: str, compute: str = "cpu") -> int | None:
+        """The limit on `name` when the work is done on the device `compute`. None if the user named none."""
+        if unused := [key for key in self.named if key not in ("cpu", "disk", compute, compute.partition(":")[0])]:
+            raise InputError(f"There is a limit for {unused[0]}, but the work is done on {compute}.")
+        found = self.named.get(name, self.named.get(name.partition(":")[0]))
+        return self.bare if found is None and name == compute else found
 
 
 @dataclass(frozen=True)
@@ -34,21 +42,19 @@ def parse_limits(spec: str | int | None) -> Limits:
     if spec is None:
         return Limits()
     if "=" not in str(spec):
-        return Limits(cpu=parse_size(spec))
+        return Limits(parse_size(spec))
     sizes: dict[str, int] = {}
     for item in filter(str.strip, str(spec).split(",")):
         name, equals, size = item.partition("=")
         name = name.strip().lower()
-        if _ACCELERATOR.fullmatch(name):
-            raise InputError(f"This version of snugfit runs on the CPU only, so it cannot plan for {name}.")
-        if not equals or name not in ("cpu", "disk"):
+        if not equals or not _NAME.fullmatch(name):
             raise InputError(f"{item.strip()[:40]!r} is not a limit. Write limits like cpu=8GiB,disk=100GB.")
         if name in sizes:
             raise InputError(f"The limit for {name} is given twice.")
         sizes[name] = parse_size(size)
-    return Limits(**sizes)
+    return Limits(named=sizes)
 
 
-def check_run_device(device: str) -> None:
+def check_run_device(device: object) -> None:
     if str(device).strip().lower() not in ("auto", "cpu"):
         raise InputError(f"This version of snugfit runs models on the CPU only, not on {str(device)[:40]!r}.")

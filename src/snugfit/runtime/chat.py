@@ -1,0 +1,76 @@
+"""Prompts and answers, with a conversation's history and its cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+from snugfit.hf.generate import Answer, generate, keep_prefix
+from snugfit.hf.guard import check_prompt
+from snugfit.hf.source import Source
+from snugfit.hf.tokenizer import PIECE_CHARS, Message, Tokenizer, encode, encode_chat, encode_long
+from snugfit.runtime.build import Loaded
+from snugfit.spec.errors import InputError
+from snugfit.spec.plan import Plan
+from snugfit.spec.progress import Progress
+from snugfit.spec.settings import Sampling
+
+MAX_PROMPT_CHARS = 2**24
+ANSWER_SHARE = 4  # old turns are dropped until a quarter of the context is free
+
+
+def require_tokenizer(source: Source) -> Tokenizer:
+    tokenizer = source.tokenizer()
+    if tokenizer is None:
+        raise InputError(f"{source.name} has no tokenizer files, so it cannot read text.")
+    return tokenizer
+
+
+def encode_prompt(tokenizer: Tokenizer, messages: list[Message], raw: bool, plan: Plan) -> list[int]:
+    text = messages[-1]["content"]
+    if len(text) > MAX_PROMPT_CHARS:
+        raise InputError(f"The prompt is longer than the {MAX_PROMPT_CHARS:,} characters that snugfit reads.")
+    if len(text) > PIECE_CHARS:  # counted in pieces first, so that a prompt too long to run costs no memory
+        check_prompt(sum(map(len, encode_long(tokenizer, text))), plan)
+    ids = encode(tokenizer, "".join(m["content"] for m in messages)) if raw else encode_chat(tokenizer, messages)
+    if not ids:
+        raise InputError("The prompt is empty.")
+    if max(ids) >= plan.anatomy.vocab_size:
+        raise InputError(f"The tokenizer gives token {max(ids):,}, but the model has only {plan.anatomy.vocab_size:,}.")
+    return ids
+
+
+class Chat:
+    def __init__(self, loaded: Loaded, tokenizer: Tokenizer, sampling: Sampling, raw: bool, progress: Progress) -> None:
+        self._loaded, self._tokenizer, self._sampling = loaded, tokenizer, sampling
+        self._raw, self._progress = raw, progress
+        self._messages: list[Message] = []
+        self._cache: Any = None
+        self._cached: list[int] = []  # the tokens that the cache holds
+
+    def reply(self, text: str, on_text: Callable[[str], None]) -> Answer:
+        """If it raises, the conversation stays as it was."""
+        messages, prompt = self._fitted([*self._messages, {"role": "user", "content": text}])
+        room = check_prompt(len(prompt), self._loaded.plan) - len(prompt)
+        self._reuse_cache(prompt)
+        answer = generate(self._loaded.model, self._tokenizer, prompt, self._sampling, room, on_text, self._cache)
+        self._messages = [*messages, {"role": "assistant", "content": answer.text}]
+        self._cached = [*prompt, *answer.token_ids[:-1]]
+        return answer
+
+    def _fitted(self, messages: list[Message]) -> tuple[list[Message], list[int]]:
+        context = self._loaded.plan.workload.context
+        most = context - min(self._sampling.max_new_tokens or context, context // ANSWER_SHARE)
+        for first in range(0, len(messages), 2):
+            prompt = encode_prompt(self._tokenizer, messages[first:], self._raw, self._loaded.plan)
+            if len(prompt) <= most:
+                break
+        if first and len(prompt) < context:
+            self._progress.note(f"The context of {context:,} tokens is full, so the oldest turns are forgotten.")
+        return messages[first:], prompt
+
+    def _reuse_cache(self, prompt: list[int]) -> None:
+        cached, self._cached = self._cached, []
+        pairs = zip(cached, prompt[:-1], strict=False)
+        shared = next((i for i, (old, new) in enumerate(pairs) if old != new), min(len(cached), len(prompt) - 1))
+        if not shared or self._cache is None or not keep_prefix(self._cache, shared):
+            self._cache = None  # frees the arena for the next one
+            self._cache = self._loaded.guard.new_cache()

@@ -1,0 +1,45 @@
+"""Calibration text that the model writes itself."""
+
+from dataclasses import replace
+
+import torch
+
+from snugfit.convert.calibration import Calibration, Windows, from_file, window_length
+from snugfit.devices.cpu import release_memory
+from snugfit.hf.generate import continue_freely
+from snugfit.hf.source import Source
+from snugfit.planner.advice import make_plan
+from snugfit.planner.search import Request
+from snugfit.runtime.build import assemble, obtain_weights
+from snugfit.runtime.planning import require_fit
+from snugfit.spec.fit import parse_fit
+from snugfit.spec.hardware import Hardware
+from snugfit.spec.progress import Progress
+from snugfit.spec.settings import Workload
+
+OPENING_TOKENS = 8  # of each built-in window, so that the model writes many kinds of text
+
+
+def generated(hardware: Hardware) -> Calibration:
+    def windows(source: Source, tokens: int, progress: Progress) -> Windows:
+        length = window_length(source.anatomy)
+        openings = [window[:OPENING_TOKENS] for window in from_file().windows(source, tokens, progress)]
+        openings = [opening for opening in openings if len(opening) == len(openings[0])]
+        # The largest batch that fits: a model that streams from disk is read once for each token of a batch.
+        request = Request(source.anatomy, source.measure, replace(hardware, disk_bytes=None), Workload(length), "none")
+        for batch in (len(openings), 8, 4, 2, 1):
+            plan = make_plan(replace(request, workload=Workload(length, min(batch, len(openings)))))
+            if plan.fits:
+                break
+        weights, plan = obtain_weights(source, parse_fit(), require_fit(source.name, plan), progress)
+        model, written = assemble(source, weights, plan, progress).model, []
+        with torch.random.fork_rng(devices=[]), progress.task("Writing calibration text", len(openings)) as advance:
+            torch.manual_seed(0)
+            for batch_ids in torch.tensor(openings).split(plan.workload.batch):
+                written += continue_freely(model, batch_ids, length)
+                advance(len(batch_ids))
+        del model
+        release_memory(collect=True)
+        return written
+
+    return Calibration("generated", windows)

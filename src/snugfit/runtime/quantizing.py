@@ -1,0 +1,58 @@
+"""Plans a conversion within the limit, runs it, and reports on it."""
+
+from pathlib import Path
+
+import torch
+
+from snugfit.convert.calibration import Calibration
+from snugfit.convert.job import Job
+from snugfit.convert.pipeline import convert
+from snugfit.convert.report import Report
+from snugfit.devices import cpu
+from snugfit.planner.advice import memory_option
+from snugfit.planner.memory import solver_bytes
+from snugfit.planner.search import Request, plan_quantize
+from snugfit.spec.errors import DoesNotFitError
+from snugfit.spec.hardware import Hardware, Limits
+from snugfit.spec.progress import Progress
+from snugfit.spec.settings import Recipe, Workload
+from snugfit.spec.sizes import format_size
+from snugfit.store.manifest import read_manifest
+
+
+def quantize_within(
+    job: Job,
+    calibration: Calibration,
+    output: Path,
+    hardware: Hardware,
+    device: torch.device,
+    limits: Limits,
+    progress: Progress,
+) -> Report:
+    peak = _peak(job, job.recipe, hardware)
+    if peak > hardware.limit_bytes:
+        remedies = [f"{memory_option(peak, named=device.type != 'cpu')} would fit."]
+        for method in ("default", "rtn"):
+            if _peak(job, Recipe(method), hardware) <= hardware.limit_bytes:
+                remedies.append(f"--method {method} would fit, at a cost in quality.")
+                break
+        raise DoesNotFitError("\n".join([_overrun(job, peak, hardware.limit_bytes), *remedies]))
+    device_limit = limits.of(str(device), str(device))
+    if device_limit is not None and (needed := solver_bytes(job.source.anatomy, job.recipe)) > device_limit:
+        raise DoesNotFitError(f"{_overrun(job, needed, device_limit)}\n{memory_option(needed)} would fit.")
+    convert(job, calibration, output, device, hardware.limit_bytes - peak, progress)
+    entries = read_manifest(output).entries.values()
+    errors = {entry.param.name: entry.error for entry in entries if entry.error is not None}
+    return Report(tuple(entry.param for entry in entries), errors, output, cpu.peak_bytes(), peak)
+
+
+def _peak(job: Job, recipe: Recipe, hardware: Hardware) -> int:
+    request = Request(job.source.anatomy, job.source.measure, hardware, Workload(2), recipe=recipe)
+    return plan_quantize(request, job.measures_sensitivity)
+
+
+def _overrun(job: Job, needed: int, limit: int) -> str:
+    return (
+        f"Quantizing {job.source.name} needs {format_size(needed)}, which is {format_size(needed - limit)} "
+        f"over the limit of {format_size(limit)}."
+    )
