@@ -1,0 +1,30 @@
+"""One scale for each input channel, taken out of the weights before they are rounded.
+
+A channel with large inputs gets finer steps, as in AWQ (arXiv 2306.00978), and one with large weights stops
+stretching its groups' ranges, as in SINQ (arXiv 2509.22944).
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+INPUT_POWER = 0.175
+WEIGHT_POWER = 0.25
+
+
+def column_energy(pieces: Iterable[Tensor]) -> Tensor:
+    """The mean square of each column, from runs of rows."""
+    total, rows = torch.zeros((), dtype=torch.float64), 0
+    for piece in pieces:
+        total, rows = total + piece.float().square().sum(0).cpu(), rows + len(piece)
+    return total / rows
+
+
+def channel_scales(weights: Tensor, inputs: Tensor) -> Tensor:
+    """From the mean squares of each channel's weights and inputs. What is left has values of about 1."""
+    level = weights.mean()
+    if not level:
+        return torch.ones(len(weights))
+    by_weight = (weights / level + 1e-4) ** WEIGHT_POWER
+    return (level.sqrt() * by_weight / (inputs / inputs.mean() + 1e-3) ** INPUT_POWER).float()
