@@ -1,0 +1,37 @@
+"""Make a Hugging Face model fit the memory you have."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
+from snugfit.spec.progress import Progress
+
+if TYPE_CHECKING:
+    from snugfit.api import Evaluation, Plan, Report, evaluate, load, plan, quantize, quantize_module
+
+__version__ = "0.1.0"
+__all__ = [
+    "DoesNotFitError",
+    "Evaluation",
+    "InputError",
+    "Plan",
+    "Progress",
+    "Report",
+    "SnugfitError",
+    "evaluate",
+    "load",
+    "plan",
+    "quantize",
+    "quantize_module",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, since torch and transformers take seconds to import and `snugfit --help` needs neither.
+    if name in __all__:
+        return getattr(import_module("snugfit.api"), name)
+    raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -31,7 +31,13 @@ class _HeadReachedError(Exception):
 
 class Lockstep:
     def __init__(
-        self, source: Source, checkpoint: Checkpoint, windows: Windows, units: set[str], keep_inputs: bool, device: torch.device
+        self,
+        source: Source,
+        checkpoint: Checkpoint,
+        windows: Windows,
+        units: set[str],
+        keep_inputs: bool,
+        device: torch.device,
     ) -> None:
         """Statistics are kept for `units` alone."""
         self._keep_inputs = keep_inputs

@@ -57,7 +57,9 @@ class Report:
             "original_bytes": self.original_bytes,
             "bits_per_weight": round(self.bits_per_weight, 4),
             "weights_by_bits": {str(bits): count for bits, count in self.weights_by_bits.items()},
-            "worst": [{"name": p.name, "bits": p.scheme.bits, "error": self.errors[p.name]} for p in self.worst if p.scheme],
+            "worst": [
+                {"name": p.name, "bits": p.scheme.bits, "error": self.errors[p.name]} for p in self.worst if p.scheme
+            ],
             "dense": [{"name": p.name, "bytes": p.nbytes, "reason": p.reason} for p in self.dense],
             "planned_peak_bytes": self.planned_peak_bytes,
             "measured_peak_bytes": self.measured_peak_bytes,

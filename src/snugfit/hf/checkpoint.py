@@ -16,12 +16,12 @@ from snugfit.hf.hub import Origin
 from snugfit.hf.shards import open_shards
 from snugfit.hf.skeleton import Model
 from snugfit.layers.install import aliases
+from snugfit.planner.memory import SLAB_SCRATCH_BYTES, conversion_bytes
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import DoesNotFitError, InputError, summarize
-from snugfit.spec.sizes import format_size
-from snugfit.planner.memory import SLAB_SCRATCH_BYTES, conversion_bytes
 from snugfit.spec.progress import Progress
 from snugfit.spec.scheme import ITEM_BYTES
+from snugfit.spec.sizes import format_size
 
 
 @dataclass(eq=False)

@@ -30,9 +30,8 @@ class Answer:
     stop_reason: str  # eos, length or context
 
 
-def adopt_generation_config(model: Model, folder: Path) -> None:
-    path = folder / "generation_config.json"
-    if path.exists():
+def adopt_generation_config(model: Model, path: Path | None) -> None:
+    if path is not None:
         settings = read_json(path)
         settings.pop("cache_implementation", None)  # the plan decides that
         try:
@@ -80,6 +79,21 @@ def generate(
         decode_tokens_per_second=(count - 1) / (last - first) if count > 1 else 0.0,
         stop_reason="eos" if stopped else "length" if count == sampling.max_new_tokens else "context",
     )
+
+
+def continue_freely(model: Model, openings: Tensor, length: int) -> list[list[int]]:
+    """Samples from the model's own distribution until each row is `length` tokens long."""
+    stop = model.generation_config.eos_token_id
+    with torch.inference_mode(), quiet():
+        rows = model.generate(  # type: ignore[operator]
+            openings,
+            attention_mask=torch.ones_like(openings),
+            min_length=length if stop else 0,
+            max_length=length,
+            max_new_tokens=None,
+            **_sampling_options(model, Sampling(temperature=1, top_p=1)) | {"top_k": 0},
+        )
+    return list(rows.tolist())
 
 
 def keep_prefix(cache: Any, tokens: int) -> bool:

@@ -78,7 +78,9 @@ class Guard:
         return result
 
     def _check_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs = next((x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None)
+        inputs = next(
+            (x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None
+        )
         if not isinstance(inputs, Tensor) or inputs.dim() < 2:
             return
         plan, (rows, tokens), cache = self.plan, inputs.shape[:2], kwargs.get("cache")
@@ -90,7 +92,9 @@ class Guard:
         positions = rows * (min(keep, tokens) if isinstance(keep, int) and keep else tokens)
         memory, workload = plan.memory, plan.workload
         share = rows * tokens / (workload.batch * workload.context)
-        cached = memory.cache if cache is not None else int(memory.cache * share) * (kwargs.get("use_cache") is not False)
+        cached = (
+            memory.cache if cache is not None else int(memory.cache * share) * (kwargs.get("use_cache") is not False)
+        )
         # Attention may grow with the square of a length that is past the context.
         work = forward_bytes(plan.footprint, rows * tokens / workload.batch * max(tokens / workload.context, 1), 0)
         work += plan.footprint.logit_bytes * positions * (1 if kwargs.get("labels") is None else 2)

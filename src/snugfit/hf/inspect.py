@@ -64,7 +64,9 @@ class Inspector:
         params = classify(params, probe.log.uses, head_name, config.vocab_size)
         for param in params:
             if not param.is_matrix:
-                install(model, names[param.name], torch.empty(param.shape, dtype=tensors[param.name].dtype, device="meta"))
+                install(
+                    model, names[param.name], torch.empty(param.shape, dtype=tensors[param.name].dtype, device="meta")
+                )
         return Anatomy(
             model_type=model.config.model_type,
             dtype=str(dtype).removeprefix("torch."),

@@ -37,7 +37,10 @@ class Source:
 def open_source(model: str | os.PathLike[str], dtype: str = "auto", trust_remote_code: bool = False) -> Source:
     """Downloads config.json and no weights."""
     origin = locate(model, trust_remote_code)
-    stored = quantization_of(origin).get("quant_method") == "snugfit"
+    marker = quantization_of(origin)
+    stored = marker.get("quant_method") == "snugfit"
+    if stored and dtype == "auto":
+        dtype = marker.get("dtype", dtype)
     config = read_config(origin)
     inspector = Inspector(build_skeleton(config, resolve_dtype(config, dtype), trust_remote_code))
     return Source(origin, config, inspector.anatomy, inspector.measure, stored)

@@ -1,12 +1,14 @@
 """Puts tensors into a module tree, keeping ties."""
 
 from collections import defaultdict
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from snugfit.layers.matrix import Matrix
 from snugfit.layers.standin import StandIn
+from snugfit.spec.errors import SnugfitError
 
 
 def aliases(module: nn.Module) -> dict[str, list[str]]:
@@ -31,3 +33,13 @@ def stand_in(matrix: Matrix, device: torch.device | str = "cpu") -> StandIn:
     """A tensor of the shape and dtype that the model expects."""
     param = matrix.param
     return StandIn(matrix, getattr(torch, param.dtype), torch.device(device), param.transposed)
+
+
+def refuse_saving(module: nn.Module) -> None:
+    """transformers would write a checkpoint without the stand-ins' values."""
+    if hasattr(module, "save_pretrained"):
+        vars(module)["save_pretrained"] = _refuse
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise SnugfitError("This model's weights are quantized or on disk. snugfit.quantize writes a folder that loads.")

@@ -117,7 +117,9 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Any:
     return _linear(mat1, _transposed(mat2), input)
 
 
-def _embedding(input: Tensor, weight: StandIn, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any) -> Any:
+def _embedding(
+    input: Tensor, weight: StandIn, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
+) -> Any:
     if max_norm is not None or weight.flipped or weight.matrix.param.experts:
         return NotImplemented
     if not input.is_meta and input.numel() and not 0 <= input.min() <= input.max() < len(weight):

@@ -18,8 +18,9 @@ def make_plan(request: Request) -> Plan:
     return replace(plan, advice=tuple(_faster(request, plan) if plan.fits else _remedies(request, plan)))
 
 
-def memory_option(needed_bytes: int) -> str:
-    return f"--memory {round_up(needed_bytes + LIMIT_STEP_BYTES, LIMIT_STEP_BYTES) // MIB}MiB"
+def memory_option(needed_bytes: int, named: bool = False) -> str:
+    size = round_up(needed_bytes + LIMIT_STEP_BYTES, LIMIT_STEP_BYTES) // MIB
+    return f"--memory {'cpu=' if named else ''}{size}MiB"
 
 
 def _remedies(request: Request, plan: Plan) -> Iterator[str]:

@@ -6,7 +6,14 @@ from snugfit.spec.anatomy import Anatomy, Footprint, Param
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.plan import Memory
 from snugfit.spec.scheme import ITEM_BYTES
-from snugfit.spec.settings import CALIBRATION_WINDOW, FEEDBACK_COLS, SENSITIVITY_LOGITS, SENSITIVITY_WINDOW, Recipe, Workload
+from snugfit.spec.settings import (
+    CALIBRATION_WINDOW,
+    FEEDBACK_COLS,
+    SENSITIVITY_LOGITS,
+    SENSITIVITY_WINDOW,
+    Recipe,
+    Workload,
+)
 from snugfit.spec.sizes import KIB, MIB, ceil_div, round_up
 
 # Allowances for what cannot be read off the model. benchmarks/memory.py checks them.
@@ -83,11 +90,21 @@ def _solving_bytes(anatomy: Anatomy, window: Footprint, recipe: Recipe) -> int:
         return SOLVER_BYTES[recipe.method]
     windows = ceil_div(recipe.calibration_tokens, CALIBRATION_WINDOW)
     total = SOLVER_BYTES[recipe.method] + int(HEAP_SLACK * (window.activation_bytes + windows * window.carry_bytes))
-    if recipe.method == "best":
-        cols = max((param.cols for param in anatomy.matrices), default=0)
-        panel = min(cols, FEEDBACK_COLS)
-        total += windows * window.input_bytes + 4 * panel * (cols + 3 * panel)
-    return total
+    return total + (windows * window.input_bytes + _panel_bytes(anatomy) if recipe.method == "best" else 0)
+
+
+def _panel_bytes(anatomy: Anatomy) -> int:
+    """The factors of one matrix's error feedback, and the copies that making one of them takes."""
+    cols = max((param.cols for param in anatomy.matrices), default=0)
+    panel = min(cols, FEEDBACK_COLS)
+    return 4 * panel * (cols + 2 * panel)
+
+
+def solver_bytes(anatomy: Anatomy, recipe: Recipe) -> int:
+    """On an accelerator that quantizes: the solver's work, or one window's product with one matrix."""
+    product = max((8 * CALIBRATION_WINDOW * (param.rows + param.cols) for param in anatomy.matrices), default=0)
+    solving = SOLVER_BYTES[recipe.method] + (_panel_bytes(anatomy) if recipe.method == "best" else 0)
+    return max(solving, product + SLAB_SCRATCH_BYTES)
 
 
 def _sensitivity_bytes(anatomy: Anatomy, window: Footprint) -> int:

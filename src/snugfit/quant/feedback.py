@@ -61,7 +61,10 @@ def round_with_feedback(weight: Tensor, panels: list[Panel], scheme: Scheme) -> 
     cols, importance = weight.shape[1], weight.new_empty(weight.shape[1])
     for panel in panels:
         importance[panel.order] = panel.costs
-    found = [search_ranges(grouped(rows, scheme), grouped(importance, scheme), scheme) for rows in weight.split(max(2**18 // cols, 1))]
+    found = [
+        search_ranges(grouped(rows, scheme), grouped(importance, scheme), scheme)
+        for rows in weight.split(max(2**18 // cols, 1))
+    ]
     scales, zeros = (torch.cat(column).squeeze(-1) for column in zip(*found, strict=True))
     codes, cost = torch.empty(cols, len(weight), dtype=torch.uint8, device=weight.device), 0.0
     for panel in panels:

@@ -47,7 +47,13 @@ class Solver:
             yield "channel_scales", scales
         # Unit-free from here on, so that very small or large weights neither underflow nor overflow.
         units = scales / scales.mean()
-        if self._method == "best" and statistics and statistics.inputs and statistics.level and statistics.tokens >= FEEDBACK_TOKENS:
+        if (
+            self._method == "best"
+            and statistics
+            and statistics.inputs
+            and statistics.level
+            and statistics.tokens >= FEEDBACK_TOKENS
+        ):
             panels = feedback.factor(statistics, units, self._device)
         moments, scales = moments.scaled(units).to(self._device), scales.to(self._device)
         for rows in self._runs(read, FEEDBACK_RUN_WEIGHTS if panels else RUN_WEIGHTS):

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-PRIOR_TOKENS = 4  # of featureless input, so that an expert which saw few tokens is not fitted to them alone
+PRIOR_TOKENS = 4  # of featureless input: a channel that was silent in a few tokens may not be in others
 MEAN_SHARE = 0.9  # of the mean that is trusted to recur in other text
-FLOOR = 1e-4  # of the average channel's energy: a channel that was silent here may not be elsewhere
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,6 @@ class Statistics:
         if not self.level:
             return featureless(len(self._sums))
         count = self.tokens + PRIOR_TOKENS
-        energy = self._squares / self.level / count + max(PRIOR_TOKENS / count, FLOOR) * (self.tokens < 1024) + FLOOR
+        energy = self._squares / self.level / count + PRIOR_TOKENS / count
         mean = self._sums * (MEAN_SHARE / self.level) ** 0.5 / count
         return Moments((energy - mean.square()).float(), mean.float())

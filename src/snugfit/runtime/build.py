@@ -1,7 +1,7 @@
 """Carries a plan out: the one place where a model is put together."""
 
+import warnings
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -15,12 +15,12 @@ from snugfit.hf.guard import Guard
 from snugfit.hf.hub import Origin
 from snugfit.hf.skeleton import Model, compute_buffers
 from snugfit.hf.source import Source
-from snugfit.layers.install import aliases, install, stand_in
+from snugfit.kernels.dispatch import slow_path_notice
+from snugfit.layers.install import aliases, install, refuse_saving, stand_in
 from snugfit.layers.matrix import ResidentMatrix
 from snugfit.offload.ring import Ring
 from snugfit.offload.streamed import StreamedMatrix
 from snugfit.runtime.planning import cache_job, stored_manifest
-from snugfit.spec.errors import SnugfitError
 from snugfit.spec.fit import Fit
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
@@ -55,12 +55,14 @@ def obtain_weights(source: Source, fit: Fit, plan: Plan, progress: Progress) -> 
 
 
 def assemble(source: Source, weights: Weights, plan: Plan, progress: Progress) -> Loaded:
+    if plan.bits is not None and (notice := slow_path_notice()):
+        warnings.warn(notice, stacklevel=3)
     model = source.skeleton()
     compute_buffers(model)
     _load_weights(model, weights, plan, progress)
     adopt_generation_config(model, source.origin.fetch("generation_config.json"))
     if plan.bits is not None or plan.streamed:
-        vars(model)["save_pretrained"] = _refuse_saving
+        refuse_saving(model)
     vars(model)["snugfit_plan"] = plan
     cpu.release_memory(collect=True)
     guard = Guard(model, plan)
@@ -89,7 +91,3 @@ def _load_weights(model: Model, weights: Weights, plan: Plan, progress: Progress
                 tensor = weights.read(param)
             install(model, names[param.name], tensor)
             advance(param.nbytes)
-
-
-def _refuse_saving(*_: Any, **__: Any) -> NoReturn:
-    raise SnugfitError("This model's weights are quantized or on disk. snugfit.quantize writes a folder that loads.")

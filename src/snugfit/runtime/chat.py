@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from snugfit.devices.cpu import release_memory
 from snugfit.hf.generate import Answer, generate, keep_prefix
 from snugfit.hf.guard import check_prompt
 from snugfit.hf.source import Source
 from snugfit.hf.tokenizer import PIECE_CHARS, Message, Tokenizer, encode, encode_chat, encode_long
-from snugfit.runtime.build import Loaded
+from snugfit.runtime.build import Loaded, assemble, obtain_weights
 from snugfit.spec.errors import InputError
+from snugfit.spec.fit import Fit
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import Sampling
@@ -38,6 +40,22 @@ def encode_prompt(tokenizer: Tokenizer, messages: list[Message], raw: bool, plan
     return ids
 
 
+def open_chat(
+    source: Source, fit: Fit, plan: Plan, sampling: Sampling, raw: bool, prompt: str | None, progress: Progress
+) -> "Chat":
+    """`prompt`, if it is known already, is checked before any weights are fetched."""
+    tokenizer: Tokenizer | None = require_tokenizer(source)
+    if tokenizer is not None and prompt is not None:
+        check_prompt(len(encode_prompt(tokenizer, [{"role": "user", "content": prompt}], raw, plan)), plan)
+    if plan.quantize_peak_bytes:
+        tokenizer = None  # calibration loads its own, and the plan counts one
+        release_memory(collect=True)
+    weights, plan = obtain_weights(source, fit, plan, progress)
+    if tokenizer is None:
+        tokenizer = require_tokenizer(source)
+    return Chat(assemble(source, weights, plan, progress), tokenizer, sampling, raw, progress)
+
+
 class Chat:
     def __init__(self, loaded: Loaded, tokenizer: Tokenizer, sampling: Sampling, raw: bool, progress: Progress) -> None:
         self._loaded, self._tokenizer, self._sampling = loaded, tokenizer, sampling
@@ -45,6 +63,10 @@ class Chat:
         self._messages: list[Message] = []
         self._cache: Any = None
         self._cached: list[int] = []  # the tokens that the cache holds
+
+    @property
+    def plan(self) -> Plan:
+        return self._loaded.plan
 
     def reply(self, text: str, on_text: Callable[[str], None]) -> Answer:
         """If it raises, the conversation stays as it was."""

@@ -5,8 +5,8 @@ The two models are never in memory together. They take turns, and the reference'
 
 import math
 import shutil
-from array import array
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -18,12 +18,13 @@ from snugfit.files.spill import Spill, Spilled
 from snugfit.hf.probe import forward_options
 from snugfit.hf.skeleton import quiet
 from snugfit.hf.source import Source
-from snugfit.hf.tokenizer import PIECE_CHARS, encode, encode_long, leading_tokens
 from snugfit.planner.advice import make_plan
-from snugfit.runtime.build import Loaded, Weights, assemble, obtain_weights
-from snugfit.runtime.chat import require_tokenizer
+from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
+from snugfit.planner.search import Request
+from snugfit.runtime.build import Weights, assemble, obtain_weights
 from snugfit.runtime.planning import request_for, require_fit, this_machine
-from snugfit.spec.errors import InputError, SnugfitError
+from snugfit.runtime.windows import Window, text_windows
+from snugfit.spec.errors import SnugfitError
 from snugfit.spec.fit import Fit
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.plan import Plan
@@ -59,13 +60,13 @@ class _Sums:
     kl: float = 0.0
     agreed: float = 0.0
 
-    def add(self, logits: Tensor, reference: Tensor | None, targets: Tensor) -> None:
+    def add(self, logits: Tensor, targets: Tensor, next_reference: Callable[[], Tensor] | None = None) -> None:
         """Of [tokens, vocabulary]. A row at a time: float32 copies of them all would not be in the plan."""
         for row, target in enumerate(targets.tolist()):
             own = logits[row].float().log_softmax(-1)
             self.loss -= float(own[target])
-            if reference is not None:
-                true = reference[row].float().log_softmax(-1)
+            if next_reference is not None:
+                true = next_reference().float().log_softmax(-1)
                 self.reference_loss -= float(true[target])
                 self.kl += float(torch.where(true.isneginf(), 0, true.exp() * (true - own)).sum())
                 self.agreed += int(true.argmax() == own.argmax())
@@ -77,10 +78,6 @@ class _Subject:
     weights: Weights
     plan: Plan
 
-    def load(self) -> Loaded:
-        cpu.release_memory(collect=True)
-        return assemble(self.source, self.weights, self.plan, QUIET)
-
 
 def evaluate_text(
     source: Source, reference: Source | None, fit: Fit, text: str, max_tokens: int | None, progress: Progress
@@ -88,17 +85,20 @@ def evaluate_text(
     context = min(fit.workload(each.anatomy).context for each in (source, reference) if each)
     fit = replace(fit, context=context, batch=1)
     hardware = this_machine(fit.limits)
-    plans = _plans(source, fit, hardware)
-    reference_plans = _plans(reference, replace(fit, bits="none"), hardware) if reference else None
-    windows = _windows(source, reference, text, context, max_tokens)
-    subject = _subject(source, fit, *plans, progress)
-    sums, tokens = _Sums(), sum(len(window) - 1 for window in windows)
-    if reference and reference_plans:
-        _compare(subject, _subject(reference, fit, *reference_plans, progress), windows, sums, progress)
+    running = _running_plan(source, fit, hardware)
+    if running.quantize_peak_bytes:
+        hardware = replace(hardware, process_bytes=hardware.process_bytes + QUANTIZER_RESIDUE_BYTES)
+        _scoring_plan(source, running, hardware)
+    original = _running_plan(reference, replace(fit, bits="none"), hardware) if reference else None
+    windows = text_windows(source, reference, text, context, max_tokens)
+    subject = _subject(source, fit, running, hardware, progress)
+    sums, tokens = _Sums(), _predicted(windows)
+    if reference and original:
+        _compare(subject, _subject(reference, fit, original, hardware, progress), windows, sums, progress)
     else:
         with progress.task("Evaluating", tokens) as advance:
-            for logits, targets in _predictions(subject.load(), windows, advance):
-                sums.add(logits, None, targets)
+            for logits, targets in _predictions(subject, windows, advance):
+                sums.add(logits, targets)
                 del logits
     cpu.release_memory(collect=True)
     if not all(map(math.isfinite, asdict(sums).values())):
@@ -114,37 +114,60 @@ def evaluate_text(
     )
 
 
-def _plans(source: Source, fit: Fit, hardware: Hardware) -> tuple[Plan, Plan]:
-    """The plan that `run` would make, and one with its bits and with room for two models' logits."""
-    request = request_for(source, fit, hardware)
-    running = require_fit(source.name, make_plan(request))
-    workload = replace(request.workload, all_logits=True)
-    request = replace(request, workload=workload, bits="none", anatomy=running.anatomy)
-    return running, require_fit(source.name, make_plan(request))
+def _running_plan(source: Source, fit: Fit, hardware: Hardware) -> Plan:
+    """The plan that `run` would make, once it is clear that a model of its bits can be evaluated."""
+    running = require_fit(source.name, make_plan(request_for(source, fit, hardware)))
+    _scoring_plan(source, running, hardware)
+    return running
+
+
+def _scoring_plan(source: Source, running: Plan, hardware: Hardware) -> Plan:
+    """With room for the logits of every token in a pass, and for the reference's."""
+    request = Request(running.anatomy, source.measure, hardware, replace(running.workload, all_logits=True), "none")
+    plan = require_fit(source.name, make_plan(request))
+    return replace(plan, bits=running.bits, mixed=running.mixed, quantize_peak_bytes=running.quantize_peak_bytes)
+
+
+def _subject(source: Source, fit: Fit, running: Plan, hardware: Hardware, progress: Progress) -> _Subject:
+    weights, running = obtain_weights(source, fit, running, progress)
+    return _Subject(source, weights, _scoring_plan(source, running, hardware))
+
+
+def _predictions(subject: _Subject, windows: list[Window], advance: Advance) -> Iterator[tuple[Tensor, Tensor]]:
+    """Logits of [tokens, vocabulary] and the tokens they predict. The model is in memory only meanwhile."""
+    cpu.release_memory(collect=True)
+    loaded = assemble(subject.source, subject.weights, subject.plan, QUIET)
+    model, chunk = loaded.model, subject.plan.footprint.chunk
+    for window in windows:
+        ids, cache = torch.tensor([window]), loaded.guard.new_cache()
+        for inputs, targets in zip(ids[:, :-1].split(chunk, 1), ids[0, 1:].split(chunk), strict=True):
+            with torch.no_grad(), quiet():
+                logits = model(input_ids=inputs, **forward_options(model, cache, 0)).logits[0]
+            yield logits, targets
+            del logits
+            advance(len(targets))
+        del cache
+
+
+def _compare(subject: _Subject, reference: _Subject, windows: list[Window], sums: _Sums, progress: Progress) -> None:
+    anatomy = reference.plan.anatomy
+    with Spill(cache_root()) as spill, progress.task("Evaluating", 2 * _predicted(windows)) as advance:
+        room = min(SPILL_BYTES, shutil.disk_usage(cache_root()).free // 2)
+        turn = max(room // (len(windows[0]) * anatomy.vocab_size * ITEM_BYTES[anatomy.dtype]), 1)
+        for start in range(0, len(windows), turn):
+            spill.clear()
+            rows: deque[Spilled] = deque()
+            for logits, _ in _predictions(reference, windows[start : start + turn], advance):
+                rows.extend(map(spill.put, logits))
+                del logits
+            for logits, targets in _predictions(subject, windows[start : start + turn], advance):
+                sums.add(logits, targets, lambda: spill.get(rows.popleft()))  # noqa: B023
+                del logits
+
+
+def _predicted(windows: list[Window]) -> int:
+    return sum(len(window) - 1 for window in windows)
 
 
 def _perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))
-
-
-def _windows(source: Source, reference: Source | None, text: str, context: int, most: int | None) -> list["array[int]"]:
-    """The text in runs of `context` tokens. The first token of each is given, and the others are predicted."""
-    sample = text[:PIECE_CHARS]
-    expected = (encode(require_tokenizer(reference), sample), reference.anatomy.vocab_size) if reference else None
-    cpu.release_memory(collect=True)
-    tokenizer = require_tokenizer(source)
-    if reference and expected != (encode(tokenizer, sample), source.anatomy.vocab_size):
-        raise InputError(f"{source.name} and {reference.name} have different vocabularies, so they cannot be compared.")
-    ids = array("i")
-    for run in encode_long(tokenizer, text):
-        ids.extend(run)
-        if most and len(ids) >= most:
-            break
-    ids, lead = ids[:most], array("i", leading_tokens(tokenizer))
-    if max(ids, default=0) >= source.anatomy.vocab_size:
-        raise InputError(f"The tokenizer gives token {max(ids):,}, but the model has only {source.anatomy.vocab_size:,}.")
-    step = context - len(lead)
-    windows = [window for start in range(0, len(ids), step) if len(window := lead + ids[start : start + step]) > 1]
-    if not windows:
-        raise InputError("The text is too short to evaluate: it needs at least two tokens.")
-    return windows

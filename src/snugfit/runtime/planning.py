@@ -1,5 +1,6 @@
 """Gathers what the planner needs: the machine as it is now, the model, and what the cache holds."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +10,9 @@ import torch
 from snugfit.convert.calibration import from_file
 from snugfit.convert.job import Job
 from snugfit.devices import cpu
-from snugfit.hf.source import Source
+from snugfit.hf.source import Source, open_source
 from snugfit.kernels.dispatch import vector_kernel
+from snugfit.planner.advice import make_plan
 from snugfit.planner.search import Request
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import DoesNotFitError, InputError
@@ -23,6 +25,12 @@ from snugfit.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 
 # The process's size varies a little between starts, and the plan should not.
 PROCESS_STEP_BYTES = 8 * MIB
+
+
+def plan_here(model: str | os.PathLike[str], fit: Fit) -> tuple[Source, Plan]:
+    cpu.tame_allocators()
+    source = open_source(model, fit.dtype, fit.trust_remote_code)
+    return source, make_plan(request_for(source, fit, this_machine(fit.limits)))
 
 
 def this_machine(limits: Limits, compute: str = "cpu") -> Hardware:
@@ -74,7 +82,7 @@ def cache_job(source: Source, fit: Fit, bits: float, mixed: bool) -> tuple[Job, 
 
 def require_fit(name: str, plan: Plan) -> Plan:
     if not plan.fits:
-        raise DoesNotFitError("\n".join([f"{name} does not fit. {plan.problem}", *plan.advice]))
+        raise DoesNotFitError(plan.refusal(name))
     return plan
 
 

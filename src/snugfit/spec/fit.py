@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Limits, check_run_device, parse_limits
-from snugfit.spec.settings import DEFAULT_CONTEXT, Bits, Recipe, Workload, parse_bits
+from snugfit.spec.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Bits, Recipe, Workload, parse_bits
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,14 @@ class Fit:
     recipe: Recipe
     dtype: str
     trust_remote_code: bool
+    forward_tokens: int | None = None  # of each sequence in a call of the model's forward, with all their logits
 
     def workload(self, anatomy: Anatomy) -> Workload:
         most = anatomy.max_context
-        if self.context is None:
-            return Workload(min(DEFAULT_CONTEXT, most or DEFAULT_CONTEXT), self.batch)
-        if most and self.context > most:
-            raise InputError(f"This model takes at most {most:,} tokens, so the context cannot be {self.context:,}.")
-        return Workload(self.context, self.batch)
+        context = self.context or max(min(DEFAULT_CONTEXT, most or DEFAULT_CONTEXT), self.forward_tokens or 0)
+        if most and context > most:
+            raise InputError(f"This model takes at most {most:,} tokens, so the context cannot be {context:,}.")
+        return Workload(context, self.batch, self.forward_tokens is not None, self.forward_tokens)
 
 
 def parse_fit(
@@ -37,9 +37,11 @@ def parse_fit(
     group_size: int = 64,
     dtype: object = "auto",
     trust_remote_code: bool = False,
+    forward_tokens: int | None = None,
 ) -> Fit:
     """Checks all that can be checked without the model."""
     check_run_device(device)
-    Workload(DEFAULT_CONTEXT if context is None else context, batch)
-    recipe = Recipe(method, group_size)
-    return Fit(parse_limits(memory), parse_bits(bits), context, batch, recipe, str(dtype), trust_remote_code)
+    Workload(MAX_CONTEXT if context is None else context, batch, chunk=forward_tokens)
+    limits, recipe = parse_limits(memory), Recipe(method, group_size)
+    limits.of("cpu")
+    return Fit(limits, parse_bits(bits), context, batch, recipe, str(dtype), trust_remote_code, forward_tokens)

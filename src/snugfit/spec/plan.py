@@ -70,6 +70,9 @@ class Plan:
     def streamed_bytes_per_token(self) -> int:
         return sum(self.anatomy.bytes_per_token(p) for p in self.anatomy.params if p.name in self.streamed)
 
+    def refusal(self, model: str) -> str:
+        return "\n".join([f"{model} does not fit. {self.problem}", *self.advice])
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "fits": self.fits,

@@ -92,3 +92,9 @@ def parse_bits(bits: int | str | None) -> Bits:
     if word not in map(str, WIDTHS):
         raise InputError(f"{word[:40]!r} is not a choice of bits. Choose auto, none, 2, 3, 4, 5, 6 or 8.")
     return int(word)
+
+
+def parse_width(bits: int | str) -> int:
+    if str(bits).strip() not in map(str, WIDTHS):
+        raise InputError(f"Cannot quantize to {str(bits)[:40]!r} bits. Choose 2, 3, 4, 5, 6 or 8.")
+    return int(bits)

@@ -28,7 +28,7 @@ class CacheEntry:
     id: str
     model: str
     settings: Mapping[str, Any]
-    nbytes: int
+    size_bytes: int
     state: str  # ready, partial or damaged
     path: Path
 

@@ -33,7 +33,9 @@ def is_finished(output: Path, source: Mapping[str, Any], settings: Mapping[str, 
         manifest = read_manifest(output)
         if (manifest.source, manifest.settings) == (source, settings):
             return True
-        raise InputError(f"{output} holds a model quantized from another source or with other settings. Name a new folder.")
+        raise InputError(
+            f"{output} holds a model quantized from another source or with other settings. Name a new folder."
+        )
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} already exists and is not an empty folder. Name a new one.")
     if output.is_mount() or output == Path.cwd():
@@ -82,7 +84,7 @@ class Draft:
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target)
             _sync(target)
-        marker = {"quant_method": "snugfit", "format_version": FORMAT_VERSION}
+        marker = {"quant_method": "snugfit", "format_version": FORMAT_VERSION, "dtype": self._settings["dtype"]}
         write_json(self.folder / CONFIG_FILE, read_json(origin.folder / CONFIG_FILE) | {"quantization_config": marker})
         write_manifest(self.folder, Manifest(self._source, self._settings, {e.param.name: e for e in entries}))
         _sync(self.folder)

@@ -43,7 +43,9 @@ class Entry:
     @staticmethod
     def from_dict(name: str, raw: dict[str, Any]) -> "Entry":
         scheme = Scheme(**raw["scheme"]) if raw["scheme"] else None
-        param = Param(name, tuple(raw["shape"]), raw["dtype"], "", raw["role"], raw["reason"] or "", raw["transposed"], scheme)
+        param = Param(
+            name, tuple(raw["shape"]), raw["dtype"], "", raw["role"], raw["reason"] or "", raw["transposed"], scheme
+        )
         sound = all(type(size) is int and size >= 0 for size in param.shape) and param.dtype in ITEM_BYTES
         if not sound or not isinstance(raw["file"], str) or raw["xxh3"].keys() != param.layouts().keys():
             raise ValueError(f"the entry for {name} is inconsistent")

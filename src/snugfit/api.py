@@ -1,0 +1,184 @@
+"""The Python interface. Keywords mean what the command's options of the same name do: see docs/use.md."""
+
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from snugfit.convert.calibration import MAX_TEXT_BYTES, from_file
+from snugfit.convert.job import Job
+from snugfit.convert.module import Calibrate, quantize_in_place
+from snugfit.convert.report import Report
+from snugfit.devices.accelerator import open_device
+from snugfit.devices.cpu import tame_allocators
+from snugfit.files.text import read_text
+from snugfit.hf.skeleton import Model
+from snugfit.hf.source import open_source
+from snugfit.planner.advice import make_plan
+from snugfit.runtime.build import assemble, obtain_weights
+from snugfit.runtime.evaluation import Evaluation, evaluate_text
+from snugfit.runtime.generated import generated
+from snugfit.runtime.planning import other_machine, plan_here, request_for, require_fit, this_machine
+from snugfit.runtime.quantizing import quantize_within
+from snugfit.spec.errors import InputError
+from snugfit.spec.fit import parse_fit
+from snugfit.spec.hardware import parse_limits
+from snugfit.spec.plan import Plan
+from snugfit.spec.progress import QUIET, Progress
+from snugfit.spec.settings import MAX_CONTEXT, Recipe, check_count, parse_width
+from snugfit.spec.sizes import parse_size
+
+__all__ = ["Evaluation", "Plan", "Report", "evaluate", "load", "plan", "quantize", "quantize_module"]
+
+PathLike = str | os.PathLike[str]
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def load(
+    model: PathLike,
+    *,
+    memory: str | int | None = None,
+    bits: int | str | None = "auto",
+    context: int | None = None,
+    device: str = "auto",
+    batch: int = 1,
+    forward_tokens: int | None = None,
+    method: str = "default",
+    group_size: int = 64,
+    dtype: str | torch.dtype = "auto",
+    trust_remote_code: bool = False,
+    progress: Progress = QUIET,
+) -> Model:
+    """A transformers model that keeps the whole process within `memory`. Its plan is `model.snugfit_plan`.
+
+    The plan covers `generate` on `batch` sequences of up to `context` tokens. To call the model itself on long
+    inputs and get all their logits, name their length as `forward_tokens`.
+
+    Raises DoesNotFitError, before any weights are downloaded, if no plan fits.
+    """
+    fit = parse_fit(memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code, forward_tokens)
+    source, chosen = plan_here(model, fit)
+    require_fit(source.name, chosen)
+    source.origin.companions()
+    return assemble(source, *obtain_weights(source, fit, chosen, progress), progress).model
+
+
+def plan(
+    model: PathLike,
+    *,
+    memory: str | int | None = None,
+    bits: int | str | None = "auto",
+    context: int | None = None,
+    device: str = "auto",
+    batch: int = 1,
+    forward_tokens: int | None = None,
+    method: str = "default",
+    group_size: int = 64,
+    dtype: str | torch.dtype = "auto",
+    trust_remote_code: bool = False,
+    hardware: str | None = None,
+) -> Plan:
+    """What `load` would do, here or on `hardware`, from config.json alone. Check the result's `fits`."""
+    fit = parse_fit(memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code, forward_tokens)
+    if hardware is None:
+        return plan_here(model, fit)[1]
+    machine = parse_limits(hardware)
+    source = open_source(model, fit.dtype, trust_remote_code)
+    return make_plan(request_for(source, fit, other_machine(machine, fit.limits), use_cache=False))
+
+
+def quantize(
+    model: PathLike,
+    output: PathLike,
+    *,
+    bits: int | str | None = None,
+    size: str | int | None = None,
+    group_size: int = 64,
+    method: str = "default",
+    calibration: PathLike | None = None,
+    memory: str | int | None = None,
+    device: str | torch.device | None = "auto",
+    dtype: str | torch.dtype = "auto",
+    trust_remote_code: bool = False,
+    progress: Progress = QUIET,
+) -> Report:
+    """Writes a folder that `load` opens, at `bits` (4 if neither is given) or in `size` bytes of weights.
+
+    `calibration` is a text file, or "generated" for text that the model writes. An interrupted call continues
+    from its last finished block when it is made again.
+    """
+    if bits is not None and size is not None:
+        raise InputError("Give either bits or a size, not both.")
+    width = None if size is not None else parse_width(4 if bits is None else bits)
+    size_bytes = None if size is None else parse_size(size)
+    recipe, limits = Recipe(method, group_size), parse_limits(memory)
+    if calibration is not None and not recipe.calibrated and size is None:
+        raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
+    if not os.fspath(output):
+        raise InputError("The output folder has no name.")
+    text = None if calibration == "generated" else from_file() if calibration is None else from_file(_path(calibration))
+    tame_allocators()
+    compute = open_device(device)
+    source = open_source(model, str(dtype), trust_remote_code)
+    hardware = this_machine(limits, str(compute))
+    text = text or generated(hardware)
+    job = Job(source, recipe, text.name, width, size_bytes=size_bytes)
+    return quantize_within(job, text, _path(output).resolve(), hardware, compute, limits, progress)
+
+
+def evaluate(
+    model: PathLike,
+    text: PathLike,
+    *,
+    reference: PathLike | None = None,
+    max_tokens: int | None = None,
+    memory: str | int | None = None,
+    bits: int | str | None = "auto",
+    context: int | None = None,
+    device: str = "auto",
+    method: str = "default",
+    group_size: int = 64,
+    dtype: str | torch.dtype = "auto",
+    trust_remote_code: bool = False,
+    progress: Progress = QUIET,
+) -> Evaluation:
+    """Perplexity on the file `text`, in windows of `context` tokens, of the model that `load` would give.
+
+    With a `reference`, which runs at the precision it is stored in, also the KL divergence from it.
+    """
+    fit = parse_fit(memory, device, bits, context, 1, method, group_size, dtype, trust_remote_code)
+    if max_tokens is not None:
+        check_count("max-tokens", max_tokens, 2, MAX_CONTEXT)
+    content = read_text(_path(text), MAX_TEXT_BYTES)
+    tame_allocators()
+    source = open_source(model, fit.dtype, trust_remote_code)
+    original = None if reference is None else open_source(reference, fit.dtype, trust_remote_code)
+    return evaluate_text(source, original, fit, content, max_tokens, progress)
+
+
+def quantize_module(
+    module: ModuleT,
+    bits: int = 4,
+    device: str | torch.device | None = None,
+    *,
+    method: str = "default",
+    group_size: int = 64,
+    calibrate: Calibrate | None = None,
+    progress: Progress = QUIET,
+) -> ModuleT:
+    """Quantizes the linear layers, experts and embeddings of any module in place, one at a time on `device`.
+
+    Each packed weight goes back to where its dense one was. `calibrate(module)`, if given, should run typical
+    inputs through the module. Returns the module, whose `snugfit_report` says what was done.
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"quantize_module takes an nn.Module, not a {type(module).__name__}.")
+    width, recipe = parse_width(bits), Recipe(method, group_size)
+    vars(module)["snugfit_report"] = quantize_in_place(module, width, recipe, open_device(device), calibrate, progress)
+    return module
+
+
+def _path(name: PathLike) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)

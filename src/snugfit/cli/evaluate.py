@@ -1,0 +1,53 @@
+"""`snugfit eval`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import snugfit
+from snugfit.cli import options, terminal
+from snugfit.cli.plan import summarize
+from snugfit.spec.sizes import format_size
+
+
+def evaluate(
+    model: options.Model,
+    text: Annotated[str, Option(metavar="FILE", help="The text to predict.")],
+    reference: Annotated[str | None, Option(metavar="MODEL", help="Also measure the distance from this model.")] = None,
+    max_tokens: Annotated[int | None, Option(metavar="N", help="Use only the text's first tokens.")] = None,
+    memory: options.Memory = None,
+    device: options.Device = "auto",
+    bits: options.Bits = "auto",
+    context: options.Context = None,
+    method: options.Method = "default",
+    group_size: options.GroupSize = 64,
+    dtype: options.Dtype = "auto",
+    trust_remote_code: options.Trust = False,
+    json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Measure perplexity, and KL divergence from a reference."""
+    result = snugfit.evaluate(
+        model,
+        text,
+        reference=reference,
+        max_tokens=max_tokens,
+        memory=memory,
+        bits=bits,
+        context=context,
+        device=device,
+        method=method,
+        group_size=group_size,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        progress=terminal.Watcher(),
+    )
+    terminal.tell(summarize(result.plan)[0], f"Peak memory {format_size(result.measured_peak_bytes)}.")
+    if json:
+        terminal.show_json(result.to_dict())
+        return
+    rows = [("Tokens", f"{result.tokens:,}"), ("Perplexity", f"{result.perplexity:,.3f}")]
+    if result.kl is not None:
+        rows.append(("Reference perplexity", f"{result.reference_perplexity:,.3f}"))
+        rows += [("KL divergence", f"{result.kl:.5f}"), ("Top-1 agreement", f"{result.top1_agreement:.2%}")]
+    terminal.show(*terminal.table(rows, "<>"))

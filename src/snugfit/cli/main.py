@@ -1,0 +1,62 @@
+"""The `snugfit` command. Each verb imports torch only when it runs, so that `--help` is quick."""
+
+import os
+import sys
+import traceback
+import warnings
+from typing import Annotated
+
+import typer
+
+from snugfit import __version__
+from snugfit.cli import cache, evaluate, plan, quantize, run, terminal
+from snugfit.cli.options import Verbose
+from snugfit.spec.errors import SnugfitError, summarize
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("run")(run.run)
+app.command("plan")(plan.plan)
+app.command("quantize")(quantize.quantize)
+app.command("eval")(evaluate.evaluate)
+app.add_typer(cache.app, name="cache")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"snugfit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Make a Hugging Face model fit the memory you have."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    verbose = "--verbose" in arguments
+    if not verbose:
+        # Other libraries' advice is about code that the user did not write.
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    with warnings.catch_warnings():
+        if not verbose:
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("once", module=r"snugfit\.", category=UserWarning)
+            warnings.showwarning = lambda message, *_, **__: terminal.tell(f"warning: {message}")
+        try:
+            app(arguments, prog_name="snugfit")
+        except Exception as error:
+            if verbose:
+                traceback.print_exc()
+            terminal.tell(f"error: {_explain(error)}")
+            sys.exit(error.exit_code if isinstance(error, SnugfitError) else 1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, SnugfitError):
+        return str(error)
+    return f"{type(error).__name__}: {summarize(error)} (--verbose shows where it happened.)"

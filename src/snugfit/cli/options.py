@@ -1,0 +1,30 @@
+"""Arguments that several verbs share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A Hugging Face id, a checkpoint folder, or a folder snugfit wrote.")
+]
+Memory = Annotated[
+    str | None,
+    Option("--memory", metavar="SPEC", help="The limit, as 2GiB or cpu=2GiB,disk=0. Default: what is free now."),
+]
+Device = Annotated[str, Option("--device", metavar="D", help="Where the model runs: auto or cpu.")]
+Bits = Annotated[str, Option("--bits", metavar="B", help="auto (the most that fit), none, 2, 3, 4, 5, 6 or 8.")]
+Context = Annotated[
+    int | None,
+    Option("--context", metavar="N", help="Tokens of prompt and answer. Default: 2048, or the model's limit if less."),
+]
+Batch = Annotated[int, Option("--batch", metavar="N", help="Sequences to plan for.")]
+Method = Annotated[str, Option("--method", metavar="M", help="How to quantize: default, best, hqq or rtn.")]
+GroupSize = Annotated[
+    int, Option("--group-size", metavar="G", help="Weights to a scale: a multiple of 32, or 0 for a whole row.")
+]
+Dtype = Annotated[
+    str, Option("--dtype", metavar="T", help="Of activations: auto (the checkpoint's), float32, bfloat16 or float16.")
+]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Verbose = Annotated[bool, Option("--verbose", help="Show tracebacks and other libraries' warnings.")]

@@ -1,0 +1,72 @@
+"""`snugfit quantize`."""
+
+import re
+from collections import defaultdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import snugfit
+from snugfit.cli import options, terminal
+from snugfit.spec.sizes import format_size
+
+if TYPE_CHECKING:
+    from snugfit.convert.report import Report
+
+
+def quantize(
+    model: options.Model,
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    bits: Annotated[str | None, Option(metavar="B", help="2, 3, 4, 5, 6 or 8. Default: 4.")] = None,
+    size: Annotated[str | None, Option("--size", metavar="SIZE", help="Mix widths to meet a size, as 900MiB.")] = None,
+    group_size: options.GroupSize = 64,
+    method: options.Method = "default",
+    calibration: Annotated[
+        str | None, Option(metavar="FILE", help="A text file, or `generated`. Default: a built-in text.")
+    ] = None,
+    memory: options.Memory = None,
+    device: Annotated[str, Option(metavar="D", help="Computes one layer at a time, as cuda or npu:1.")] = "auto",
+    dtype: options.Dtype = "auto",
+    trust_remote_code: options.Trust = False,
+    json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Write a quantized copy of a model, a block at a time."""
+    report = snugfit.quantize(
+        model,
+        output,
+        bits=bits,
+        size=size,
+        group_size=group_size,
+        method=method,
+        calibration=calibration,
+        memory=memory,
+        device=device,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        progress=terminal.Watcher(),
+    )
+    if json:
+        terminal.show_json(report.to_dict())
+    else:
+        terminal.show(*describe(report))
+
+
+def describe(report: "Report") -> list[str]:
+    total = sum(param.count for param in report.params)
+    shares = ", ".join(f"{count / total:.1%} at {bits} bits" for bits, count in report.weights_by_bits.items())
+    lines = [
+        f"{report.path}: {format_size(report.size_bytes)}, from {format_size(report.original_bytes)}.",
+        f"{report.bits_per_weight:.2f} bits per weight with scales: {shares}.",
+        f"Peak memory {format_size(report.measured_peak_bytes or 0)}, planned {format_size(report.planned_peak_bytes or 0)}.",
+    ]
+    if worst := [(p.name, f"{p.scheme.bits} bits", f"{report.errors[p.name]:.1%}") for p in report.worst if p.scheme]:
+        lines += ["", "Largest errors, relative to the layer's output:", *terminal.table(worst, "<>>")]
+    alike = defaultdict(list)
+    for param in report.dense:
+        alike[re.sub(r"\.\d+\.", ".*.", param.name), param.reason].append(param)
+    dense = [
+        (pattern if len(found) > 1 else found[0].name, f"{len(found)} x", format_size(found[0].nbytes), reason)
+        for (pattern, reason), found in alike.items()
+    ]
+    return [*lines, "", "Left dense:", *terminal.table(dense, "<>><")] if dense else lines

@@ -1,0 +1,91 @@
+"""All that the command prints. Text from models and files is shown as text, never obeyed as markup or escapes."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from snugfit.spec.progress import Advance, Progress
+
+LOG_SECONDS = 15  # between two lines about one task, where there is no terminal to draw a bar on
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+def write(text: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    if stream.isatty():
+        text = text.replace("\r", "")
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
+
+
+def show(*lines: str) -> None:
+    """A result."""
+    write("".join(f"{line}\n" for line in lines))
+
+
+def tell(*lines: str) -> None:
+    """Anything that is not a result."""
+    write("".join(f"{line}\n" for line in lines), sys.stderr)
+
+
+def show_json(content: Any) -> None:
+    show(json.dumps(content, allow_nan=False))
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """Indented lines. `align` has a < or a > for each column."""
+    widths = [max(len(row[column]) for row in rows) for column in range(len(align))]
+    cells = (zip(row, align, widths, strict=True) for row in rows)
+    return ["".join(f"  {cell:{side}{width}}" for cell, side, width in row).rstrip() for row in cells]
+
+
+class Watcher(Progress):
+    """Progress on standard error."""
+
+    def note(self, message: str) -> None:
+        tell(message)
+
+    @contextmanager
+    def task(self, label: str, total: int) -> Iterator[Advance]:
+        with (_bar if sys.stderr.isatty() else _log)(label, total) as advance:
+            yield advance
+
+
+@contextmanager
+def _bar(label: str, total: int) -> Iterator[Advance]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    console = Console(stderr=True)
+    with progress.Progress(
+        *columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(_CONTROLS.sub("?", label), total=total or None)
+        yield lambda amount: bar.advance(task, amount)
+
+
+@contextmanager
+def _log(label: str, total: int) -> Iterator[Advance]:
+    done, last = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last
+        done += amount
+        if total and time.monotonic() - last > LOG_SECONDS:
+            last = time.monotonic()
+            tell(f"{label}: {done / total:.0%}")
+
+    yield advance
