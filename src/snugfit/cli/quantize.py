@@ -55,10 +55,11 @@ def quantize(
 def describe(report: "Report") -> list[str]:
     total = sum(param.count for param in report.params)
     shares = ", ".join(f"{count / total:.1%} at {bits} bits" for bits, count in report.weights_by_bits.items())
+    measured, planned = (format_size(peak or 0) for peak in (report.measured_peak_bytes, report.planned_peak_bytes))
     lines = [
         f"{report.path}: {format_size(report.size_bytes)}, from {format_size(report.original_bytes)}.",
         f"{report.bits_per_weight:.2f} bits per weight with scales: {shares}.",
-        f"Peak memory {format_size(report.measured_peak_bytes or 0)}, planned {format_size(report.planned_peak_bytes or 0)}.",
+        f"Peak memory {measured}, planned {planned}.",
     ]
     if worst := [(p.name, f"{p.scheme.bits} bits", f"{report.errors[p.name]:.1%}") for p in report.worst if p.scheme]:
         lines += ["", "Largest errors, relative to the layer's output:", *terminal.table(worst, "<>>")]

@@ -106,5 +106,5 @@ def _answer(chat: "Chat", text: str, json: bool) -> None:
     terminal.tell(
         f"Prompt {answer.prompt_tokens:,} tokens at {answer.prefill_tokens_per_second:.1f}/s, "
         f"answer {len(answer.token_ids):,} at {answer.decode_tokens_per_second:.1f}/s. "
-        f"Peak memory {format_size(peak)}, planned {format_size(plan.peak_bytes)}, limit {format_size(plan.limit_bytes)}."
+        f"Peak memory {format_size(peak)}, planned {format_size(plan.peak_bytes)}."
     )

@@ -8,7 +8,6 @@ from torch import Tensor
 from snugfit.hf.checkpoint import Checkpoint
 from snugfit.hf.skeleton import Model, compute_buffers
 from snugfit.hf.source import Source
-from snugfit.kernels import dispatch
 from snugfit.layers.install import aliases, install
 from snugfit.layers.matrix import Matrix
 from snugfit.layers.standin import StandIn
@@ -25,8 +24,10 @@ class ObservedMatrix(StreamedMatrix):
         super().__init__(param, ring)
         self.device = device
 
-    def slabs(self, expert: int | None) -> Iterator[dispatch.Slab]:
-        return (slab.to(self.device) for slab in super().slabs(expert))
+    def slabs(self, expert: int | None) -> Iterator[Tensor]:
+        for slab in super().slabs(expert):
+            assert isinstance(slab, Tensor)
+            yield slab.to(self.device)
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
         return super().multiply(x.to(self.device), None if bias is None else bias.to(self.device), expert).cpu()

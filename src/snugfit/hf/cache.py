@@ -58,14 +58,14 @@ class Arena:
         # An alias made this way has a version counter of its own, and works in and out of inference mode.
         with torch.inference_mode(False):
             storage, offset = self._buffer.untyped_storage(), start // like.element_size()
-            return torch.empty(0, dtype=like.dtype).set_(storage, offset, shape)
+            return torch.empty(0, dtype=like.dtype).set_(storage, offset, (shape.numel(),), (1,)).view(shape)
 
 
 class ArenaLayer(DynamicLayer):
     """A dynamic layer whose keys and values are views of the arena, so that a new token copies nothing."""
 
     def __init__(self, arena: Arena, capacity: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.arena, self.capacity = arena, capacity
         self.rooms: tuple[Tensor | None, ...] = ()
 

@@ -61,7 +61,7 @@ class Checkpoint:
             source, shape = found[present[0]]
             if shape != param.shape:
                 raise InputError(
-                    f"{param.name} is {shape} in the checkpoint of {origin.name}, but its config calls for {param.shape}."
+                    f"{param.name} is {shape} in {origin.name}, but its config calls for {param.shape}."
                 )
             self._check_tie(param, [found[name][0] for name in present])
             self._sources[param.name] = present[0], source

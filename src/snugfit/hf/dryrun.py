@@ -17,7 +17,7 @@ class LiveBytes(TorchDispatchMode):
     """Tracks every storage made under it. Operations that need values get the costliest plausible answer."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.now = 0
         self.series: list[int] = []  # after each operation that allocates
         self._known: set[int] = set()

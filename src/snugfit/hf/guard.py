@@ -40,6 +40,7 @@ class Guard:
 
     def __init__(self, model: Model, plan: Plan) -> None:
         self.model, self.plan = model, plan
+        self._stock: Any = type(model)
         self.arena = Arena(plan.footprint.full_attention_bytes)
         # Attributes of the instance: the class, which other models share, stays as it is.
         vars(model)["_prepare_cache_for_generation"] = self._prepare_cache
@@ -57,7 +58,7 @@ class Guard:
         return cache
 
     def _prepare_length(self, generation_config: Any, **options: Any) -> Any:
-        config = type(self.model)._prepare_generated_length(self.model, generation_config, **options)
+        config = self._stock._prepare_generated_length(self.model, generation_config, **options)
         inputs = options["inputs_tensor"]
         capacity = check_prompt(inputs.shape[1], self.plan, len(inputs) * _copies(config))
         most = capacity - inputs.shape[1] + options["input_ids_length"]  # a prompt of embeddings is not counted
@@ -68,7 +69,7 @@ class Guard:
 
     def _prepare_cache(self, config: Any, model_kwargs: dict[str, Any], mode: Any, batch: int, length: int) -> Any:
         supplied = model_kwargs.get("cache") is not None
-        result = type(self.model)._prepare_cache_for_generation(self.model, config, model_kwargs, mode, batch, length)
+        result = self._stock._prepare_cache_for_generation(self.model, config, model_kwargs, mode, batch, length)
         cache, rows, workload = model_kwargs.get("cache"), batch * _copies(config), self.plan.workload
         if type(cache) is DynamicCache and not supplied:
             self.arena.lend(cache, min(workload.context, workload.context * workload.batch // rows))

@@ -112,7 +112,7 @@ class Probe:
 def takes_cache(model: Model) -> bool:
     """Whether the model keeps its state in transformers' standard cache, so that a prompt can go in chunks."""
     named = inspect.signature(model.forward).parameters
-    return "cache" in named and model._supports_default_dynamic_cache()
+    return "cache" in named and model._supports_default_dynamic_cache()  # type: ignore[operator]
 
 
 def forward_options(model: Model, cache: Any, logit_positions: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging import CRITICAL
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ MAX_COUNTS = {r"(n|num)_\w*(layers?|blocks)": 2048, r"(n|num)_\w*experts": 2**20
 def quiet() -> Iterator[None]:
     """Holds back transformers' warnings about inputs that snugfit made up."""
     before = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(CRITICAL)
     try:
         yield
     finally:
@@ -61,7 +62,7 @@ def read_config(origin: Origin) -> Config:
         else:
             # As AutoConfig does, but from text that has been through our more forgiving reader.
             kind = "ministral" if kind == "mistral" and "layer_types" in raw else kind
-            config = CONFIG_MAPPING[kind].from_dict(Config._decode_special_floats(raw | {"model_type": kind}))
+            config = CONFIG_MAPPING[str(kind)].from_dict(Config._decode_special_floats(raw | {"model_type": kind}))
     except Exception as error:
         raise InputError(f"{path} is not a valid config: {summarize(error)}") from error
     config.name_or_path = str(origin.folder)
@@ -121,7 +122,8 @@ def build_skeleton(config: Config, dtype: torch.dtype, trust_remote_code: bool =
         for name, names in aliases(model).items():
             if tensors[name].is_floating_point() and re.search("|".join(wide), name):
                 install(model, names, tensors[name].float())
-    return model.eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    return model
 
 
 def compute_buffers(model: Model) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
-from snugfit.spec.anatomy import Param
+from snugfit.spec.anatomy import Param, Role
 from snugfit.spec.scheme import CHUNK_COLS, TILE_ROWS
 
 
@@ -34,7 +34,7 @@ def _judge(param: Param, uses: Set[str], head: str | None, vocab_size: int, expe
     elif not param.experts and oriented.rows == experts and _names_a_router(param.name):
         reason = "a router: small errors would change the experts chosen"
     else:
-        role = "head" if param.name == head else "embedding" if "lookup" in uses else "linear"
+        role: Role = "head" if param.name == head else "embedding" if "lookup" in uses else "linear"
         return replace(oriented, role=role)
     return replace(param, reason=reason)
 

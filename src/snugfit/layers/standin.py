@@ -29,11 +29,11 @@ class StandIn(Tensor):
         param = matrix.param
         stack = (param.experts,) if param.experts and expert is None else ()
         shape = (*stack, param.cols, param.rows) if flipped else (*stack, param.rows, param.cols)
-        self: StandIn = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[assignment]
+        self: StandIn = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.matrix, self.flipped, self.expert = matrix, flipped, expert
         return self
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"StandIn({self.matrix.param.name}, shape={tuple(self.shape)}, {self.matrix.param.scheme})"
 
     def __deepcopy__(self, memo: dict[int, object]) -> "StandIn":

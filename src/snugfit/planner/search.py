@@ -10,6 +10,7 @@ from snugfit.planner.speed import tokens_per_second
 from snugfit.spec.anatomy import Anatomy, Footprint
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.plan import Plan
+from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import CALIBRATION_WINDOW, Bits, Recipe, Workload
 from snugfit.spec.sizes import format_size
 
@@ -80,7 +81,7 @@ def _quantized(request: Request, bits: float, mixed: bool) -> _Choice:
     if ready := request.cached.get((bits, mixed)):
         return _Choice(ready, bits, ready.weight_bytes, mixed)
     # Until sensitivity is measured, the width just below stands in for a mixture.
-    width = max(width for width in widths.WIDTHS if width <= bits)
+    width = max(width for width in WIDTHS if width <= bits)
     size = widths.size_at(request.anatomy, bits, request.recipe)
     return _Choice(widths.uniform(request.anatomy, width, request.recipe), bits, size, mixed, quantizing=True)
 

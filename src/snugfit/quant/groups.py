@@ -14,7 +14,7 @@ def grouped(matrix: Tensor, scheme: Scheme) -> Tensor:
     """[..., cols] to [..., groups, group_cols]. Zeros fill the last group: every grid holds zero."""
     width = scheme.group_cols(matrix.shape[-1])
     missing = -matrix.shape[-1] % width
-    return (pad(matrix, (0, missing)) if missing else matrix).unflatten(-1, (-1, width))
+    return torch.unflatten(pad(matrix, (0, missing)) if missing else matrix, -1, (-1, width))
 
 
 def extent(groups: Tensor) -> tuple[Tensor, Tensor]:

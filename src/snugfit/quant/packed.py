@@ -85,7 +85,7 @@ def pack(grid: Grid, scheme: Scheme, channel_scales: Tensor | None = None) -> Pa
     rows, cols = grid.codes.shape
 
     def tiled(per_row: Tensor) -> Tensor:
-        return pad(per_row, (0, 0, 0, -rows % TILE_ROWS)).unflatten(0, (-1, TILE_ROWS))
+        return torch.unflatten(pad(per_row, (0, 0, 0, -rows % TILE_ROWS)), 0, (-1, TILE_ROWS))
 
     codes = tiled(pad(grid.codes, (0, -cols % CHUNK_COLS))).unflatten(2, (-1, _QUADS, 4))
     quads = codes.permute(0, 2, 3, 1, 4).reshape(len(codes), -1, _QUADS, VECTOR_BYTES)

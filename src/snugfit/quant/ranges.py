@@ -17,7 +17,6 @@ SHRINKS = {
     6: (1.015, 1.0, 0.985, 0.97, 0.955),
     8: (1.0,),
 }
-BALANCE_STEPS = 2
 _TINY = 1e-30
 
 
@@ -46,13 +45,6 @@ def fit_ranges(weight: Tensor, moments: Moments, scheme: Scheme) -> Grid:
     scales, zeros = search_ranges(groups, spread, scheme)
     steps = _steps(groups, scales, zeros, scheme)
     target = (weight @ moments.mean)[:, None, None]
-    # Newton steps on a Lagrange multiplier for each row. They flip the codes that were nearest to a tie.
-    lean = mean / spread.clamp(min=_TINY)
-    gain, multiplier = 1 + (lean * mean).sum(), torch.zeros_like(target)
-    for _ in range(BALANCE_STEPS):
-        bias = _total(scales * (steps * mean).sum(-1, keepdim=True)) - target
-        multiplier += (bias - multiplier) / gain
-        steps = _steps(torch.addcmul(groups, multiplier, lean, value=-1), scales, zeros, scheme)
     scales = _refit(groups, steps, spread, mean, target, scales)
     codes = steps.add_(zeros).to(torch.uint8).flatten(1)[:, : weight.shape[1]]
     return Grid(codes, scales.squeeze(-1), zeros.squeeze(-1))
