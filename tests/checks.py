@@ -1,0 +1,89 @@
+"""Ways to load a model and compare it with a plain one."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from tiny import tiny_model, token_ids
+
+import snugfit
+from snugfit.layers.standin import StandIn
+from snugfit.runtime.build import assemble, obtain_weights
+from snugfit.runtime.planning import plan_here
+from snugfit.spec.fit import parse_fit
+from snugfit.spec.progress import QUIET
+
+
+def load_with(folder, streamed=False, slots=4, **options):
+    """As snugfit.load, but with every matrix on disk if `streamed`, however small the model."""
+    fit = parse_fit(**options)
+    source, plan = plan_here(folder, fit)
+    if streamed:
+        plan = replace(plan, streamed=frozenset(param.name for param in plan.anatomy.matrices), slots=slots)
+    return assemble(source, *obtain_weights(source, fit, plan, QUIET), QUIET).model
+
+
+def dense_state(model):
+    return {name: t.dequantize() if isinstance(t, StandIn) else t for name, t in model.state_dict().items()}
+
+
+def dequantized(original, quantized):
+    """A copy of the stock model with the quantized one's weights."""
+    dense = copy.deepcopy(original)
+    dense.load_state_dict(dense_state(quantized))
+    return dense
+
+
+def relative_error(found, expected):
+    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))
+
+
+def logits(model, ids=None):
+    with torch.no_grad():
+        return model(input_ids=token_ids() if ids is None else ids).logits
+
+
+def generated_logits(model, steps=4):
+    """Of a prompt and then of fixed tokens, one at a time through the cache."""
+    ids = token_ids(length=20 + steps)
+    result = model.generate(
+        ids[:, :20],
+        attention_mask=torch.ones_like(ids[:, :20]),
+        max_new_tokens=steps,
+        do_sample=False,
+        eos_token_id=None,
+        forced_eos_token_id=None,
+        prefix_allowed_tokens_fn=lambda _, so_far: [int(ids[0, min(len(so_far), 19 + steps)])],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.stack(result.logits)
+
+
+def check_family(family, folder, original=None):
+    """Plans, quantizes, and runs resident and streamed. Returns the quantizer's report."""
+    original = original or tiny_model(family)
+    original.save_pretrained(folder / "original")
+    assert snugfit.plan(folder / "original", context=64).fits
+    report = snugfit.quantize(folder / "original", folder / "stored", bits=8, group_size=32)
+    # Prompts go in chunks of 8, so that they cross the cache as long ones do.
+    resident = load_with(folder / "stored", context=64, forward_tokens=8)
+    streamed = load_with(folder / "stored", context=64, forward_tokens=8, streamed=True)
+    if type(resident) is not type(original):
+        original = _text_part(original, resident)
+    expected = original.state_dict()
+    for name, tensor in dense_state(resident).items():
+        assert relative_error(tensor, expected[name]) < 0.02, f"{name} is not the checkpoint's"
+    dense = dequantized(original, resident)
+    for run in (logits, generated_logits):
+        found = run(resident)
+        assert (error := relative_error(found, run(dense))) < 2e-3, f"{run.__name__} differ from dense by {error:.2g}"
+        assert torch.equal(run(streamed), found), f"{run.__name__} differ when streamed"
+    return report
+
+
+def _text_part(whole, like):
+    part = type(like)(whole.config.get_text_config()).eval()
+    found = {name.replace("language_model.", ""): tensor for name, tensor in whole.state_dict().items()}
+    part.load_state_dict({name: found[name] for name in part.state_dict()})
+    return part

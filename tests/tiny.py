@@ -1,0 +1,92 @@
+"""Tiny random models of any family in transformers."""
+
+import dataclasses
+import inspect
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+VOCAB = 300
+
+# Every family has its own names for the same sizes.
+SIZES = {
+    VOCAB: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+    64: """hidden_size n_embd d_model emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim lru_width
+        attention_hidden_size mamba_d_ssm input_embedding_size output_embedding_size""",
+    96: """intermediate_size ffn_dim n_inner d_ff dff d_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim dim_ff
+        intermediate_size_mlp dense_intermediate_size shared_intermediate_size feed_forward_size
+        shared_expert_intermediate_size moe_shared_expert_intermediate_size prefix_dense_intermediate_size""",
+    32: """moe_intermediate_size expert_ffn_hidden_size expert_intermediate_size kv_lora_rank q_lora_rank o_lora_rank
+        hidden_size_per_layer_input""",
+    16: """head_dim d_head dim_head kv_channels v_head_dim attention_head_size global_head_dim linear_key_head_dim
+        linear_value_head_dim linear_head_dim mamba_head_dim mamba_d_head mamba_headdim index_head_dim swa_head_dim""",
+    8: """qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size mamba_n_heads
+        mamba_num_heads n_mamba_heads chunk_size mamba_chunk_size laurel_rank""",
+    12: "sliding_window attention_chunk_size attention_window_size window_size sliding_window_size",
+    4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_blocks
+        num_encoder_layers num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
+        encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads num_experts num_local_experts
+        n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads index_n_heads
+        swa_num_attention_heads""",
+    2: """num_key_value_heads num_kv_heads num_experts_per_tok moe_k moe_topk top_k_experts linear_num_key_heads
+        zero_expert_num num_global_key_value_heads swa_num_key_value_heads""",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers",
+    0: "num_kv_shared_layers num_nextn_predict_layers",
+    256: "max_position_embeddings n_positions max_seq_len max_target_positions context_length",
+}
+SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
+
+# What shrinking by name cannot work out.
+SPECIAL = {}
+
+
+def tiny_config(family, **changes):
+    return _shrunk(CONFIG_MAPPING[family], SPECIAL.get(family, {}) | changes)
+
+
+def _shrunk(kind, changes):
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    defaults |= {name: p.default for name, p in inspect.signature(kind.__init__).parameters.items() if name not in defaults}
+    options = {name: SIZE_OF[name] for name in defaults if name in SIZE_OF}
+    options |= {name: 1 for name, value in defaults.items() if name.endswith("_token_id") and isinstance(value, int)}
+    options |= {name: value for name, value in {"is_decoder": True, "is_encoder_decoder": False}.items() if name in defaults}
+    if "kv_lora_rank" in defaults:  # latent attention has a key for every head, and derives the head's size
+        options |= {"num_key_value_heads": 4}
+        options.pop("head_dim", None)
+    for name, part in kind.sub_configs.items():
+        if isinstance(part, type) and issubclass(part, PreTrainedConfig):
+            options[name] = _shrunk(part, SPECIAL.get(part.model_type, {}))
+    return kind(**options | changes)
+
+
+def tiny_model(family, **changes):
+    """Its weights are large and its biases not zero, so that a mistake anywhere shows in the logits."""
+    torch.manual_seed(0)
+    config = tiny_config(family, **changes)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, experts_implementation="eager")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.06
+    return model.eval()
+
+
+def tiny_tokenizer():
+    """One token for each byte, with a chat template."""
+    symbols = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>assistant:"
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def save_tiny(folder, family="llama", **changes):
+    model = tiny_model(family, **changes)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return model
+
+
+def token_ids(rows=1, length=20):
+    return torch.randint(3, 250, (rows, length), generator=torch.Generator().manual_seed(1))
