@@ -1,6 +1,8 @@
 """Ways to load a model and compare it with a plain one."""
 
 import copy
+import json
+import sys
 from dataclasses import replace
 
 import torch
@@ -87,3 +89,16 @@ def _text_part(whole, like):
     found = {name.replace("language_model.", ""): tensor for name, tensor in whole.state_dict().items()}
     part.load_state_dict({name: found[name] for name in part.state_dict()})
     return part
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def command(*arguments):
+    """The command line of a separate snugfit process."""
+    return [sys.executable, "-m", "snugfit", *map(str, arguments)]

@@ -1,0 +1,65 @@
+import json
+import shutil
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+from tiny import save_tiny
+
+import snugfit
+from snugfit.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Each test has an empty cache of its own."""
+    monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny checkpoint that tests share, and must not change."""
+    folder = tmp_path_factory.mktemp("llama")
+    save_tiny(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def stored(llama, tmp_path_factory):
+    """The same at 4 bits."""
+    return snugfit.quantize(llama, tmp_path_factory.mktemp("stored") / "model").path
+
+
+@pytest.fixture
+def own(tmp_path):
+    """Copies a shared folder, for a test to change."""
+    return lambda folder: shutil.copytree(folder, tmp_path / "own")
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return run

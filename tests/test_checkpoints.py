@@ -1,0 +1,164 @@
+"""Checkpoints in the forms that they are published in."""
+
+import json
+import os
+
+import pytest
+import torch
+from checks import dense_state, edit_json, load_with, logits, relative_error
+from safetensors.torch import load_file, save_file
+from tiny import save_tiny, tiny_model
+from transformers.integrations.mxfp4 import _convert_moe_packed_tensors
+
+import snugfit
+from snugfit import InputError
+
+
+def take_tensors(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    return tensors
+
+
+def assert_holds(folder, model):
+    for streamed in (False, True):
+        found = dense_state(load_with(folder, streamed, bits="none"))
+        torch.testing.assert_close(found, model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_shards_that_split_blocks(tmp_path, family, dtype):
+    model = tiny_model(family).to(dtype)
+    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 4
+    assert_holds(tmp_path, model)
+
+
+def test_bin_with_ties_and_transposed_storage(tmp_path):
+    model = save_tiny(tmp_path, "gpt2")
+    take_tensors(tmp_path)
+    state = {name.removeprefix("transformer."): tensor for name, tensor in model.state_dict().items()}
+    state |= {"h.0.attn.bias": torch.ones(4, 4), "h.1.mlp.c_fc.weight": state["h.1.mlp.c_fc.weight"].T.contiguous().T}
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    assert_holds(tmp_path, model)
+
+
+def test_a_pickle_is_never_run(llama, own):
+    folder = own(llama)
+
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    torch.save(take_tensors(folder) | {"extra": Payload()}, folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="objects besides tensors"):
+        snugfit.load(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize(("block", "suffix"), [((24, 48), "_scale_inv"), ((1, 999), "_scale"), ((999, 999), "_scale")])
+def test_fp8(tmp_path, family, block, suffix):
+    model = save_tiny(tmp_path / "fp8", family)
+    tensors = take_tensors(tmp_path / "fp8")
+    plain = dict(tensors)
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        rows, cols = tensors[name].shape
+        scales = torch.rand(-(-rows // block[0]), -(-cols // block[1])) / 100 + 0.005
+        spread = scales.repeat_interleave(block[0], 0)[:rows].repeat_interleave(block[1], 1)[:, :cols]
+        tensors[name], tensors[name + suffix] = (tensors[name] / spread).to(torch.float8_e4m3fn), scales
+        plain[name] = tensors[name].float() * spread
+    save_file(tensors, tmp_path / "fp8/model.safetensors")
+    edit_json(tmp_path / "fp8/config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [24, 48]})
+    model.config.save_pretrained(tmp_path / "plain")
+    save_file(plain, tmp_path / "plain/model.safetensors")
+    assert_holds(tmp_path / "fp8", type(model).from_pretrained(tmp_path / "plain"))
+
+
+def test_mxfp4_experts(tmp_path):
+    model = save_tiny(tmp_path, "gpt_oss")
+    tensors = take_tensors(tmp_path)
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, cols, rows = tensors.pop(name).shape
+        blocks = torch.randint(256, (experts, rows, cols // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(119, 123, blocks.shape[:-1], dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        model.get_parameter(name).data = _convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert_holds(tmp_path, model)
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_the_text_model_inside_a_multimodal_one(llama, own, tmp_path, prefix):
+    folder = own(llama)
+    tensors = {name.replace("model.", prefix, 1): tensor for name, tensor in take_tensors(folder).items()}
+    save_file(tensors | {"vision_tower.post_layernorm.weight": torch.ones(8)}, folder / "model.safetensors")
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "llava", "text_config": text}))
+    model = snugfit.load(snugfit.quantize(folder, tmp_path / "out", bits=8).path)
+    assert relative_error(logits(model), logits(tiny_model("llama"))) < 0.03
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes"])
+def test_other_quantizers_are_refused_by_name(llama, own, method):
+    edit_json((folder := own(llama)) / "config.json", quantization_config={"quant_method": method})
+    with pytest.raises(InputError, match=f"quantized with {method}"):
+        snugfit.plan(folder)
+
+
+@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 9000), os.remove], ids=["cut", "missing"])
+def test_a_damaged_shard_is_named(tmp_path, damage):
+    tiny_model("llama").save_pretrained(tmp_path, max_shard_size="200KB")
+    damage(shard := sorted(tmp_path.glob("*.safetensors"))[1])
+    with pytest.raises(InputError, match=shard.name):
+        snugfit.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"num_hidden_layers": 5}, r"no tensor for model\.layers\.4"),
+        ({"intermediate_size": 128}, "its config calls for"),
+        ({"tie_word_embeddings": True}, "different values"),
+        ({"num_hidden_layers": 10**9}, "accepts up to"),
+        ({"model_type": "novel"}, "unknown to transformers"),
+    ],
+)
+def test_a_config_that_does_not_match(llama, own, changes, cause):
+    edit_json((folder := own(llama)) / "config.json", **changes)
+    with pytest.raises(InputError, match=cause):
+        snugfit.load(folder)
+
+
+def test_an_index_cannot_point_outside_the_folder(llama, own):
+    folder = own(llama)
+    (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../model.safetensors"}}')
+    with pytest.raises(InputError, match="outside its folder"):
+        snugfit.load(folder)
+
+
+REMOTE_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+open({marker!r}, "w").close()
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_remote_code_runs_only_when_trusted(llama, own, tmp_path):
+    folder, marker = own(llama), tmp_path / "ran"
+    (folder / "custom.py").write_text(REMOTE_CODE.format(marker=str(marker)))
+    classes = {"AutoConfig": "custom.OwnConfig", "AutoModelForCausalLM": "custom.OwnModel"}
+    edit_json(folder / "config.json", model_type="own", auto_map=classes)
+    with pytest.raises(InputError, match="--trust-remote-code"):
+        snugfit.load(folder)
+    assert not marker.exists()
+    output = snugfit.quantize(folder, tmp_path / "out", bits=8, trust_remote_code=True).path
+    model = snugfit.load(output, trust_remote_code=True)
+    assert type(model).__name__ == "OwnModel"
+    assert relative_error(logits(model), logits(tiny_model("llama"))) < 0.03

@@ -1,0 +1,22 @@
+import pytest
+from checks import check_family
+from tiny import tiny_config
+
+import snugfit
+
+FAMILIES = """llama mistral qwen2 qwen3 gemma2 gemma3 phi3 gpt2 opt bloom falcon gpt_neox granite mamba mixtral qwen3_moe
+    deepseek_v3 gpt_oss qwen3_next jamba"""
+
+
+@pytest.mark.parametrize("family", FAMILIES.split())
+def test_family_matches_the_dequantized_dense_model(family, tmp_path):
+    report = check_family(family, tmp_path)
+    assert all(param.scheme for param in report.params if "experts" in param.name and len(param.shape) == 3)
+    assert all(param.reason for param in report.dense)
+    assert sum(report.weights_by_bits.values()) > 0.85 * sum(param.count for param in report.params)
+
+
+def test_another_kind_of_model_is_refused(tmp_path):
+    tiny_config("vit").save_pretrained(tmp_path)
+    with pytest.raises(snugfit.InputError, match="not a causal language model"):
+        snugfit.plan(tmp_path)

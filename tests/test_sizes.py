@@ -1,0 +1,56 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from snugfit import InputError
+from snugfit.spec.hardware import parse_limits
+from snugfit.spec.sizes import GIB, MIB, format_size, parse_size
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("8GB", 8 * 10**9),
+        ("8gb", 8 * 10**9),
+        ("8Gb", 8 * 10**9),
+        ("8G", 8 * 10**9),
+        ("1.5 GiB", 3 * GIB // 2),
+        (" 900mib\n", 900 * MIB),
+        ("2\u00a0Gi", 2 * GIB),
+        ("1TB", 10**12),
+        ("0", 0),
+        (4096, 4096),
+    ],
+)
+def test_sizes_are_bytes(text, expected):
+    assert parse_size(text) == expected
+
+
+@pytest.mark.parametrize("text", ["", "GiB", "-1GB", "1.5", "1,5GB", "2 GiB extra", "nan", "1e9", "9" * 19 + "TB", True])
+def test_bad_sizes_are_refused(text):
+    with pytest.raises(InputError):
+        parse_size(text)
+
+
+@given(st.integers(0, 2**50))
+def test_a_printed_size_reads_back(count):
+    assert parse_size(format_size(count).replace(",", "")) == pytest.approx(count, rel=0.05, abs=512)
+
+
+def test_a_bare_limit_is_for_the_compute_device():
+    limits = parse_limits("2GiB")
+    assert (limits.of("cpu"), limits.of("disk")) == (2 * GIB, None)
+    assert (limits.of("cuda:0", "cuda:0"), limits.of("cpu", "cuda:0")) == (2 * GIB, None)
+
+
+def test_named_limits():
+    limits = parse_limits(" CPU = 32GiB, disk=0,")
+    assert (limits.of("cpu"), limits.of("disk")) == (32 * GIB, 0)
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"), [("ram=1G", "not a limit"), ("cpu=1G,cpu=2G", "twice"), ("cpu=1G,2G", "not a limit")]
+)
+def test_bad_limits_are_refused(spec, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_limits(spec)
