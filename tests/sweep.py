@@ -45,11 +45,15 @@ def sweep(family, verbose):
             original = model
             report = check_family(family, Path(folder), original)
             share = sum(report.weights_by_bits.values()) / sum(param.count for param in report.params)
-            snugfit.quantize(Path(folder, "original"), Path(folder, "mixed"), size=report.size_bytes + 2**20, method="rtn")
+            snugfit.quantize(
+                Path(folder, "original"), Path(folder, "mixed"), size=report.size_bytes + 2**20, method="rtn"
+            )
         except (Exception, KeyboardInterrupt) as error:
             if verbose:
                 traceback.print_exc(limit=-7)
-            outcome = "untested" if original is None else "refused" if isinstance(error, snugfit.SnugfitError) else "WRONG"
+            outcome = (
+                "untested" if original is None else "refused" if isinstance(error, snugfit.SnugfitError) else "WRONG"
+            )
             return outcome, summarize(error).replace(f"{folder}/original", "It")
     experts = any(param.experts and param.scheme for param in report.params)
     return "works", f"{share:.0%}{', with experts' if experts else ''}"
@@ -71,7 +75,9 @@ def main(page, *chosen):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["checks", "snugfit.api"])
     with ProcessPoolExecutor(mp_context=context, max_tasks_per_child=1) as pool:
-        for family, result in zip(families, pool.map(sweep, families, [0 < len(chosen) < 9] * len(families)), strict=True):
+        for family, result in zip(
+            families, pool.map(sweep, families, [0 < len(chosen) < 9] * len(families)), strict=True
+        ):
             results[family] = result
             print(family, *result, flush=True)
     if page != "-":

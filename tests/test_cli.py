@@ -22,7 +22,9 @@ def stock_answer(model, messages):
 
 
 def test_help_imports_no_torch():
-    result = subprocess.run([sys.executable, "-X", "importtime", *command("--help")[1:]], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", *command("--help")[1:]], capture_output=True, text=True
+    )
     assert all(verb in result.stdout for verb in ("run", "plan", "quantize", "eval", "cache"))
     assert "typer" in result.stderr
     assert " torch" not in result.stderr

@@ -11,7 +11,9 @@ from snugfit.quant.packed import Grid, PackedWeight, pack
 from snugfit.spec.scheme import WIDTHS, Scheme
 from snugfit.spec.sizes import ceil_div
 
-schemes = st.builds(Scheme, st.sampled_from(WIDTHS), st.sampled_from([0, 32, 64, 96, 128]), st.booleans(), st.booleans())
+schemes = st.builds(
+    Scheme, st.sampled_from(WIDTHS), st.sampled_from([0, 32, 64, 96, 128]), st.booleans(), st.booleans()
+)
 
 
 def random_weight(scheme, rows, cols):

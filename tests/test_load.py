@@ -46,7 +46,9 @@ def test_a_cache_that_the_caller_keeps_is_not_overwritten(llama):
 def test_pipeline(stored):
     model, tokenizer = snugfit.load(stored), tiny_tokenizer()
     (result,) = pipeline("text-generation", model, tokenizer=tokenizer)("hello", return_tensors=True, **GREEDY)
-    assert result["generated_token_ids"] == model.generate(**tokenizer("hello", return_tensors="pt"), **GREEDY)[0].tolist()
+    assert (
+        result["generated_token_ids"] == model.generate(**tokenizer("hello", return_tensors="pt"), **GREEDY)[0].tolist()
+    )
 
 
 def test_gradients_pass_through_packed_weights(llama):

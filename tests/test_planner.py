@@ -72,7 +72,9 @@ def test_the_cache_is_counted_exactly(seven_billion, context, batch):
 
 def test_tied_weights_count_once(tmp_path):
     sizes = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 256}
-    tied, untied = (source_of(LlamaConfig(**sizes, tie_word_embeddings=tie), tmp_path / str(tie)) for tie in (True, False))
+    tied, untied = (
+        source_of(LlamaConfig(**sizes, tie_word_embeddings=tie), tmp_path / str(tie)) for tie in (True, False)
+    )
     assert untied.anatomy.weight_bytes - tied.anatomy.weight_bytes == 2 * 32000 * 256
 
 
@@ -105,7 +107,9 @@ def test_allocation_is_optimal_for_matrices_of_one_size(seven_billion, levels, e
     params = tuple(param for param in seven_billion.anatomy.params if "q_proj" in param.name)[:3]
     anatomy, recipe, choices = replace(seven_billion.anatomy, params=params), Recipe(), (2, 3, 4, 5, 6)
     size = widths.smallest_size(anatomy, 2, recipe) + extra_bits * params[0].count // 8
-    found = widths.allocate(anatomy, {p.name: level for p, level in zip(params, levels, strict=True)}, size, choices, recipe)
+    found = widths.allocate(
+        anatomy, {p.name: level for p, level in zip(params, levels, strict=True)}, size, choices, recipe
+    )
 
     def loss(chosen):
         return sum(level * widths.noise(bits) for level, bits in zip(levels, chosen, strict=True))

@@ -26,7 +26,9 @@ def test_sizes_are_bytes(text, expected):
     assert parse_size(text) == expected
 
 
-@pytest.mark.parametrize("text", ["", "GiB", "-1GB", "1.5", "1,5GB", "2 GiB extra", "nan", "1e9", "9" * 19 + "TB", True])
+@pytest.mark.parametrize(
+    "text", ["", "GiB", "-1GB", "1.5", "1,5GB", "2 GiB extra", "nan", "1e9", "9" * 19 + "TB", True]
+)
 def test_bad_sizes_are_refused(text):
     with pytest.raises(InputError):
         parse_size(text)

@@ -48,10 +48,14 @@ def tiny_config(family, **changes):
 
 def _shrunk(kind, changes):
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-    defaults |= {name: p.default for name, p in inspect.signature(kind.__init__).parameters.items() if name not in defaults}
+    defaults |= {
+        name: p.default for name, p in inspect.signature(kind.__init__).parameters.items() if name not in defaults
+    }
     options = {name: SIZE_OF[name] for name in defaults if name in SIZE_OF}
     options |= {name: 1 for name, value in defaults.items() if name.endswith("_token_id") and isinstance(value, int)}
-    options |= {name: value for name, value in {"is_decoder": True, "is_encoder_decoder": False}.items() if name in defaults}
+    options |= {
+        name: value for name, value in {"is_decoder": True, "is_encoder_decoder": False}.items() if name in defaults
+    }
     if "kv_lora_rank" in defaults:  # latent attention has a key for every head, and derives the head's size
         options |= {"num_key_value_heads": 4}
         options.pop("head_dim", None)

@@ -60,9 +60,7 @@ class Checkpoint:
                 raise InputError(f"The checkpoint of {origin.name} has no tensor for {param.name}.")
             source, shape = found[present[0]]
             if shape != param.shape:
-                raise InputError(
-                    f"{param.name} is {shape} in {origin.name}, but its config calls for {param.shape}."
-                )
+                raise InputError(f"{param.name} is {shape} in {origin.name}, but its config calls for {param.shape}.")
             self._check_tie(param, [found[name][0] for name in present])
             self._sources[param.name] = present[0], source
 
