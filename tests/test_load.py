@@ -99,7 +99,7 @@ def test_what_cannot_work_is_refused(stored, tmp_path):
 def test_float16_overflow_is_named(tmp_path):
     model = save_tiny(tmp_path / "hot")
     with torch.no_grad():
-        model.model.layers[2].mlp.down_proj.weight *= 1e5
+        model.model.layers[2].mlp.down_proj.weight *= 2e5
     model.save_pretrained(tmp_path / "hot")
     with pytest.raises(SnugfitError, match=r"layers\.2 overflowed"):
         logits(snugfit.load(tmp_path / "hot", dtype="float16", bits=4))

@@ -86,7 +86,7 @@ def test_experts_leave_memory_first(tmp_path):
     assert plan.streamed_bytes_per_token == pytest.approx(plan.disk_bytes * 2 / 8, rel=0.02)
 
 
-@pytest.mark.parametrize("changes", [{"limit": 900 * MIB, "context": 8192}, {"limit": 4 * GIB, "disk": 0}])
+@pytest.mark.parametrize("changes", [{"limit": 900 * MIB, "context": 8192}, {"limit": 7 * GIB // 2, "disk": 0}])
 def test_every_remedy_offered_would_fit(seven_billion, changes):
     plan = make_plan(ask(seven_billion, **changes))
     assert "over the" in plan.problem

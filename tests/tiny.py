@@ -39,7 +39,9 @@ SIZES = {
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
 
 # What shrinking by name cannot work out.
-SPECIAL = {}
+SPECIAL = {
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+}
 
 
 def tiny_config(family, **changes):

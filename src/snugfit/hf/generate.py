@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import DynamicLayer, GenerationConfig
 
 from snugfit.files.text import read_json
+from snugfit.hf.cache import ArenaLayer
 from snugfit.hf.skeleton import Model, quiet
 from snugfit.hf.tokenizer import Tokenizer
 from snugfit.spec.errors import InputError, summarize
@@ -54,7 +54,7 @@ def generate(
     stops = _stop_tokens(model, tokenizer)
     limit = min(sampling.max_new_tokens or room, room)
     options = _sampling_options(model, sampling) | ({} if cache is None else {"cache": cache})
-    fresh = len(prompt) - (0 if cache is None else cache.get_seq_length())
+    fresh = len(prompt) - (0 if cache is None else int(cache.get_seq_length()))
     if sampling.seed is None:
         torch.seed()
     else:
@@ -98,12 +98,12 @@ def continue_freely(model: Model, openings: Tensor, length: int) -> list[list[in
 
 def keep_prefix(cache: Any, tokens: int) -> bool:
     """Cuts the cache back to its first `tokens` tokens, if it is a kind that can be."""
-    with suppress(NotImplementedError, RuntimeError, ValueError):
-        if all(getattr(layer, "is_croppable", False) and not layer.is_sliding for layer in cache.layers):
-            with torch.inference_mode():
-                cache.crop(min(tokens - cache.get_seq_length(), 0))
-            return True
-    return False
+    extra = int(cache.get_seq_length()) - tokens
+    if extra > 0 and all(type(layer) in (DynamicLayer, ArenaLayer) for layer in cache.layers):
+        with torch.inference_mode():
+            cache.crop(-extra)
+        return True
+    return extra == 0
 
 
 def _stop_tokens(model: Model, tokenizer: Tokenizer) -> list[int]:

@@ -21,6 +21,7 @@ from transformers.utils import logging
 
 from snugfit.files.text import read_json
 from snugfit.hf.hub import CONFIG_FILE, Origin
+from snugfit.hf.scan import continue_scans
 from snugfit.layers.install import aliases, install
 from snugfit.spec.errors import InputError, summarize
 from snugfit.spec.settings import DTYPES
@@ -122,6 +123,7 @@ def build_skeleton(config: Config, dtype: torch.dtype, trust_remote_code: bool =
         for name, names in aliases(model).items():
             if tensors[name].is_floating_point() and re.search("|".join(wide), name):
                 install(model, names, tensors[name].float())
+    continue_scans(model)
     model.eval().requires_grad_(False)
     return model
 
