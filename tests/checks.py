@@ -6,7 +6,8 @@ import sys
 from dataclasses import replace
 
 import torch
-from tiny import tiny_model, token_ids
+from tiny import tiny_config, tiny_model, token_ids
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 import snugfit
 from snugfit.layers.standin import StandIn
@@ -66,6 +67,8 @@ def check_family(family, folder, original=None):
     """Plans, quantizes, and runs resident and streamed. Returns the quantizer's report."""
     original = original or tiny_model(family)
     original.save_pretrained(folder / "original")
+    if type(original.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:  # only the multimodal config around it is
+        tiny_config(family).save_pretrained(folder / "original")
     assert snugfit.plan(folder / "original", context=64).fits
     report = snugfit.quantize(folder / "original", folder / "stored", bits=8, group_size=32)
     # Prompts go in chunks of 8, so that they cross the cache as long ones do.

@@ -61,8 +61,9 @@ def sweep(family, verbose):
 
 def table(results):
     count = sum(outcome == "works" for outcome, _ in results.values())
+    share = f"{count} of {len(results)} families ({count / len(results):.0%})"
     return [
-        f"With transformers {transformers.__version__}, **{count} of {len(results)} families ({count / len(results):.0%}) work.**",
+        f"With transformers {transformers.__version__}, **{share} work.**",
         "",
         "| Family | Result | Weights quantized, or the cause |",
         "|---|---|---|",

@@ -4,8 +4,8 @@ from tiny import tiny_config
 
 import snugfit
 
-FAMILIES = """llama mistral qwen2 qwen3 gemma2 gemma3 phi3 gpt2 opt bloom falcon gpt_neox granite mamba mixtral qwen3_moe
-    deepseek_v3 gpt_oss qwen3_next jamba"""
+FAMILIES = """llama mistral qwen2 qwen3 gemma2 gemma3 phi3 gpt2 opt bloom falcon gpt_neox granite mamba mixtral
+    qwen3_moe deepseek_v3 gpt_oss qwen3_next jamba"""
 
 
 @pytest.mark.parametrize("family", FAMILIES.split())

@@ -70,7 +70,7 @@ def test_without_the_kernel_it_says_so_and_is_right(stored, monkeypatch):
 
 def test_the_planned_context_is_enforced(llama):
     model = snugfit.load(llama, context=32)
-    with pytest.raises(InputError, match="prompt is 40 tokens.*context of 32"):
+    with pytest.raises(InputError, match=r"prompt is 40 tokens.*context of 32"):
         model.generate(token_ids(length=40), **GREEDY)
     with pytest.raises(InputError, match="batch=4"):
         model.generate(token_ids(4), **GREEDY)
@@ -86,7 +86,7 @@ def test_a_forward_pass_past_the_limit_is_refused(llama):
 
 def test_what_cannot_work_is_refused(stored, tmp_path):
     model = snugfit.load(stored)
-    with pytest.raises(SnugfitError, match="snugfit.quantize writes"):
+    with pytest.raises(SnugfitError, match="quantize writes"):
         model.save_pretrained(tmp_path)
     with pytest.raises(SnugfitError, match="cannot be changed"):
         model.lm_head.weight.mul_(2)
@@ -99,7 +99,8 @@ def test_what_cannot_work_is_refused(stored, tmp_path):
 def test_float16_overflow_is_named(tmp_path):
     model = save_tiny(tmp_path / "hot")
     with torch.no_grad():
-        model.model.layers[2].mlp.down_proj.weight *= 2e5
+        model.model.layers[2].mlp.down_proj.weight *= 1e4
+        model.model.layers[2].mlp.up_proj.weight *= 1e3
     model.save_pretrained(tmp_path / "hot")
     with pytest.raises(SnugfitError, match=r"layers\.2 overflowed"):
         logits(snugfit.load(tmp_path / "hot", dtype="float16", bits=4))

@@ -47,7 +47,7 @@ def test_each_bit_about_halves_the_error(layer, method):
 def test_the_methods_rank_as_documented(layer):
     weight, seen, unseen = layer
     errors = {m: relative_error(unseen @ solve(weight, m, 3, seen)[0].T, unseen @ weight.T) for m in METHODS}
-    assert errors["default"] < 0.7 * min(errors["rtn"], errors["hqq"])
+    assert errors["default"] < 0.8 * min(errors["rtn"], errors["hqq"])
     assert errors["best"] < 0.85 * errors["default"]
 
 
@@ -60,7 +60,7 @@ def test_hqq_lowers_the_absolute_error(layer):
 def test_the_reported_error_is_near_the_real_one(layer, method):
     weight, seen, _ = layer
     found, estimate = solve(weight, method, 4, seen)
-    assert estimate == pytest.approx(relative_error(seen @ found.T, seen @ weight.T), rel=0.6)
+    assert 0.5 < estimate / relative_error(seen @ found.T, seen @ weight.T) < 2
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -39,7 +39,59 @@ SIZES = {
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
 
 # What shrinking by name cannot work out.
+MIXED = {"layer_types": ["linear_attention", "full_attention"] * 2}
+TEXT = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}
+INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
 SPECIAL = {
+    "bailing_hybrid": MIXED | {"head_dim": 16},
+    "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+    },
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 96, "hidden_size": 64},
+    },
+    "deepseek_v2": {"num_experts_per_tok": 3},  # with two, one token's second and third experts all but tie
+    "dory": {"n_input_layers": 1, "n_output_layers": 1, "n_recurrent_layers": 2},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "fuyu": {"text_config": TEXT | {"model_type": "persimmon"}, "patch_size": 4},
+    "got_ocr2": {"text_config": TEXT | {"model_type": "qwen2", "num_key_value_heads": 2}},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": MIXED,
+    "kimi_linear": MIXED,
+    "moss_transcribe_diarize": {
+        "text_config": TEXT | {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 16}
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
+    "mamba2": {"num_heads": 8},
+    "moshi": {"sliding_window": 256},  # as published, the window is the whole context
+    "qwen4_exp_text": INDEXER,
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+    "zamba": {
+        "num_hidden_layers": 8,
+        "attn_layer_period": 3,
+        "attn_layer_offset": 1,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+    },
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
 }
 

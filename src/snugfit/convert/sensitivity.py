@@ -54,7 +54,7 @@ def measure_sensitivity(
             spill.clear()
             try:
                 _backpropagate(model, window[:SENSITIVITY_WINDOW], source.anatomy.vocab_size, spill, generator)
-            except RuntimeError as error:
+            except (AssertionError, RuntimeError) as error:
                 raise SnugfitError(
                     f"Cannot measure the sensitivity of this {source.anatomy.model_type} model, because its "
                     f"backward pass fails: {summarize(error)} Name the bits with --bits."

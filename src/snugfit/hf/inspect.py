@@ -73,7 +73,7 @@ class Inspector:
             params=tuple(params),
             units=(*dict.fromkeys([*probe.log.blocks, *probe.blocks]), OUTER),
             vocab_size=config.vocab_size,
-            max_context=_first_count(config, _CONTEXT_KEYS),
+            max_context=_max_context(model, config),
             active_experts=_first_count(config, _ACTIVE_EXPERT_KEYS) or 0,
             buffer_bytes=sum(b.nbytes for _, b in model.named_non_persistent_buffers(remove_duplicate=False)),
         )
@@ -143,6 +143,13 @@ def _describe(name: str, tensor: Tensor, probe: Probe) -> Param:
     owners = (name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1))
     unit = next((owner for owner in owners if owner in probe.blocks), OUTER)
     return Param(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), unit)
+
+
+def _max_context(model: Model, config: Any) -> int | None:
+    for name, table in model.named_modules():
+        if name.endswith(".position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return int(table.num_embeddings - table.padding_idx - 1)  # RoBERTa counts from past its padding index
+    return _first_count(config, _CONTEXT_KEYS)
 
 
 def _first_count(config: Any, keys: tuple[str, ...]) -> int | None:

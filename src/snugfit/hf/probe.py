@@ -17,6 +17,9 @@ from snugfit.kernels.dispatch import Slab
 from snugfit.layers.matrix import Matrix
 from snugfit.spec.anatomy import Param
 
+# These take the standard cache, but cannot continue from it by more than one token at a time.
+_WHOLE_PROMPTS = ("recurrent_gemma", "zamba")
+
 
 @dataclass
 class Log:
@@ -112,7 +115,8 @@ class Probe:
 def takes_cache(model: Model) -> bool:
     """Whether the model keeps its state in transformers' standard cache, so that a prompt can go in chunks."""
     named = inspect.signature(model.forward).parameters
-    return "cache" in named and model._supports_default_dynamic_cache()  # type: ignore[operator]
+    standard = "cache" in named and model._supports_default_dynamic_cache()  # type: ignore[operator]
+    return standard and model.config.model_type not in _WHOLE_PROMPTS
 
 
 def forward_options(model: Model, cache: Any, logit_positions: int) -> dict[str, Any]:

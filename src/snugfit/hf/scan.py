@@ -7,7 +7,7 @@ which it uses when asked to keep every token's state, continues from the cache.
 import sys
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 
 def continue_scans(model: nn.Module) -> None:
@@ -24,7 +24,7 @@ def _step_from_cache(mixer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 class _Stepwise:
-    """A cache that asks for every token's state, and keeps only those that the real one wants."""
+    """A cache that asks for every token's state. The real one then keeps the last."""
 
     def __init__(self, cache: Any) -> None:
         self._cache = cache
@@ -34,8 +34,3 @@ class _Stepwise:
 
     def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
         return sys.maxsize
-
-    def update_recurrent_state(self, states: Tensor | list[Tensor], layer_idx: int, **options: Any) -> Any:
-        if isinstance(states, list) and not self._cache.get_recurrent_states_to_keep(layer_idx):
-            states = states[-1]
-        return self._cache.update_recurrent_state(states, layer_idx, **options)

@@ -83,6 +83,8 @@ def _text_model(config: Config, name: str) -> Config:
     text = getattr(config, "text_config", None)
     if isinstance(text, Config) and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
         text.dtype = text.dtype or config.dtype
+        if isinstance(tied := getattr(config, "tie_word_embeddings", None), bool):
+            text.tie_word_embeddings = tied  # the head belongs to the outer model
         text.name_or_path = config.name_or_path
         return text
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
