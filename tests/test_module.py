@@ -28,7 +28,7 @@ def torch_encoder():
 
 
 def experts():
-    return tiny_model("gpt_oss"), logits
+    return tiny_model("gpt_oss", num_experts_per_tok=4), logits  # all of them: a changed choice would be a jump
 
 
 def conv1d():
@@ -41,13 +41,13 @@ def test_any_module_is_quantized_in_place(make, method):
     torch.manual_seed(0)
     module, run = make()
     original = copy.deepcopy(module.eval())
-    assert snugfit.quantize_module(module, 8, method=method, calibrate=run if method == "best" else None) is module
+    assert snugfit.quantize_module(module, 6, method=method, calibrate=run if method == "best" else None) is module
     report = module.snugfit_report
     assert sum(report.weights_by_bits.values()) > 0.6 * sum(param.count for param in report.params)
     assert all(isinstance(module.get_parameter(p.name), StandIn) == bool(p.scheme) for p in report.params)
     with torch.no_grad():
         assert relative_error(run(module), run(dequantized(original, module))) < 1e-3
-        assert 0 < relative_error(run(module), run(original)) < 0.1
+        assert 0 < relative_error(run(module), run(original)) < 0.2
 
 
 def test_a_failure_leaves_the_module_as_it_was():
