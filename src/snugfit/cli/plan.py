@@ -69,6 +69,7 @@ def describe(model: str, made: Plan) -> list[str]:
         ("Runtime", memory.runtime, "Python, torch, tokenizer"),
         ("Peak running", memory.total, ""),
         *([("Peak quantizing", made.quantize_peak_bytes, "first run only")] if made.quantize_peak_bytes else []),
+        *([("Peak starting", made.startup_peak_bytes, "")] if made.startup_peak_bytes > memory.total else []),
         ("Limit", made.limit_bytes, ""),
     ]
     full = max(size for _, size, _ in rows)

@@ -14,7 +14,7 @@ from snugfit.convert.job import Job
 from snugfit.convert.lockstep import Key, Lockstep
 from snugfit.convert.observed import read_dense
 from snugfit.convert.sensitivity import measure_sensitivity
-from snugfit.devices.cpu import release_memory
+from snugfit.devices.cpu import release_memory, shed_code
 from snugfit.files.safetensors import SafetensorsWriter
 from snugfit.hf.checkpoint import Checkpoint
 from snugfit.quant.solver import Solver
@@ -49,6 +49,7 @@ def convert(
         entries = _write_units(job, anatomy, checkpoint, windows, draft, device, progress)
         draft.commit(source.origin, entries)
     release_memory(collect=True)
+    shed_code()
 
 
 def _windows(job: Job, calibration: Calibration, draft: Draft, progress: Progress) -> Windows:

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import mmap
 import os
+import re
 import resource
 import sys
 from contextlib import suppress
@@ -19,6 +20,7 @@ from snugfit.spec.sizes import KIB, MIB
 
 FREE_SHARE = 0.95  # of free memory, taken when the user names no limit
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_CODE = re.compile(r"^(\w+)-(\w+) r-xp .*/.*\.so[.\d]*\n(?:\w+:.*\n)*?Anonymous: +(\d+)", re.MULTILINE)  # in smaps
 
 
 def resident_bytes() -> int:
@@ -61,6 +63,15 @@ def release_memory(collect: bool = False) -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
+
+
+def shed_code() -> None:
+    """Unmaps the pages of libraries' code, most of which ran once at import. What runs again is paged back in."""
+    with suppress(OSError):
+        for start, stop, modified in _CODE.findall(Path("/proc/self/smaps").read_text(errors="replace")):
+            if modified == "0":
+                address, length = ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(int(stop, 16) - int(start, 16))
+                ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
 
 
 def allocate(nbytes: int) -> Tensor:

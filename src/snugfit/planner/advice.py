@@ -66,4 +66,6 @@ def _narrower(request: Request, plan: Plan) -> Iterator[Plan]:
 
 
 def _resident_bytes(plan: Plan) -> int:
-    return max(plan.memory.total - plan.memory.prefetch + plan.disk_bytes, plan.quantize_peak_bytes)
+    return max(
+        plan.memory.total - plan.memory.prefetch + plan.disk_bytes, plan.quantize_peak_bytes, plan.startup_peak_bytes
+    )

@@ -19,13 +19,14 @@ from snugfit.spec.sizes import KIB, MIB, ceil_div, round_up
 # Allowances for what cannot be read off the model. benchmarks/memory.py checks them.
 GROWTH_BYTES = 48 * MIB  # library code that pages in, and Python objects, once the model runs
 THREAD_BYTES = 2 * MIB  # a stack, an allocator arena and attention buffers
-TOKENIZER_BYTES_PER_ENTRY = 1280
-HEAP_SLACK = 1.5  # freed activations are not all reused at once
+TOKENIZER_BYTES_PER_ENTRY = 448
+TOKENIZER_LOADING_BYTES_PER_ENTRY = 1024  # more, while its file is parsed
+HEAP_SLACK = 2  # freed activations are not all reused at once
 SAMPLING_COPIES = 12  # float32 rows of logits alive while top-p sorts
 NATIVE_SCRATCH_BYTES = 4 * MIB
 SLAB_SCRATCH_BYTES = 24 * MIB  # one slab in float32, with the steps that unpack or convert it
-SOLVER_BYTES = {"rtn": 40 * MIB, "hqq": 40 * MIB, "default": 48 * MIB, "best": 96 * MIB}
-QUANTIZER_RESIDUE_BYTES = 24 * MIB  # of code and heap that stay after quantizing
+SOLVER_BYTES = {"rtn": 40 * MIB, "hqq": 40 * MIB, "default": 48 * MIB, "best": 128 * MIB}
+QUANTIZER_RESIDUE_BYTES = 16 * MIB  # of heap that stays after quantizing
 TENSOR_BYTES = 16 * KIB  # of Python objects that describe one tensor and its module
 GRAPH_BYTES = 32 * KIB  # of autograd nodes around one matrix
 SLOT_PADDING_BYTES = 4 * KIB
@@ -34,6 +35,11 @@ SLOT_PADDING_BYTES = 4 * KIB
 def runtime_bytes(anatomy: Anatomy, hardware: Hardware) -> int:
     tokenizer = anatomy.vocab_size * TOKENIZER_BYTES_PER_ENTRY
     return hardware.process_bytes + GROWTH_BYTES + hardware.threads * THREAD_BYTES + tokenizer
+
+
+def startup_peak(anatomy: Anatomy, hardware: Hardware) -> int:
+    loading = anatomy.vocab_size * TOKENIZER_LOADING_BYTES_PER_ENTRY
+    return max(hardware.startup_bytes, runtime_bytes(anatomy, hardware) + loading)
 
 
 def slot_bytes(streamed: Iterable[Param]) -> int:
@@ -77,7 +83,8 @@ def quantize_peak(anatomy: Anatomy, window: Footprint, recipe: Recipe, hardware:
     peak = runtime_bytes(anatomy, hardware) + conversion_bytes(anatomy) + TENSOR_BYTES * len(anatomy.params)
     if recipe.calibrated or mixed:
         peak += anatomy.buffer_bytes + sum(param.nbytes for param in anatomy.params if not param.is_matrix)
-    return peak + max(_solving_bytes(anatomy, window, recipe), _sensitivity_bytes(anatomy, window) if mixed else 0)
+    peak += max(_solving_bytes(anatomy, window, recipe), _sensitivity_bytes(anatomy, window) if mixed else 0)
+    return max(peak, startup_peak(anatomy, hardware))
 
 
 def sensitivity_positions(vocab_size: int) -> int:

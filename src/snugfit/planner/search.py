@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from snugfit.planner import widths
-from snugfit.planner.memory import quantize_peak, run_memory, slot_bytes
+from snugfit.planner.memory import quantize_peak, run_memory, slot_bytes, startup_peak
 from snugfit.planner.placement import choose_streamed
 from snugfit.planner.speed import tokens_per_second
 from snugfit.spec.anatomy import Anatomy, Footprint
@@ -110,6 +110,7 @@ def _resident(request: Request, choice: _Choice, chunk: int) -> Plan:
         limit_bytes=hardware.limit_bytes,
         memory=replace(memory, weights=choice.weight_bytes + anatomy.buffer_bytes),
         quantize_peak_bytes=plan_quantize(request, choice.mixed) if choice.quantizing else 0,
+        startup_peak_bytes=startup_peak(anatomy, hardware),
         tokens_per_second=tokens_per_second(anatomy, frozenset(), hardware),
     )
     return _judged(plan, hardware)
@@ -139,7 +140,11 @@ def _streamed(request: Request, resident: Plan, slots: int) -> Plan:
 def _judged(plan: Plan, hardware: Hardware) -> Plan:
     problem = ""
     if plan.peak_bytes > plan.limit_bytes:
-        work = "Quantizing" if plan.quantize_peak_bytes > plan.memory.total else "With every matrix on disk, it"
+        phases = {
+            plan.quantize_peak_bytes: "Quantizing",
+            plan.startup_peak_bytes: "Loading libraries and the tokenizer",
+        }
+        work = phases.get(plan.peak_bytes, "With every matrix on disk, it")
         problem = (
             f"{work} needs {format_size(plan.peak_bytes)}, which is "
             f"{format_size(plan.peak_bytes - plan.limit_bytes)} over the limit of {format_size(plan.limit_bytes)}."

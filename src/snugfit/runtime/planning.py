@@ -35,12 +35,15 @@ def plan_here(model: str | os.PathLike[str], fit: Fit) -> tuple[Source, Plan]:
 
 def this_machine(limits: Limits, compute: str = "cpu") -> Hardware:
     cpu.release_memory(collect=True)
+    startup_bytes = cpu.resident_bytes()
+    cpu.shed_code()
     return Hardware(
         limit_bytes=cpu.limit_bytes(limits.of("cpu", compute)),
         process_bytes=round_up(cpu.resident_bytes(), PROCESS_STEP_BYTES),
         threads=torch.get_num_threads(),
         disk_bytes=limits.of("disk", compute),
         native_kernel=vector_kernel() is not None,
+        startup_bytes=round_up(startup_bytes + PROCESS_STEP_BYTES, PROCESS_STEP_BYTES),
     )
 
 

@@ -32,6 +32,7 @@ class Hardware:
     threads: int
     disk_bytes: int | None = None  # of weights that may stay on disk; None for any amount
     native_kernel: bool = True
+    startup_bytes: int = 0  # what it held while it imported its libraries and planned
     # Typical of a desktop with an NVMe drive. They feed the speed estimate and no decision.
     memory_bytes_per_second: float = 25e9
     disk_bytes_per_second: float = 2e9

@@ -46,6 +46,7 @@ class Plan:
     limit_bytes: int
     memory: Memory
     quantize_peak_bytes: int  # 0 when nothing has to be quantized
+    startup_peak_bytes: int  # before any weight is loaded
     tokens_per_second: float
     problem: str = ""  # why it does not fit
     advice: tuple[str, ...] = ()
@@ -56,7 +57,7 @@ class Plan:
 
     @property
     def peak_bytes(self) -> int:
-        return max(self.memory.total, self.quantize_peak_bytes)
+        return max(self.memory.total, self.quantize_peak_bytes, self.startup_peak_bytes)
 
     @property
     def devices(self) -> tuple[DevicePlan, ...]:
@@ -83,6 +84,7 @@ class Plan:
             "devices": [asdict(device) for device in self.devices],
             "memory_bytes": asdict(self.memory),
             "quantize_peak_bytes": self.quantize_peak_bytes,
+            "startup_peak_bytes": self.startup_peak_bytes,
             "disk_bytes": self.disk_bytes,
             "streamed_bytes_per_token": self.streamed_bytes_per_token,
             "tokens_per_second": round(self.tokens_per_second, 3),
