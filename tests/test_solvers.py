@@ -7,7 +7,7 @@ from checks import relative_error
 from snugfit import InputError
 from snugfit.quant.packed import PackedWeight
 from snugfit.quant.solver import Solver
-from snugfit.quant.statistics import Statistics
+from snugfit.quant.statistics import Statistics, take_sample
 from snugfit.spec.anatomy import Param
 from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import METHODS, Recipe
@@ -19,8 +19,8 @@ def solve(weight, method, bits=4, inputs=None, group_size=64):
     param = Param("layer.weight", tuple(weight.shape), "float32", "", "linear", scheme=scheme)
     statistics, pieces = None, defaultdict(list)
     if inputs is not None:
-        statistics = Statistics(param.cols, keep_inputs=True)
-        statistics.add(inputs)
+        statistics = Statistics(param.cols, param.sketch_rank)
+        statistics.add(take_sample(inputs, param.sketch_rank, (lambda x: lambda: x) if method == "best" else None))
     solver = Solver(param, method, torch.device("cpu"))
     for part, piece in solver.solve(lambda start, stop: weight[start:stop].clone(), statistics):
         pieces[part].append(piece)
@@ -90,11 +90,12 @@ def test_a_huge_activation_is_survived(layer, method):
     assert relative_error(unseen @ solve(weight, method, 4, seen)[0].T, unseen @ weight.T) < 0.2
 
 
-def test_feedback_over_several_panels():
+@pytest.mark.parametrize("group_size", [96, 0])
+def test_feedback_over_several_panels(group_size):
     torch.manual_seed(0)
-    weight, inputs = torch.randn(32, 2100), torch.randn(256, 16) @ torch.randn(16, 2100)
-    best, default = (
-        relative_error(inputs @ solve(weight, method, 3, inputs)[0].T, inputs @ weight.T)
-        for method in ("best", "default")
+    weight, inputs = torch.randn(32, 2100), torch.randn(512, 128) @ torch.randn(128, 2100)
+    best, default, rtn = (
+        relative_error(inputs @ solve(weight, method, 3, inputs, group_size)[0].T, inputs @ weight.T)
+        for method in ("best", "default", "rtn")
     )
-    assert best < 0.5 * default
+    assert best < min(default, 0.5 * rtn)

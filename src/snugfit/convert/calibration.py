@@ -4,20 +4,21 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
 
-from snugfit.files.text import read_text
+from snugfit.files.text import PIECE_CHARS, TextFile
 from snugfit.hf.source import Source
-from snugfit.hf.tokenizer import PIECE_CHARS, Tokenizer, encode, leading_tokens
-from snugfit.spec.anatomy import Anatomy
+from snugfit.hf.tokenizer import Tokenizer, encode, leading_tokens
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
-from snugfit.spec.settings import CALIBRATION_WINDOW
+from snugfit.spec.settings import Recipe
 from snugfit.spec.sizes import MIB, ceil_div
 
 MAX_TEXT_BYTES = 16 * MIB
+KEPT_PIECES = 64  # from all over a long file: many times what calibration can use
 FEWEST_TOKENS = 64
 BUILT_IN = Path(__file__).with_name("calibration.txt")
 
@@ -27,24 +28,22 @@ Windows = list[list[int]]
 @dataclass(frozen=True)
 class Calibration:
     name: str  # changes whenever the text does
-    windows: Callable[[Source, int, Progress], Windows]  # of about this many tokens in all
+    windows: Callable[[Source, Recipe, Progress], Windows]
 
 
 def from_file(path: Path = BUILT_IN) -> Calibration:
-    text = read_text(path, MAX_TEXT_BYTES).strip()
+    file = TextFile(path, MAX_TEXT_BYTES)
+    step = ceil_div(sum(1 for _ in file.pieces()), KEPT_PIECES) or 1
+    text = "".join(islice(file.pieces(), 0, None, step)).strip()
     if not text:
         raise InputError(f"{path} has no text to calibrate on.")
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
     return Calibration(f"{'built-in' if path == BUILT_IN else 'file'}:{digest}", partial(_windows, path, text))
 
 
-def window_length(anatomy: Anatomy) -> int:
-    return min(CALIBRATION_WINDOW, anatomy.max_context or CALIBRATION_WINDOW)
-
-
-def _windows(path: Path, text: str, source: Source, tokens: int, progress: Progress) -> Windows:
-    length, vocab_size = window_length(source.anatomy), source.anatomy.vocab_size
-    count = min(ceil_div(tokens, length), ceil_div(tokens, CALIBRATION_WINDOW))
+def _windows(path: Path, text: str, source: Source, recipe: Recipe, progress: Progress) -> Windows:
+    count, length = recipe.window_count, recipe.window_tokens(source.anatomy.max_context)
+    vocab_size = source.anatomy.vocab_size
     tokenizer = source.tokenizer()
     if tokenizer is None:
         if path != BUILT_IN:
@@ -56,7 +55,7 @@ def _windows(path: Path, text: str, source: Source, tokens: int, progress: Progr
     windows = [[token for token in lead + run if token < vocab_size] for run in runs]
     found = sum(map(len, windows))
     if found < min(FEWEST_TOKENS, count * length):
-        raise InputError(f"{path} gives only {found} tokens. Calibration needs {FEWEST_TOKENS}, and uses {tokens:,}.")
+        raise InputError(f"{path} gives only {found} tokens. Calibration needs at least {FEWEST_TOKENS}.")
     return [window for window in windows if len(window) > 1]
 
 

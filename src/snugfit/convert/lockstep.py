@@ -19,7 +19,7 @@ from snugfit.hf.probe import forward_options
 from snugfit.hf.skeleton import find_blocks, quiet
 from snugfit.hf.source import Source
 from snugfit.offload.ring import Ring
-from snugfit.quant.statistics import Statistics
+from snugfit.quant.statistics import Keep, Sample, Statistics, take_sample
 from snugfit.spec.anatomy import Param
 
 Key = tuple[str, int | None]  # a matrix, and an expert of it
@@ -36,11 +36,12 @@ class Lockstep:
         checkpoint: Checkpoint,
         windows: Windows,
         units: set[str],
-        keep_inputs: bool,
+        keep: Keep | None,
         device: torch.device,
     ) -> None:
-        """Statistics are kept for `units` alone."""
-        self._keep_inputs = keep_inputs
+        """Statistics are kept for `units` alone. With `keep`, so are the inputs of their linears."""
+        self._keep = keep
+        self._last: tuple[Tensor, int, Sample] | None = None  # an input, a rank, and their sample
         self._places = {unit: place for place, unit in enumerate(source.anatomy.units)}
         self._until = -1
         self._wanted = set(units)
@@ -58,7 +59,13 @@ class Lockstep:
                 if not window.dead:
                     window.switch()
         self._wanted.discard(unit)
+        self._last = None
         return {key[1:]: self._seen.pop(key) for key in list(self._seen) if key[0] == unit}
+
+    @property
+    def pending(self) -> bool:
+        """Whether inputs have been kept for a unit whose turn has not come."""
+        return any(statistics.inputs for statistics in self._seen.values())
 
     def close(self) -> None:
         for window in self._passes:
@@ -70,8 +77,14 @@ class Lockstep:
         if param.unit in self._wanted:
             key = param.unit, param.name, expert
             if key not in self._seen:
-                self._seen[key] = Statistics(param.cols, self._keep_inputs and param.role == "linear")
-            self._seen[key].add(x)
+                self._seen[key] = Statistics(param.cols, param.sketch_rank)
+            self._seen[key].add(self._sample(param, x))
+
+    def _sample(self, param: Param, x: Tensor) -> Sample:
+        if self._last is None or self._last[0] is not x or self._last[1] != param.sketch_rank:
+            keep = self._keep if param.role == "linear" else None
+            self._last = x, param.sketch_rank, take_sample(x, param.sketch_rank, keep)
+        return self._last[2]
 
     def _forward(self, window: list[int]) -> None:
         with suppress(_HeadReachedError):

@@ -17,7 +17,7 @@ from snugfit.layers.roles import classify
 from snugfit.layers.standin import StandIn
 from snugfit.planner.widths import OUTER_BITS
 from snugfit.quant.solver import Solver
-from snugfit.quant.statistics import Statistics
+from snugfit.quant.statistics import Statistics, take_sample
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
@@ -105,11 +105,10 @@ def _observe(
 ) -> dict[str, Statistics]:
     def record(param: Param, owner: nn.Module, args: tuple[Any, ...]) -> None:
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point() and args[0].shape[-1] == param.cols:
-            seen[param.name].add(args[0])
+            keep = _in_memory if recipe.method == "best" and param.role == "linear" else None
+            seen[param.name].add(take_sample(args[0], param.sketch_rank, keep))
 
-    seen = {
-        p.name: Statistics(p.cols, recipe.method == "best" and p.role == "linear") for p in matrices if not p.experts
-    }
+    seen = {param.name: Statistics(param.cols, param.sketch_rank) for param in matrices if not param.experts}
     with ExitStack() as hooks, torch.no_grad():
         for param in matrices:
             for path, _, leaf in (name.rpartition(".") for name in names[param.name]):
@@ -119,6 +118,10 @@ def _observe(
     if broken := [name for name, statistics in seen.items() if not statistics.finite]:
         raise InputError(f"The inputs of {broken[0]} were not finite during calibration.")
     return seen
+
+
+def _in_memory(inputs: Tensor) -> Callable[[], Tensor]:
+    return lambda: inputs
 
 
 def _solve(param: Param, weight: Tensor, solver: Solver, statistics: Statistics | None) -> dict[str, Tensor]:

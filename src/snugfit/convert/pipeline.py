@@ -16,13 +16,13 @@ from snugfit.convert.observed import read_dense
 from snugfit.convert.sensitivity import measure_sensitivity
 from snugfit.devices.cpu import release_memory, shed_code
 from snugfit.files.safetensors import SafetensorsWriter
+from snugfit.files.spill import Spill
 from snugfit.hf.checkpoint import Checkpoint
 from snugfit.quant.solver import Solver
 from snugfit.quant.statistics import Statistics
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.progress import Progress
-from snugfit.spec.settings import Recipe
 from snugfit.spec.sizes import format_size
 from snugfit.store.draft import Draft, drafting
 from snugfit.store.manifest import Entry, part_key
@@ -56,8 +56,7 @@ def _windows(job: Job, calibration: Calibration, draft: Draft, progress: Progres
     if not job.recipe.calibrated and not job.measures_sensitivity:
         return []
     if (note := draft.recall("calibration")) is None:
-        tokens = job.recipe.calibration_tokens or Recipe().calibration_tokens
-        note = {"windows": calibration.windows(job.source, tokens, progress)}
+        note = {"windows": calibration.windows(job.source, job.recipe, progress)}
         draft.remember("calibration", note)
         release_memory(collect=True)
     return list(note["windows"])
@@ -91,7 +90,8 @@ def _write_units(
         progress.note(f"Resuming with {len(files) - len(left)} of {len(files)} files finished.")
     entries = []
     with (
-        _calibrating(job, checkpoint, windows, device, left) as lockstep,
+        Spill(draft.folder) as spill,
+        _calibrating(job, checkpoint, windows, spill, device, left) as lockstep,
         progress.task("Quantizing", len(files)) as advance,
     ):
         for unit, filename in files.items():
@@ -104,6 +104,8 @@ def _write_units(
                 draft.finish_file(filename, written)
             entries += written
             del seen
+            if lockstep and not lockstep.pending:
+                spill.clear()
             release_memory()
             advance(1)
     return entries
@@ -111,12 +113,13 @@ def _write_units(
 
 @contextmanager
 def _calibrating(
-    job: Job, checkpoint: Checkpoint, windows: Windows, device: torch.device, units: set[str]
+    job: Job, checkpoint: Checkpoint, windows: Windows, spill: Spill, device: torch.device, units: set[str]
 ) -> Iterator[Lockstep | None]:
     if not job.recipe.calibrated or not units:
         yield None
         return
-    with closing(Lockstep(job.source, checkpoint, windows, units, job.recipe.method == "best", device)) as lockstep:
+    keep = spill.keep if job.recipe.method == "best" else None
+    with closing(Lockstep(job.source, checkpoint, windows, units, keep, device)) as lockstep:
         yield lockstep
 
 

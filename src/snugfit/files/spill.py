@@ -2,7 +2,9 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -60,6 +62,9 @@ class Spill:
             assert count, "read after clear()"
             data, offset = data[count:], offset + count
         return flat.as_strided(spilled.shape, spilled.strides)
+
+    def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return partial(self.get, self.put(tensor))
 
     def clear(self) -> None:
         self.nbytes = 0

@@ -82,7 +82,7 @@ class Inspector:
         probe = self._probe
         probe.log = Log()
         plain = probe.forward(batch, chunk)
-        carry, inputs = probe.log.carry_bytes, self._input_bytes()
+        carry = probe.log.carry_bytes
         if takes_cache(probe.model):
             cache = probe.new_cache()
             peak, layers = self._at_full_context(cache, context, batch, chunk)
@@ -91,7 +91,7 @@ class Inspector:
             peak, layers, full = 0, [self._state_bound(context, batch)], 0
         # The head's output, and a scaled, capped or float32 copy of it.
         logit_bytes = self.anatomy.vocab_size * (ITEM_BYTES[self.anatomy.dtype] + 4)
-        return Footprint(chunk, sum(layers), full, max([peak, *plain]), logit_bytes, carry, inputs)
+        return Footprint(chunk, sum(layers), full, max([peak, *plain]), logit_bytes, carry)
 
     def _at_full_context(self, cache: Any, context: int, batch: int, chunk: int) -> tuple[int, list[int]]:
         """The peak of the last chunk, and the bytes of each cache layer after it."""
@@ -130,13 +130,6 @@ class Inspector:
         """For a model with a cache of its own kind: room for a key and a value per token and block."""
         widest = max((param.cols for param in self.anatomy.matrices if param.role == "head"), default=0)
         return 2 * batch * context * widest * len(self._probe.blocks) * ITEM_BYTES[self.anatomy.dtype]
-
-    def _input_bytes(self) -> int:
-        totals = dict.fromkeys(self.anatomy.units, 0)
-        for param in self.anatomy.matrices:
-            copies = min(self.anatomy.active_experts or param.experts, param.experts) or 1
-            totals[param.unit] += 2 * copies * self._probe.log.inputs.get(param.name, 0)
-        return max(totals.values())
 
 
 def _describe(name: str, tensor: Tensor, probe: Probe) -> Param:

@@ -26,10 +26,8 @@ class Log:
     """What a dry run saw."""
 
     uses: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # by name, in order of first use
-    inputs: dict[str, int] = field(default_factory=dict)  # values going in, unless the matrix before shares them
     blocks: list[str] = field(default_factory=list)  # in order of use
     carry_bytes: int = 0
-    last_input: Callable[[], Any] = lambda: None
 
 
 class ProbeMatrix(Matrix):
@@ -52,10 +50,7 @@ class ProbeMatrix(Matrix):
         return self._product(x, self.param.cols, "reversed")
 
     def _product(self, x: Tensor, width: int, use: str) -> Tensor:
-        log = self.probe.log
-        log.uses[self.param.name].add(use)
-        log.inputs[self.param.name] = 0 if log.last_input() is x else x.numel()
-        log.last_input = torch.utils.weak.TensorWeakRef(x)
+        self.probe.log.uses[self.param.name].add(use)
         wide = x.float() if x.dtype == torch.float16 else x.contiguous()  # as the kernel does
         return wide.new_empty((*x.shape[:-1], width)).to(x.dtype)
 

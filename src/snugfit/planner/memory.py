@@ -1,5 +1,6 @@
 """The accounts: what each part of a run costs in resident memory. docs/memory.md explains them."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from snugfit.spec.anatomy import Anatomy, Footprint, Param
@@ -7,14 +8,13 @@ from snugfit.spec.hardware import Hardware
 from snugfit.spec.plan import Memory
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.settings import (
-    CALIBRATION_WINDOW,
     FEEDBACK_COLS,
     SENSITIVITY_LOGITS,
     SENSITIVITY_WINDOW,
     Recipe,
     Workload,
 )
-from snugfit.spec.sizes import KIB, MIB, ceil_div, round_up
+from snugfit.spec.sizes import KIB, MIB, round_up
 
 # Allowances for what cannot be read off the model. benchmarks/memory.py checks them.
 GROWTH_BYTES = 48 * MIB  # library code that pages in, and Python objects, once the model runs
@@ -95,21 +95,31 @@ def sensitivity_positions(vocab_size: int) -> int:
 def _solving_bytes(anatomy: Anatomy, window: Footprint, recipe: Recipe) -> int:
     if not recipe.calibrated:
         return SOLVER_BYTES[recipe.method]
-    windows = ceil_div(recipe.calibration_tokens, CALIBRATION_WINDOW)
-    total = SOLVER_BYTES[recipe.method] + int(HEAP_SLACK * (window.activation_bytes + windows * window.carry_bytes))
-    return total + (windows * window.input_bytes + _panel_bytes(anatomy) if recipe.method == "best" else 0)
+    total = SOLVER_BYTES[recipe.method] + HEAP_SLACK * (
+        window.activation_bytes + recipe.window_count * window.carry_bytes
+    )
+    return total + _statistics_bytes(anatomy) + (_panel_bytes(anatomy) if recipe.method == "best" else 0)
+
+
+def _statistics_bytes(anatomy: Anatomy) -> int:
+    """The sums of the largest block, and the float64 copies that reading one matrix's takes."""
+    sums: Counter[str] = Counter()
+    for param in anatomy.matrices:
+        sums[param.unit] += (param.experts or 1) * param.cols * (8 + 4 * param.sketch_rank)
+    return max(sums.values(), default=0) + max((40 * p.cols * p.sketch_rank for p in anatomy.matrices), default=0)
 
 
 def _panel_bytes(anatomy: Anatomy) -> int:
     """The factors of one matrix's error feedback, and the copies that making one of them takes."""
     cols = max((param.cols for param in anatomy.matrices), default=0)
     panel = min(cols, FEEDBACK_COLS)
-    return 4 * panel * (cols + 2 * panel)
+    return 4 * panel * (2 * cols + 2 * panel)
 
 
 def solver_bytes(anatomy: Anatomy, recipe: Recipe) -> int:
     """On an accelerator that quantizes: the solver's work, or one window's product with one matrix."""
-    product = max((8 * CALIBRATION_WINDOW * (param.rows + param.cols) for param in anatomy.matrices), default=0)
+    tokens = recipe.window_tokens(anatomy.max_context)
+    product = max((8 * tokens * (param.rows + param.cols) for param in anatomy.matrices), default=0)
     solving = SOLVER_BYTES[recipe.method] + (_panel_bytes(anatomy) if recipe.method == "best" else 0)
     return max(solving, product + SLAB_SCRATCH_BYTES)
 

@@ -11,7 +11,7 @@ from snugfit.spec.anatomy import Anatomy, Footprint
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.plan import Plan
 from snugfit.spec.scheme import WIDTHS
-from snugfit.spec.settings import CALIBRATION_WINDOW, Bits, Recipe, Workload
+from snugfit.spec.settings import Bits, Recipe, Workload
 from snugfit.spec.sizes import format_size
 
 CHUNKS = (256, 64)  # prompt tokens in one pass; the smaller is for tight limits
@@ -118,7 +118,7 @@ def _resident(request: Request, choice: _Choice, chunk: int) -> Plan:
 
 def plan_quantize(request: Request, mixed: bool) -> int:
     """The peak while the checkpoint is quantized."""
-    length = min(CALIBRATION_WINDOW, request.anatomy.max_context or CALIBRATION_WINDOW)
+    length = request.recipe.window_tokens(request.anatomy.max_context)
     window = request.measure(length, 1, length)
     return quantize_peak(request.anatomy, window, request.recipe, request.hardware, mixed)
 

@@ -1,11 +1,9 @@
-"""The default solver: the range of each group that loses least, given what its inputs look like."""
+"""The range of each group that loses least, given what its inputs look like."""
 
 import torch
 from torch import Tensor
 
-from snugfit.quant.groups import cover, extent, grouped, storable
-from snugfit.quant.packed import Grid
-from snugfit.quant.statistics import Moments
+from snugfit.quant.groups import cover, extent, storable
 from snugfit.spec.scheme import Scheme
 
 # Shares of a group's full range to try. The fewer the bits, the more it pays to clip the extremes.
@@ -20,13 +18,15 @@ SHRINKS = {
 _TINY = 1e-30
 
 
-def search_ranges(groups: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def search_ranges(
+    groups: Tensor, importance: Tensor, scheme: Scheme, tries: int | None = None
+) -> tuple[Tensor, Tensor]:
     """Scales and zero-points, [rows, groups, 1], for weights of [rows, groups, cols] and their [groups, cols]."""
     low, high = extent(groups)
     if len(SHRINKS[scheme.bits]) == 1:
         return cover(low, high, scheme)
     weighted, tried = groups * importance, []
-    for shrink in SHRINKS[scheme.bits]:
+    for shrink in SHRINKS[scheme.bits][:tries]:
         scales, zeros = cover(low * shrink, high * shrink, scheme)
         steps = _steps(groups, scales, zeros, scheme)
         overlap = (weighted * steps).sum(-1, keepdim=True)
@@ -39,32 +39,6 @@ def search_ranges(groups: Tensor, importance: Tensor, scheme: Scheme) -> tuple[T
     return storable(scales.gather(-1, best)), zeros.gather(-1, best)
 
 
-def fit_ranges(weight: Tensor, moments: Moments, scheme: Scheme) -> Grid:
-    """The inputs' mean turns a row's errors into a constant bias, so they are also made to cancel along it."""
-    groups, spread, mean = (grouped(tensor, scheme) for tensor in (weight, moments.spread, moments.mean))
-    scales, zeros = search_ranges(groups, spread, scheme)
-    steps = _steps(groups, scales, zeros, scheme)
-    target = (weight @ moments.mean)[:, None, None]
-    scales = _refit(groups, steps, spread, mean, target, scales)
-    codes = steps.add_(zeros).to(torch.uint8).flatten(1)[:, : weight.shape[1]]
-    return Grid(codes, scales.squeeze(-1), zeros.squeeze(-1))
-
-
-def _refit(groups: Tensor, steps: Tensor, spread: Tensor, mean: Tensor, target: Tensor, scales: Tensor) -> Tensor:
-    """The exact least-squares scales of each row, by Sherman-Morrison."""
-    weighted = steps * spread
-    norm = (weighted * steps).sum(-1, keepdim=True)
-    inverse = torch.where(norm > 0, 1 / norm.clamp(min=_TINY), 0)
-    alone = torch.where(norm > 0, (weighted * groups).sum(-1, keepdim=True) * inverse, scales)
-    pull = (steps * mean).sum(-1, keepdim=True)
-    bias = _total(alone * pull) - target
-    return storable(alone - bias * pull * inverse / (1 + _total(pull.square() * inverse)))
-
-
 def _steps(groups: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
     """Each value's nearest code, minus the zero-point."""
     return (groups * scales.reciprocal()).add_(zeros).round_().clamp_(0, scheme.max_code).sub_(zeros)
-
-
-def _total(by_group: Tensor) -> Tensor:
-    return by_group.sum(1, keepdim=True)

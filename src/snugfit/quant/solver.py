@@ -2,27 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from math import sqrt
 
 import torch
 from torch import Tensor
 
 from snugfit.quant import feedback
+from snugfit.quant.cancel import plan_stages, round_in_stages
 from snugfit.quant.channels import channel_scales, column_energy
 from snugfit.quant.groups import round_to_nearest
 from snugfit.quant.hqq import half_quadratic
 from snugfit.quant.packed import Grid, pack
-from snugfit.quant.ranges import fit_ranges
 from snugfit.quant.statistics import Moments, Statistics, featureless
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import TILE_ROWS, Scheme
 
 RUN_WEIGHTS = 2**18  # small enough for the processor's cache
+STAGED_RUN_WEIGHTS = 2**20  # each stage takes a part of them
 FEEDBACK_RUN_WEIGHTS = 2**21  # feedback goes column by column, so it needs many rows to be fast
 FEEDBACK_TOKENS = 64  # with fewer, an expert is solved without feedback
 
 Read = Callable[[int, int], Tensor]  # rows from start to stop
+Round = Callable[[Tensor], tuple[Grid, float]]  # also gives the cost of the errors
 
 
 class Solver:
@@ -41,23 +44,19 @@ class Solver:
         if statistics and not statistics.finite:
             raise InputError(f"The inputs of {self._param.name} are not finite, so the weights before it are broken.")
         moments = statistics.moments() if statistics else featureless(self._param.cols)
-        scales, panels = torch.ones(self._param.cols), []
+        scales = torch.ones(self._param.cols)
         if self._scheme.channel_scales:
-            scales = channel_scales(self._finite(column_energy(self._runs(read, RUN_WEIGHTS))), moments.energy)
+            scales = channel_scales(self._finite(column_energy(self._runs(read, RUN_WEIGHTS))), moments.spread)
             yield "channel_scales", scales
         # Unit-free from here on, so that very small or large weights neither underflow nor overflow.
         units = scales / scales.mean()
-        if (
-            self._method == "best"
-            and statistics
-            and statistics.inputs
-            and statistics.level
-            and statistics.tokens >= FEEDBACK_TOKENS
-        ):
-            panels = feedback.factor(statistics, units, self._device)
-        moments, scales = moments.scaled(units).to(self._device), scales.to(self._device)
-        for rows in self._runs(read, FEEDBACK_RUN_WEIGHTS if panels else RUN_WEIGHTS):
-            grid = self._grid(rows / scales if self._scheme.channel_scales else rows, moments, panels)
+        moments = moments.scaled(units)
+        round_rows, run_weights = self._rounder(statistics, moments, units)
+        moments, scales = moments.to(self._device), scales.to(self._device)
+        for rows in self._runs(read, run_weights):
+            rows = rows / scales if self._scheme.channel_scales else rows
+            grid, lost = round_rows(rows)
+            self._lost, self._signal = self._lost + lost, self._signal + moments.cost(rows)
             host = Grid(grid.codes.cpu(), self._finite(grid.scales.cpu()), grid.zeros.cpu())
             yield from pack(host, self._unscaled).parts().items()
 
@@ -70,20 +69,19 @@ class Solver:
         for start in range(0, self._param.rows, step):
             yield read(start, min(start + step, self._param.rows)).to(self._device).float().contiguous()
 
-    def _grid(self, weight: Tensor, moments: Moments, panels: list[feedback.Panel]) -> Grid:
-        self._signal += moments.cost(weight)
-        if panels:
-            grid, lost = feedback.round_with_feedback(weight, panels, self._scheme)
-            self._lost += lost
-            return grid
-        if self._method == "hqq":
-            grid = half_quadratic(weight, self._scheme)
-        elif self._method == "rtn":
-            grid = round_to_nearest(weight, self._scheme)
-        else:
-            grid = fit_ranges(weight, moments, self._scheme)
-        self._lost += moments.cost(grid.dequantize(self._scheme.group_cols(self._param.cols)).sub_(weight))
-        return grid
+    def _rounder(self, statistics: Statistics | None, moments: Moments, units: Tensor) -> tuple[Round, int]:
+        """The method, and how many weights to give it at a time."""
+        if self._method in ("hqq", "rtn"):
+            return partial(self._round_plainly, moments.to(self._device)), RUN_WEIGHTS
+        if statistics and statistics.inputs and statistics.level and statistics.tokens >= FEEDBACK_TOKENS:
+            panels = feedback.factor(statistics, moments, units, self._scheme, self._device)
+            return partial(feedback.round_with_feedback, panels=panels, scheme=self._scheme), FEEDBACK_RUN_WEIGHTS
+        stages = plan_stages(moments, self._scheme, self._device)
+        return partial(round_in_stages, stages=stages, scheme=self._scheme), STAGED_RUN_WEIGHTS
+
+    def _round_plainly(self, moments: Moments, weight: Tensor) -> tuple[Grid, float]:
+        grid = (half_quadratic if self._method == "hqq" else round_to_nearest)(weight, self._scheme)
+        return grid, moments.cost(grid.dequantize(self._scheme.group_cols(self._param.cols)).sub_(weight))
 
     def _finite(self, values: Tensor) -> Tensor:
         if not values.isfinite().all():

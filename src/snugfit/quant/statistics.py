@@ -1,61 +1,76 @@
 """What a matrix's inputs look like, and so what its rounding errors cost."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 PRIOR_TOKENS = 4  # of featureless input: a channel that was silent in a few tokens may not be in others
-MEAN_SHARE = 0.9  # of the mean that is trusted to recur in other text
+TRUSTED_SHARE = 0.9  # of the energy along the main directions, that is taken to recur in other text
+
+Keep = Callable[[Tensor], Callable[[], Tensor]]  # puts a tensor somewhere, and gives the way to get it back
 
 
 @dataclass(frozen=True)
 class Moments:
-    """A row of errors e costs sum(spread * e^2) + (mean . e)^2 at the output. [cols] each."""
+    """A row of errors e costs sum(spread * e^2) + |directions @ e|^2 at the output."""
 
-    spread: Tensor
-    mean: Tensor
-
-    @property
-    def energy(self) -> Tensor:
-        return self.spread + self.mean.square()
+    spread: Tensor  # [cols]
+    directions: Tensor  # [rank, cols]
 
     def cost(self, rows: Tensor) -> float:
-        return float((rows.square() @ self.spread).sum() + (rows @ self.mean).square().sum())
+        return float((rows.square() @ self.spread).sum() + (rows @ self.directions.T).square().sum())
 
     def scaled(self, factors: Tensor) -> "Moments":
-        return Moments(self.spread * factors.square(), self.mean * factors)
+        return Moments(self.spread * factors.square(), self.directions * factors)
 
     def to(self, device: torch.device) -> "Moments":
-        return Moments(self.spread.to(device), self.mean.to(device))
+        return Moments(self.spread.to(device), self.directions.to(device))
 
 
 def featureless(cols: int) -> Moments:
-    return Moments(torch.ones(cols), torch.zeros(cols))
+    return Moments(torch.ones(cols), torch.zeros(0, cols))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The tokens X of one pass. Matrices that share their input share this."""
+
+    tokens: int
+    squares: Tensor  # [cols]
+    sketch: Tensor  # [cols, rank]: X.T @ X @ probes
+    inputs: Callable[[], Tensor] | None  # X itself, for error feedback
+
+
+def take_sample(x: Tensor, rank: int, keep: Keep | None = None) -> Sample:
+    x = x.detach().reshape(-1, x.shape[-1])
+    wide = x.float()
+    sketch = wide.T @ (wide @ _probes(x.shape[1], rank).to(x.device))
+    inputs = keep(x.to("cpu", torch.bfloat16, copy=True)) if keep else None
+    return Sample(len(x), wide.square().sum(0).cpu(), sketch.cpu(), inputs)
 
 
 class Statistics:
     """Sums over the tokens that went into one matrix, on the host."""
 
-    def __init__(self, cols: int, keep_inputs: bool = False) -> None:
+    def __init__(self, cols: int, rank: int) -> None:
         self.tokens = 0
-        self.inputs: list[Tensor] = []  # [tokens, cols] each
-        self._keep_inputs = keep_inputs
-        self._sums = torch.zeros(cols, dtype=torch.float64)
+        self.inputs: list[Callable[[], Tensor]] = []
         self._squares = torch.zeros(cols, dtype=torch.float64)
+        self._sketch = torch.zeros(cols, rank)
 
-    def add(self, x: Tensor) -> None:
-        x = x.detach().reshape(-1, len(self._sums))
-        wide = x.float()
-        self.tokens += len(x)
-        self._sums += wide.sum(0).cpu()
-        self._squares += wide.square().sum(0).cpu()
-        if self._keep_inputs and len(x):
-            self.inputs.append(x.to("cpu", torch.bfloat16))
+    def add(self, sample: Sample) -> None:
+        self.tokens += sample.tokens
+        self._squares += sample.squares
+        self._sketch += sample.sketch
+        if sample.inputs:
+            self.inputs.append(sample.inputs)
 
     @property
     def finite(self) -> bool:
-        return bool(self._squares.isfinite().all())
+        return bool(self._squares.isfinite().all() and self._sketch.isfinite().all())
 
     @property
     def level(self) -> float:
@@ -63,10 +78,22 @@ class Statistics:
         return float(self._squares.mean()) / max(self.tokens, 1)
 
     def moments(self) -> Moments:
-        """In units of `level`."""
+        """In units of `level`. The directions are a Nystrom approximation, which never exceeds X.T @ X."""
         if not self.level:
-            return featureless(len(self._sums))
+            return featureless(len(self._squares))
         count = self.tokens + PRIOR_TOKENS
-        energy = self._squares / self.level / count + PRIOR_TOKENS / count
-        mean = self._sums * (MEAN_SHARE / self.level) ** 0.5 / count
-        return Moments((energy - mean.square()).float(), mean.float())
+        sketch = self._sketch.double() / self.level / count
+        probes = _probes(*sketch.shape).double()
+        values, vectors = torch.linalg.eigh(probes.T @ sketch)
+        # Weak directions are float32 noise, and those seen in few tokens may be chance.
+        shares = TRUSTED_SHARE * self.tokens / (self.tokens + len(values)) / (values.abs() + 1e-5 * values.max())
+        directions = (sketch @ vectors * shares.nan_to_num(posinf=0).sqrt()).T
+        energy = self._squares / self.level / count
+        spread = (energy - directions.square().sum(0)).clamp_(min=0) + PRIOR_TOKENS / count
+        return Moments(spread.float(), directions.float().contiguous())
+
+
+@lru_cache(4)
+def _probes(cols: int, rank: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.randn(cols, rank, generator=torch.Generator().manual_seed(0), dtype=torch.float32)

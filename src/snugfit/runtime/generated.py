@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from snugfit.convert.calibration import Calibration, Windows, from_file, window_length
+from snugfit.convert.calibration import Calibration, Windows, from_file
 from snugfit.devices.cpu import release_memory
 from snugfit.hf.generate import continue_freely
 from snugfit.hf.source import Source
@@ -15,15 +15,15 @@ from snugfit.runtime.planning import require_fit
 from snugfit.spec.fit import parse_fit
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.progress import Progress
-from snugfit.spec.settings import Workload
+from snugfit.spec.settings import Recipe, Workload
 
 OPENING_TOKENS = 8  # of each built-in window, so that the model writes many kinds of text
 
 
 def generated(hardware: Hardware) -> Calibration:
-    def windows(source: Source, tokens: int, progress: Progress) -> Windows:
-        length = window_length(source.anatomy)
-        openings = [window[:OPENING_TOKENS] for window in from_file().windows(source, tokens, progress)]
+    def windows(source: Source, recipe: Recipe, progress: Progress) -> Windows:
+        length = recipe.window_tokens(source.anatomy.max_context)
+        openings = [window[:OPENING_TOKENS] for window in from_file().windows(source, recipe, progress)]
         openings = [opening for opening in openings if len(opening) == len(openings[0])]
         # The largest batch that fits: a model that streams from disk is read once for each token of a batch.
         request = Request(source.anatomy, source.measure, replace(hardware, disk_bytes=None), Workload(length), "none")

@@ -58,6 +58,11 @@ class Param:
     def dense_bytes(self) -> int:
         return self.count * ITEM_BYTES[self.dtype]
 
+    @property
+    def sketch_rank(self) -> int:
+        """How many main directions of its inputs calibration keeps. Experts are many, and see few tokens each."""
+        return 8 if self.experts else min(64, self.cols // 4)
+
     def each_expert(self) -> Sequence[int | None]:
         return range(self.experts) or (None,)
 
@@ -132,4 +137,3 @@ class Footprint:
     activation_bytes: int
     logit_bytes: int  # for each position of each sequence
     carry_bytes: int  # alive between two blocks
-    input_bytes: int  # the inputs of the busiest block's matrices, at two bytes a value

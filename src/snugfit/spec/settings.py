@@ -11,7 +11,6 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 DEFAULT_CONTEXT = 2048
 MAX_CONTEXT = 2**24
 MAX_BATCH = 2**16
-CALIBRATION_WINDOW = 256  # tokens
 SENSITIVITY_WINDOW = 128  # tokens
 SENSITIVITY_LOGITS = 2**21  # values in one window's logits, unless that leaves under 16 positions
 FEEDBACK_COLS = 2048  # error feedback stays within runs of this many columns
@@ -50,8 +49,13 @@ class Recipe:
         return self.method in ("default", "best")
 
     @property
-    def calibration_tokens(self) -> int:
-        return {"default": 4096, "best": 6144}.get(self.method, 0)
+    def window_count(self) -> int:
+        """Of calibration text. The methods that need none use it to measure sensitivity."""
+        return 18 if self.method == "best" else 16
+
+    def window_tokens(self, max_context: int | None) -> int:
+        tokens = 512 if self.method == "best" else 256
+        return min(tokens, max_context or tokens)
 
     def scheme(self, bits: int) -> Scheme:
         return Scheme(bits, self.group_size, float_zeros=self.method == "hqq", channel_scales=self.calibrated)

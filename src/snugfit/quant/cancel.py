@@ -1,0 +1,57 @@
+"""The default solver: a range search whose errors cancel along the inputs' main directions.
+
+Columns are rounded in a few stages. Before each, the weights still to come are moved by the least amount that undoes
+what the earlier stages have added to the output along those directions.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from snugfit.quant.groups import grouped, snap
+from snugfit.quant.packed import Grid
+from snugfit.quant.ranges import search_ranges
+from snugfit.quant.statistics import Moments
+from snugfit.spec.scheme import Scheme
+from snugfit.spec.sizes import ceil_div
+
+STAGES = 12
+
+
+@dataclass(frozen=True)
+class Stage:
+    cols: slice  # whole groups
+    spread: Tensor  # [n]
+    directions: Tensor  # [rank, n]
+    gain: Tensor  # [rank, n]: how far each weight moves for each unit of drift
+
+
+def plan_stages(moments: Moments, scheme: Scheme, device: torch.device) -> list[Stage]:
+    (rank, cols), stages = moments.directions.shape, []
+    width = scheme.group_cols(cols)
+    step = ceil_div(ceil_div(cols, width), STAGES) * width
+    reach = torch.eye(rank, dtype=torch.float64)  # I + M D^-1 M.T, over the columns from a stage on
+    for start in reversed(range(0, cols, step)):
+        own = slice(start, start + step)
+        spread, directions = moments.spread[own], moments.directions[:, own]
+        freedom = directions.double() / spread
+        reach += freedom @ directions.double().T
+        gain = torch.linalg.solve(reach, freedom).float()
+        stages.append(Stage(own, spread.to(device), directions.to(device), gain.to(device)))
+    return stages[::-1]
+
+
+def round_in_stages(weight: Tensor, stages: list[Stage], scheme: Scheme) -> tuple[Grid, float]:
+    """The grid, and the cost of its errors."""
+    drift, cost, grids = weight.new_zeros(len(weight), len(stages[0].gain)), 0.0, []
+    for stage in stages:
+        own = weight[:, stage.cols]
+        groups = grouped(torch.addmm(own, drift, stage.gain, alpha=-1), scheme)
+        scales, zeros = search_ranges(groups, grouped(stage.spread, scheme), scheme)
+        grids.append(snap(groups, scales, zeros, scheme, own.shape[1]))
+        errors = grids[-1].dequantize(groups.shape[-1]).sub_(own)
+        drift.addmm_(errors, stage.directions.T)
+        cost += float((errors.square_() @ stage.spread).sum())
+    parts = (torch.cat([getattr(grid, part) for grid in grids], 1) for part in ("codes", "scales", "zeros"))
+    return Grid(*parts), cost + float(drift.square().sum())
