@@ -104,7 +104,7 @@ def test_quantize_ends_with_a_report(cli, llama, tmp_path):
         (["--memory", "lots"], 2, "'lots' is not a size"),
         (["--memory", "100MiB"], 3, "over the limit of 100 MiB"),
         (["--bits", "7"], 2, "not a choice of bits"),
-        (["--context", "4"], 2, "Raise --context"),
+        (["--context", "4"], 2, "Give a larger context"),
         (["--context", "9999"], 2, "at most 256 tokens"),
         (["--temperature", "nan"], 2, "temperature"),
         (["--device", "tpu"], 2, "tpu"),

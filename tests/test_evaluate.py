@@ -3,8 +3,11 @@ import torch
 from checks import logits
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 from torch.nn.functional import cross_entropy, kl_div
+from transformers import AutoTokenizer
 
 import snugfit
+from snugfit.files.text import TextFile
+from snugfit.hf.tokenizer import encode_long
 from snugfit.runtime import evaluation
 
 TEXT = "The naïve fox jumps over the lazy dog, again and again.\n" * 12
@@ -54,6 +57,15 @@ def test_unusable_text(llama, text, content, cause):
     text.write_bytes(content)
     with pytest.raises(snugfit.InputError, match=cause):
         snugfit.evaluate(llama, text)
+
+
+def test_a_long_text_is_tokenized_as_if_whole(text):
+    content = "It's  a naïve 🦊,\n\n  isn't it? 12345 " * 2000
+    text.write_text(content, encoding="utf-16", newline="\r\n")
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    runs = list(encode_long(tokenizer, TextFile(text, 2**20).pieces()))
+    assert len(runs) > 4
+    assert [token for run in runs for token in run] == tokenizer.encode(content)
 
 
 def test_a_reference_with_another_vocabulary(llama, text, tmp_path):

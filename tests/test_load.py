@@ -82,6 +82,21 @@ def test_a_forward_pass_past_the_limit_is_refused(llama):
     model = snugfit.load(llama, memory=snugfit.plan(llama).peak_bytes + 2**26)
     with pytest.raises(DoesNotFitError, match="forward_tokens=200"):
         model(token_ids(2000, 200))
+    with pytest.raises(DoesNotFitError, match="forward_tokens=200"):
+        model.model(token_ids(2000, 200))
+    embeddings = torch.randn(20, 200, 64)
+    assert model(inputs_embeds=embeddings, logits_to_keep=1).logits.shape == (20, 1, 300)
+    with pytest.raises(DoesNotFitError, match="gradients"):
+        model(inputs_embeds=embeddings.requires_grad_(), logits_to_keep=1)
+
+
+def test_scores_past_the_limit_are_refused(tmp_path):
+    save_tiny(tmp_path, vocab_size=100_000)
+    model = snugfit.load(tmp_path, memory=snugfit.plan(tmp_path).memory.total + 2**26)
+    options = {"output_scores": True, "return_dict_in_generate": True}
+    assert len(model.generate(token_ids(), **GREEDY, **options).scores) == 10
+    with pytest.raises(DoesNotFitError, match="scores"):
+        model.generate(token_ids(), max_new_tokens=200, **options)
 
 
 def test_what_cannot_work_is_refused(stored, tmp_path):

@@ -1,6 +1,7 @@
 """The Python interface. Keywords mean what the command's options of the same name do: see docs/use.md."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from snugfit.convert.module import Calibrate, quantize_in_place
 from snugfit.convert.report import Report
 from snugfit.devices.accelerator import open_device
 from snugfit.devices.cpu import tame_allocators
-from snugfit.files.text import read_text
+from snugfit.files.text import TextFile
 from snugfit.hf.skeleton import Model
 from snugfit.hf.source import open_source
 from snugfit.planner.advice import make_plan
@@ -86,7 +87,10 @@ def plan(
         return plan_here(model, fit)[1]
     machine = parse_limits(hardware)
     source = open_source(model, fit.dtype, trust_remote_code)
-    return make_plan(request_for(source, fit, other_machine(machine, fit.limits), use_cache=False))
+    made = make_plan(request_for(source, fit, other_machine(machine, fit.limits), use_cache=False))
+    if memory is not None:
+        return made
+    return replace(made, advice=tuple(line.replace("--memory ", "--hardware ") for line in made.advice))
 
 
 def quantize(
@@ -151,7 +155,7 @@ def evaluate(
     fit = parse_fit(memory, device, bits, context, 1, method, group_size, dtype, trust_remote_code)
     if max_tokens is not None:
         check_count("max-tokens", max_tokens, 2, MAX_CONTEXT)
-    content = read_text(_path(text), MAX_TEXT_BYTES)
+    content = TextFile(_path(text), MAX_TEXT_BYTES)
     tame_allocators()
     source = open_source(model, fit.dtype, trust_remote_code)
     original = None if reference is None else open_source(reference, fit.dtype, trust_remote_code)

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from transformers import DynamicCache
 from snugfit.hf.cache import Arena
 from snugfit.hf.probe import takes_cache
 from snugfit.hf.skeleton import Model, find_blocks
-from snugfit.planner.memory import forward_bytes
+from snugfit.planner.memory import HEAP_SLACK, forward_bytes
 from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.spec.plan import Plan
+from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import format_size
 
 
@@ -29,9 +31,9 @@ def check_prompt(tokens: int, plan: Plan, rows: int = 1) -> int:
             f"{rows} sequences of {tokens:,} tokens are more than the planned {batch} of {context:,}. "
             f"Load the model with batch={rows}."
         )
-    remedy = f"This model takes at most {most:,}." if most and tokens >= most else f"Raise --context past {tokens:,}."
+    remedy = f"This model takes at most {most:,}." if most and tokens >= most else "Give a larger context."
     raise InputError(
-        f"The prompt is {tokens:,} tokens, which leaves no room to answer in a context of {context:,}. {remedy}"
+        f"The prompt is {tokens:,} tokens or more, which leaves no room to answer in a context of {context:,}. {remedy}"
     )
 
 
@@ -45,7 +47,11 @@ class Guard:
         # Attributes of the instance: the class, which other models share, stays as it is.
         vars(model)["_prepare_cache_for_generation"] = self._prepare_cache
         vars(model)["_prepare_generated_length"] = self._prepare_length
-        model.register_forward_pre_hook(self._check_forward, with_kwargs=True)
+        self._inside: set[int] = set()  # threads within a pass of the whole model, whose body needs no second check
+        model.register_forward_pre_hook(self._enter, with_kwargs=True)
+        model.register_forward_hook(self._leave, always_call=True)
+        if model.base_model is not model:
+            model.base_model.register_forward_pre_hook(self._enter_body, with_kwargs=True)
         if plan.anatomy.dtype == "float16":
             for name, block in [*find_blocks(model).items(), ("the output head", model)]:
                 block.register_forward_hook(partial(_check_finite, name))
@@ -65,6 +71,8 @@ class Guard:
         if config.max_length > most:
             warnings.warn(f"Generation will stop at the planned context of {capacity:,} tokens.", stacklevel=4)
             config.max_length = most
+        if config.return_dict_in_generate:
+            self._check_outputs(config, len(inputs) * _copies(config), config.max_length - options["input_ids_length"])
         return config
 
     def _prepare_cache(self, config: Any, model_kwargs: dict[str, Any], mode: Any, batch: int, length: int) -> Any:
@@ -78,7 +86,33 @@ class Guard:
             config.prefill_chunk_size = max(self.plan.footprint.chunk * workload.batch // rows, 1)
         return result
 
-    def _check_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _check_outputs(self, config: Any, rows: int, steps: int) -> None:
+        """What `generate` keeps of every step."""
+        kept = 4 * self.plan.anatomy.vocab_size * steps * (bool(config.output_scores) + bool(config.output_logits))
+        kept += self._hidden_bytes * config.max_length * bool(config.output_hidden_states)
+        if kept:
+            work = f"Keeping the scores, logits or hidden states of {rows} x {steps:,} new tokens"
+            self._require(self.plan.memory.total + HEAP_SLACK * rows * kept, work, "Ask for fewer, or raise memory.")
+
+    @property
+    def _hidden_bytes(self) -> int:
+        """Of one token, after every block."""
+        anatomy = self.plan.anatomy
+        width = max((param.cols for param in anatomy.matrices if param.role == "head"), default=0)
+        return width * len(anatomy.units) * ITEM_BYTES[anatomy.dtype]
+
+    def _enter(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._check_forward(args, kwargs, with_logits=True)
+        self._inside.add(get_ident())
+
+    def _leave(self, *_: Any) -> None:
+        self._inside.discard(get_ident())
+
+    def _enter_body(self, body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if get_ident() not in self._inside:
+            self._check_forward(args, kwargs, with_logits=False)
+
+    def _check_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], with_logits: bool) -> None:
         inputs = next(
             (x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None
         )
@@ -90,7 +124,7 @@ class Guard:
         if tokens == 1 and cache is not None:
             return
         keep = kwargs.get("logits_to_keep")
-        positions = rows * (min(keep, tokens) if isinstance(keep, int) and keep else tokens)
+        positions = with_logits * rows * (min(keep, tokens) if isinstance(keep, int) and keep else tokens)
         memory, workload = plan.memory, plan.workload
         share = rows * tokens / (workload.batch * workload.context)
         cached = (
@@ -98,13 +132,20 @@ class Guard:
         )
         # Attention may grow with the square of a length that is past the context.
         work = forward_bytes(plan.footprint, rows * tokens / workload.batch * max(tokens / workload.context, 1), 0)
+        remedy = f"Pass fewer tokens or logits_to_keep, or load it with batch={rows}, forward_tokens={tokens}."
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (inputs, *self.model.parameters())):
+            work *= len(plan.anatomy.units)  # autograd keeps every block's activations
+            remedy = "It tracks gradients: use torch.no_grad(), pass fewer tokens, or raise memory."
         work += plan.footprint.logit_bytes * positions * (1 if kwargs.get("labels") is None else 2)
+        work += self._hidden_bytes * rows * tokens * bool(kwargs.get("output_hidden_states"))
         needed = memory.total - memory.cache - memory.activations - memory.logits + cached + work
-        if needed > plan.limit_bytes:
+        self._require(needed, f"A forward pass over {rows} x {tokens:,} tokens", remedy)
+
+    def _require(self, needed_bytes: int, work: str, remedy: str) -> None:
+        if needed_bytes > self.plan.limit_bytes:
             raise DoesNotFitError(
-                f"A forward pass over {rows} x {tokens:,} tokens needs about {format_size(needed)}, over the limit of "
-                f"{format_size(plan.limit_bytes)}. Pass fewer tokens or logits_to_keep, or load the model with "
-                f"batch={rows}, forward_tokens={tokens} so that the plan makes room."
+                f"{work} needs about {format_size(needed_bytes)}, "
+                f"over the limit of {format_size(self.plan.limit_bytes)}. {remedy}"
             )
 
 

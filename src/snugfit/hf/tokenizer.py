@@ -1,7 +1,8 @@
 """Text to tokens."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,6 @@ from snugfit.spec.errors import InputError, summarize
 
 Tokenizer = PreTrainedTokenizerBase
 Message = dict[str, str]  # role and content
-
-PIECE_CHARS = 8192
 
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
 _VOCABULARIES = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json", "tokenizer_config.json")
@@ -43,15 +42,15 @@ def encode(tokenizer: Tokenizer, text: str, special_tokens: bool = True) -> list
     return ids
 
 
-def encode_long(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
-    """The tokens of `text`, in runs. Tokenizing a long text at once takes a hundred times its size in memory."""
-    start, lead = 0, ""
-    while start < len(text):
-        gap = _WORD_GAP.search(text, start + PIECE_CHARS, start + 2 * PIECE_CHARS)
-        stop = gap.start() if gap else start + 2 * PIECE_CHARS
+def encode_long(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[list[int]]:
+    """The tokens of a text, in runs. Tokenizing a long text at once takes a hundred times its size in memory."""
+    held, lead = "", ""
+    for piece in chain(pieces, [""]):
+        gap = _WORD_GAP.search(piece)
+        text, held = (held + piece[: gap.start()], piece[gap.start() :]) if gap else (held + piece, "")
         # The words before the cut go in again, since some tokenizers treat the start of a text specially.
-        yield encode(tokenizer, lead + text[start:stop], False)[len(encode(tokenizer, lead, False)) :]
-        start, lead = stop, text[stop - 64 : stop] if gap else ""
+        yield encode(tokenizer, lead + text, False)[len(encode(tokenizer, lead, False)) :]
+        lead = text[-64:] if gap else ""
 
 
 def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> list[int]:

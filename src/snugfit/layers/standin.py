@@ -5,7 +5,7 @@ any other operation sees a dense copy, so a model that reads `.weight` itself is
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -40,6 +40,9 @@ class StandIn(Tensor):
         copy = self.view_of(self.flipped, self.expert)
         vars(copy).update(vars(self))
         return copy
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise SnugfitError(f"{self.matrix.param.name} is quantized or on disk, and cannot be pickled.")
 
     @property
     def stacked(self) -> bool:

@@ -1,13 +1,15 @@
 """Prompts and answers, with a conversation's history and its cache."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 from snugfit.devices.cpu import release_memory
+from snugfit.files.text import PIECE_CHARS
 from snugfit.hf.generate import Answer, generate, keep_prefix
 from snugfit.hf.guard import check_prompt
 from snugfit.hf.source import Source
-from snugfit.hf.tokenizer import PIECE_CHARS, Message, Tokenizer, encode, encode_chat, encode_long
+from snugfit.hf.tokenizer import Message, Tokenizer, encode, encode_chat, encode_long
 from snugfit.runtime.build import Loaded, assemble, obtain_weights
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import Fit
@@ -15,7 +17,7 @@ from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import Sampling
 
-MAX_PROMPT_CHARS = 2**24
+MAX_PROMPT_CHARS = 2**21
 ANSWER_SHARE = 4  # old turns are dropped until a quarter of the context is free
 
 
@@ -31,7 +33,9 @@ def encode_prompt(tokenizer: Tokenizer, messages: list[Message], raw: bool, plan
     if len(text) > MAX_PROMPT_CHARS:
         raise InputError(f"The prompt is longer than the {MAX_PROMPT_CHARS:,} characters that snugfit reads.")
     if len(text) > PIECE_CHARS:  # counted in pieces first, so that a prompt too long to run costs no memory
-        check_prompt(sum(map(len, encode_long(tokenizer, text))), plan)
+        pieces = (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
+        for tokens in accumulate(map(len, encode_long(tokenizer, pieces))):
+            check_prompt(tokens, plan)
     ids = encode(tokenizer, "".join(m["content"] for m in messages)) if raw else encode_chat(tokenizer, messages)
     if not ids:
         raise InputError("The prompt is empty.")

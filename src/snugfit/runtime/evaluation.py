@@ -15,6 +15,7 @@ from torch import Tensor
 
 from snugfit.devices import cpu
 from snugfit.files.spill import Spill, Spilled
+from snugfit.files.text import TextFile
 from snugfit.hf.probe import forward_options
 from snugfit.hf.skeleton import quiet
 from snugfit.hf.source import Source
@@ -30,6 +31,7 @@ from snugfit.spec.hardware import Hardware
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Advance, Progress
 from snugfit.spec.scheme import ITEM_BYTES
+from snugfit.spec.settings import Recipe
 from snugfit.spec.sizes import GIB
 from snugfit.store.cache import cache_root
 
@@ -80,17 +82,17 @@ class _Subject:
 
 
 def evaluate_text(
-    source: Source, reference: Source | None, fit: Fit, text: str, max_tokens: int | None, progress: Progress
+    source: Source, reference: Source | None, fit: Fit, text: TextFile, max_tokens: int | None, progress: Progress
 ) -> Evaluation:
     context = min(fit.workload(each.anatomy).context for each in (source, reference) if each)
     fit = replace(fit, context=context, batch=1)
+    windows = text_windows(source, reference, text, context, max_tokens)  # first, so that the plans count them
     hardware = this_machine(fit.limits)
     running = _running_plan(source, fit, hardware)
     if running.quantize_peak_bytes:
         hardware = replace(hardware, process_bytes=hardware.process_bytes + QUANTIZER_RESIDUE_BYTES)
         _scoring_plan(source, running, hardware)
-    original = _running_plan(reference, replace(fit, bits="none"), hardware) if reference else None
-    windows = text_windows(source, reference, text, context, max_tokens)
+    original = _running_plan(reference, replace(fit, bits="none", recipe=Recipe()), hardware) if reference else None
     subject = _subject(source, fit, running, hardware, progress)
     sums, tokens = _Sums(), _predicted(windows)
     if reference and original:

@@ -19,6 +19,7 @@ from snugfit.spec.errors import DoesNotFitError, InputError
 from snugfit.spec.fit import Fit
 from snugfit.spec.hardware import Hardware, Limits
 from snugfit.spec.plan import Plan
+from snugfit.spec.settings import Recipe
 from snugfit.spec.sizes import MIB, round_up
 from snugfit.store.cache import cache_path, cached_variants
 from snugfit.store.manifest import MANIFEST_FILE, Manifest, read_manifest
@@ -63,12 +64,17 @@ def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = 
     request = Request(source.anatomy, source.measure, hardware, fit.workload(source.anatomy), fit.bits, fit.recipe)
     if not source.stored:
         return replace(request, cached=_cached(source, fit)) if use_cache else request
-    anatomy = stored_manifest(source).apply(source.anatomy, source.name)
+    manifest = stored_manifest(source)
+    anatomy = manifest.apply(source.anatomy, source.name)
     if isinstance(fit.bits, int) and fit.bits != anatomy.bits:
         raise InputError(
             f"{source.name} is stored at {anatomy.bits} bits, not {fit.bits}. "
             "Leave out --bits, or name the model that it was made from."
         )
+    if any(
+        value not in (getattr(Recipe(), key), manifest.settings.get(key)) for key, value in vars(fit.recipe).items()
+    ):
+        raise InputError(f"{source.name} is quantized already. Leave out --method and --group-size.")
     return replace(request, anatomy=anatomy)
 
 

@@ -4,28 +4,32 @@ from array import array
 from collections.abc import Sequence
 
 from snugfit.devices import cpu
+from snugfit.files.text import TextFile
 from snugfit.hf.source import Source
-from snugfit.hf.tokenizer import PIECE_CHARS, encode, encode_long, leading_tokens
+from snugfit.hf.tokenizer import encode, encode_long, leading_tokens
 from snugfit.runtime.chat import require_tokenizer
 from snugfit.spec.errors import InputError
 
 Window = Sequence[int]
 
 
-def text_windows(source: Source, reference: Source | None, text: str, context: int, most: int | None) -> list[Window]:
+def text_windows(
+    source: Source, reference: Source | None, text: TextFile, context: int, most: int | None
+) -> list[Window]:
     """The text in runs of `context` tokens. The first token of each is given, and the others are predicted."""
-    sample = text[:PIECE_CHARS]
+    sample = next(text.pieces(), "")
     expected = (encode(require_tokenizer(reference), sample), reference.anatomy.vocab_size) if reference else None
     cpu.release_memory(collect=True)
     tokenizer = require_tokenizer(source)
     if reference and expected != (encode(tokenizer, sample), source.anatomy.vocab_size):
         raise InputError(f"{source.name} and {reference.name} have different vocabularies, so they cannot be compared.")
     ids = array("i")
-    for run in encode_long(tokenizer, text):
+    for run in encode_long(tokenizer, text.pieces()):
         ids.extend(run)
         if most and len(ids) >= most:
             break
-    ids, lead = ids[:most], array("i", leading_tokens(tokenizer))
+    del ids[most or len(ids) :]
+    lead = array("i", leading_tokens(tokenizer))
     if max(ids, default=0) >= source.anatomy.vocab_size:
         raise InputError(
             f"The tokenizer gives token {max(ids):,}, but the model has only {source.anatomy.vocab_size:,}."

@@ -108,11 +108,14 @@ def drafting(
         finally:
             if (output / MANIFEST_FILE).exists() or not any(draft_folder(output).glob("*.safetensors.json")):
                 shutil.rmtree(draft_folder(output), ignore_errors=True)
+            else:
+                progress.note(
+                    f"Finished blocks are kept in {draft_folder(output)}. The same command goes on from them."
+                )
             lock.release()
     except OSError as error:
-        raise SnugfitError(
-            f"Cannot write {output}: {error.strerror or error}. Any finished blocks are kept for the next try."
-        ) from error
+        kind = InputError if isinstance(error, NotADirectoryError | FileExistsError) else SnugfitError
+        raise kind(f"Cannot write {output}: {error.strerror or error}.") from error
 
 
 def _acquire(lock: FileLock, output: Path, progress: Progress) -> None:
