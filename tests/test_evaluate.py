@@ -52,7 +52,14 @@ def test_a_file_from_windows_scores_the_same(llama, text):
         assert snugfit.evaluate(llama, text).perplexity == clean
 
 
-@pytest.mark.parametrize(("content", "cause"), [(b"", "too short"), (bytes(range(256)) + b"\0\0", "text")])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "too short"),
+        (b"a line of text that has a stray NUL\0", "not a text"),
+        (bytes(range(256)) + b"\0\0", "text"),
+    ],
+)
 def test_unusable_text(llama, text, content, cause):
     text.write_bytes(content)
     with pytest.raises(snugfit.InputError, match=cause):

@@ -60,7 +60,8 @@ def _encoding(data: bytes) -> str:
         if data.startswith(mark):
             return encoding
     even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if max(even, odd) > 8 * min(even, odd):  # UTF-16 without a mark: the high byte of ASCII is zero
+    # UTF-16 without a mark: the high byte of ASCII is zero. A stray NUL or two is not that.
+    if max(even, odd) > max(8 * min(even, odd), len(data[:4096]) // 16):
         return "utf-16-be" if even > odd else "utf-16-le"
     # Windows-1252 next to never forms a UTF-8 sequence. A file that has some is damaged UTF-8.
     return "utf-8" if data.isascii() or _UTF8_SEQUENCE.search(data) else "cp1252"
