@@ -14,6 +14,7 @@ from torch import Tensor
 
 from snugfit.convert.calibration import Windows
 from snugfit.convert.observed import ObservedMatrix, observed_model
+from snugfit.devices.cpu import release_memory, resident_bytes
 from snugfit.hf.checkpoint import Checkpoint
 from snugfit.hf.probe import forward_options
 from snugfit.hf.skeleton import find_blocks, quiet
@@ -21,8 +22,11 @@ from snugfit.hf.source import Source
 from snugfit.offload.ring import Ring
 from snugfit.quant.statistics import Keep, Sample, Statistics, take_sample
 from snugfit.spec.anatomy import Param
+from snugfit.spec.sizes import MIB
 
 Key = tuple[str, int | None]  # a matrix, and an expert of it
+# What paused windows keep pins holes in the heap, so without trimming it can grow with every window.
+HEAP_GROWTH_BYTES = 32 * MIB
 
 
 class _HeadReachedError(Exception):
@@ -54,10 +58,13 @@ class Lockstep:
     def run_through(self, unit: str) -> dict[Key, Statistics]:
         """What the unit's matrices saw. Units must come in the anatomy's order."""
         self._until = self._places[unit]
+        ceiling = resident_bytes() + HEAP_GROWTH_BYTES
         with torch.no_grad(), quiet():
             for window in self._passes:
                 if not window.dead:
                     window.switch()
+                if resident_bytes() > ceiling:
+                    release_memory()
         self._wanted.discard(unit)
         self._last = None
         return {key[1:]: self._seen.pop(key) for key in list(self._seen) if key[0] == unit}
