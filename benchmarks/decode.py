@@ -47,7 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=LARGE)
     name, card = parser.parse_args().model, Scorecard("bitsandbytes")
-    models = {"snugfit": snugfit.load(name, bits=4, context=512)}
+    models = {"snugfit": snugfit.load(name, bits=4, context=512, device="cpu")}
     for kind in ("NF4", "torch int4"):
         models |= {
             f"{kind}, {dtype}": load_peer(name, getattr(torch, dtype), kind) for dtype in ("bfloat16", "float32")

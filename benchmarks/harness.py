@@ -37,7 +37,7 @@ def python(*arguments: object, **environment: str) -> Run:
 
 
 def snugfit(*arguments: object, **environment: str) -> Run:
-    return python("-m", "snugfit", *arguments, "--json", **environment)
+    return python("-m", "snugfit", *arguments, "--device", "cpu", "--json", **environment)
 
 
 class Scorecard:

@@ -49,8 +49,8 @@ class Judge:
 
     def ours(self, label: str, **options: object) -> Score:
         with tempfile.TemporaryDirectory(dir=Path(__file__).parent) as folder:
-            report = snugfit.quantize(self.name, Path(folder, "model"), **options)
-            model = snugfit.load(report.path, dtype="float32", context=WINDOW, forward_tokens=WINDOW)
+            report = snugfit.quantize(self.name, Path(folder, "model"), device="cpu", **options)
+            model = snugfit.load(report.path, device="cpu", dtype="float32", context=WINDOW, forward_tokens=WINDOW)
             files = sum(path.stat().st_size for path in report.path.glob("*.safetensors"))
             return self._score(label, model, sum(p.nbytes for p in report.params if p.role == "linear"), files)
 

@@ -54,9 +54,11 @@ def quantize(card: Scorecard, label: str, model: object, folder: str, *options: 
     run = snugfit("quantize", model, "-o", output, "--memory", LIMIT_BYTES, *options)
     shutil.rmtree(output)
     card.row(
-        label, f"{run.seconds:.0f}", *(f"{n / MIB:,.0f}" for n in (run.peak_bytes, run.result["planned_peak_bytes"]))
+        label,
+        f"{run.seconds:.0f}",
+        *(f"{n / MIB:,.0f}" for n in (run.peak_bytes, run.result["planned_peak_bytes"]["cpu"])),
     )
-    card.target(f"{label}: peak / plan", run.peak_bytes / run.result["planned_peak_bytes"], most=1)
+    card.target(f"{label}: peak / plan", run.peak_bytes / run.result["planned_peak_bytes"]["cpu"], most=1)
     return run
 
 

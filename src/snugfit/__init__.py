@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from snugfit.backends.startup import import_torch
 from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.spec.progress import Progress
 
@@ -29,6 +30,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On first use, since torch and transformers take seconds to import and `snugfit --help` needs neither.
     if name in __all__:
+        import_torch()
         return getattr(import_module("snugfit.api"), name)
     raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
 

@@ -1,6 +1,7 @@
 """The Python interface. Keywords mean what the command's options of the same name do: see docs/use.md."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -8,11 +9,12 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from snugfit.backends.registry import CPU, open_devices
+from snugfit.backends.survey import common_dtypes
 from snugfit.convert.calibration import MAX_TEXT_BYTES, from_file
 from snugfit.convert.job import Job
 from snugfit.convert.module import Calibrate, quantize_in_place
 from snugfit.convert.report import Report
-from snugfit.devices.accelerator import open_device
 from snugfit.devices.cpu import tame_allocators
 from snugfit.files.text import TextFile
 from snugfit.hf.skeleton import Model
@@ -21,11 +23,12 @@ from snugfit.planner.advice import make_plan
 from snugfit.runtime.build import assemble, obtain_weights
 from snugfit.runtime.evaluation import Evaluation, evaluate_text
 from snugfit.runtime.generated import generated
-from snugfit.runtime.planning import other_machine, plan_here, request_for, require_fit, this_machine
+from snugfit.runtime.machine import other_machine, read_machine, this_machine
+from snugfit.runtime.planning import plan_here, request_for, require_fit, start_devices
 from snugfit.runtime.quantizing import quantize_within
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import parse_fit
-from snugfit.spec.hardware import parse_limits
+from snugfit.spec.hardware import Limits, parse_devices, parse_limits
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress
 from snugfit.spec.settings import MAX_CONTEXT, Recipe, check_count, parse_width
@@ -34,6 +37,7 @@ from snugfit.spec.sizes import parse_size
 __all__ = ["Evaluation", "Plan", "Report", "evaluate", "load", "plan", "quantize", "quantize_module"]
 
 PathLike = str | os.PathLike[str]
+Devices = str | torch.device | Sequence[str | torch.device]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
@@ -43,7 +47,7 @@ def load(
     memory: str | int | None = None,
     bits: int | str | None = "auto",
     context: int | None = None,
-    device: str = "auto",
+    device: Devices = "auto",
     batch: int = 1,
     forward_tokens: int | None = None,
     method: str = "default",
@@ -52,7 +56,7 @@ def load(
     trust_remote_code: bool = False,
     progress: Progress = QUIET,
 ) -> Model:
-    """A transformers model that keeps the whole process within `memory`. Its plan is `model.snugfit_plan`.
+    """A transformers model that keeps every device within `memory`. Its plan is `model.snugfit_plan`.
 
     The plan covers `generate` on `batch` sequences of up to `context` tokens. To call the model itself on long
     inputs and get all their logits, name their length as `forward_tokens`.
@@ -72,22 +76,23 @@ def plan(
     memory: str | int | None = None,
     bits: int | str | None = "auto",
     context: int | None = None,
-    device: str = "auto",
+    device: Devices = "auto",
     batch: int = 1,
     forward_tokens: int | None = None,
     method: str = "default",
     group_size: int = 64,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
-    hardware: str | None = None,
+    hardware: PathLike | None = None,
 ) -> Plan:
     """What `load` would do, here or on `hardware`, from config.json alone. Check the result's `fits`."""
     fit = parse_fit(memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code, forward_tokens)
     if hardware is None:
         return plan_here(model, fit)[1]
-    machine = parse_limits(hardware)
+    machine = read_machine(hardware)
     source = open_source(model, fit.dtype, trust_remote_code)
-    made = make_plan(request_for(source, fit, other_machine(machine, fit.limits), use_cache=False))
+    described = other_machine(machine, fit.devices, fit.limits, source.anatomy.dtype)
+    made = make_plan(request_for(source, fit, described, use_cache=False))
     if memory is not None:
         return made
     return replace(made, advice=tuple(line.replace("--memory ", "--hardware ") for line in made.advice))
@@ -124,12 +129,12 @@ def quantize(
         raise InputError("The output folder has no name.")
     text = None if calibration == "generated" else from_file() if calibration is None else from_file(_path(calibration))
     tame_allocators()
-    compute = open_device(device)
-    source = open_source(model, str(dtype), trust_remote_code)
-    hardware = this_machine(limits, str(compute))
+    devices = _one_device(device, limits)
+    source = open_source(model, str(dtype), trust_remote_code, common_dtypes(devices))
+    hardware = this_machine(limits, devices, source.anatomy.dtype)
     text = text or generated(hardware)
     job = Job(source, recipe, text.name, width, size_bytes=size_bytes)
-    return quantize_within(job, text, _path(output).resolve(), hardware, compute, limits, progress)
+    return quantize_within(job, text, _path(output).resolve(), hardware, progress)
 
 
 def evaluate(
@@ -141,7 +146,7 @@ def evaluate(
     memory: str | int | None = None,
     bits: int | str | None = "auto",
     context: int | None = None,
-    device: str = "auto",
+    device: Devices = "auto",
     method: str = "default",
     group_size: int = 64,
     dtype: str | torch.dtype = "auto",
@@ -156,10 +161,12 @@ def evaluate(
     if max_tokens is not None:
         check_count("max-tokens", max_tokens, 2, MAX_CONTEXT)
     content = TextFile(_path(text), MAX_TEXT_BYTES)
-    tame_allocators()
-    source = open_source(model, fit.dtype, trust_remote_code)
-    original = None if reference is None else open_source(reference, fit.dtype, trust_remote_code)
-    return evaluate_text(source, original, fit, content, max_tokens, progress)
+    devices = start_devices(fit)
+    source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
+    original = (
+        None if reference is None else open_source(reference, fit.dtype, trust_remote_code, common_dtypes(devices))
+    )
+    return evaluate_text(source, original, fit, devices, content, max_tokens, progress)
 
 
 def quantize_module(
@@ -180,8 +187,17 @@ def quantize_module(
     if not isinstance(module, nn.Module):
         raise InputError(f"quantize_module takes an nn.Module, not a {type(module).__name__}.")
     width, recipe = parse_width(bits), Recipe(method, group_size)
-    vars(module)["snugfit_report"] = quantize_in_place(module, width, recipe, open_device(device), calibrate, progress)
+    (compute,) = _one_device(device or CPU, Limits()) or (CPU,)
+    vars(module)["snugfit_report"] = quantize_in_place(module, width, recipe, compute, calibrate, progress)
     return module
+
+
+def _one_device(device: object, limits: Limits) -> tuple[torch.device, ...]:
+    """The accelerator to quantize on, or none."""
+    names = parse_devices(device)
+    if len(names or limits.accelerators) > 1:
+        raise InputError(f"Quantizing uses one device, not {', '.join(names or limits.accelerators)}.")
+    return open_devices(names, limits, most=1)
 
 
 def _path(name: PathLike) -> Path:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
+from snugfit.backends.startup import import_torch
 from snugfit.cli import options, terminal
 from snugfit.spec.errors import InputError
 from snugfit.spec.sizes import format_size
@@ -20,6 +21,7 @@ app = Typer(
 @app.command("list")
 def list_models(json: options.Json = False, verbose: options.Verbose = False) -> None:
     """Show what the cache holds."""
+    import_torch()
     from snugfit.store.cache import cache_root, list_entries
 
     entries = list_entries()
@@ -42,6 +44,7 @@ def remove(
     verbose: options.Verbose = False,
 ) -> None:
     """Delete quantized models. The checkpoints they came from stay."""
+    import_torch()
     from snugfit.store.cache import list_entries, remove_entry, select_entries
 
     if everything == bool(names):

@@ -6,8 +6,7 @@ from typer import Option
 
 import snugfit
 from snugfit.cli import options, terminal
-from snugfit.cli.plan import summarize
-from snugfit.spec.sizes import format_size
+from snugfit.cli.plan import describe_peaks, summarize
 
 
 def evaluate(
@@ -42,7 +41,7 @@ def evaluate(
         trust_remote_code=trust_remote_code,
         progress=terminal.Watcher(),
     )
-    terminal.tell(summarize(result.plan)[0], f"Peak memory {format_size(result.measured_peak_bytes)}.")
+    terminal.tell(summarize(result.plan)[0], describe_peaks(result.measured_peak_bytes, {}))
     if json:
         terminal.show_json(result.to_dict())
         return

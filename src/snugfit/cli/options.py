@@ -9,9 +9,15 @@ Model = Annotated[
 ]
 Memory = Annotated[
     str | None,
-    Option("--memory", metavar="SPEC", help="The limit, as 2GiB or cpu=2GiB,disk=0. Default: what is free now."),
+    Option(
+        "--memory",
+        metavar="SPEC",
+        help="Each compute device's limit, as 2GiB, or limits by name, as cpu=2GiB,disk=0. Default: what is free now.",
+    ),
 ]
-Device = Annotated[str, Option("--device", metavar="D", help="Where the model runs: auto or cpu.")]
+Device = Annotated[
+    str, Option("--device", metavar="D", help="auto, cpu, a kind of device, or a list of what `devices` shows.")
+]
 Bits = Annotated[str, Option("--bits", metavar="B", help="auto (the most that fit), none, 2, 3, 4, 5, 6 or 8.")]
 Context = Annotated[
     int | None,

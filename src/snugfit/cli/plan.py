@@ -1,5 +1,6 @@
 """`snugfit plan`, and the ways a plan is shown."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 from typer import Option
@@ -20,7 +21,9 @@ def plan(
     bits: options.Bits = "auto",
     context: options.Context = None,
     batch: options.Batch = 1,
-    hardware: Annotated[str | None, Option(metavar="SPEC", help="Plan for another machine, as cpu=16GiB.")] = None,
+    hardware: Annotated[
+        str | None, Option(metavar="SPEC|FILE", help="Another machine: named limits, or what `devices --json` wrote.")
+    ] = None,
     method: options.Method = "default",
     group_size: options.GroupSize = 64,
     dtype: options.Dtype = "auto",
@@ -52,18 +55,52 @@ def plan(
 
 def summarize(made: Plan) -> list[str]:
     """For the start of a run."""
-    place = f"{format_size(made.disk_bytes)} streamed from disk" if made.streamed else "all in memory"
-    peak = f"peak {format_size(made.peak_bytes)} of {format_size(made.limit_bytes)}"
-    return [f"Plan: {_precision(made)}, {place}, context {made.workload.context:,}, {peak}.", *made.advice]
+    away = {"in host memory": made.pinned_bytes, "streamed from disk": made.disk_bytes}
+    places = [f"{format_size(nbytes)} {place}" for place, nbytes in away.items() if nbytes] or ["all in memory"]
+    peaks = [
+        f"{format_size(d.peak_bytes)} of {format_size(d.limit_bytes)}{f' on {d.name}' if made.stages else ''}"
+        for d in made.devices
+    ]
+    line = f"Plan: {_precision(made)}, {', '.join(places)}, context {made.workload.context:,}, peak {', '.join(peaks)}."
+    return [line, *made.advice]
+
+
+def describe_peaks(measured: Mapping[str, int], planned: Mapping[str, int]) -> str:
+    parts = [
+        format_size(peak)
+        + (f" on {name}" if len(measured) > 1 else "")
+        + (f", planned {format_size(planned[name])}" if name in planned else "")
+        for name, peak in measured.items()
+    ]
+    return f"Peak memory {'; '.join(parts)}."
 
 
 def describe(model: str, made: Plan) -> list[str]:
-    memory, workload, anatomy = made.memory, made.workload, made.anatomy
+    count = sum(param.count for param in made.anatomy.params)
+    amount = f"{count / 1e9:.2f} billion" if count >= 1e9 else f"{count / 1e6:.1f} million"
+    if made.stages:
+        work = f"{made.workload.batch} x {made.workload.context:,} tokens"
+        lines = [f"{model}: {amount} parameters, {_precision(made)}, {work}", "", *_device_table(made), ""]
+    else:
+        lines = [f"{model}: {amount} parameters, on cpu", "", *_host_table(made), ""]
+    if not made.fits:
+        return [*lines, "Does not fit."]
+    if made.offloaded:
+        away = {"in pinned host memory": made.pinned_bytes, "on disk": made.disk_bytes}
+        places = " and ".join(f"{format_size(nbytes)} {place}" for place, nbytes in away.items() if nbytes)
+        lines.append(f"Offloaded weights: {places}. Each token reads {format_size(made.streamed_bytes_per_token)}.")
+    if not made.hardware.host_known:
+        lines.append(f"The host needs {format_size(made.peak_bytes)}. Add cpu= to --hardware to plan for less.")
+    return [*lines, f"Fits. Roughly {made.tokens_per_second:.3g} tokens/s on typical hardware.", *made.advice]
+
+
+def _host_table(made: Plan) -> list[str]:
+    memory, workload = made.memory, made.workload
     rows = [
         ("Weights", memory.weights, _precision(made)),
         ("Cache", memory.cache, f"{workload.batch} x {workload.context:,} tokens"),
         ("Activations", memory.activations, f"{made.footprint.chunk:,} prompt tokens at a time"),
-        ("Logits", memory.logits, f"vocabulary of {anatomy.vocab_size:,}"),
+        ("Logits", memory.logits, f"vocabulary of {made.anatomy.vocab_size:,}"),
         ("Scratch", memory.scratch, ""),
         ("Prefetch", memory.prefetch, f"{made.slots} slots" if made.slots else ""),
         ("Runtime", memory.runtime, "Python, torch, tokenizer"),
@@ -76,15 +113,20 @@ def describe(model: str, made: Plan) -> list[str]:
     cells = [(name, format_size(size), "#" * round(BAR_COLUMNS * size / full), note) for name, size, note in rows]
     lines = terminal.table(cells, "<><<")
     lines.insert(7, "")
-    count = sum(param.count for param in anatomy.params)
-    amount = f"{count / 1e9:.2f} billion" if count >= 1e9 else f"{count / 1e6:.1f} million"
-    lines = [f"{model}: {amount} parameters, on cpu", "", *lines, ""]
-    if not made.fits:
-        return [*lines, "Does not fit."]
-    if made.streamed:
-        read = format_size(made.streamed_bytes_per_token)
-        lines.append(f"{format_size(made.disk_bytes)} of weights stay on disk, and each token reads {read}.")
-    return [*lines, f"Fits. Roughly {made.tokens_per_second:.3g} tokens/s on a typical desktop.", *made.advice]
+    return lines
+
+
+def _device_table(made: Plan) -> list[str]:
+    stages = {stage.name: stage for stage in made.stages}
+    rows: list[tuple[str, ...]] = [("Device", "Blocks", "Weights", "Cache", "Other", "Peak", "Limit", "", "")]
+    for device in made.devices:
+        stage = stages.get(device.name)
+        cache, share = stage.memory.cache if stage else 0, device.peak_bytes / max(device.limit_bytes, 1)
+        sizes = [device.weight_bytes, cache, device.peak_bytes - device.weight_bytes - cache, device.peak_bytes]
+        limit = (format_size(device.limit_bytes), f"{share:.0%}", "#" * round(BAR_COLUMNS * min(share, 1)))
+        shown = limit if stage or made.hardware.host_known else ("", "", "")
+        rows.append((device.name, str(len(stage.blocks)) if stage else "", *map(format_size, sizes), *shown))
+    return terminal.table(rows, "<>>>>>>><")
 
 
 def _precision(made: Plan) -> str:

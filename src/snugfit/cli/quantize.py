@@ -8,6 +8,7 @@ from typer import Option
 
 import snugfit
 from snugfit.cli import options, terminal
+from snugfit.cli.plan import describe_peaks
 from snugfit.spec.sizes import format_size
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def quantize(
         str | None, Option(metavar="FILE", help="A text file, or `generated`. Default: a built-in text.")
     ] = None,
     memory: options.Memory = None,
-    device: Annotated[str, Option(metavar="D", help="Computes one layer at a time, as cuda or npu:1.")] = "auto",
+    device: Annotated[str, Option(metavar="D", help="The device that computes, a layer at a time.")] = "auto",
     dtype: options.Dtype = "auto",
     trust_remote_code: options.Trust = False,
     json: options.Json = False,
@@ -55,11 +56,10 @@ def quantize(
 def describe(report: "Report") -> list[str]:
     total = sum(param.count for param in report.params)
     shares = ", ".join(f"{count / total:.1%} at {bits} bits" for bits, count in report.weights_by_bits.items())
-    measured, planned = (format_size(peak or 0) for peak in (report.measured_peak_bytes, report.planned_peak_bytes))
     lines = [
         f"{report.path}: {format_size(report.size_bytes)}, from {format_size(report.original_bytes)}.",
         f"{report.bits_per_weight:.2f} bits per weight with scales: {shares}.",
-        f"Peak memory {measured}, planned {planned}.",
+        describe_peaks(report.measured_peak_bytes, report.planned_peak_bytes),
     ]
     if worst := [(p.name, f"{p.scheme.bits} bits", f"{report.errors[p.name]:.1%}") for p in report.worst if p.scheme]:
         lines += ["", "Largest errors, relative to the layer's output:", *terminal.table(worst, "<>>")]

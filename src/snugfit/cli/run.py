@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from snugfit.backends.startup import import_torch
 from snugfit.cli import options, terminal
-from snugfit.cli.plan import summarize
+from snugfit.cli.plan import describe_peaks, summarize
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import parse_fit
 from snugfit.spec.settings import Sampling
-from snugfit.spec.sizes import format_size
 
 if TYPE_CHECKING:
     from snugfit.runtime.chat import Chat
@@ -44,6 +44,7 @@ def run(
     fit = parse_fit(memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code)
     sampling = Sampling(max_new_tokens, temperature, top_p, seed, ignore_eos)
 
+    import_torch()
     from snugfit.runtime.chat import open_chat
     from snugfit.runtime.planning import plan_here, require_fit
 
@@ -93,12 +94,12 @@ def _piped_lines() -> Iterator[str]:
 
 
 def _answer(chat: "Chat", text: str, json: bool) -> None:
-    from snugfit.devices.cpu import peak_bytes
+    from snugfit.backends.survey import measured_peaks
 
     answer = chat.reply(text, (lambda piece: None) if json else terminal.write)
-    plan, peak = chat.plan, peak_bytes()
+    plan, peaks = chat.plan, measured_peaks(chat.plan.stage_peaks)
     if json:
-        terminal.show_json(asdict(answer) | {"plan": plan.to_dict(), "measured_peak_bytes": {"cpu": peak}})
+        terminal.show_json(asdict(answer) | {"plan": plan.to_dict(), "measured_peak_bytes": peaks})
     else:
         terminal.show("")
     if answer.stop_reason == "context":
@@ -106,5 +107,5 @@ def _answer(chat: "Chat", text: str, json: bool) -> None:
     terminal.tell(
         f"Prompt {answer.prompt_tokens:,} tokens at {answer.prefill_tokens_per_second:.1f}/s, "
         f"answer {len(answer.token_ids):,} at {answer.decode_tokens_per_second:.1f}/s. "
-        f"Peak memory {format_size(peak)}, planned {format_size(plan.peak_bytes)}."
+        + describe_peaks(peaks, {device.name: device.peak_bytes for device in plan.devices})
     )

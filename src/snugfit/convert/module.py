@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from snugfit.convert.report import Report
 from snugfit.layers.install import aliases, install, refuse_saving, stand_in
-from snugfit.layers.matrix import ResidentMatrix
+from snugfit.layers.matrix import Matrix, ResidentMatrix
 from snugfit.layers.roles import classify
 from snugfit.layers.standin import StandIn
+from snugfit.offload.site import Site
 from snugfit.planner.widths import OUTER_BITS
 from snugfit.quant.solver import Solver
 from snugfit.quant.statistics import Statistics, take_sample
@@ -23,6 +24,8 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.settings import Recipe
+
+TILE_WEIGHTS = 2**22  # unpacked at a time on an accelerator
 
 Calibrate = Callable[[Any], object]  # runs typical inputs through the module
 
@@ -46,7 +49,7 @@ def quantize_in_place(
         for param in matrices:
             weight, solver = module.get_parameter(param.name), Solver(param, recipe.method, device)
             parts = _solve(param, weight, solver, seen.pop(param.name, None))
-            install(module, names[param.name], stand_in(ResidentMatrix(param, parts), weight.device))
+            install(module, names[param.name], stand_in(_beside(ResidentMatrix(param, parts), weight), weight.device))
             errors[param.name] = solver.error
             advance(1)
     return Report(tuple(params), errors)
@@ -130,9 +133,16 @@ def _solve(param: Param, weight: Tensor, solver: Solver, statistics: Statistics 
     for matrix in oriented if param.experts else [oriented]:
         for part, piece in solver.solve(partial(_rows, matrix), statistics):
             pieces[part].append(piece)
-    return {
-        part: torch.cat(pieces[part]).view(layout.shape).to(weight.device) for part, layout in param.layouts().items()
-    }
+    return {part: torch.cat(pieces[part]).view(layout.shape) for part, layout in param.layouts().items()}
+
+
+def _beside(matrix: ResidentMatrix, weight: Tensor) -> Matrix:
+    """The packed matrix on the dense one's device."""
+    if weight.is_cpu:
+        return matrix
+    site, param = Site(weight.device, TILE_WEIGHTS), matrix.param
+    buffer = site.allocate(param.device_bytes())
+    return site.resident(param, lambda expert, start, stop: matrix.weights[expert].slab(start, stop), buffer)
 
 
 def _rows(matrix: Tensor, start: int, stop: int) -> Tensor:

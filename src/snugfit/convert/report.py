@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ class Report:
     params: tuple[Param, ...]
     errors: Mapping[str, float]
     path: Path | None = None
-    measured_peak_bytes: int | None = None
-    planned_peak_bytes: int | None = None
+    measured_peak_bytes: Mapping[str, int] = field(default_factory=dict)  # by device, like the next
+    planned_peak_bytes: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def size_bytes(self) -> int:

@@ -1,1 +1,1 @@
-"""What the machine has, and control of its memory."""
+"""The host's memory: what there is, and control of it."""

@@ -35,13 +35,16 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
 
 
+def free_bytes(root: Path = Path("/")) -> int:
+    return min([psutil.virtual_memory().available, *(max(limit - used, 0) for limit, used in cgroup.allowances(root))])
+
+
 def limit_bytes(asked: int | None, root: Path = Path("/")) -> int:
     """What the process may hold in all: what was asked or else what is free, never past a container's limit."""
     groups = list(cgroup.allowances(root))
     if asked is not None:
         return min([asked, *(limit for limit, _ in groups)])
-    free = min([psutil.virtual_memory().available, *(max(limit - used, 0) for limit, used in groups)])
-    return min([resident_bytes() + int(free * FREE_SHARE), *(limit for limit, _ in groups)])
+    return min([resident_bytes() + int(free_bytes(root) * FREE_SHARE), *(limit for limit, _ in groups)])
 
 
 def tame_allocators() -> None:

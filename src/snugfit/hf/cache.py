@@ -2,35 +2,40 @@
 
 import gc
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
+from snugfit.backends.copies import move
 from snugfit.devices.cpu import allocate
 from snugfit.spec.sizes import round_up
 
 
 class Arena:
-    """The planned cache's bytes, lent to one cache at a time."""
+    """The planned cache's bytes on each device, lent to one cache at a time."""
 
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self._buffer: Tensor | None = None
-        self._used = 0
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self._sizes = {torch.device(name): nbytes for name, nbytes in sizes.items() if nbytes}
+        self._buffers: dict[torch.device, Tensor] = {}
+        self._used: dict[torch.device, int] = {}
         self._borrowers: weakref.WeakSet[ArenaLayer] = weakref.WeakSet()
 
     def __deepcopy__(self, memo: object) -> "Arena":
-        return Arena(0)
+        return Arena({})
 
     def reserve(self) -> None:
         """Takes the pages now, so that a shortage shows at once and not in the middle of an answer."""
-        if self._buffer is None:
-            self._buffer = allocate(self.nbytes).zero_()
+        with torch.inference_mode(False):
+            for device in self._sizes.keys() - self._buffers.keys():
+                nbytes, host = self._sizes[device], device.type == "cpu"
+                buffer = allocate(nbytes).zero_() if host else torch.empty(nbytes, dtype=torch.uint8, device=device)
+                self._buffers[device] = buffer
 
     def release(self) -> None:
-        self._buffer = None
+        self._buffers = {}
 
     def backs(self, cache: Any) -> bool:
         return any(layer in self._borrowers for layer in getattr(cache, "layers", ()))
@@ -39,10 +44,10 @@ class Arena:
         """Gives the cache's full-attention layers room for `capacity` tokens, unless the last cache lives on."""
         if self._borrowers:
             gc.collect()
-        if self._borrowers or not self.nbytes:
+        if self._borrowers or not self._sizes:
             return
         self.reserve()
-        self._used = 0
+        self._used = {}
         for index, layer in enumerate(cache.layers):
             if type(layer) is DynamicLayer:
                 cache.layers[index] = borrower = ArenaLayer(self, capacity)
@@ -51,14 +56,15 @@ class Arena:
     def take(self, like: Tensor, capacity: int) -> Tensor | None:
         """[batch, heads, capacity, head size], or None if there is no room."""
         shape = torch.Size((*like.shape[:-2], capacity, like.shape[-1]))
-        start, stop = self._used, self._used + shape.numel() * like.element_size()
-        if self._buffer is None or stop > self.nbytes or not like.is_cpu:
+        buffer, start = self._buffers.get(like.device), self._used.get(like.device, 0)
+        stop = start + shape.numel() * like.element_size()
+        if buffer is None or stop > len(buffer):
             return None
-        self._used = round_up(stop, 4)
+        self._used[like.device] = round_up(stop, 4)
         # An alias made this way has a version counter of its own, and works in and out of inference mode.
         with torch.inference_mode(False):
-            storage, offset = self._buffer.untyped_storage(), start // like.element_size()
-            return torch.empty(0, dtype=like.dtype).set_(storage, offset, (shape.numel(),), (1,)).view(shape)
+            storage, offset = buffer.untyped_storage(), start // like.element_size()
+            return like.new_empty(0).set_(storage, offset, (shape.numel(),), (1,)).view(shape)
 
 
 class ArenaLayer(DynamicLayer):
@@ -83,7 +89,7 @@ class ArenaLayer(DynamicLayer):
         if self.get_seq_length():
             for held in (self.keys, self.values):
                 assert held is not None
-                held.copy_(held.index_select(0, beam_idx))
+                held.copy_(held.index_select(0, move(beam_idx, held.device)))
 
 
 def _extended(held: Tensor | None, new: Tensor, room: Tensor | None, length: int) -> Tensor:

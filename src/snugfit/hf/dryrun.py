@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from snugfit.spec.anatomy import Fusion
+
 aten = torch.ops.aten
 
 
@@ -52,21 +54,28 @@ class LiveBytes(TorchDispatchMode):
 
 
 class FusedAttention(TorchFunctionMode):
-    """On the meta device, attention builds its whole score matrix. The CPU's kernel does not."""
+    """On the meta device, attention builds its whole score matrix. A fused kernel does not."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        super().__init__()
+        self._fusion = fusion
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.scaled_dot_product_attention:
-            result = _fused_attention(*args, **kwargs or {})
+        if func is torch.nn.functional.scaled_dot_product_attention and self._fusion != "none":
+            result = _fused_attention(self._fusion, *args, **kwargs or {})
             if result is not None:
                 return result
         return func(*args, **kwargs or {})
 
 
 def _fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
+    fusion: Fusion, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
 ) -> Tensor | None:
     alike = query.dim() == 4 and query.shape[-1] == value.shape[-1] and len(query) == len(key)
     if not alike or any(tensor.stride(-1) != 1 for tensor in (query, key, value)):
+        return None
+    odd_heads = query.shape[-1] % 8 or query.shape[-1] > 256
+    if fusion == "boolean" and (odd_heads or (attn_mask is not None and attn_mask.dtype != torch.bool)):
         return None
     # Beside its result the kernel holds the mask in floats and, on some processors, repacked keys and values.
     held = [torch.empty_like(key), torch.empty_like(value)]

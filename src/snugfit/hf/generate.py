@@ -59,7 +59,7 @@ def generate(
         torch.seed()
     else:
         torch.manual_seed(sampling.seed)
-    ids, stream = torch.tensor([prompt]), _Stream(tokenizer, on_text)
+    ids, stream = torch.tensor([prompt], device=model.device), _Stream(tokenizer, on_text)
     with torch.inference_mode(), quiet():
         model.generate(  # type: ignore[operator]
             ids,

@@ -1,7 +1,8 @@
 """Holds a loaded model to its plan, whoever calls it."""
 
 import warnings
-from functools import partial
+from collections.abc import Callable
+from functools import partial, update_wrapper
 from threading import get_ident
 from typing import Any
 
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from snugfit.backends.survey import explaining_shortage
 from snugfit.hf.cache import Arena
 from snugfit.hf.probe import takes_cache
 from snugfit.hf.skeleton import Model, find_blocks
 from snugfit.planner.memory import HEAP_SLACK, forward_bytes
 from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
-from snugfit.spec.plan import Plan
+from snugfit.spec.hardware import HOST
+from snugfit.spec.plan import Memory, Plan
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import format_size
 
@@ -43,10 +46,14 @@ class Guard:
     def __init__(self, model: Model, plan: Plan) -> None:
         self.model, self.plan = model, plan
         self._stock: Any = type(model)
-        self.arena = Arena(plan.footprint.full_attention_bytes)
+        caches = plan.footprint.block_caches
+        sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.stages}
+        self.arena = Arena(sizes or {HOST: plan.footprint.full_attention_bytes})
         # Attributes of the instance: the class, which other models share, stays as it is.
         vars(model)["_prepare_cache_for_generation"] = self._prepare_cache
         vars(model)["_prepare_generated_length"] = self._prepare_length
+        for name in ("forward", "generate") if plan.stages else ():
+            vars(model)[name] = update_wrapper(partial(self._explained, getattr(model, name)), getattr(model, name))
         self._inside: set[int] = set()  # threads within a pass of the whole model, whose body needs no second check
         model.register_forward_pre_hook(self._enter, with_kwargs=True)
         model.register_forward_hook(self._leave, always_call=True)
@@ -62,6 +69,10 @@ class Guard:
         cache = DynamicCache(config=self.model.config)
         self.arena.lend(cache, self.plan.workload.context)
         return cache
+
+    def _explained(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with explaining_shortage(self.plan.stage_peaks):
+            return method(*args, **kwargs)
 
     def _prepare_length(self, generation_config: Any, **options: Any) -> Any:
         config = self._stock._prepare_generated_length(self.model, generation_config, **options)
@@ -89,17 +100,22 @@ class Guard:
     def _check_outputs(self, config: Any, rows: int, steps: int) -> None:
         """What `generate` keeps of every step."""
         kept = 4 * self.plan.anatomy.vocab_size * steps * (bool(config.output_scores) + bool(config.output_logits))
-        kept += self._hidden_bytes * config.max_length * bool(config.output_hidden_states)
-        if kept:
+        hidden = self._hidden_bytes * config.max_length * bool(config.output_hidden_states)
+
+        def needed(memory: Memory, home: bool, blocks: int) -> int:
+            # They pile up while decoding, which needs far less room than a chunk of prompt.
+            return memory.total - memory.activations // 4 + HEAP_SLACK * rows * int(kept * home + hidden * blocks)
+
+        if kept or hidden:
             work = f"Keeping the scores, logits or hidden states of {rows} x {steps:,} new tokens"
-            self._require(self.plan.memory.total + HEAP_SLACK * rows * kept, work, "Ask for fewer, or raise memory.")
+            self._require(needed, work, "Ask for fewer, or raise memory.")
 
     @property
     def _hidden_bytes(self) -> int:
-        """Of one token, after every block."""
+        """Of one token, after one block."""
         anatomy = self.plan.anatomy
         width = max((param.cols for param in anatomy.matrices if param.role == "head"), default=0)
-        return width * len(anatomy.units) * ITEM_BYTES[anatomy.dtype]
+        return width * ITEM_BYTES[anatomy.dtype]
 
     def _enter(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._check_forward(args, kwargs, with_logits=True)
@@ -125,28 +141,35 @@ class Guard:
             return
         keep = kwargs.get("logits_to_keep")
         positions = with_logits * rows * (min(keep, tokens) if isinstance(keep, int) and keep else tokens)
-        memory, workload = plan.memory, plan.workload
-        share = rows * tokens / (workload.batch * workload.context)
-        cached = (
-            memory.cache if cache is not None else int(memory.cache * share) * (kwargs.get("use_cache") is not False)
-        )
+        workload = plan.workload
+        share = rows * tokens / (workload.batch * workload.context) * (kwargs.get("use_cache") is not False)
         # Attention may grow with the square of a length that is past the context.
         work = forward_bytes(plan.footprint, rows * tokens / workload.batch * max(tokens / workload.context, 1), 0)
+        logits = plan.footprint.logit_bytes * positions * (1 if kwargs.get("labels") is None else 2)
+        hidden = self._hidden_bytes * rows * tokens * bool(kwargs.get("output_hidden_states"))
+        tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (inputs, *self.model.parameters()))
+
+        def needed(memory: Memory, home: bool, blocks: int) -> int:
+            cached = memory.cache if cache is not None else int(memory.cache * share)
+            kept = work * (blocks if tracked else 1) + hidden * blocks  # autograd keeps every block's activations
+            fixed = memory.total - memory.cache - memory.activations - memory.logits
+            return fixed + cached + kept + logits * bool(memory.logits)
+
         remedy = f"Pass fewer tokens or logits_to_keep, or load it with batch={rows}, forward_tokens={tokens}."
-        if torch.is_grad_enabled() and any(t.requires_grad for t in (inputs, *self.model.parameters())):
-            work *= len(plan.anatomy.units)  # autograd keeps every block's activations
+        if tracked:
             remedy = "It tracks gradients: use torch.no_grad(), pass fewer tokens, or raise memory."
-        work += plan.footprint.logit_bytes * positions * (1 if kwargs.get("labels") is None else 2)
-        work += self._hidden_bytes * rows * tokens * bool(kwargs.get("output_hidden_states"))
-        needed = memory.total - memory.cache - memory.activations - memory.logits + cached + work
         self._require(needed, f"A forward pass over {rows} x {tokens:,} tokens", remedy)
 
-    def _require(self, needed_bytes: int, work: str, remedy: str) -> None:
-        if needed_bytes > self.plan.limit_bytes:
-            raise DoesNotFitError(
-                f"{work} needs about {format_size(needed_bytes)}, "
-                f"over the limit of {format_size(self.plan.limit_bytes)}. {remedy}"
-            )
+    def _require(self, needed: Callable[[Memory, bool, int], int], work: str, remedy: str) -> None:
+        """`needed` takes a device's planned memory, whether the outputs end up there, and its count of units."""
+        plan = self.plan
+        accounts = [(f" on {s.name}", s.memory, s.limit_bytes, len(s.blocks) + 1) for s in plan.stages if s.params]
+        accounts = accounts or [("", plan.memory, plan.limit_bytes, len(plan.anatomy.units))]
+        for index, (where, memory, limit, units) in enumerate(accounts):
+            if (nbytes := needed(memory, index == 0, units)) > limit:
+                raise DoesNotFitError(
+                    f"{work} needs about {format_size(nbytes)}{where}, over the limit of {format_size(limit)}. {remedy}"
+                )
 
 
 def _copies(generation_config: Any) -> int:

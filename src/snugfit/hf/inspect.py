@@ -1,5 +1,7 @@
 """A model's anatomy and footprint, from its config alone, by watching it run on shapes."""
 
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,9 +12,10 @@ from snugfit.hf.probe import Log, Probe, ProbeMatrix, takes_cache
 from snugfit.hf.skeleton import Model
 from snugfit.layers.install import aliases, install, stand_in
 from snugfit.layers.roles import classify
-from snugfit.spec.anatomy import OUTER, Anatomy, Footprint, Param
+from snugfit.spec.anatomy import OUTER, Anatomy, Footprint, Fusion, Param
 from snugfit.spec.errors import InputError, SnugfitError, summarize
 from snugfit.spec.scheme import ITEM_BYTES
+from snugfit.spec.sizes import ceil_div
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _ACTIVE_EXPERT_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_selected_experts")
@@ -23,16 +26,16 @@ class Inspector:
 
     def __init__(self, skeleton: Model) -> None:
         self._probe = Probe(skeleton)
-        self._footprints: dict[tuple[int, int, int], Footprint] = {}
+        self._footprints: dict[tuple[int, int, int, Fusion], Footprint] = {}
         self.anatomy: Anatomy = self._guarded(self._anatomy)
 
-    def measure(self, context: int, batch: int, chunk: int) -> Footprint:
-        key = context, batch, min(chunk, context) if takes_cache(self._probe.model) else context
+    def measure(self, context: int, batch: int, chunk: int, fusion: Fusion) -> Footprint:
+        key = context, batch, min(chunk, context) if takes_cache(self._probe.model) else context, fusion
         if key not in self._footprints:
             self._footprints[key] = self._guarded(self._footprint, *key)
         return self._footprints[key]
 
-    def _guarded(self, trace: Any, *args: int) -> Any:
+    def _guarded(self, trace: Any, *args: object) -> Any:
         try:
             return trace(*args)
         except SnugfitError:
@@ -67,31 +70,39 @@ class Inspector:
                 install(
                     model, names[param.name], torch.empty(param.shape, dtype=tensors[param.name].dtype, device="meta")
                 )
+        units = (*dict.fromkeys([*probe.log.blocks, *probe.blocks]), OUTER)
+        owners = {name: {_unit(alias, probe) for alias in group} for name, group in names.items()}
         return Anatomy(
             model_type=model.config.model_type,
             dtype=str(dtype).removeprefix("torch."),
             params=tuple(params),
-            units=(*dict.fromkeys([*probe.log.blocks, *probe.blocks]), OUTER),
+            units=units,
             vocab_size=config.vocab_size,
             max_context=_max_context(model, config),
             active_experts=_first_count(config, _ACTIVE_EXPERT_KEYS) or 0,
             buffer_bytes=sum(b.nbytes for _, b in model.named_non_persistent_buffers(remove_duplicate=False)),
+            exits=frozenset(a for a, b in pairwise([*probe.log.blocks, ""]) if _parent(a) != _parent(b)),
+            joined=_joined(units, owners.values()),
+            borrowed=frozenset(name for name, shared in owners.items() if OUTER in shared and len(shared) > 1),
+            tied_head=len(names.get(head_name or "", ())) > 1,
         )
 
-    def _footprint(self, context: int, batch: int, chunk: int) -> Footprint:
+    def _footprint(self, context: int, batch: int, chunk: int, fusion: Fusion) -> Footprint:
         probe = self._probe
-        probe.log = Log()
+        probe.log, probe.fusion = Log(), fusion
         plain = probe.forward(batch, chunk)
         carry = probe.log.carry_bytes
         if takes_cache(probe.model):
             cache = probe.new_cache()
             peak, layers = self._at_full_context(cache, context, batch, chunk)
-            full = sum(size for size, layer in zip(layers, cache.layers, strict=True) if type(layer) is DynamicLayer)
+            full = [size * (type(layer) is DynamicLayer) for size, layer in zip(layers, cache.layers, strict=True)]
         else:
-            peak, layers, full = 0, [self._state_bound(context, batch)], 0
+            count = max(len(probe.blocks), 1)
+            peak, layers, full = 0, [self._state_bound(context, batch)] * count, [0] * count
         # The head's output, and a scaled, capped or float32 copy of it.
         logit_bytes = self.anatomy.vocab_size * (ITEM_BYTES[self.anatomy.dtype] + 4)
-        return Footprint(chunk, sum(layers), full, max([peak, *plain]), logit_bytes, carry)
+        shares = _block_caches(list(probe.blocks), layers, full)
+        return Footprint(chunk, sum(layers), sum(full), max([peak, *plain]), logit_bytes, carry, shares)
 
     def _at_full_context(self, cache: Any, context: int, batch: int, chunk: int) -> tuple[int, list[int]]:
         """The peak of the last chunk, and the bytes of each cache layer after it."""
@@ -127,15 +138,35 @@ class Inspector:
         return sizes
 
     def _state_bound(self, context: int, batch: int) -> int:
-        """For a model with a cache of its own kind: room for a key and a value per token and block."""
+        """For a model with a cache of its own kind: room for one block's key and value per token."""
         widest = max((param.cols for param in self.anatomy.matrices if param.role == "head"), default=0)
-        return 2 * batch * context * widest * len(self._probe.blocks) * ITEM_BYTES[self.anatomy.dtype]
+        return 2 * batch * context * widest * ITEM_BYTES[self.anatomy.dtype]
 
 
 def _describe(name: str, tensor: Tensor, probe: Probe) -> Param:
+    return Param(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), _unit(name, probe))
+
+
+def _unit(name: str, probe: Probe) -> str:
     owners = (name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1))
-    unit = next((owner for owner in owners if owner in probe.blocks), OUTER)
-    return Param(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), unit)
+    return next((owner for owner in owners if owner in probe.blocks), OUTER)
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _joined(units: tuple[str, ...], owners: Iterable[set[str]]) -> frozenset[str]:
+    """`owners` holds, for each tensor, the units that use it."""
+    spans = [[units.index(unit) for unit in shared - {OUTER}] for shared in owners if len(shared - {OUTER}) > 1]
+    return frozenset(unit for span in spans for unit in units[min(span) + 1 : max(span) + 1])
+
+
+def _block_caches(blocks: list[str], layers: list[int], full: list[int]) -> dict[str, tuple[int, int]]:
+    if len(layers) == len(blocks):
+        return dict(zip(blocks, zip(layers, full, strict=True), strict=True))
+    # Nothing says which block fills which layer, so each may have the largest.
+    return dict.fromkeys(blocks, (max(layers, default=0) * ceil_div(len(layers), max(len(blocks), 1)), 0))
 
 
 def _max_context(model: Model, config: Any) -> int | None:

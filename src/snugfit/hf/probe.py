@@ -15,7 +15,7 @@ from snugfit.hf.dryrun import FusedAttention, LiveBytes
 from snugfit.hf.skeleton import Model, find_blocks, quiet
 from snugfit.kernels.dispatch import Slab
 from snugfit.layers.matrix import Matrix
-from snugfit.spec.anatomy import Param
+from snugfit.spec.anatomy import Fusion, Param
 
 # These take the standard cache, but cannot continue from it by more than one token at a time.
 _WHOLE_PROMPTS = ("recurrent_gemma", "zamba")
@@ -64,6 +64,7 @@ class Probe:
         self.leaders = _leaders(self.blocks, model)  # by twin
         self.log = Log()
         self.live = LiveBytes()
+        self.fusion: Fusion = "any"
 
     def new_cache(self) -> Any:
         return DynamicCache(config=self.model.config) if takes_cache(self.model) else None
@@ -73,7 +74,7 @@ class Probe:
         self.log.blocks.clear()
         self.live.series, start = [], self.live.now
         options = forward_options(self.model, cache, logit_positions)
-        with torch.no_grad(), quiet(), self._twins_skipped(start), FusedAttention(), self.live:
+        with torch.no_grad(), quiet(), self._twins_skipped(start), FusedAttention(self.fusion), self.live:
             self.model(input_ids=torch.empty(batch, tokens, dtype=torch.int64, device="meta"), **options)
         return [nbytes - start for nbytes in self.live.series]
 

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from logging import CRITICAL
 from typing import Any
@@ -95,14 +95,17 @@ def _text_model(config: Config, name: str) -> Config:
     return config
 
 
-def resolve_dtype(config: Config, asked: str) -> torch.dtype:
-    """`auto` is the checkpoint's."""
+def resolve_dtype(config: Config, asked: str, usual: str | None, supported: Collection[str]) -> torch.dtype:
+    """`auto` is `usual` or else the checkpoint's, and float16 for bfloat16 on a device without it."""
     name = str(asked).removeprefix("torch.")
     if name not in DTYPES:
         raise InputError(f"Unknown dtype {name[:40]!r}. Choose {', '.join(DTYPES)}.")
     if name == "auto":
-        name = str(config.dtype).removeprefix("torch.")
+        name = str(usual or config.dtype).removeprefix("torch.")
         name = name if name in DTYPES else "bfloat16" if name.startswith("float8") else "float32"
+        name = name if name in supported else "float16"
+    if name not in supported:
+        raise InputError(f"This device cannot compute in {name}. Choose {' or '.join(supported)}.")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 

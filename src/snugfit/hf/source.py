@@ -1,6 +1,7 @@
 """A model as far as its config tells: what to plan for, and what to build."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from snugfit.hf.skeleton import Config, Model, build_skeleton, read_config, reso
 from snugfit.hf.tokenizer import Tokenizer, load_tokenizer
 from snugfit.planner.search import Measure
 from snugfit.spec.anatomy import Anatomy
+from snugfit.spec.settings import DTYPES
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,17 @@ class Source:
         return load_tokenizer(self.origin.folder, self.config, self.origin.trust_remote_code)
 
 
-def open_source(model: str | os.PathLike[str], dtype: str = "auto", trust_remote_code: bool = False) -> Source:
-    """Downloads config.json and no weights."""
+def open_source(
+    model: str | os.PathLike[str],
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    dtypes: Collection[str] = DTYPES,
+) -> Source:
+    """Downloads config.json and no weights. `dtypes` are those that the device supports."""
     origin = locate(model, trust_remote_code)
     marker = quantization_of(origin)
     stored = marker.get("quant_method") == "snugfit"
-    if stored and dtype == "auto":
-        dtype = marker.get("dtype", dtype)
     config = read_config(origin)
-    inspector = Inspector(build_skeleton(config, resolve_dtype(config, dtype), trust_remote_code))
+    resolved = resolve_dtype(config, dtype, marker.get("dtype") if stored else None, dtypes)
+    inspector = Inspector(build_skeleton(config, resolved, trust_remote_code))
     return Source(origin, config, inspector.anatomy, inspector.measure, stored)

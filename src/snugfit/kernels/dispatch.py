@@ -1,12 +1,19 @@
 """Picks the routine for a slab of weights, packed or dense."""
 
+import warnings
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from snugfit.kernels import native, portable
+from snugfit.kernels.device import DeviceWeight
+from snugfit.kernels.trust import disagreement, random_inputs, random_weight
 from snugfit.quant.packed import PackedWeight
+from snugfit.spec.errors import summarize
+from snugfit.spec.scheme import Scheme
 
-Slab = PackedWeight | Tensor  # [rows, cols]
+Slab = PackedWeight | DeviceWeight | Tensor  # [rows, cols]
 
 
 def vector_kernel() -> str | None:
@@ -29,7 +36,9 @@ def matmul(x: Tensor, slab: Slab, bias: Tensor | None = None) -> Tensor:
     """x @ slab.T + bias."""
     if isinstance(slab, Tensor):
         return portable.dense_matmul(x, slab, bias)
-    if x.is_cpu and (kernel := vector_kernel()):
+    if isinstance(slab, DeviceWeight):
+        return slab.matmul(x, bias)
+    if x.is_cpu and (kernel := vector_kernel()) and _trusted(kernel, slab.scheme):
         return native.matmul(x, slab, bias, kernel)
     return portable.matmul(x, slab, bias)
 
@@ -40,7 +49,7 @@ def add_reversed(total: Tensor, x: Tensor, slab: Slab) -> None:
         total += portable.dense_matmul(x, slab.T, None)
         return
     start = 0
-    for piece in portable.pieces(slab):
+    for piece in _pieces(slab):
         total.addmm_(x[:, start : start + piece.rows].float(), piece.dequantize())
         start += piece.rows
 
@@ -51,4 +60,20 @@ def dense(slab: Slab, dtype: torch.dtype, ids: Tensor | None = None) -> Tensor:
         return slab.to(dtype, copy=True) if ids is None else slab[ids].to(dtype)
     if ids is not None:
         return slab.dequantize(ids).to(dtype)
-    return torch.cat([piece.dequantize().to(dtype) for piece in portable.pieces(slab)])
+    return torch.cat([piece.dequantize().to(dtype) for piece in _pieces(slab)])
+
+
+def _pieces(slab: PackedWeight | DeviceWeight) -> list[PackedWeight] | list[DeviceWeight]:
+    return slab.pieces() if isinstance(slab, DeviceWeight) else portable.pieces(slab)
+
+
+@cache
+def _trusted(instruction_set: str, scheme: Scheme) -> bool:
+    weight, x = random_weight(scheme, 40, 256), random_inputs(5, 256)
+    try:
+        fault = disagreement(native.matmul(x, weight, None, instruction_set), portable.matmul(x, weight, None))
+    except Exception as error:
+        fault = f"it raised {type(error).__name__}: {summarize(error)}"
+    if fault:
+        warnings.warn(f"The {instruction_set} kernel failed, so a slower path takes its place: {fault}.", stacklevel=1)
+    return not fault

@@ -42,4 +42,6 @@ def refuse_saving(module: nn.Module) -> None:
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise SnugfitError("This model's weights are quantized or on disk. snugfit.quantize writes a folder that loads.")
+    raise SnugfitError(
+        "snugfit holds this model's weights in its own form. snugfit.quantize writes a folder that loads."
+    )

@@ -1,7 +1,7 @@
 """A weight matrix, or a stack of experts, wherever its bytes are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from snugfit.kernels import dispatch
 from snugfit.kernels.dispatch import Slab
 from snugfit.quant.packed import PackedWeight, expert_parts
 from snugfit.spec.anatomy import Param
+from snugfit.spec.scheme import DEVICE_RUN_ROWS
 
 
 class Matrix(ABC):
@@ -51,9 +52,19 @@ class Matrix(ABC):
         """W itself, for the operations that nothing else covers."""
         return torch.cat([dispatch.dense(slab, dtype) for slab in self.slabs(expert)])
 
+    def _gather(self, ids: Tensor, dtype: torch.dtype, step: int, fetch: Callable[[int, int], Slab]) -> Tensor:
+        """W[ids], from only those runs of `step` rows that hold them."""
+        rows, on_host = torch.empty(len(ids), self.param.cols, dtype=dtype, device=ids.device), ids.cpu()
+        runs = on_host // step
+        for run in runs.unique().tolist():
+            start, (wanted,) = run * step, torch.where(runs == run)
+            slab = fetch(start, min(start + step, self.param.rows))
+            rows[wanted.to(ids.device)] = dispatch.dense(slab, dtype, (on_host[wanted] - start).to(ids.device))
+        return rows
+
 
 class ResidentMatrix(Matrix):
-    """Packed, in memory."""
+    """Packed, in the host's memory."""
 
     def __init__(self, param: Param, parts: Mapping[str, Tensor]) -> None:
         super().__init__(param)
@@ -72,3 +83,21 @@ class ResidentMatrix(Matrix):
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
         return dispatch.matmul(x, self.weights[expert], bias)
+
+
+class DeviceMatrix(Matrix):
+    """In an accelerator's memory, in runs of DEVICE_RUN_ROWS."""
+
+    def __init__(self, param: Param, runs: Mapping[int | None, list[Slab]]) -> None:
+        super().__init__(param)
+        self.runs = runs
+
+    def slabs(self, expert: int | None) -> Iterator[Slab]:
+        return iter(self.runs[expert])
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._gather(ids, dtype, DEVICE_RUN_ROWS, lambda start, _: self.runs[None][start // DEVICE_RUN_ROWS])
+
+    def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        runs = self.runs[expert]
+        return dispatch.matmul(x, runs[0], bias) if len(runs) == 1 else super().multiply(x, bias, expert)

@@ -1,1 +1,1 @@
-"""Weights that stay on disk while the model runs."""
+"""Where weights are while the model runs: on an accelerator, in pinned memory or on disk."""

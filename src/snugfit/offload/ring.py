@@ -12,10 +12,27 @@ from snugfit.devices.cpu import allocate
 from snugfit.kernels.dispatch import Slab
 from snugfit.planner.memory import slot_bytes
 from snugfit.spec.anatomy import Param
+from snugfit.spec.scheme import TILE_ROWS
 
 
 class SlabReader(Protocol):
     def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> Slab: ...
+
+
+class LockedReader:
+    """For several rings to share, since readers keep state between calls."""
+
+    def __init__(self, reader: SlabReader) -> None:
+        self._reader, self._lock = reader, threading.Lock()
+
+    def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> Slab:
+        with self._lock:
+            return self._reader.read_slab(param, expert, start, stop, buffer)
+
+
+def foreseeable(params: Sequence[Param]) -> list[tuple[Param, int, int]]:
+    """The slabs that every token reads, in order."""
+    return [(p, *rows) for p in params if not p.experts and p.role != "embedding" for rows in p.slabs()]
 
 
 class Ring:
@@ -25,20 +42,21 @@ class Ring:
     Any other order than the expected one is slower, never wrong.
     """
 
-    def __init__(self, reader: SlabReader, params: Sequence[Param], slots: int) -> None:
+    def __init__(self, reader: SlabReader, params: Sequence[Param], slots: int, region: Tensor | None = None) -> None:
         self.lock = threading.RLock()  # held while a fetched slab is in use
-        self._reader = reader
-        self._reading = threading.Lock()  # readers keep state between calls
+        self._read = LockedReader(reader).read_slab
         size = slot_bytes(params)
-        self._spare, *ahead = allocate(slots * size).split(size)
+        self._spare, *ahead = (allocate(slots * size) if region is None else region[: slots * size]).split(size)
         self._free = deque(ahead)
-        foreseeable = [param for param in params if ahead and not param.experts and param.role != "embedding"]
-        self._schedule = [(param, start, stop) for param in foreseeable for start, stop in param.slabs()]
+        self._schedule = foreseeable(params) if ahead else []
         self._places = {(param.name, start, stop): place for place, (param, start, stop) in enumerate(self._schedule)}
         self._pending: deque[tuple[int, Tensor, Future[Slab]]] = deque()
         self._in_use: Tensor | None = None
         self._next = 0
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="snugfit-reader")
+
+    def lookup_rows(self, param: Param) -> int:
+        return TILE_ROWS
 
     def fetch(self, param: Param, expert: int | None, start: int, stop: int) -> Slab:
         """Valid until the next call."""
@@ -67,7 +85,3 @@ class Ring:
             buffer = self._free.popleft()
             self._pending.append((self._next, buffer, self._pool.submit(self._read, param, None, start, stop, buffer)))
             self._next = (self._next + 1) % len(self._schedule)
-
-    def _read(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> Slab:
-        with self._reading:
-            return self._reader.read_slab(param, expert, start, stop, buffer)

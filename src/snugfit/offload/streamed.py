@@ -1,20 +1,20 @@
-"""A matrix that stays on disk."""
+"""A matrix that is not kept on the device that computes with it."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from snugfit.kernels import dispatch
 from snugfit.kernels.dispatch import Slab
 from snugfit.layers.matrix import Matrix
+from snugfit.offload.feeder import Feeder
 from snugfit.offload.ring import Ring
 from snugfit.spec.anatomy import Param
-from snugfit.spec.scheme import TILE_ROWS
 
 
 class StreamedMatrix(Matrix):
-    def __init__(self, param: Param, ring: Ring) -> None:
+    def __init__(self, param: Param, ring: Ring | Feeder) -> None:
         super().__init__(param)
         self._ring = ring
         self._ranges = param.slabs()
@@ -36,11 +36,6 @@ class StreamedMatrix(Matrix):
             return super().dense(expert, dtype)
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        """Reads only the tiles that hold these rows."""
-        rows, tiles = torch.empty(len(ids), self.param.cols, dtype=dtype), ids // TILE_ROWS
         with self._ring.lock:
-            for tile in tiles.unique().tolist():
-                start, wanted = tile * TILE_ROWS, tiles == tile
-                slab = self._ring.fetch(self.param, None, start, min(start + TILE_ROWS, self.param.rows))
-                rows[wanted] = dispatch.dense(slab, dtype, ids[wanted] - start)
-        return rows
+            step = self._ring.lookup_rows(self.param)
+            return self._gather(ids, dtype, step, partial(self._ring.fetch, self.param, None))

@@ -1,9 +1,10 @@
 """What else the user could ask for. Each suggestion is planned before it is made."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from snugfit.planner.search import Request, search
+from snugfit.spec.hardware import DISK, HOST
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import Recipe
 from snugfit.spec.sizes import MIB, format_size, round_up
@@ -19,19 +20,44 @@ def make_plan(request: Request) -> Plan:
 
 
 def memory_option(needed_bytes: int, named: bool = False) -> str:
-    size = round_up(needed_bytes + LIMIT_STEP_BYTES, LIMIT_STEP_BYTES) // MIB
-    return f"--memory {'cpu=' if named else ''}{size}MiB"
+    return f"--memory {'cpu=' if named else ''}{_roomy(needed_bytes) // MIB}MiB"
+
+
+def limits_option(limits: Mapping[str, int]) -> str:
+    return "--memory " + ",".join(f"{name}={size // MIB}MiB" for name, size in limits.items())
+
+
+def _roomy(needed_bytes: int) -> int:
+    return round_up(needed_bytes + LIMIT_STEP_BYTES, LIMIT_STEP_BYTES)
+
+
+def _raised_limits(request: Request, plan: Plan) -> Iterator[str]:
+    """Each device's limit as it is, or raised to what the plan needs there."""
+    hardware = request.hardware
+    needs = {device.name: (device.peak_bytes, device.limit_bytes) for device in plan.devices}
+    if hardware.disk_bytes is not None and plan.disk_bytes > hardware.disk_bytes:
+        needs[HOST] = plan.peak_bytes + plan.disk_bytes * 17 // 16, plan.limit_bytes  # kernels' layouts are larger
+    limits = {name: limit // MIB * MIB if peak <= limit else _roomy(peak) for name, (peak, limit) in needs.items()}
+    devices = tuple(replace(device, limit_bytes=limits[device.name]) for device in hardware.accelerators)
+    raised = replace(hardware, limit_bytes=limits.get(HOST, hardware.limit_bytes), accelerators=devices)
+    if search(replace(request, hardware=raised)).fits:
+        disk = {} if hardware.disk_bytes is None else {DISK: hardware.disk_bytes}
+        yield f"{limits_option(limits | disk)} would fit."
 
 
 def _remedies(request: Request, plan: Plan) -> Iterator[str]:
     hardware, workload = request.hardware, request.workload
-    if hardware.disk_bytes is None:
+    if plan.stages:
+        yield from _raised_limits(request, plan)
+    elif hardware.disk_bytes is None:
         yield f"{memory_option(plan.peak_bytes)} would fit."
     else:
         yield f"{memory_option(_resident_bytes(plan))} would fit without the disk."
-        if search(replace(request, hardware=replace(hardware, disk_bytes=None))).fits:
-            yield f"A disk limit of {format_size(plan.disk_bytes + LIMIT_STEP_BYTES)} would fit."
-    if plan.memory.runtime < plan.limit_bytes:
+    if hardware.disk_bytes is not None:
+        unbounded = search(replace(request, hardware=replace(hardware, disk_bytes=None)))
+        if unbounded.fits:
+            yield f"A disk limit of {format_size(unbounded.disk_bytes + LIMIT_STEP_BYTES)} would fit."
+    if plan.memory.runtime <= plan.limit_bytes:
         context = workload.context // 2
         while context >= max(SHORTEST_CONTEXT, workload.chunk or 0):
             if search(replace(request, workload=replace(workload, context=context))).fits:
@@ -48,7 +74,7 @@ def _remedies(request: Request, plan: Plan) -> Iterator[str]:
 
 
 def _faster(request: Request, plan: Plan) -> Iterator[str]:
-    if plan.streamed:
+    if plan.streamed and not plan.stages:
         yield f"{memory_option(_resident_bytes(plan))} would keep every weight in memory."
     for other in _narrower(request, plan):
         gain = other.tokens_per_second / plan.tokens_per_second

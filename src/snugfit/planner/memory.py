@@ -1,12 +1,12 @@
-"""The accounts: what each part of a run costs in resident memory. docs/memory.md explains them."""
+"""The accounts: what each part of a run costs in memory. docs/memory.md explains them."""
 
 from collections import Counter
 from collections.abc import Iterable
 
 from snugfit.spec.anatomy import Anatomy, Footprint, Param
-from snugfit.spec.hardware import Hardware
-from snugfit.spec.plan import Memory
-from snugfit.spec.scheme import ITEM_BYTES
+from snugfit.spec.hardware import Accelerator, Hardware
+from snugfit.spec.plan import Memory, Plan
+from snugfit.spec.scheme import ITEM_BYTES, TILE_ROWS
 from snugfit.spec.settings import (
     FEEDBACK_COLS,
     SENSITIVITY_LOGITS,
@@ -30,6 +30,9 @@ QUANTIZER_RESIDUE_BYTES = 16 * MIB  # of heap that stays after quantizing
 TENSOR_BYTES = 16 * KIB  # of Python objects that describe one tensor and its module
 GRAPH_BYTES = 32 * KIB  # of autograd nodes around one matrix
 SLOT_PADDING_BYTES = 4 * KIB
+TILE_BYTES_PER_WEIGHT = 16  # while a tile is unpacked on an accelerator
+TILE_SHARE = 32  # of an accelerator's limit, one part goes to that
+PINNED_STEP_BYTES, PINNED_CHUNK_BYTES = MIB, 256 * MIB
 
 
 def runtime_bytes(anatomy: Anatomy, hardware: Hardware) -> int:
@@ -59,7 +62,6 @@ def run_memory(
 ) -> Memory:
     """With every weight resident."""
     sampling = SAMPLING_COPIES * 4 * anatomy.vocab_size
-    positions = footprint.chunk if workload.all_logits else 1
     portable = not hardware.native_kernel and anatomy.bits is not None
     loading = 0 if anatomy.bits is not None else SLAB_SCRATCH_BYTES + conversion_bytes(anatomy)
     return Memory(
@@ -67,10 +69,54 @@ def run_memory(
         weights=anatomy.weight_bytes + anatomy.buffer_bytes,
         cache=footprint.cache_bytes,
         activations=forward_bytes(footprint, footprint.chunk, 0),
-        logits=workload.batch * (footprint.logit_bytes * positions + sampling),
+        logits=logit_bytes(footprint, workload) + workload.batch * sampling,
         scratch=max(SLAB_SCRATCH_BYTES if portable else NATIVE_SCRATCH_BYTES, loading),
         prefetch=0,
     )
+
+
+def logit_bytes(footprint: Footprint, workload: Workload) -> int:
+    return workload.batch * footprint.logit_bytes * (footprint.chunk if workload.all_logits else 1)
+
+
+def staging_bytes(anatomy: Anatomy) -> int:
+    """On the host, while weights are on their way to an accelerator."""
+    dense = max((param.nbytes for param in anatomy.params if not param.is_matrix), default=0)
+    return max(SLAB_SCRATCH_BYTES, dense) + (conversion_bytes(anatomy) if anatomy.bits is None else 0)
+
+
+def tile_weights(device: Accelerator) -> int:
+    """Large tiles need fewer launches, and small devices small tiles."""
+    return min(max(device.limit_bytes // TILE_SHARE // TILE_BYTES_PER_WEIGHT, 2**15), 2**24)
+
+
+def device_scratch_bytes(plan: Plan, tile: int) -> int:
+    """A tile being unpacked or a slab being loaded, and a product's input with its channels scaled."""
+    packed = [param for param in plan.anatomy.matrices if param.scheme]
+    if not packed:
+        return 0
+    cols = max(param.cols for param in packed)
+    tile = min(max(tile, TILE_ROWS * cols), max(round_up(p.rows, TILE_ROWS) * p.cols for p in packed))
+    return TILE_BYTES_PER_WEIGHT * tile + 8 * cols * plan.footprint.chunk * plan.workload.batch
+
+
+def device_slot_bytes(matrices: Iterable[Param]) -> int:
+    return max((param.device_bytes(param.slab_rows()) for param in matrices), default=0)
+
+
+def pinned_bytes(param: Param) -> int:
+    """Each slab is kept as it will be on the device."""
+    return (param.experts or 1) * sum(param.device_bytes(stop - start) for start, stop in param.slabs())
+
+
+def pinned_chunks(nbytes: int) -> list[int]:
+    """torch rounds each pinned allocation up to a power of two, so a large region is made of such pieces."""
+    whole, rest = divmod(round_up(nbytes, PINNED_STEP_BYTES), PINNED_CHUNK_BYTES)
+    return [PINNED_CHUNK_BYTES] * whole + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
+
+
+def pinned_ring_bytes(streamed: Iterable[Param], slots: int) -> int:
+    return 1 << (slots * slot_bytes(streamed) - 1).bit_length()
 
 
 def conversion_bytes(anatomy: Anatomy) -> int:

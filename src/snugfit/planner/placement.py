@@ -1,38 +1,39 @@
-"""Which matrices stay on disk when the weights do not all fit."""
+"""Which matrices leave a device's memory when the weights do not all fit."""
 
-from snugfit.spec.anatomy import Anatomy, Param
+from collections.abc import Callable, Sequence
+
+from snugfit.spec.anatomy import Param
 
 
-def choose_streamed(anatomy: Anatomy, room_bytes: int) -> frozenset[str]:
-    """Names to stream so that the other matrices fit in `room_bytes`, and little is read per token.
+def choose_evicted(matrices: Sequence[Param], room_bytes: int, size: Callable[[Param], int]) -> list[Param]:
+    """Those to move out so that the others fit in `room_bytes`, and little is read per token. In order of use.
 
-    What a token reads least of leaves memory first: an untied embedding, then experts, then the rest.
+    What a token reads least of leaves first: an untied embedding, then experts, then the rest.
     """
-    tiers: list[list[Param]] = [[], [], []]
-    for param in anatomy.matrices:
-        tiers[2 if param.role == "embedding" else 1 if param.experts else 0].append(param)
-    streamed = {param.name for param in anatomy.matrices}
+    sizes = {param.name: size(param) for param in matrices}
+    tiers: list[dict[str, int]] = [{}, {}, {}]
+    for param in matrices:
+        tiers[2 if param.role == "embedding" else 1 if param.experts else 0][param.name] = sizes[param.name]
     for tier in tiers:
-        kept = _spread(tier, room_bytes)
-        room_bytes -= sum(param.nbytes for param in kept)
-        streamed -= {param.name for param in kept}
-    return frozenset(streamed)
+        for name in _spread(tier, room_bytes):
+            room_bytes -= sizes.pop(name)
+    return [param for param in matrices if param.name in sizes]
 
 
-def _spread(params: list[Param], room_bytes: int) -> list[Param]:
-    """As many as fit, spaced evenly in order of use, so that the disk reads ahead while they compute."""
-    total = sum(param.nbytes for param in params)
+def _spread(sizes: dict[str, int], room_bytes: int) -> list[str]:
+    """As many as fit, spaced evenly in order of use, so that the others are read ahead while they compute."""
+    total = sum(sizes.values())
     kept, passed = [], []
     seen = used = 0
-    for param in params:
-        seen += param.nbytes
-        if (used + param.nbytes) * total <= room_bytes * seen:
-            kept.append(param)
-            used += param.nbytes
+    for name, size in sizes.items():
+        seen += size
+        if (used + size) * total <= room_bytes * seen:
+            kept.append(name)
+            used += size
         else:
-            passed.append(param)
-    for param in sorted(passed, key=lambda param: -param.nbytes):
-        if used + param.nbytes <= room_bytes:
-            kept.append(param)
-            used += param.nbytes
+            passed.append(name)
+    for name in sorted(passed, key=lambda name: -sizes[name]):
+        if used + sizes[name] <= room_bytes:
+            kept.append(name)
+            used += sizes[name]
     return kept

@@ -4,21 +4,24 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from snugfit.planner import widths
-from snugfit.planner.memory import quantize_peak, run_memory, slot_bytes, startup_peak
-from snugfit.planner.placement import choose_streamed
+from snugfit.planner.memory import quantize_peak, run_memory, slot_bytes, solver_bytes, startup_peak
+from snugfit.planner.placement import choose_evicted
 from snugfit.planner.speed import tokens_per_second
-from snugfit.spec.anatomy import Anatomy, Footprint
+from snugfit.planner.stages import spread
+from snugfit.spec.anatomy import Anatomy, Footprint, Fusion
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.plan import Plan
 from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import Bits, Recipe, Workload
 from snugfit.spec.sizes import format_size
 
-CHUNKS = (256, 64)  # prompt tokens in one pass; the smaller is for tight limits
-SLOTS = (8, 2)  # one for unforeseen reads, one in use, and the rest filling
+CHUNK, TIGHT_CHUNK, ROOMY_CHUNK = 256, 64, 1024  # prompt tokens in one pass; the last is for accelerators
+# (chunk, slots) to offload with, roomiest first. One slot is for unforeseen reads, one is in use, and the rest fill.
+HOST_OFFLOADS = ((CHUNK, 8), (TIGHT_CHUNK, 2))
+ACCELERATOR_OFFLOADS = ((CHUNK, 5), (TIGHT_CHUNK, 3), (16, 2))
 CACHED_BITS_SLACK = 0.5  # a model already in the cache beats quantizing again for this much more
 
-Measure = Callable[[int, int, int], Footprint]  # of (context, batch, chunk)
+Measure = Callable[[int, int, int, Fusion], Footprint]  # of (context, batch, chunk, fusion)
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,15 @@ class _Choice:
 
 
 def search(request: Request) -> Plan:
-    """The most bits that stay resident, or else the fewest allowed, streamed. Check the result's `fits`."""
+    """The most bits that stay resident, or else the fewest allowed, offloaded. Check the result's `fits`."""
+    accelerated = bool(request.hardware.accelerators)
     for choice in _choices(request):
-        plan = _resident(request, choice, CHUNKS[0])
-        if plan.fits:
-            return _prefer_cached(request, plan)
-    plan = _resident(request, choice, CHUNKS[-1])
-    if plan.fits:
-        return plan
-    for chunk, slots in zip(CHUNKS, SLOTS, strict=True):
-        plan = _streamed(request, _resident(request, choice, chunk), slots)
+        if _place(request, choice, CHUNK).fits:
+            choice = _prefer_cached(request, choice)
+            roomy = _place(request, choice, ROOMY_CHUNK) if accelerated else None
+            return roomy if roomy and roomy.fits else _place(request, choice, CHUNK)
+    for chunk, slots in ((TIGHT_CHUNK, 0), *(ACCELERATOR_OFFLOADS if accelerated else HOST_OFFLOADS)):
+        plan = _place(request, choice, chunk, slots)
         if plan.fits:
             break
     return plan
@@ -86,18 +88,21 @@ def _quantized(request: Request, bits: float, mixed: bool) -> _Choice:
     return _Choice(widths.uniform(request.anatomy, width, request.recipe), bits, size, mixed, quantizing=True)
 
 
-def _prefer_cached(request: Request, plan: Plan) -> Plan:
-    if request.bits != "auto" or not plan.quantize_peak_bytes or plan.bits is None:
-        return plan
+def _prefer_cached(request: Request, choice: _Choice) -> _Choice:
+    if request.bits != "auto" or not choice.quantizing or choice.bits is None:
+        return choice
     for bits, mixed in sorted(request.cached, reverse=True):
-        if max(plan.bits - CACHED_BITS_SLACK, widths.AUTO_FLOOR) <= bits <= plan.bits:
-            return _resident(request, _quantized(request, bits, mixed), plan.footprint.chunk)
-    return plan
+        if max(choice.bits - CACHED_BITS_SLACK, widths.AUTO_FLOOR) <= bits <= choice.bits:
+            cached = _quantized(request, bits, mixed)
+            if _place(request, cached, CHUNK).fits:
+                return cached
+    return choice
 
 
-def _resident(request: Request, choice: _Choice, chunk: int) -> Plan:
+def _place(request: Request, choice: _Choice, chunk: int, slots: int = 0) -> Plan:
+    """With no slots, every weight stays on the device that computes with it."""
     anatomy, workload, hardware = choice.anatomy, request.workload, request.hardware
-    footprint = request.measure(workload.context, workload.batch, workload.chunk or chunk)
+    footprint = request.measure(workload.context, workload.batch, workload.chunk or chunk, _fusion(hardware))
     memory = run_memory(anatomy, footprint, workload, hardware, choice.quantizing)
     plan = Plan(
         anatomy=anatomy,
@@ -106,52 +111,64 @@ def _resident(request: Request, choice: _Choice, chunk: int) -> Plan:
         bits=choice.bits,
         mixed=choice.mixed,
         streamed=frozenset(),
-        slots=0,
-        limit_bytes=hardware.limit_bytes,
+        slots=slots,
+        hardware=hardware,
         memory=replace(memory, weights=choice.weight_bytes + anatomy.buffer_bytes),
         quantize_peak_bytes=plan_quantize(request, choice.mixed) if choice.quantizing else 0,
         startup_peak_bytes=startup_peak(anatomy, hardware),
-        tokens_per_second=tokens_per_second(anatomy, frozenset(), hardware),
+        tokens_per_second=0,
     )
-    return _judged(plan, hardware)
+    if hardware.accelerators:
+        plan = _lend_for_quantizing(request, spread(plan))
+    elif slots:
+        plan = _streamed(plan)
+    return replace(plan, tokens_per_second=tokens_per_second(plan), problem=_problem(plan))
+
+
+def _fusion(hardware: Hardware) -> Fusion:
+    if not hardware.accelerators:
+        return "any"
+    return "boolean" if all(device.fused_attention for device in hardware.accelerators) else "none"
 
 
 def plan_quantize(request: Request, mixed: bool) -> int:
-    """The peak while the checkpoint is quantized."""
+    """The host's peak while the checkpoint is quantized."""
     length = request.recipe.window_tokens(request.anatomy.max_context)
-    window = request.measure(length, 1, length)
+    window = request.measure(length, 1, length, "any")
     return quantize_peak(request.anatomy, window, request.recipe, request.hardware, mixed)
 
 
-def _streamed(request: Request, resident: Plan, slots: int) -> Plan:
-    anatomy, memory = resident.anatomy, resident.memory
-    prefetch = slots * slot_bytes(anatomy.matrices)
-    unmovable = memory.total - sum(param.nbytes for param in anatomy.matrices) + prefetch
-    streamed = choose_streamed(anatomy, resident.limit_bytes - unmovable)
-    plan = replace(resident, streamed=streamed, slots=slots)
-    plan = replace(
-        plan,
-        memory=replace(memory, weights=memory.weights - plan.disk_bytes, prefetch=prefetch),
-        tokens_per_second=tokens_per_second(anatomy, streamed, request.hardware),
-    )
-    return _judged(plan, request.hardware)
+def _lend_for_quantizing(request: Request, plan: Plan) -> Plan:
+    """The first accelerator does the solving, if it has room. Otherwise the host does."""
+    first, *others = plan.stages
+    needed = first.memory.runtime + solver_bytes(request.anatomy, request.recipe) if plan.quantize_peak_bytes else 0
+    if needed > first.limit_bytes:
+        return plan
+    return replace(plan, stages=(replace(first, quantize_peak_bytes=needed), *others))
 
 
-def _judged(plan: Plan, hardware: Hardware) -> Plan:
-    problem = ""
-    if plan.peak_bytes > plan.limit_bytes:
-        phases = {
-            plan.quantize_peak_bytes: "Quantizing",
-            plan.startup_peak_bytes: "Loading libraries and the tokenizer",
-        }
-        work = phases.get(plan.peak_bytes, "With every matrix on disk, it")
-        problem = (
-            f"{work} needs {format_size(plan.peak_bytes)}, which is "
-            f"{format_size(plan.peak_bytes - plan.limit_bytes)} over the limit of {format_size(plan.limit_bytes)}."
-        )
-    elif hardware.disk_bytes is not None and plan.disk_bytes > hardware.disk_bytes:
-        problem = (
+def _streamed(resident: Plan) -> Plan:
+    matrices, memory = resident.anatomy.matrices, resident.memory
+    prefetch = resident.slots * slot_bytes(matrices)
+    unmovable = memory.total - sum(param.nbytes for param in matrices) + prefetch
+    streamed = choose_evicted(matrices, resident.limit_bytes - unmovable, lambda param: param.nbytes)
+    plan = replace(resident, streamed=frozenset(param.name for param in streamed))
+    return replace(plan, memory=replace(memory, weights=memory.weights - plan.disk_bytes, prefetch=prefetch))
+
+
+def _problem(plan: Plan) -> str:
+    phases = {plan.quantize_peak_bytes: "Quantizing", plan.startup_peak_bytes: "Loading libraries and the tokenizer"}
+    needs = [(f"With every matrix offloaded, {s.name}", s.peak_bytes, s.limit_bytes, "") for s in plan.stages]
+    work = phases.get(plan.peak_bytes, "With every matrix on disk, it")
+    needs.append((work, plan.peak_bytes, plan.limit_bytes, " of host memory" if plan.stages else ""))
+    for work, peak, limit, where in needs:
+        if peak > limit:
+            excess = f"{format_size(peak - limit)} over the limit of {format_size(limit)}"
+            return f"{work} needs {format_size(peak)}{where}, which is {excess}."
+    allowed = plan.hardware.disk_bytes
+    if allowed is not None and plan.disk_bytes > allowed:
+        return (
             f"{format_size(plan.disk_bytes)} of weights would have to stay on disk, which is "
-            f"{format_size(plan.disk_bytes - hardware.disk_bytes)} over the disk limit."
+            f"{format_size(plan.disk_bytes - allowed)} over the disk limit."
         )
-    return replace(plan, problem=problem)
+    return ""

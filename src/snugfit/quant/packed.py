@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from snugfit.spec.scheme import CHUNK_COLS, TILE_ROWS, VECTOR_BYTES, Scheme
-from snugfit.spec.sizes import ceil_div
+from snugfit.spec.scheme import CHUNK_COLS, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
+from snugfit.spec.sizes import ceil_div, round_up
 
 _QUADS = CHUNK_COLS // 4
 _PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # widths, low bits first
@@ -68,16 +68,20 @@ class PackedWeight:
         tiled = self.codes[tiles], self.scales[tiles], self.zeros[tiles]
         return PackedWeight(self.scheme, stop - start, self.cols, *tiled, self.channel_scales)
 
-    def dequantize(self, ids: Tensor | None = None) -> Tensor:
-        """Every row, or the rows `ids`, in float32."""
+    def unpack(self, ids: Tensor | None = None) -> Grid:
+        """Every row, or the rows `ids`, without the channel scales."""
 
         def by_row(tiled: Tensor, lane_dim: int) -> Tensor:
             lanes = tiled.movedim(lane_dim, 1)
             return lanes.flatten(0, 1)[: self.rows] if ids is None else lanes[ids // TILE_ROWS, ids % TILE_ROWS]
 
-        codes = _join_planes(by_row(self.codes.unflatten(-1, (TILE_ROWS, 4)), 3), self.scheme.bits)
-        grid = Grid(codes[:, : self.cols], by_row(self.scales, 2).float(), by_row(self.zeros, 2).float())
-        values = grid.dequantize(self.scheme.group_cols(self.cols))
+        # The four bytes of a quad move and shift as one word, which is several times faster.
+        codes = _join_planes(by_row(self.codes.view(torch.int32), 3), self.scheme.bits)
+        return Grid(codes[:, : self.cols], by_row(self.scales, 2).float(), by_row(self.zeros, 2).float())
+
+    def dequantize(self, ids: Tensor | None = None) -> Tensor:
+        """Every row, or the rows `ids`, in float32."""
+        values = self.unpack(ids).dequantize(self.scheme.group_cols(self.cols))
         return values if self.channel_scales is None else values.mul_(self.channel_scales)
 
 
@@ -106,6 +110,15 @@ def expert_parts(parts: Mapping[str, Tensor], expert: int | None) -> dict[str, T
     return {name: part if expert is None else part[expert] for name, part in parts.items()}
 
 
+def carve(buffer: Tensor, layouts: Mapping[str, Layout], alignment: int = VECTOR_BYTES) -> dict[str, Tensor]:
+    """Tensors that lie one after another in the bytes of `buffer`."""
+    parts, start = {}, 0
+    for part, layout in layouts.items():
+        parts[part] = buffer[start : start + layout.nbytes].view(getattr(torch, layout.dtype)).view(layout.shape)
+        start += round_up(layout.nbytes, alignment)
+    return parts
+
+
 def _split_planes(quads: Tensor, bits: int) -> Tensor:
     """[tiles, chunks, 8, 64] codes to [tiles, chunks, bits, 64] bytes."""
     planes = []
@@ -120,11 +133,9 @@ def _split_planes(quads: Tensor, bits: int) -> Tensor:
     return torch.cat(planes, dim=2)
 
 
-def _join_planes(packed: Tensor, bits: int) -> Tensor:
-    """[rows, chunks, bits, 4] bytes to [rows, 32 * chunks] codes."""
-    # The four bytes of a quad are shifted as one word, which is several times faster.
-    words = packed.contiguous().view(torch.int32).squeeze(-1)
-    codes, done = None, 0
+def _join_planes(words: Tensor, bits: int) -> Tensor:
+    """[rows, chunks, bits] int32 to [rows, 32 * chunks] codes."""
+    words, codes, done = words.contiguous(), None, 0
     for width in _PLANES[bits]:
         plane = words[:, :, done : done + width]
         if width < 8:

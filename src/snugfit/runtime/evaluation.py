@@ -6,13 +6,14 @@ The two models are never in memory together. They take turns, and the reference'
 import math
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from snugfit.backends.survey import measured_peaks
 from snugfit.devices import cpu
 from snugfit.files.spill import Spill, Spilled
 from snugfit.files.text import TextFile
@@ -22,8 +23,10 @@ from snugfit.hf.source import Source
 from snugfit.planner.advice import make_plan
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
 from snugfit.planner.search import Request
-from snugfit.runtime.build import Weights, assemble, obtain_weights
-from snugfit.runtime.planning import request_for, require_fit, this_machine
+from snugfit.runtime.build import assemble, obtain_weights
+from snugfit.runtime.machine import this_machine
+from snugfit.runtime.planning import request_for, require_fit, with_quantizing
+from snugfit.runtime.weights import Weights
 from snugfit.runtime.windows import Window, text_windows
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.fit import Fit
@@ -45,14 +48,14 @@ class Evaluation:
     perplexity: float
     tokens: int
     plan: Plan
-    measured_peak_bytes: int
+    measured_peak_bytes: Mapping[str, int]  # by device
     reference_perplexity: float | None = None
     kl: float | None = None
     top1_agreement: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: value for name, value in vars(self).items() if value is not None}
-        return figures | {"plan": self.plan.to_dict(), "measured_peak_bytes": {"cpu": self.measured_peak_bytes}}
+        return figures | {"plan": self.plan.to_dict()}
 
 
 @dataclass
@@ -65,7 +68,7 @@ class _Sums:
     def add(self, logits: Tensor, targets: Tensor, next_reference: Callable[[], Tensor] | None = None) -> None:
         """Of [tokens, vocabulary]. A row at a time: float32 copies of them all would not be in the plan."""
         for row, target in enumerate(targets.tolist()):
-            own = logits[row].float().log_softmax(-1)
+            own = logits[row].cpu().float().log_softmax(-1)
             self.loss -= float(own[target])
             if next_reference is not None:
                 true = next_reference().float().log_softmax(-1)
@@ -82,12 +85,18 @@ class _Subject:
 
 
 def evaluate_text(
-    source: Source, reference: Source | None, fit: Fit, text: TextFile, max_tokens: int | None, progress: Progress
+    source: Source,
+    reference: Source | None,
+    fit: Fit,
+    devices: Sequence[torch.device],
+    text: TextFile,
+    max_tokens: int | None,
+    progress: Progress,
 ) -> Evaluation:
     context = min(fit.workload(each.anatomy).context for each in (source, reference) if each)
     fit = replace(fit, context=context, batch=1)
     windows = text_windows(source, reference, text, context, max_tokens)  # first, so that the plans count them
-    hardware = this_machine(fit.limits)
+    hardware = this_machine(fit.limits, devices, source.anatomy.dtype)
     running = _running_plan(source, fit, hardware)
     if running.quantize_peak_bytes:
         hardware = replace(hardware, process_bytes=hardware.process_bytes + QUANTIZER_RESIDUE_BYTES)
@@ -105,7 +114,7 @@ def evaluate_text(
     cpu.release_memory(collect=True)
     if not all(map(math.isfinite, asdict(sums).values())):
         raise SnugfitError("The logits are not finite, so the text has no perplexity.")
-    result = Evaluation(_perplexity(sums.loss / tokens), tokens, subject.plan, cpu.peak_bytes())
+    result = Evaluation(_perplexity(sums.loss / tokens), tokens, subject.plan, measured_peaks(subject.plan.stage_peaks))
     if reference is None:
         return result
     return replace(
@@ -126,8 +135,7 @@ def _running_plan(source: Source, fit: Fit, hardware: Hardware) -> Plan:
 def _scoring_plan(source: Source, running: Plan, hardware: Hardware) -> Plan:
     """With room for the logits of every token in a pass, and for the reference's."""
     request = Request(running.anatomy, source.measure, hardware, replace(running.workload, all_logits=True), "none")
-    plan = require_fit(source.name, make_plan(request))
-    return replace(plan, bits=running.bits, mixed=running.mixed, quantize_peak_bytes=running.quantize_peak_bytes)
+    return with_quantizing(require_fit(source.name, make_plan(request)), running)
 
 
 def _subject(source: Source, fit: Fit, running: Plan, hardware: Hardware, progress: Progress) -> _Subject:
@@ -160,7 +168,7 @@ def _compare(subject: _Subject, reference: _Subject, windows: list[Window], sums
             spill.clear()
             rows: deque[Spilled] = deque()
             for logits, _ in _predictions(reference, windows[start : start + turn], advance):
-                rows.extend(map(spill.put, logits))
+                rows.extend(spill.put(row.cpu()) for row in logits)
                 del logits
             for logits, targets in _predictions(subject, windows[start : start + turn], advance):
                 sums.add(logits, targets, lambda: spill.get(rows.popleft()))  # noqa: B023

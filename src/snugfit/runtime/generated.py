@@ -1,9 +1,12 @@
 """Calibration text that the model writes itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
+from snugfit.backends.registry import CPU, backend_for
 from snugfit.convert.calibration import Calibration, Windows, from_file
 from snugfit.devices.cpu import release_memory
 from snugfit.hf.generate import continue_freely
@@ -33,9 +36,9 @@ def generated(hardware: Hardware) -> Calibration:
                 break
         weights, plan = obtain_weights(source, parse_fit(), require_fit(source.name, plan), progress)
         model, written = assemble(source, weights, plan, progress).model, []
-        with torch.random.fork_rng(devices=[]), progress.task("Writing calibration text", len(openings)) as advance:
+        with _keeping_random_state(model.device), progress.task("Writing calibration text", len(openings)) as advance:
             torch.manual_seed(0)
-            for batch_ids in torch.tensor(openings).split(plan.workload.batch):
+            for batch_ids in torch.tensor(openings, device=model.device).split(plan.workload.batch):
                 written += continue_freely(model, batch_ids, length)
                 advance(len(batch_ids))
         del model
@@ -43,3 +46,13 @@ def generated(hardware: Hardware) -> Calibration:
         return written
 
     return Calibration("generated", windows)
+
+
+@contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    states = {each: backend_for(each).rng_state(each) for each in (CPU, device)}
+    try:
+        yield
+    finally:
+        for each, state in states.items():
+            backend_for(each).set_rng_state(each, state)

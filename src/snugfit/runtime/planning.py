@@ -7,57 +7,61 @@ from pathlib import Path
 
 import torch
 
+from snugfit.backends.registry import open_devices
+from snugfit.backends.survey import common_dtypes
 from snugfit.convert.calibration import from_file
 from snugfit.convert.job import Job
 from snugfit.devices import cpu
 from snugfit.hf.source import Source, open_source
-from snugfit.kernels.dispatch import vector_kernel
 from snugfit.planner.advice import make_plan
+from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
 from snugfit.planner.search import Request
+from snugfit.runtime.machine import this_machine
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import DoesNotFitError, InputError
 from snugfit.spec.fit import Fit
-from snugfit.spec.hardware import Hardware, Limits
+from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import Recipe
-from snugfit.spec.sizes import MIB, round_up
 from snugfit.store.cache import cache_path, cached_variants
 from snugfit.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 
-# The process's size varies a little between starts, and the plan should not.
-PROCESS_STEP_BYTES = 8 * MIB
-
 
 def plan_here(model: str | os.PathLike[str], fit: Fit) -> tuple[Source, Plan]:
+    devices = start_devices(fit)
+    source = open_source(model, fit.dtype, fit.trust_remote_code, common_dtypes(devices))
+    return source, make_plan(request_for(source, fit, this_machine(fit.limits, devices, source.anatomy.dtype)))
+
+
+def start_devices(fit: Fit) -> tuple[torch.device, ...]:
     cpu.tame_allocators()
-    source = open_source(model, fit.dtype, fit.trust_remote_code)
-    return source, make_plan(request_for(source, fit, this_machine(fit.limits)))
+    devices = open_devices(fit.devices, fit.limits)
+    fit.limits.of(HOST, [str(device) for device in devices] or [HOST])  # a wrong name is refused before any download
+    return devices
 
 
-def this_machine(limits: Limits, compute: str = "cpu") -> Hardware:
-    cpu.release_memory(collect=True)
-    startup_bytes = cpu.resident_bytes()
-    cpu.shed_code()
-    return Hardware(
-        limit_bytes=cpu.limit_bytes(limits.of("cpu", compute)),
-        process_bytes=round_up(cpu.resident_bytes(), PROCESS_STEP_BYTES),
-        threads=torch.get_num_threads(),
-        disk_bytes=limits.of("disk", compute),
-        native_kernel=vector_kernel() is not None,
-        startup_bytes=round_up(startup_bytes + PROCESS_STEP_BYTES, PROCESS_STEP_BYTES),
+def settle(source: Source, plan: Plan, anatomy: Anatomy) -> Plan:
+    """The plan for the widths that quantizing really chose. Until then a mixture's split was provisional."""
+    if not plan.stages:
+        weights = anatomy.weight_bytes + anatomy.buffer_bytes - plan.disk_bytes
+        return replace(plan, anatomy=anatomy, memory=replace(plan.memory, weights=weights))
+    if not (plan.mixed and plan.quantize_peak_bytes):
+        return replace(plan, anatomy=anatomy)
+    hardware = replace(plan.hardware, process_bytes=plan.hardware.process_bytes + QUANTIZER_RESIDUE_BYTES)
+    final = require_fit(source.name, make_plan(Request(anatomy, source.measure, hardware, plan.workload, "none")))
+    return with_quantizing(final, plan)
+
+
+def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
+    """`plan`, which is for weights that exist, with the bits and the peaks of the `earlier` one that made them."""
+    peaks = {stage.name: stage.quantize_peak_bytes for stage in earlier.stages}
+    return replace(
+        plan,
+        bits=earlier.bits,
+        mixed=earlier.mixed,
+        quantize_peak_bytes=earlier.quantize_peak_bytes,
+        stages=tuple(replace(stage, quantize_peak_bytes=peaks[stage.name]) for stage in plan.stages),
     )
-
-
-def other_machine(machine: Limits, limits: Limits) -> Hardware:
-    """Its interpreter, libraries and threads are taken to be like this one's."""
-
-    def least(name: str) -> int | None:
-        return min((size for size in (machine.of(name), limits.of(name)) if size is not None), default=None)
-
-    size = least("cpu")
-    if size is None or machine.of("cpu") is None:
-        raise InputError("--hardware needs the machine's memory, as in cpu=16GiB.")
-    return replace(this_machine(Limits()), limit_bytes=size, disk_bytes=least("disk"), native_kernel=True)
 
 
 def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Request:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
-from snugfit.spec.scheme import ITEM_BYTES, TILE_ROWS, Layout, Scheme
-from snugfit.spec.sizes import MIB, ceil_div
+from snugfit.spec.scheme import DEVICE_ALIGNMENT, DEVICE_RUN_ROWS, ITEM_BYTES, TILE_ROWS, Layout, Scheme
+from snugfit.spec.sizes import MIB, ceil_div, round_up
 
 OUTER = "outer"  # the unit of every tensor outside the repeated blocks
 SLAB_BYTES = 4 * MIB  # a matrix on disk is read in runs of rows about this large
@@ -14,6 +14,8 @@ SLAB_BYTES = 4 * MIB  # a matrix on disk is read in runs of rows about this larg
 # linear: multiplied by. embedding: rows are looked up. head: gives the logits, and may be the embedding too.
 # dense: anything else. Such a tensor is never quantized and always resident.
 Role = Literal["linear", "embedding", "head", "dense"]
+# With which masks a device's attention does without the whole score matrix.
+Fusion = Literal["any", "boolean", "none"]
 
 
 @dataclass(frozen=True)
@@ -77,14 +79,24 @@ class Param:
             return rows * self.cols * ITEM_BYTES[self.dtype]
         return sum(layout.nbytes for layout in self.scheme.layouts(rows, self.cols).values())
 
-    def slabs(self) -> list[tuple[int, int]]:
-        """Row ranges of nearly equal size that cover one matrix. Each starts on a tile."""
-        step = self.slab_rows()
+    def device_bytes(self, rows: int | None = None) -> int:
+        """Room on an accelerator for all of it, or for `rows` rows of one matrix, in any kernel's layout."""
+        if not self.is_matrix:
+            return round_up(self.nbytes, DEVICE_ALIGNMENT)
+        if rows is None:
+            return self.device_bytes(self.rows) * (self.experts or 1)
+        if self.scheme is None:
+            return round_up(self.slab_bytes(rows), DEVICE_ALIGNMENT)
+        return self.scheme.device_bytes(rows, self.cols)
+
+    def slabs(self, step: int | None = None) -> list[tuple[int, int]]:
+        """Row ranges of nearly equal size, or of `step` rows, that cover one matrix. Each starts on a tile."""
+        step = step or self.slab_rows()
         return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def slab_rows(self) -> int:
         count = ceil_div(self.slab_bytes(self.rows), SLAB_BYTES)
-        return min(ceil_div(self.rows, count * TILE_ROWS) * TILE_ROWS, self.rows)
+        return min(ceil_div(self.rows, count * TILE_ROWS) * TILE_ROWS, self.rows, DEVICE_RUN_ROWS)
 
 
 @dataclass(frozen=True)
@@ -97,6 +109,14 @@ class Anatomy:
     max_context: int | None
     active_experts: int = 0  # per token
     buffer_bytes: int = 0  # tables the model computes for itself
+    exits: frozenset[str] = frozenset()  # blocks whose output goes to the code around the blocks
+    joined: frozenset[str] = frozenset()  # blocks that share tensors with earlier ones, so no cut may come before them
+    borrowed: frozenset[str] = frozenset()  # tensors that belong to both a block and the code around the blocks
+    tied_head: bool = False
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        return self.units[:-1]
 
     @property
     def matrices(self) -> tuple[Param, ...]:
@@ -137,3 +157,4 @@ class Footprint:
     activation_bytes: int
     logit_bytes: int  # for each position of each sequence
     carry_bytes: int  # alive between two blocks
+    block_caches: Mapping[str, tuple[int, int]]  # each block's share of cache_bytes, and of full_attention_bytes

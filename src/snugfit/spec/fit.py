@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
-from snugfit.spec.hardware import Limits, check_run_device, parse_limits
+from snugfit.spec.hardware import Limits, parse_devices, parse_limits
 from snugfit.spec.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Bits, Recipe, Workload, parse_bits
 
 
 @dataclass(frozen=True)
 class Fit:
     limits: Limits
+    devices: tuple[str, ...]  # empty for auto
     bits: Bits
     context: int | None  # None: DEFAULT_CONTEXT, or the model's own limit if that is less
     batch: int
@@ -29,7 +30,7 @@ class Fit:
 
 def parse_fit(
     memory: str | int | None = None,
-    device: str = "auto",
+    device: object = "auto",
     bits: int | str | None = "auto",
     context: int | None = None,
     batch: int = 1,
@@ -40,8 +41,6 @@ def parse_fit(
     forward_tokens: int | None = None,
 ) -> Fit:
     """Checks all that can be checked without the model."""
-    check_run_device(device)
     Workload(MAX_CONTEXT if context is None else context, batch, chunk=forward_tokens)
-    limits, recipe = parse_limits(memory), Recipe(method, group_size)
-    limits.of("cpu")
-    return Fit(limits, parse_bits(bits), context, batch, recipe, str(dtype), trust_remote_code, forward_tokens)
+    limits, devices, recipe = parse_limits(memory), parse_devices(device), Recipe(method, group_size)
+    return Fit(limits, devices, parse_bits(bits), context, batch, recipe, str(dtype), trust_remote_code, forward_tokens)

@@ -1,28 +1,46 @@
-"""The machine a plan is for, and the limits a user puts on it."""
+"""The machine a plan is for, and the devices and limits that a user names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from snugfit.spec.errors import InputError
 from snugfit.spec.sizes import parse_size
 
-_NAME = re.compile(r"cpu|disk|(cuda|npu|xpu|mps)(:\d{1,3})?")
+HOST, DISK = "cpu", "disk"
+MAX_DEVICES = 64
+
+_NAME = re.compile(r"[a-z]{1,20}(:(0|[1-9]\d?))?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Limits:
     """Bytes allowed."""
 
-    bare: int | None = None  # for the compute device
-    named: Mapping[str, int] = field(default_factory=dict)
+    bare: int | None = None  # for each compute device
+    named: Mapping[str, int] = field(default_factory=dict)  # by device, or by kind of device
 
-    def of(self, name: str, compute: str = "cpu") -> int | None:
-        """The limit on `name` when the work is done on the device `compute`. None if the user named none."""
-        if unused := [key for key in self.named if key not in ("cpu", "disk", compute, compute.partition(":")[0])]:
-            raise InputError(f"There is a limit for {unused[0]}, but the work is done on {compute}.")
-        found = self.named.get(name, self.named.get(name.partition(":")[0]))
-        return self.bare if found is None and name == compute else found
+    @property
+    def accelerators(self) -> tuple[str, ...]:
+        return tuple(name for name in self.named if name not in (HOST, DISK))
+
+    def of(self, name: str, compute: Sequence[str] = (HOST,)) -> int | None:
+        """The limit on `name` when the work is done on the devices `compute`. None if the user named none."""
+        if unused := [key for key in self.accelerators if key not in (*compute, *map(kind_of, compute))]:
+            raise InputError(f"There is a limit for {unused[0]}, but the work is done on {', '.join(compute)}.")
+        found = self.named.get(name, self.named.get(kind_of(name)))
+        return self.bare if found is None and name in compute else found
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    name: str
+    limit_bytes: int  # for its allocator's peak
+    held_bytes: int = 0  # by the process already, and by the vendor's libraries once they run
+    fused_attention: bool = True  # it never builds the whole score matrix
+    # Typical figures. They feed the speed estimate and no decision.
+    memory_bytes_per_second: float = 800e9
+    link_bytes_per_second: float = 20e9
 
 
 @dataclass(frozen=True)
@@ -33,9 +51,15 @@ class Hardware:
     disk_bytes: int | None = None  # of weights that may stay on disk; None for any amount
     native_kernel: bool = True
     startup_bytes: int = 0  # what it held while it imported its libraries and planned
+    accelerators: tuple[Accelerator, ...] = ()  # with none, the host computes
+    host_known: bool = True  # else it is taken to have whatever memory the plan needs
     # Typical of a desktop with an NVMe drive. They feed the speed estimate and no decision.
     memory_bytes_per_second: float = 25e9
     disk_bytes_per_second: float = 2e9
+
+
+def kind_of(name: str) -> str:
+    return name.partition(":")[0]
 
 
 def parse_limits(spec: str | int | None) -> Limits:
@@ -56,6 +80,16 @@ def parse_limits(spec: str | int | None) -> Limits:
     return Limits(named=sizes)
 
 
-def check_run_device(device: object) -> None:
-    if str(device).strip().lower() not in ("auto", "cpu"):
-        raise InputError(f"This version of snugfit runs models on the CPU only, not on {str(device)[:40]!r}.")
+def parse_devices(spec: object) -> tuple[str, ...]:
+    """Devices or kinds of device, from a list or from text with commas. Empty for `auto`."""
+    items = spec if isinstance(spec, list | tuple) else str(spec or "auto").split(",")
+    names = tuple(name for item in items if (name := str(item).strip().lower()))
+    if names == ("auto",):
+        return ()
+    if not names or len(names) > MAX_DEVICES or not all(map(_NAME.fullmatch, names)):
+        raise InputError(
+            f"{str(spec)[:40]!r} is not a choice of device. Give auto, cpu, or names that `snugfit devices` lists."
+        )
+    if len(set(names)) < len(names):
+        raise InputError(f"A device is named twice in {','.join(names)}.")
+    return names

@@ -4,12 +4,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from snugfit.spec.anatomy import Anatomy, Footprint
+from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.settings import Workload
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes of the peak resident set, by use."""
+    """Bytes of one device's peak, by use."""
 
     runtime: int
     weights: int
@@ -21,7 +22,7 @@ class Memory:
 
     @property
     def total(self) -> int:
-        return sum(asdict(self).values())
+        return sum(vars(self).values())
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,23 @@ class DevicePlan:
     limit_bytes: int
     weight_bytes: int
     peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One accelerator's share of the work."""
+
+    name: str
+    limit_bytes: int
+    memory: Memory
+    blocks: tuple[str, ...]
+    params: frozenset[str]  # that it computes with, whether it keeps them or not
+    tile_weights: int  # unpacked at a time
+    quantize_peak_bytes: int = 0  # 0 unless the quantizing is done here
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.memory.total, self.quantize_peak_bytes)
 
 
 @dataclass(frozen=True)
@@ -43,11 +61,13 @@ class Plan:
     mixed: bool  # `bits` is a mean, to be shared out by sensitivity when the model is quantized
     streamed: frozenset[str]  # names of the matrices that stay on disk
     slots: int  # buffers they stream through
-    limit_bytes: int
-    memory: Memory
+    hardware: Hardware
+    memory: Memory  # of the host, like the two peaks below
     quantize_peak_bytes: int  # 0 when nothing has to be quantized
     startup_peak_bytes: int  # before any weight is loaded
     tokens_per_second: float
+    stages: tuple[Stage, ...] = ()  # in order of use, the idle ones last. Empty when the host computes.
+    pinned: frozenset[str] = frozenset()  # names of the matrices that wait in the host's memory for an accelerator
     problem: str = ""  # why it does not fit
     advice: tuple[str, ...] = ()
 
@@ -56,35 +76,60 @@ class Plan:
         return not self.problem
 
     @property
+    def limit_bytes(self) -> int:
+        """The host's."""
+        return self.hardware.limit_bytes if self.hardware.host_known else self.peak_bytes
+
+    @property
     def peak_bytes(self) -> int:
+        """The host's."""
         return max(self.memory.total, self.quantize_peak_bytes, self.startup_peak_bytes)
 
     @property
     def devices(self) -> tuple[DevicePlan, ...]:
-        return (DevicePlan("cpu", self.limit_bytes, self.memory.weights, self.peak_bytes),)
+        """The accelerators, then the host, unless it is unknown and holds no weights."""
+        found = [DevicePlan(s.name, s.limit_bytes, s.memory.weights, s.peak_bytes) for s in self.stages]
+        if self.hardware.host_known or self.pinned:
+            found.append(DevicePlan(HOST, self.limit_bytes, self.memory.weights, self.peak_bytes))
+        return tuple(found)
+
+    @property
+    def stage_peaks(self) -> dict[str, int]:
+        return {stage.name: stage.peak_bytes for stage in self.stages}
+
+    @property
+    def offloaded(self) -> frozenset[str]:
+        return self.streamed | self.pinned
 
     @property
     def disk_bytes(self) -> int:
         return sum(param.nbytes for param in self.anatomy.params if param.name in self.streamed)
 
     @property
+    def pinned_bytes(self) -> int:
+        return self.memory.weights if self.stages else 0
+
+    @property
     def streamed_bytes_per_token(self) -> int:
-        return sum(self.anatomy.bytes_per_token(p) for p in self.anatomy.params if p.name in self.streamed)
+        offloaded = self.offloaded
+        return sum(self.anatomy.bytes_per_token(p) for p in self.anatomy.params if p.name in offloaded)
 
     def refusal(self, model: str) -> str:
         return "\n".join([f"{model} does not fit. {self.problem}", *self.advice])
 
     def to_dict(self) -> dict[str, Any]:
+        details = {s.name: {"blocks": len(s.blocks), "memory_bytes": asdict(s.memory)} for s in self.stages}
         return {
             "fits": self.fits,
             "bits": self.bits,
             "dtype": self.anatomy.dtype,
             "context": self.workload.context,
             "batch": self.workload.batch,
-            "devices": [asdict(device) for device in self.devices],
+            "devices": [asdict(device) | details.get(device.name, {}) for device in self.devices],
             "memory_bytes": asdict(self.memory),
             "quantize_peak_bytes": self.quantize_peak_bytes,
             "startup_peak_bytes": self.startup_peak_bytes,
+            "pinned_bytes": self.pinned_bytes,
             "disk_bytes": self.disk_bytes,
             "streamed_bytes_per_token": self.streamed_bytes_per_token,
             "tokens_per_second": round(self.tokens_per_second, 3),

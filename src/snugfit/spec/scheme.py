@@ -1,6 +1,7 @@
 """How one matrix is quantized, and the shapes that follow. See docs/format.md."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import prod
 
 from snugfit.spec.errors import InputError
@@ -11,6 +12,9 @@ TILE_ROWS = 16
 CHUNK_COLS = 32
 VECTOR_BYTES = 64
 WHOLE_ROW = 0  # as a group size
+DEVICE_ALIGNMENT = 512  # bytes, as accelerators' allocators give and their kernels expect
+DEVICE_RUN_ROWS = 65520  # the most whole tiles that every vendor's kernel takes in one call
+VENDOR_WIDTHS = (4, 8)  # vendors' kernels take these, with zero-points of two bytes
 
 ITEM_BYTES = {
     "bool": 1,
@@ -79,3 +83,14 @@ class Scheme:
         if self.channel_scales:
             layouts["channel_scales"] = Layout((*stack, cols), "float32")
         return layouts
+
+    def device_bytes(self, rows: int, cols: int) -> int:
+        """Room for one matrix in any kernel's layout, in runs of at most DEVICE_RUN_ROWS."""
+        return _device_bytes(self, rows, cols)
+
+
+@lru_cache(4096)
+def _device_bytes(scheme: Scheme, rows: int, cols: int) -> int:
+    widest = replace(scheme, float_zeros=scheme.float_zeros or scheme.bits in VENDOR_WIDTHS)
+    runs = (widest.layouts(min(rows - start, DEVICE_RUN_ROWS), cols) for start in range(0, rows, DEVICE_RUN_ROWS))
+    return sum(round_up(layout.nbytes, DEVICE_ALIGNMENT) for run in runs for layout in run.values())

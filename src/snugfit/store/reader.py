@@ -10,7 +10,7 @@ from torch import Tensor
 from snugfit.files.safetensors import open_safetensors
 from snugfit.files.tensors import FileTensor, raw_bytes
 from snugfit.hf.hub import Origin
-from snugfit.quant.packed import PackedWeight
+from snugfit.quant.packed import PackedWeight, carve
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
@@ -45,7 +45,7 @@ class Store:
 
     def read_packed(self, param: Param, buffer: Tensor) -> dict[str, Tensor]:
         """The parts of a whole matrix or stack, in the bytes of `buffer`."""
-        parts = _carve(buffer, param.layouts())
+        parts = carve(buffer, param.layouts())
         for part, tensor in parts.items():
             self._parts[param.name][part].read_into(tensor)
             self._compare(param, part, xxhash.xxh3_64_hexdigest(raw_bytes(tensor)))
@@ -65,7 +65,7 @@ class Store:
     def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> PackedWeight:
         """Rows `start` to `stop` of one matrix, in the bytes of `buffer`."""
         assert param.scheme is not None
-        parts = _carve(buffer, _layouts(param.scheme, stop - start, param.cols))
+        parts = carve(buffer, _layouts(param.scheme, stop - start, param.cols))
         for part, tensor in parts.items():
             found = self._parts[param.name][part]
             matrix = found.shape[1:] if param.experts else found.shape
@@ -89,11 +89,3 @@ def buffer_bytes(param: Param) -> int:
 @cache
 def _layouts(scheme: Scheme, rows: int, cols: int) -> dict[str, Layout]:
     return scheme.layouts(rows, cols)
-
-
-def _carve(buffer: Tensor, layouts: dict[str, Layout]) -> dict[str, Tensor]:
-    parts, start = {}, 0
-    for part, layout in layouts.items():
-        parts[part] = buffer[start : start + layout.nbytes].view(getattr(torch, layout.dtype)).view(layout.shape)
-        start += round_up(layout.nbytes, VECTOR_BYTES)
-    return parts

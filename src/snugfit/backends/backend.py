@@ -1,0 +1,119 @@
+"""What snugfit needs from a kind of device. The defaults suit any accelerator whose torch module is a usual one."""
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.backends.copies import Copier
+from snugfit.devices import cpu
+from snugfit.kernels.device import Kernel
+from snugfit.spec.errors import summarize
+from snugfit.spec.sizes import KIB, MIB
+
+
+class Backend:
+    collective: str | None = None  # torch.distributed's backend
+    visible_variable: str | None = None  # the environment variable that hides devices
+    workspace_bytes = 256 * KIB  # of the allocator: its rounding, our checks, and what the vendor's libraries take
+    host_bytes = 128 * MIB  # of the vendor's code and tables, which page in as a model runs
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.portable = Kernel(self.is_out_of_memory)
+        self._visible_at_start: dict[str, str | None] = {}
+
+    def __deepcopy__(self, memo: object) -> "Backend":
+        return self
+
+    @property
+    def module(self) -> Any:
+        return getattr(torch, self.kind, None)
+
+    def load(self) -> None:
+        """Makes torch know these devices, if what it takes is installed. It never raises."""
+
+    def count(self) -> int:
+        self.load()
+        if self.module is None or not self.module.is_available():
+            return 0
+        if self.visible_variable:  # the runtime has read it by now, and will not read it again
+            self._visible_at_start.setdefault(self.visible_variable, os.environ.get(self.visible_variable))
+        return int(self.module.device_count())
+
+    def absence(self) -> str:
+        """Why `count` is 0."""
+        return f"torch {torch.__version__} sees no {self.kind} device."
+
+    def notices(self) -> list[str]:
+        """What is wrong with the installation or the environment, and what to do."""
+        if not self.count() or not self.visible_variable:
+            return []
+        name, now = self.visible_variable, os.environ.get(self.visible_variable)
+        wanted = None if now is None else sum(map(bool, now.split(",")))
+        if now == self._visible_at_start[name] and (wanted is None or wanted >= self._started_count()):
+            return []
+        return [
+            f"{name} was set or changed after the {self.kind} runtime had started, so it has no effect. "
+            "Set it before Python starts, or choose devices with --device."
+        ]
+
+    def _started_count(self) -> int:
+        """The devices that the runtime found when it started."""
+        return self.count()
+
+    def versions(self) -> dict[str, str]:
+        return {}
+
+    def model(self, device: torch.device) -> str:
+        return str(getattr(self.module, "get_device_name", lambda _: self.kind)(device.index))
+
+    def memory(self, device: torch.device) -> tuple[int, int]:
+        """(free, total) bytes. What this process's allocator has set aside and does not use counts as free."""
+        free, total = self.module.mem_get_info(device.index)
+        return free + self.module.memory_reserved(device.index) - self.allocated_bytes(device), total
+
+    def allocated_bytes(self, device: torch.device) -> int:
+        return int(self.module.memory_allocated(device.index))
+
+    def peak_bytes(self, device: torch.device) -> int:
+        return int(self.module.max_memory_allocated(device.index))
+
+    def dtypes(self, device: torch.device) -> tuple[str, ...]:
+        return ("float32", "bfloat16", "float16") if self._has_bfloat16(device) else ("float32", "float16")
+
+    def _has_bfloat16(self, device: torch.device) -> bool:
+        return bool(self.module.is_bf16_supported())
+
+    def synchronize(self, device: torch.device) -> None:
+        self.module.synchronize(device.index)
+
+    def copier(self, device: torch.device) -> Copier:
+        return Copier(self.module if hasattr(self.module, "Stream") else None, device)
+
+    def pinned(self, nbytes: int) -> Tensor:
+        """A uint8 buffer on the host that the device can copy from while it computes."""
+        try:
+            with torch.inference_mode(False):
+                return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError as error:
+            warnings.warn(f"Memory cannot be pinned, so copies will be slower: {summarize(error)}", stacklevel=1)
+            return cpu.allocate(nbytes)
+
+    def rng_state(self, device: torch.device) -> Tensor:
+        state: Tensor = self.module.get_rng_state(device)
+        return state
+
+    def set_rng_state(self, device: torch.device, state: Tensor) -> None:
+        self.module.set_rng_state(state, device)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, torch.OutOfMemoryError) or (
+            isinstance(error, RuntimeError) and "out of memory" in str(error).lower()
+        )
+
+    def fast_kernels(self, device: torch.device) -> list[Kernel]:
+        """Best first. Each is checked before it is used."""
+        return []

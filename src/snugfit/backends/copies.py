@@ -1,0 +1,88 @@
+"""Copies to a device that run beside its computation, and copies between devices that are known to be right."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.spec.errors import summarize
+
+Event = Any  # None on a device without streams, where everything is done at once
+PROBE_WORDS = 2**14
+
+
+class Copier:
+    """A stream of its own for copies from pinned memory. `module` is torch's for this kind of device."""
+
+    def __init__(self, module: Any, device: torch.device) -> None:
+        self._module, self._device = module, device
+        self._stream = None if module is None else module.Stream(device)
+
+    def adopt(self, buffer: Tensor) -> None:
+        """So that the allocator, if `buffer` is freed, does not lend it out with a copy still on its way."""
+        if self._stream is not None:
+            buffer.record_stream(self._stream)
+
+    def computed(self) -> Event:
+        """Marks the computation queued so far."""
+        return None if self._stream is None else self._module.current_stream(self._device).record_event()
+
+    def send(self, sources: Sequence[Tensor], target: Tensor, after: Event) -> Event:
+        """Copies the sources, end to end, into `target` once `after` has passed. Marks the end of that."""
+        if self._stream is None:
+            _copy(sources, target, non_blocking=False)
+            return None
+        self._stream.wait_event(after)
+        with self._module.stream(self._stream):
+            _copy(sources, target, non_blocking=True)
+        return self._stream.record_event()
+
+    def compute_after(self, event: Event) -> None:
+        if event is not None:
+            self._module.current_stream(self._device).wait_event(event)
+
+    def block_until(self, event: Event) -> None:
+        if event is not None:
+            event.synchronize()
+
+
+def _copy(sources: Sequence[Tensor], target: Tensor, non_blocking: bool) -> None:
+    start = 0
+    for source in sources:
+        target[start : start + len(source)].copy_(source, non_blocking=non_blocking)
+        start += len(source)
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, through the host where the direct way is broken."""
+    if tensor.device == device:
+        return tensor
+    direct = tensor.is_cpu or device.type == "cpu" or copies_directly(tensor.device, device)
+    return (tensor if direct else tensor.cpu()).to(device)
+
+
+@cache
+def copies_directly(source: torch.device, target: torch.device) -> bool:
+    fault = peer_fault(source, target)
+    if fault:
+        warnings.warn(f"Copies from {source} to {target} go through the host, because {fault}.", stacklevel=1)
+    return not fault
+
+
+def peer_fault(source: torch.device, target: torch.device) -> str | None:
+    """Misconfigured peer access, such as behind an IOMMU, gives zeros or stale bytes and no error."""
+    # Another pattern each time: the target's memory may still hold the last one.
+    generator = torch.Generator()
+    generator.seed()
+    words = torch.randint(1, 2**31, (PROBE_WORDS,), generator=generator, dtype=torch.int32, device="cpu")
+    sent = words.to(source)
+    try:
+        arrived = sent.to(target).cpu()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        return f"a direct copy raised: {summarize(error)}"
+    return None if torch.equal(arrived, words) else "a direct copy arrived corrupted"

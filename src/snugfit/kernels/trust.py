@@ -1,0 +1,39 @@
+"""Made-up operands to check a kernel with, and the verdict. They leave torch's own random state alone."""
+
+import torch
+from torch import Tensor
+
+from snugfit.quant.packed import Grid, PackedWeight, pack
+from snugfit.spec.scheme import Scheme
+from snugfit.spec.sizes import ceil_div
+
+TOLERANCE = 0.025  # of the result's norm. bfloat16 and int8 activations each cost under a third of this.
+
+
+def random_inputs(tokens: int, cols: int) -> Tensor:
+    return torch.randn(tokens, cols, generator=torch.Generator().manual_seed(1), dtype=torch.float32, device="cpu")
+
+
+def random_weight(scheme: Scheme, rows: int, cols: int) -> PackedWeight:
+    """Every code, scale, zero-point and channel differs, so that any mix-up shows."""
+    source = torch.Generator().manual_seed(0)
+
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=source, dtype=torch.float32, device="cpu")
+
+    groups = ceil_div(cols, scheme.group_cols(cols))
+    codes = torch.randint(scheme.max_code + 1, (rows, cols), generator=source, dtype=torch.uint8, device="cpu")
+    zeros = (uniform(rows, groups) + 0.5) * scheme.max_code / 2
+    grid = Grid(codes, (uniform(rows, groups) + 0.5) / scheme.max_code, zeros if scheme.float_zeros else zeros.round())
+    return pack(grid, scheme, (uniform(cols) + 0.5) / 16 if scheme.channel_scales else None)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
+
+
+def disagreement(found: Tensor, expected: Tensor) -> str | None:
+    if found.shape != expected.shape:
+        return f"its result is {tuple(found.shape)}, not {tuple(expected.shape)}"
+    error = relative_error(found, expected)
+    return None if error <= TOLERANCE else f"its result is off by {error:.1%}"

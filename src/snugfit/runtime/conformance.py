@@ -1,0 +1,202 @@
+"""`snugfit devices --check`: whether each device computes and copies rightly, and how fast."""
+
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from snugfit.backends.copies import peer_fault
+from snugfit.backends.registry import CPU, backend_for
+from snugfit.backends.survey import common_dtypes
+from snugfit.convert.calibration import from_file
+from snugfit.convert.job import Job
+from snugfit.convert.pipeline import convert
+from snugfit.hf.sample import write_sample
+from snugfit.hf.skeleton import quiet
+from snugfit.hf.source import open_source
+from snugfit.kernels import native, portable
+from snugfit.kernels.device import Kernel
+from snugfit.kernels.dispatch import vector_kernel
+from snugfit.kernels.trust import disagreement, random_inputs, random_weight, relative_error
+from snugfit.offload.site import Site
+from snugfit.planner.stages import all_in_tier
+from snugfit.runtime.build import assemble, obtain_weights
+from snugfit.runtime.planning import plan_here, require_fit
+from snugfit.spec.errors import summarize
+from snugfit.spec.fit import parse_fit
+from snugfit.spec.progress import QUIET, Progress
+from snugfit.spec.scheme import WIDTHS, Scheme
+from snugfit.spec.settings import Recipe
+from snugfit.spec.sizes import MIB
+
+TIMED_SECONDS = 0.2
+MODEL_TOLERANCE = 0.05  # of the logits' norm, after eight blocks in 16 bits
+Check = Callable[[], str]  # gives a figure to report, or raises
+
+
+@dataclass(frozen=True)
+class Result:
+    device: str
+    name: str
+    passed: bool
+    detail: str
+
+
+class _WrongError(Exception):
+    pass
+
+
+def run_checks(names: Sequence[str], progress: Progress) -> list[Result]:
+    accelerators = [torch.device(name) for name in names if name != str(CPU)]
+    with tempfile.TemporaryDirectory() as folder:
+        checks = [*_host_checks(), *(check for device in accelerators for check in _checks(device, accelerators))]
+        checks += _model_checks(Path(folder), accelerators)
+        results = []
+        with progress.task("Checking", len(checks)) as advance:
+            for device, name, check in checks:
+                results.append(_run(device, name, check))
+                advance(1)
+    return results
+
+
+def _run(device: str, name: str, check: Check) -> Result:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the checks of kernels and copies report what these would
+            return Result(device, name, True, check())
+    except _WrongError as error:
+        return Result(device, name, False, str(error))
+    except Exception as error:
+        return Result(device, name, False, f"{type(error).__name__}: {summarize(error)}")
+
+
+def _require(fault: str | None) -> None:
+    if fault:
+        raise _WrongError(fault)
+
+
+def _rate(work: Callable[[], object], device: torch.device) -> float:
+    """Calls per second."""
+    work()
+    backend_for(device).synchronize(device)
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < TIMED_SECONDS:
+        for _ in range(calls // 4 + 1):
+            work()
+            calls += 1
+        backend_for(device).synchronize(device)
+    return calls / (time.perf_counter() - start)
+
+
+def _host_checks() -> Iterator[tuple[str, str, Check]]:
+    if kernel := vector_kernel():
+        yield str(CPU), f"{kernel} kernel", partial(_host_kernel, kernel)
+
+
+def _host_kernel(kernel: str) -> str:
+    for bits in WIDTHS:
+        weight, x = random_weight(Scheme(bits, channel_scales=True), 40, 448), random_inputs(19, 448)
+        _require(disagreement(native.matmul(x, weight, None, kernel), portable.matmul(x, weight, None)))
+    weight, x = random_weight(Scheme(4), 4096, 4096), random_inputs(1, 4096)
+    return f"every width; {1e6 / _rate(lambda: native.matmul(x, weight, None, kernel), CPU):,.0f} us for 4096 x 4096"
+
+
+def _checks(device: torch.device, devices: Sequence[torch.device]) -> Iterator[tuple[str, str, Check]]:
+    backend = backend_for(device)
+    for kernel in (backend.portable, *backend.fast_kernels(device)):
+        yield str(device), f"{kernel.name} kernel", partial(_kernel, device, kernel, device == devices[0])
+    yield str(device), "copies from the host", partial(_uploads, device)
+    if peers := [other for other in devices if other != device]:
+        yield str(device), "copies to other devices", partial(_peers, device, peers)
+    yield str(device), "random state", partial(_random_state, device)
+
+
+def _kernel(device: torch.device, kernel: Kernel, thorough: bool) -> str:
+    """Compiling takes seconds for each case, so only the first device tries them all."""
+    site = Site(device, 2**20)
+    dtypes = [getattr(torch, name) for name in site.backend.dtypes(device) if name != "float32"]
+    schemes = [Scheme(bits, channel_scales=True) for bits in sorted(WIDTHS, key=lambda bits: bits != 4)]
+    cases = [(scheme, dtype) for scheme, dtype in product(schemes, dtypes) if kernel.accepts(scheme, 2048, dtype)]
+    cases = cases if thorough else cases[:1]
+    for scheme, dtype in cases:
+        if fault := site.trial(kernel, scheme, 2048, dtype):
+            raise _WrongError(f"at {scheme.bits} bits in {dtype}, {fault}")
+    scheme, dtype = cases[0]
+    weight, x = site.copy_of(random_weight(scheme, 2048, 2048), kernel, dtype), random_inputs(1, 2048).to(device, dtype)
+    widths = ", ".join(map(str, sorted({scheme.bits for scheme, _ in cases})))
+    return f"{widths} bits; {1e6 / _rate(lambda: kernel.multiply(x, weight), device):,.0f} us for 2048 x 2048"
+
+
+def _uploads(device: torch.device) -> str:
+    backend = backend_for(device)
+    copier, source, target = backend.copier(device), backend.pinned(4 * MIB), Site(device, 0).allocate(4 * MIB)
+
+    def upload() -> None:
+        copier.compute_after(copier.send([source], target, copier.computed()))
+
+    for seed in range(3):
+        source.random_(generator=torch.Generator().manual_seed(seed))
+        upload()
+        _require(None if torch.equal(target.cpu(), source) else "a copy arrived late or corrupted")
+    return f"{len(source) * _rate(upload, device) / 1e9:.1f} GB/s{'' if source.is_pinned() else ', not pinned'}"
+
+
+def _peers(device: torch.device, peers: Sequence[torch.device]) -> str:
+    _require("; ".join(f"to {peer}, {fault}" for peer in peers if (fault := peer_fault(device, peer))))
+    data = torch.zeros(4 * MIB, dtype=torch.uint8, device=device)
+    return f"{len(data) * _rate(lambda: data.to(peers[0]), peers[0]) / 1e9:.1f} GB/s to {peers[0]}"
+
+
+def _random_state(device: torch.device) -> str:
+    backend = backend_for(device)
+    state, first = backend.rng_state(device), torch.rand(64, device=device).cpu()
+    backend.set_rng_state(device, state)
+    _require(None if torch.equal(torch.rand(64, device=device).cpu(), first) else "a restored state gave other numbers")
+    return "restores"
+
+
+def _model_checks(folder: Path, devices: Sequence[torch.device]) -> Iterator[tuple[str, str, Check]]:
+    write_sample(folder / "dense")
+    job = Job(open_source(folder / "dense"), Recipe("rtn"), from_file().name, 4)
+    convert(job, from_file(), folder / "packed", CPU, 0, QUIET)
+    expected = _generate(folder / "packed", [], "float32", None)[0]
+    for group in ([], devices) if devices else ([],):
+        name = f"{group[0].type} x {len(group)}" if group else str(CPU)
+        for tier in (None, "pinned", "streamed") if group else (None, "streamed"):
+            label = {None: "resident", "pinned": "from host memory", "streamed": "from disk"}[tier]
+            yield name, f"tiny model, {label}", partial(_model, folder / "packed", group, tier, expected)
+
+
+def _model(folder: Path, devices: Sequence[torch.device], tier: str | None, expected: Tensor) -> str:
+    dtype = "bfloat16" if "bfloat16" in common_dtypes(devices) else "float16"
+    logits, speed = _generate(folder, devices, dtype, tier)
+    error = relative_error(logits, expected)
+    _require(None if error <= MODEL_TOLERANCE else f"its logits are off by {error:.1%}")
+    return f"{dtype}, within {error:.1%} of the host in float32; {speed:.0f} tokens/s"
+
+
+def _generate(folder: Path, devices: Sequence[torch.device], dtype: str, tier: str | None) -> tuple[Tensor, float]:
+    """The logits of a prompt and of fixed tokens after it, and the speed. Every matrix is in `tier`, if given."""
+    fit = parse_fit(device=list(devices) or CPU, context=128, dtype=dtype)
+    source, plan = plan_here(folder, fit)
+    require_fit(source.name, plan)
+    plan = all_in_tier(plan, tier, slots=4) if tier else plan
+    model = assemble(source, *obtain_weights(source, fit, plan, QUIET), QUIET).model
+    ids, steps, start = torch.arange(3, 83, device=model.device)[None], 8, time.perf_counter()
+    with quiet():
+        result = model.generate(  # type: ignore[operator]
+            ids,
+            max_new_tokens=steps,
+            do_sample=False,
+            prefix_allowed_tokens_fn=lambda _, so_far: [len(so_far)],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+    return torch.stack(result.logits).cpu(), steps / (time.perf_counter() - start)

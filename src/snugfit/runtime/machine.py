@@ -1,0 +1,94 @@
+"""The hardware that a plan is for: this machine as it is now, or one that a user describes."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from snugfit.backends import survey
+from snugfit.backends.registry import backend_for
+from snugfit.devices import cpu
+from snugfit.files.text import read_json
+from snugfit.kernels.dispatch import vector_kernel
+from snugfit.spec.errors import InputError
+from snugfit.spec.hardware import DISK, HOST, MAX_DEVICES, Accelerator, Hardware, Limits, kind_of, parse_limits
+from snugfit.spec.sizes import MAX_BYTES, MIB, round_up
+
+# The process's size varies a little between starts, and the plan should not.
+PROCESS_STEP_BYTES = 8 * MIB
+
+
+def this_machine(limits: Limits, devices: Sequence[torch.device] = (), dtype: str = "float32") -> Hardware:
+    """`devices` are the accelerators to use, started already."""
+    names = [str(device) for device in devices] or [HOST]
+    cpu.release_memory(collect=True)
+    accelerators = tuple(survey.accelerator(device, limits.of(str(device), names), dtype) for device in devices)
+    startup_bytes = cpu.resident_bytes()
+    cpu.shed_code()
+    return Hardware(
+        limit_bytes=cpu.limit_bytes(limits.of(HOST, names)),
+        process_bytes=round_up(cpu.resident_bytes(), PROCESS_STEP_BYTES) + backend_for(names[0]).host_bytes,
+        threads=torch.get_num_threads(),
+        disk_bytes=limits.of(DISK, names),
+        native_kernel=vector_kernel() is not None,
+        startup_bytes=round_up(startup_bytes + PROCESS_STEP_BYTES, PROCESS_STEP_BYTES),
+        accelerators=accelerators,
+    )
+
+
+def read_machine(spec: str | os.PathLike[str]) -> dict[str, int]:
+    """What each device may use, from named limits or from a file that `snugfit devices --json` wrote."""
+    text = os.fspath(spec)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if isinstance(spec, os.PathLike) or os.path.exists(path) or text.lower().endswith(".json"):  # noqa: PTH110
+        return _described_in(path)
+    limits = parse_limits(text)
+    sizes = {HOST: limits.bare} if limits.bare is not None else limits.named
+    return {name if ":" in name or name in (HOST, DISK) else f"{name}:0": size for name, size in sizes.items()}
+
+
+def _described_in(path: Path) -> dict[str, int]:
+    devices = read_json(path).get("devices")
+    entries = devices if isinstance(devices, list) and all(isinstance(device, dict) for device in devices) else []
+    if not entries or not all(isinstance(e.get("name"), str) and type(e.get("free_bytes")) is int for e in entries):
+        raise InputError(f"{path} should list devices with a name and free_bytes, as `snugfit devices --json` does.")
+    try:
+        free = read_machine(",".join(f"{entry['name']}={entry['free_bytes']}" for entry in entries[: MAX_DEVICES + 3]))
+    except InputError as error:
+        raise InputError(f"{path} does not describe a machine: {error}") from error
+    return {name: int(size * (cpu.FREE_SHARE if name == HOST else survey.FREE_SHARE)) for name, size in free.items()}
+
+
+def other_machine(machine: dict[str, int], wanted: Sequence[str], limits: Limits, dtype: str) -> Hardware:
+    """Its interpreter, libraries and threads are taken to be like this one's."""
+    names = _chosen([name for name in machine if name not in (HOST, DISK)], wanted or limits.accelerators)
+    compute = names or [HOST]
+    if not names and HOST not in machine:
+        raise InputError("--hardware needs the machine's memory, as in cpu=16GiB.")
+
+    def least(name: str) -> int | None:
+        return min((size for size in (machine.get(name), limits.of(name, compute)) if size is not None), default=None)
+
+    backend, here, host = backend_for(compute[0]), this_machine(Limits()), least(HOST)
+    return replace(
+        here,
+        limit_bytes=MAX_BYTES if host is None else host,
+        host_known=host is not None,
+        process_bytes=here.process_bytes + backend.host_bytes,
+        disk_bytes=least(DISK),
+        native_kernel=True,
+        accelerators=tuple(Accelerator(n, least(n) or 0, backend.workspace_bytes, dtype != "float32") for n in names),
+    )
+
+
+def _chosen(present: list[str], wanted: Sequence[str]) -> list[str]:
+    if tuple(wanted) == (HOST,):
+        return []
+    if absent := [name for name in wanted if name not in (*present, *map(kind_of, present))]:
+        raise InputError(f"The machine that --hardware describes has no {absent[0]}.")
+    names = [*dict.fromkeys(name for each in wanted for name in present if each in (name, kind_of(name)))] or present
+    if len(set(map(kind_of, names))) > 1 or len(names) > MAX_DEVICES:
+        raise InputError(f"One process computes on one kind of device, and on at most {MAX_DEVICES}. Use --device.")
+    return names

@@ -1,0 +1,120 @@
+"""Puts each of a model's tensors where its plan says."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from snugfit.backends.registry import backend_for
+from snugfit.devices import cpu
+from snugfit.hf.checkpoint import Checkpoint
+from snugfit.hf.skeleton import Model
+from snugfit.kernels.dispatch import Slab
+from snugfit.layers.install import install, stand_in
+from snugfit.layers.matrix import Matrix, ResidentMatrix
+from snugfit.layers.routing import RemoteMatrix, route
+from snugfit.offload.feeder import Feeder
+from snugfit.offload.pinned import PinnedSlabs
+from snugfit.offload.ring import LockedReader, Ring
+from snugfit.offload.site import Site
+from snugfit.offload.streamed import StreamedMatrix
+from snugfit.planner.memory import slot_bytes
+from snugfit.spec.anatomy import OUTER, Param
+from snugfit.spec.hardware import HOST
+from snugfit.spec.plan import Plan, Stage
+from snugfit.store.reader import Store, buffer_bytes
+
+Weights = Store | Checkpoint
+
+
+def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
+    params = plan.anatomy.params
+    streamed = [param for param in params if param.name in plan.streamed]
+    ring = Ring(weights, streamed, plan.slots) if streamed else None
+    sizes = {p.name: buffer_bytes(p) for p in params if p.scheme and p.name not in plan.streamed}
+    buffers = _shares(cpu.allocate(sum(sizes.values())), sizes)  # one region, so that huge pages can back it
+    for param in params:
+        if ring and param.name in plan.streamed:
+            _verify(weights, param)
+            yield param, stand_in(StreamedMatrix(param, ring))
+        elif param.scheme:
+            assert isinstance(weights, Store)
+            yield param, stand_in(ResidentMatrix(param, weights.read_packed(param, buffers[param.name])))
+        else:
+            yield param, weights.read(param)
+
+
+def on_accelerators(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
+    pinned, shared = PinnedSlabs(plan.pinned_bytes, backend_for(plan.stages[0].name).pinned), LockedReader(weights)
+    for stage in plan.stages:
+        if stage.params:
+            yield from _on_stage(weights, shared, pinned, plan, stage)
+
+
+def _on_stage(
+    weights: Weights, shared: LockedReader, pinned: PinnedSlabs, plan: Plan, stage: Stage
+) -> Iterator[tuple[Param, Tensor]]:
+    site, home = Site(torch.device(stage.name), stage.tile_weights), torch.device(plan.stages[0].name)
+    params, offloaded = [param for param in plan.anatomy.params if param.name in stage.params], plan.offloaded
+    for param in params:
+        if param.scheme:
+            site.kernel(param)  # its trial runs while the device is still empty
+    away = [param for param in params if param.name in offloaded]
+    feeder = Feeder(site, away, plan.streamed, shared, pinned, plan.slots) if away else None
+    # One region: an allocator would round each matrix up by as much as a megabyte.
+    sizes = {param.name: param.device_bytes() for param in params if param.is_matrix and param.name not in offloaded}
+    buffers = _shares(site.allocate(sum(sizes.values())), sizes)
+    staging = cpu.allocate(slot_bytes(param for param in params if param.is_matrix))
+    for param in params:
+        if not param.is_matrix:
+            yield param, weights.read(param).to(site.device)
+            continue
+        _verify(weights, param)
+        read = partial(_read, shared, staging, param)
+        remote = param.name in plan.anatomy.borrowed or (param.unit == OUTER and site.device != home)
+        matrix: Matrix
+        if feeder and param.name in offloaded:
+            if param.name in plan.pinned:
+                feeder.pin(param, read)
+            matrix = StreamedMatrix(param, feeder)
+        elif param.scheme or remote:
+            matrix = site.resident(param, read, buffers[param.name])
+        else:
+            yield param, site.plain(param, read, buffers[param.name])
+            continue
+        yield (
+            param,
+            stand_in(RemoteMatrix(matrix, site.device, home), home) if remote else stand_in(matrix, site.device),
+        )
+
+
+def connect(model: Model, plan: Plan) -> None:
+    """Moves the tables that the model computed to the devices that use them, and has activations follow."""
+    home = torch.device(plan.stages[0].name)
+    blocks = {block: torch.device(stage.name) for stage in plan.stages for block in stage.blocks}
+    for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        device = next((device for block, device in blocks.items() if name.startswith(f"{block}.")), home)
+        install(model, [name], buffer.to(device))
+    route(model, home, blocks, plan.anatomy.exits)
+
+
+def declare_devices(model: Model, plan: Plan) -> None:
+    """Without a device map, `pipeline` moves a model to the first accelerator. With one, it takes no `device`."""
+    home = torch.device(plan.stages[0].name if plan.stages else HOST)
+    devices = {"": home} | {block: torch.device(stage.name) for stage in plan.stages for block in stage.blocks}
+    if torch.accelerator.is_available() and any(device.index != 0 for device in devices.values()):
+        vars(model)["hf_device_map"] = devices
+
+
+def _shares(region: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
+    return dict(zip(sizes, region.split([*sizes.values()]), strict=True)) if sizes else {}
+
+
+def _verify(weights: Weights, param: Param) -> None:
+    if isinstance(weights, Store):
+        weights.verify(param)
+
+
+def _read(reader: LockedReader, staging: Tensor, param: Param, expert: int | None, start: int, stop: int) -> Slab:
+    return reader.read_slab(param, expert, start, stop, staging)
