@@ -2,14 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNEL := setup.py $(wildcard src/snugfit/kernels/csrc/*)
+BESIDE := OMP_WAIT_POLICY=passive
 
-.PHONY: run test lint bench-setup
+.PHONY: run test test-here test-simulated lint bench-setup
 
 run: .venv/installed
 	$(BIN)/snugfit run HuggingFaceTB/SmolLM2-1.7B-Instruct --memory 2GiB --prompt "Why is the sky blue?"
 
-test: .venv/installed
-	$(BIN)/pytest
+# A simulated device takes over torch for the whole process, so its tests run in a second one, beside the first.
+test: .venv/installed .venv/triton
+	$(MAKE) --jobs 2 --output-sync test-here test-simulated
+
+test-here: .venv/installed
+	$(BESIDE) $(BIN)/pytest
+
+test-simulated: .venv/installed .venv/triton
+	$(BESIDE) PYTHONPATH=tests/simulated:.venv/triton TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= \
+		$(BIN)/pytest -p no:cacheprovider tests/accelerators -m "not cuda"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -26,4 +35,9 @@ bench-setup: .venv/installed
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+# Apart from the environment: torch would import it in every process, and it would count in every limit.
+.venv/triton: constraints.txt | .venv/installed
+	$(INSTALL) --no-deps --upgrade --target $@ triton
 	touch $@

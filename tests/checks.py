@@ -3,26 +3,29 @@
 import copy
 import json
 import sys
-from dataclasses import replace
+import warnings
+from unittest import mock
 
 import torch
 from tiny import tiny_config, tiny_model, token_ids
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 import snugfit
+from snugfit.backends.survey import measured_peaks
+from snugfit.kernels import native
 from snugfit.layers.standin import StandIn
+from snugfit.planner.stages import all_in_tier
 from snugfit.runtime.build import assemble, obtain_weights
 from snugfit.runtime.planning import plan_here
 from snugfit.spec.fit import parse_fit
 from snugfit.spec.progress import QUIET
 
 
-def load_with(folder, streamed=False, slots=4, **options):
-    """As snugfit.load, but with every matrix on disk if `streamed`, however small the model."""
+def load_with(folder, tier=None, slots=4, **options):
+    """As snugfit.load, but with every matrix in `tier`, streamed or pinned, however small the model."""
     fit = parse_fit(**options)
     source, plan = plan_here(folder, fit)
-    if streamed:
-        plan = replace(plan, streamed=frozenset(param.name for param in plan.anatomy.matrices), slots=slots)
+    plan = all_in_tier(plan, tier, slots) if tier else plan
     return assemble(source, *obtain_weights(source, fit, plan, QUIET), QUIET).model
 
 
@@ -38,6 +41,7 @@ def dequantized(original, quantized):
 
 
 def relative_error(found, expected):
+    found, expected = found.cpu(), expected.cpu()
     return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))
 
 
@@ -48,7 +52,7 @@ def logits(model, ids=None):
 
 def generated_logits(model, steps=4):
     """Of a prompt and then of fixed tokens, one at a time through the cache."""
-    ids = token_ids(length=20 + steps)
+    ids = token_ids(length=20 + steps).to(model.device)
     result = model.generate(
         ids[:, :20],
         attention_mask=torch.ones_like(ids[:, :20]),
@@ -60,7 +64,7 @@ def generated_logits(model, steps=4):
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return torch.stack(result.logits)
+    return torch.stack(result.logits).cpu()
 
 
 def check_family(family, folder, original=None):
@@ -70,10 +74,10 @@ def check_family(family, folder, original=None):
     if type(original.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:  # only the multimodal config around it is
         tiny_config(family).save_pretrained(folder / "original")
     assert snugfit.plan(folder / "original", context=64).fits
-    report = snugfit.quantize(folder / "original", folder / "stored", bits=8, group_size=32)
+    report = snugfit.quantize(folder / "original", folder / "stored", bits=8, group_size=32, device="cpu")
     # Prompts go in chunks of 8, so that they cross the cache as long ones do.
-    resident = load_with(folder / "stored", context=64, forward_tokens=8)
-    streamed = load_with(folder / "stored", context=64, forward_tokens=8, streamed=True)
+    resident = load_with(folder / "stored", device="cpu", context=64, forward_tokens=8)
+    streamed = load_with(folder / "stored", device="cpu", context=64, forward_tokens=8, tier="streamed")
     if type(resident) is not type(original):
         original = _text_part(original, resident)
     expected = original.state_dict()
@@ -85,6 +89,24 @@ def check_family(family, folder, original=None):
         assert (error := relative_error(found, run(dense))) < 2e-3, f"{run.__name__} differ from dense by {error:.2g}"
         assert torch.equal(run(streamed), found), f"{run.__name__} differ when streamed"
     return report
+
+
+def check_split(stored, kind):
+    """Over every device of a kind, resident and from pinned memory, against the host's torch path."""
+    options = {"context": 64, "forward_tokens": 8}
+    with mock.patch.object(native, "INSTRUCTION_SETS", ()), warnings.catch_warnings(action="ignore"):
+        expected = generated_logits(load_with(stored, device="cpu", **options))
+    for tier in (None, "pinned"):
+        model = load_with(stored, tier, device=kind, **options)
+        assert (error := relative_error(generated_logits(model), expected)) < 1e-3, f"split, it is off by {error:.2g}"
+        assert tier or within_plan(model.snugfit_plan)
+
+
+def within_plan(plan):
+    measured = measured_peaks(plan.stage_peaks)
+    for stage in plan.stages:
+        assert measured[stage.name] <= stage.peak_bytes <= stage.limit_bytes, (measured, stage.name, stage.memory)
+    return bool(plan.stages)
 
 
 def _text_part(whole, like):

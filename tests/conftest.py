@@ -7,6 +7,7 @@ from hypothesis import settings
 from tiny import save_tiny
 
 import snugfit
+from snugfit.backends import registry
 from snugfit.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,6 +21,14 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(autouse=True)
+def no_accelerators(monkeypatch):
+    """Outside tests/accelerators, `--device auto` means the host, here and in child processes."""
+    monkeypatch.setattr(registry, "accelerator_backends", list)
+    for backend in registry.VENDORS:
+        monkeypatch.setenv(backend.visible_variable, "")
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """A tiny checkpoint that tests share, and must not change."""
@@ -31,7 +40,7 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stored(llama, tmp_path_factory):
     """The same at 4 bits."""
-    return snugfit.quantize(llama, tmp_path_factory.mktemp("stored") / "model").path
+    return snugfit.quantize(llama, tmp_path_factory.mktemp("stored") / "model", device="cpu").path
 
 
 @pytest.fixture

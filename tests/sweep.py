@@ -45,9 +45,8 @@ def sweep(family, verbose):
             original = model
             report = check_family(family, Path(folder), original)
             share = sum(report.weights_by_bits.values()) / sum(param.count for param in report.params)
-            snugfit.quantize(
-                Path(folder, "original"), Path(folder, "mixed"), size=report.size_bytes + 2**20, method="rtn"
-            )
+            size = report.size_bytes + 2**20
+            snugfit.quantize(Path(folder, "original"), Path(folder, "mixed"), size=size, method="rtn", device="cpu")
         except (Exception, KeyboardInterrupt) as error:
             if verbose:
                 traceback.print_exc(limit=-7)

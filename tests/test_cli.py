@@ -108,6 +108,10 @@ def test_quantize_ends_with_a_report(cli, llama, tmp_path):
         (["--context", "9999"], 2, "at most 256 tokens"),
         (["--temperature", "nan"], 2, "temperature"),
         (["--device", "tpu"], 2, "tpu"),
+        (["--memory", "ram=1G"], 2, "ram cannot be used"),
+        (["--device", "cuda"], 2, "cuda cannot be used"),
+        (["--device", "cpu,cuda:0"], 2, "one kind of device"),
+        (["--device", "cpu", "--memory", "npu:0=1GiB"], 2, "limit for npu:0"),
     ],
 )
 def test_errors_come_before_the_weights_are_needed(cli, llama, own, options, code, cause):

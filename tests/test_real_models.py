@@ -41,7 +41,7 @@ def test_smollm_answers_within_the_limit_resident_and_streamed():
 def test_gpt2_is_quantized_and_compared_in_less_memory_than_it_needs(tmp_path):
     (tmp_path / "text.txt").write_text(PROSE)
     report = result_of("quantize", "openai-community/gpt2", "-o", tmp_path / "out", "--memory", "768MiB")
-    assert report["measured_peak_bytes"] <= report["planned_peak_bytes"] <= 768 * MIB
+    assert report["measured_peak_bytes"]["cpu"] <= report["planned_peak_bytes"]["cpu"] <= 768 * MIB
     assert report["bits_per_weight"] < 6
     options = "--text", tmp_path / "text.txt", "--reference", "openai-community/gpt2", "--memory", "768MiB"
     result = result_of("eval", tmp_path / "out", *options)

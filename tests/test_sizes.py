@@ -42,7 +42,7 @@ def test_a_printed_size_reads_back(count):
 def test_a_bare_limit_is_for_the_compute_device():
     limits = parse_limits("2GiB")
     assert (limits.of("cpu"), limits.of("disk")) == (2 * GIB, None)
-    assert (limits.of("cuda:0", "cuda:0"), limits.of("cpu", "cuda:0")) == (2 * GIB, None)
+    assert (limits.of("cuda:0", ["cuda:0"]), limits.of("cpu", ["cuda:0"])) == (2 * GIB, None)
 
 
 def test_named_limits():
@@ -51,7 +51,7 @@ def test_named_limits():
 
 
 @pytest.mark.parametrize(
-    ("spec", "cause"), [("ram=1G", "not a limit"), ("cpu=1G,cpu=2G", "twice"), ("cpu=1G,2G", "not a limit")]
+    ("spec", "cause"), [("cpu 0=1G", "not a limit"), ("cpu=1G,cpu=2G", "twice"), ("cpu=1G,2G", "not a limit")]
 )
 def test_bad_limits_are_refused(spec, cause):
     with pytest.raises(InputError, match=cause):

@@ -117,7 +117,7 @@ def test_a_second_writer_waits_for_the_first(llama, stored, tmp_path):
 
 
 def test_cache_list_and_remove(cli, llama, cache):
-    model = load_with(llama, streamed=True, bits=4)
+    model = load_with(llama, tier="streamed", bits=4)
     expected = logits(model)
     snugfit.load(llama, bits=8)
     (cache / "photos").mkdir()

@@ -1,0 +1,61 @@
+"""The Triton kernel without a GPU: its logic in Triton's interpreter, and that it compiles for real chips."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from checks import relative_error
+
+from snugfit.backends.registry import backend_for
+from snugfit.kernels import portable
+from snugfit.kernels.trust import random_inputs, random_weight
+from snugfit.offload.site import Site
+from snugfit.spec.scheme import WIDTHS, Scheme
+
+triton = pytest.importorskip("triton")
+
+# (tokens, rows, cols, group size): blocks that are full, and blocks that are not in each direction.
+SHAPES = [(1, 64, 256, 64), (19, 21, 100, 32), (3, 40, 576, 128), (16, 33, 160, 0)]
+
+
+def on_host(stored):
+    return Site(torch.device("cpu"), 2**20).copy_of(stored, backend_for("cpu").portable, torch.float16)
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float16, 1e-3)])
+def test_it_agrees_with_the_portable_path(bits, dtype, tolerance):
+    from snugfit.kernels.triton_matmul import matmul
+
+    for index, (tokens, rows, cols, group) in enumerate(SHAPES):
+        stored = random_weight(Scheme(bits, group, float_zeros=index == 1, channel_scales=index != 1), rows, cols)
+        x = random_inputs(tokens, cols).to(dtype)
+        assert relative_error(matmul(x, on_host(stored)), portable.matmul(x, stored, None)) < tolerance
+
+
+def compile_for_chips():
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from snugfit.kernels.triton_matmul import constants, packed_matmul
+
+    for chip, bits, x in [(90, 5, "*bf16"), (75, 8, "*fp16")]:
+        fixed = constants(on_host(random_weight(Scheme(bits, channel_scales=True), 16, 576)))
+        kinds = [x, x, "*i32", "*fp16", "*u8", "*fp32", "i32", "i32", *["constexpr"] * len(fixed)]
+        source = ASTSource(packed_matmul, dict(zip(packed_matmul.arg_names, kinds, strict=True)), fixed)
+        print(len(triton.compile(source, GPUTarget("cuda", chip, 32)).asm["cubin"]))
+
+
+def test_it_compiles_for_hopper_and_turing(tmp_path):
+    """In a process of its own, since Triton chooses between compiling and interpreting when it is imported."""
+    paths = os.pathsep.join(sys.path)
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": paths}
+    sizes = subprocess.check_output([sys.executable, __file__], env=environment).split()
+    assert [int(size) > 0 for size in sizes] == [True, True]
+
+
+if __name__ == "__main__":
+    compile_for_chips()
