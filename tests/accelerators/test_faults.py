@@ -14,6 +14,7 @@ from tiny import token_ids
 
 import snugfit
 from snugfit.backends.copies import Copier
+from snugfit.kernels import portable
 from snugfit.planner.advice import make_plan
 from snugfit.runtime.build import assemble, obtain_weights
 from snugfit.runtime.planning import plan_here, request_for, require_fit
@@ -174,6 +175,16 @@ def test_a_release_without_mem_get_info_or_bfloat16(simulated, eight_blocks, mon
         pytest.warns(UserWarning, match="other"),
     ):
         snugfit.plan(eight_blocks, dtype="bfloat16", **FIT)
+
+
+def test_calibration_sends_no_bfloat16_to_a_device_without_it(simulated, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.npu, "is_bf16_supported", lambda: False)
+    seen, multiply = set(), portable.dense_matmul
+    monkeypatch.setattr(
+        portable, "dense_matmul", lambda x, *rest: seen.add((x.device.type, x.dtype)) or multiply(x, *rest)
+    )
+    snugfit.quantize(llama, tmp_path / "out", dtype="float16")
+    assert seen == {("npu", torch.float32)}
 
 
 @pytest.mark.parametrize("device", ["cpu", "npu"])

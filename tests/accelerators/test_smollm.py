@@ -11,12 +11,12 @@ import snugfit
 from snugfit.backends.registry import backend_for
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 12
+TOKENS = 7  # the eighth is an exact tie in bfloat16, which any two processors may break differently
 
 
 @pytest.fixture(scope="module")
 def prompt():
-    chat = [{"role": "user", "content": "Why is the sky blue?"}]
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
     return AutoTokenizer.from_pretrained(NAME).apply_chat_template(
         chat, add_generation_prompt=True, return_tensors="pt"
     )

@@ -18,6 +18,8 @@ class Backend:
     collective: str | None = None  # torch.distributed's backend
     visible_variable: str | None = None  # the environment variable that hides devices
     workspace_bytes = 256 * KIB  # of the allocator: its rounding, our checks, and what the vendor's libraries take
+    shares_host_memory = False
+    attention_bytes = 0  # more, where attention is fused
     host_bytes = 128 * MIB  # of the vendor's code and tables, which page in as a model runs
 
     def __init__(self, kind: str) -> None:
@@ -101,6 +103,11 @@ class Backend:
         except RuntimeError as error:
             warnings.warn(f"Memory cannot be pinned, so copies will be slower: {summarize(error)}", stacklevel=1)
             return cpu.allocate(nbytes)
+
+    def release_pinned(self) -> None:
+        """torch keeps freed pinned buffers, and reuses each only for one of the same size."""
+        # Not torch.accelerator's call, which crashes where a backend has no such cache.
+        getattr(self.module, "host_empty_cache", lambda: None)()
 
     def rng_state(self, device: torch.device) -> Tensor:
         state: Tensor = self.module.get_rng_state(device)

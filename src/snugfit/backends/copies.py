@@ -81,8 +81,8 @@ def peer_fault(source: torch.device, target: torch.device) -> str | None:
     sent = words.to(source)
     try:
         arrived = sent.to(target).cpu()
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise
         return f"a direct copy raised: {summarize(error)}"
     return None if torch.equal(arrived, words) else "a direct copy arrived corrupted"

@@ -45,6 +45,9 @@ class Cuda(Backend):
     def _has_bfloat16(self, device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device) >= AMPERE  # is_bf16_supported() counts emulation
 
+    def release_pinned(self) -> None:
+        getattr(torch.accelerator, "empty_host_cache", lambda: None)()
+
     def fast_kernels(self, device: torch.device) -> list[Kernel]:
         tinygemm = self._has_bfloat16(device) and not torch.version.hip
         return [

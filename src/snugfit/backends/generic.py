@@ -3,19 +3,23 @@
 import torch
 
 from snugfit.backends.backend import Backend
+from snugfit.devices import cpu
+
+SHARED_SHARE = 0.75  # of the host's free memory, for a device that has none of its own
 
 
 class Generic(Backend):
     def __init__(self, kind: str) -> None:
         super().__init__(kind)
+        self.shares_host_memory = hasattr(self.module, "recommended_max_memory")  # MPS
         self.collective = torch.distributed.Backend.default_device_backend_map.get(kind)
 
     def memory(self, device: torch.device) -> tuple[int, int]:
         if hasattr(self.module, "mem_get_info"):
             return super().memory(device)
-        if hasattr(self.module, "recommended_max_memory"):  # MPS, which shares the host's memory
+        if self.shares_host_memory:
             total = self.module.recommended_max_memory()
-            return max(total - self.allocated_bytes(device), 0), total
+            return min(max(total - self.allocated_bytes(device), 0), int(SHARED_SHARE * cpu.free_bytes())), total
         return torch.accelerator.get_memory_info(device)
 
     def allocated_bytes(self, device: torch.device) -> int:

@@ -16,10 +16,10 @@ from torch import Tensor
 from snugfit.backends.backend import Backend
 from snugfit.backends.startup import import_failure
 from snugfit.kernels.device import DeviceWeight, Kernel, channel_layouts, scale_channels, split_channels
-from snugfit.quant.packed import PackedWeight
+from snugfit.quant.packed import PackedWeight, bit_field
 from snugfit.spec.errors import summarize
 from snugfit.spec.scheme import CHUNK_COLS, TILE_ROWS, VENDOR_WIDTHS, Layout, Scheme
-from snugfit.spec.sizes import ceil_div, round_up
+from snugfit.spec.sizes import MIB, ceil_div, round_up
 
 PACKAGE = "torch_npu"
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
@@ -29,6 +29,7 @@ MOST_COLS = 65535  # of one product. The limit on rows is the same, and DEVICE_R
 class Npu(Backend):
     collective = "hccl"
     visible_variable = VISIBLE
+    attention_bytes = 16 * MIB  # each causal call builds a mask of 2,048 x 2,048, and its triangle
 
     def __init__(self) -> None:
         super().__init__("npu")
@@ -150,7 +151,7 @@ class WeightQuantMatmul(Kernel):
     def dequantize(self, weight: DeviceWeight) -> Tensor:
         words, bits = weight.parts["codes"].contiguous(), weight.scheme.bits
         if bits == 4:
-            nibbles = [((words >> shift & 0x0F0F0F0F) ^ 0x08080808).view(torch.int8) for shift in (0, 4)]
+            nibbles = [(bit_field(words, shift, 4) ^ 0x08080808).view(torch.int8) for shift in (0, 4)]
             values = torch.stack(nibbles, -1).flatten(1).float().sub_(8)
         else:
             values = words.view(torch.int8).float()
@@ -162,11 +163,23 @@ class WeightQuantMatmul(Kernel):
 
     def multiply(self, x: Tensor, weight: DeviceWeight) -> Tensor:
         parts, group = weight.parts, weight.scheme.group_cols(weight.cols)
+        if "codes" not in weight.operands:
+            codes = parts["codes"]
+            weight.operands["codes"] = _at_offset_zero(codes) if weight.scheme.bits == 4 else codes.view(torch.int8)
         y: Tensor = sys.modules[PACKAGE].npu_weight_quant_batchmatmul(
             scale_channels(x, weight),
-            parts["codes"] if weight.scheme.bits == 4 else parts["codes"].view(torch.int8),
+            weight.operands["codes"],
             parts["scales"],
             parts["offsets"],
             antiquant_group_size=group if group < weight.cols else 0,  # 0: one group for each row
         )
         return y
+
+
+def _at_offset_zero(words: Tensor) -> Tensor:
+    """The same bytes in a storage that starts with them. CANN takes an int32 weight's offset as a count of nibbles."""
+    start = words.storage_offset() * words.element_size()
+    with torch.inference_mode(False):
+        return words.new_empty(0).set_(
+            words.untyped_storage()[start : start + words.nbytes], 0, words.shape, words.stride()
+        )

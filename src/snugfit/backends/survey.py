@@ -27,7 +27,7 @@ def accelerator(device: torch.device, asked: int | None, dtype: str) -> Accelera
     fused = _fuses_attention(device, getattr(torch, dtype))
     held, (free, _) = backend.allocated_bytes(device), backend.memory(device)
     limit = asked if asked is not None and asked <= held + free else held + int(FREE_SHARE * free)
-    return Accelerator(str(device), limit, held + backend.workspace_bytes, fused)
+    return Accelerator(str(device), limit, held + backend.workspace_bytes + fused * backend.attention_bytes, fused)
 
 
 def common_dtypes(devices: Sequence[torch.device]) -> list[str]:

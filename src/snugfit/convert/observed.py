@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from snugfit.backends.registry import backend_for
 from snugfit.hf.checkpoint import Checkpoint
 from snugfit.hf.skeleton import Model, compute_buffers
 from snugfit.hf.source import Source
@@ -23,6 +24,7 @@ class ObservedMatrix(StreamedMatrix):
     def __init__(self, param: Param, ring: Ring, device: torch.device) -> None:
         super().__init__(param, ring)
         self.device = device
+        self._dtype = None if "bfloat16" in backend_for(device).dtypes(device) else torch.float32
 
     def slabs(self, expert: int | None) -> Iterator[Tensor]:
         for slab in super().slabs(expert):
@@ -30,13 +32,16 @@ class ObservedMatrix(StreamedMatrix):
             yield slab.to(self.device)
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
-        return super().multiply(x.to(self.device), None if bias is None else bias.to(self.device), expert).cpu()
+        return super().multiply(self._sent(x), None if bias is None else self._sent(bias), expert).cpu().to(x.dtype)
 
     def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
-        return super().multiply_reversed(x.to(self.device), expert).cpu()
+        return super().multiply_reversed(self._sent(x), expert).cpu().to(x.dtype)
 
     def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:
-        return super().dense(expert, dtype).cpu()
+        return super().dense(expert, self._dtype or dtype).cpu().to(dtype)
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype or tensor.dtype).to(self.device)
 
 
 def observed_model(source: Source, checkpoint: Checkpoint, observer: Callable[[Param, Ring], Matrix]) -> Model:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import cross_entropy
 
+from snugfit.backends.registry import backend_for
 from snugfit.convert.calibration import Windows
 from snugfit.convert.observed import ObservedMatrix, observed_model
 from snugfit.files.spill import Spill, Spilled
@@ -55,6 +56,8 @@ def measure_sensitivity(
             try:
                 _backpropagate(model, window[:SENSITIVITY_WINDOW], source.anatomy.vocab_size, spill, generator)
             except (AssertionError, RuntimeError) as error:
+                if backend_for(device).is_out_of_memory(error):
+                    raise
                 raise SnugfitError(
                     f"Cannot measure the sensitivity of this {source.anatomy.model_type} model, because its "
                     f"backward pass fails: {summarize(error)} Name the bits with --bits."

@@ -72,6 +72,7 @@ class Inspector:
                 )
         units = (*dict.fromkeys([*probe.log.blocks, *probe.blocks]), OUTER)
         owners = {name: {_unit(alias, probe) for alias in group} for name, group in names.items()}
+        last_of_lists = [a for a, b in pairwise([*probe.log.blocks, ""]) if _parent(a) != _parent(b)]
         return Anatomy(
             model_type=model.config.model_type,
             dtype=str(dtype).removeprefix("torch."),
@@ -81,7 +82,7 @@ class Inspector:
             max_context=_max_context(model, config),
             active_experts=_first_count(config, _ACTIVE_EXPERT_KEYS) or 0,
             buffer_bytes=sum(b.nbytes for _, b in model.named_non_persistent_buffers(remove_duplicate=False)),
-            exits=frozenset(a for a, b in pairwise([*probe.log.blocks, ""]) if _parent(a) != _parent(b)),
+            exits=frozenset([*probe.log.exits, *last_of_lists]),
             joined=_joined(units, owners.values()),
             borrowed=frozenset(name for name, shared in owners.items() if OUTER in shared and len(shared) > 1),
             tied_head=len(names.get(head_name or "", ())) > 1,

@@ -27,6 +27,7 @@ class Log:
 
     uses: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # by name, in order of first use
     blocks: list[str] = field(default_factory=list)  # in order of use
+    exits: set[str] = field(default_factory=set)  # blocks after which the code around them computed
     carry_bytes: int = 0
 
 
@@ -81,10 +82,19 @@ class Probe:
     @contextmanager
     def _twins_skipped(self, start: int) -> Iterator[None]:
         results: dict[str, Any] = {}
+        steps = 0  # allocations up to the end of the last block
 
         def forward_of(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
             def forward(*args: Any, **kwargs: Any) -> Any:
+                nonlocal steps
+                if self.log.blocks and len(self.live.series) > steps:
+                    self.log.exits.add(self.log.blocks[-1])
                 self.log.blocks.append(name)
+                result = run(*args, **kwargs)
+                steps = len(self.live.series)
+                return result
+
+            def run(*args: Any, **kwargs: Any) -> Any:
                 leader = self.leaders.get(name)
                 if leader not in results:
                     self.log.carry_bytes = max(self.log.carry_bytes, self.live.now - start)

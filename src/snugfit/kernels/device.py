@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import torch
@@ -91,6 +91,7 @@ class DeviceWeight:
     dtype: torch.dtype  # of the activations that the layout is for
     parts: Mapping[str, Tensor]
     tile_weights: int  # unpacked at a time
+    operands: dict[str, Tensor] = field(default_factory=dict, init=False)  # views that its kernel keeps between calls
 
     @property
     def shape(self) -> tuple[int, int]:

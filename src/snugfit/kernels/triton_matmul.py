@@ -89,5 +89,6 @@ def matmul(x: Tensor, weight: DeviceWeight) -> Tensor:
     parts, y = weight.parts, x.new_empty(len(x), weight.rows)
     operands = parts["codes"].view(torch.int32), parts["scales"], parts["zeros"], parts.get(CHANNELS, parts["scales"])
     grid = ceil_div(weight.rows, BLOCK_ROWS), ceil_div(len(x), BLOCK_TOKENS)
-    packed_matmul[grid](x, y, *operands, len(x), weight.rows, **constants(weight))
+    # Pipelined loads would take over 80 KiB of shared memory, which leaves room for one block on most chips.
+    packed_matmul[grid](x, y, *operands, len(x), weight.rows, **constants(weight), num_stages=1)
     return y

@@ -12,6 +12,8 @@ from snugfit.kernels.dispatch import Slab
 from snugfit.layers.matrix import Matrix
 from snugfit.layers.standin import StandIn
 
+_READ_ONLY = ("attention_mask", "position_embeddings")  # some models pass a dict of them, by kind of layer
+
 
 class RemoteMatrix(Matrix):
     """A matrix on `device` that is used from others. Inputs go to it, and results come back."""
@@ -50,7 +52,9 @@ def route(model: nn.Module, home: torch.device, blocks: Mapping[str, torch.devic
 
 
 def _send_inputs(device: torch.device, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    return _sent(args, device), {name: _sent(value, device) for name, value in kwargs.items()}
+    tables = {name: value for name in _READ_ONLY if isinstance(value := kwargs.get(name), dict)}
+    sent = {name: {key: _sent(each, device) for key, each in table.items()} for name, table in tables.items()}
+    return _sent(args, device), {name: _sent(value, device) for name, value in kwargs.items()} | sent
 
 
 def _send_outputs(device: torch.device, module: nn.Module, args: Any, output: Any) -> Any:

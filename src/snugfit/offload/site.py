@@ -55,7 +55,8 @@ class Site:
         )
 
     def copy_of(self, stored: PackedWeight, kernel: Kernel, dtype: torch.dtype) -> DeviceWeight:
-        buffer = self.allocate(stored.scheme.device_bytes(*stored.shape))
+        # Part of the way into its allocation, as a model's weights are.
+        buffer = self.allocate(DEVICE_ALIGNMENT + stored.scheme.device_bytes(*stored.shape))[DEVICE_ALIGNMENT:]
         weight = self._packed(kernel, stored.scheme, *stored.shape, dtype, buffer)
         weight.fill(0, stored)
         return weight

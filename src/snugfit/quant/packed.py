@@ -119,6 +119,14 @@ def carve(buffer: Tensor, layouts: Mapping[str, Layout], alignment: int = VECTOR
     return parts
 
 
+def bit_field(words: Tensor, shift: int, width: int) -> Tensor:
+    """Of each byte of these int32 words, the `width` bits from `shift` up."""
+    if shift:
+        # Some accelerators leave shifts to a slow scalar unit, and divide exactly only in narrow types.
+        words = words >> shift if words.is_cpu else (words.view(torch.uint8) // (1 << shift)).view(torch.int32)
+    return words & ((1 << width) - 1) * 0x01010101
+
+
 def _split_planes(quads: Tensor, bits: int) -> Tensor:
     """[tiles, chunks, 8, 64] codes to [tiles, chunks, bits, 64] bytes."""
     planes = []
@@ -139,9 +147,8 @@ def _join_planes(words: Tensor, bits: int) -> Tensor:
     for width in _PLANES[bits]:
         plane = words[:, :, done : done + width]
         if width < 8:
-            mask = ((1 << width) - 1) * 0x01010101
-            plane = torch.stack([plane >> shift & mask for shift in range(0, 8, width)], dim=-1)
-        codes = plane.flatten(1) if codes is None else codes | plane.flatten(1) << done
+            plane = torch.stack([bit_field(plane, shift, width) for shift in range(0, 8, width)], dim=-1)
+        codes = plane.flatten(1) if codes is None else codes.add_(plane.flatten(1), alpha=1 << done)
         done += width
     assert codes is not None
     return codes.view(torch.uint8)

@@ -24,12 +24,17 @@ def this_machine(limits: Limits, devices: Sequence[torch.device] = (), dtype: st
     """`devices` are the accelerators to use, started already."""
     names = [str(device) for device in devices] or [HOST]
     cpu.release_memory(collect=True)
+    if devices:
+        backend_for(devices[0]).release_pinned()
     accelerators = tuple(survey.accelerator(device, limits.of(str(device), names), dtype) for device in devices)
     startup_bytes = cpu.resident_bytes()
     cpu.shed_code()
+    limit, backend = cpu.limit_bytes(limits.of(HOST, names)), backend_for(names[0])
+    if backend.shares_host_memory:
+        limit = min(limit, cpu.limit_bytes(None) - sum(device.limit_bytes for device in accelerators))
     return Hardware(
-        limit_bytes=cpu.limit_bytes(limits.of(HOST, names)),
-        process_bytes=round_up(cpu.resident_bytes(), PROCESS_STEP_BYTES) + backend_for(names[0]).host_bytes,
+        limit_bytes=limit,
+        process_bytes=round_up(cpu.resident_bytes(), PROCESS_STEP_BYTES) + backend.host_bytes,
         threads=torch.get_num_threads(),
         disk_bytes=limits.of(DISK, names),
         native_kernel=vector_kernel() is not None,
@@ -72,6 +77,8 @@ def other_machine(machine: dict[str, int], wanted: Sequence[str], limits: Limits
         return min((size for size in (machine.get(name), limits.of(name, compute)) if size is not None), default=None)
 
     backend, here, host = backend_for(compute[0]), this_machine(Limits()), least(HOST)
+    fused = dtype != "float32"
+    held = backend.workspace_bytes + fused * backend.attention_bytes
     return replace(
         here,
         limit_bytes=MAX_BYTES if host is None else host,
@@ -79,7 +86,7 @@ def other_machine(machine: dict[str, int], wanted: Sequence[str], limits: Limits
         process_bytes=here.process_bytes + backend.host_bytes,
         disk_bytes=least(DISK),
         native_kernel=True,
-        accelerators=tuple(Accelerator(n, least(n) or 0, backend.workspace_bytes, dtype != "float32") for n in names),
+        accelerators=tuple(Accelerator(n, least(n) or 0, held, fused) for n in names),
     )
 
 

@@ -46,7 +46,9 @@ def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
 
 
 def on_accelerators(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
-    pinned, shared = PinnedSlabs(plan.pinned_bytes, backend_for(plan.stages[0].name).pinned), LockedReader(weights)
+    backend = backend_for(plan.stages[0].name)
+    backend.release_pinned()
+    pinned, shared = PinnedSlabs(plan.pinned_bytes, backend.pinned), LockedReader(weights)
     for stage in plan.stages:
         if stage.params:
             yield from _on_stage(weights, shared, pinned, plan, stage)

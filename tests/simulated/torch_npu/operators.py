@@ -21,6 +21,8 @@ def _values(weight):
     """[K, N] float32 on the host."""
     if weight.dtype == torch.int8:
         return weight.cpu().float()
+    # CANN relabels the words as int4 and keeps their offset, so it reads from an eighth as far in.
+    weight = weight.as_strided(weight.shape, weight.stride(), weight.storage_offset() // 8)
     transposed = not weight.is_contiguous()
     words = (weight.T if transposed else weight).cpu()
     nibbles = (words[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32) & 15).flatten(1)
