@@ -30,7 +30,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.fit import parse_fit
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
 from snugfit.spec.plan import Plan
-from snugfit.spec.progress import QUIET, Progress
+from snugfit.spec.progress import QUIET, Progress, check_listener
 from snugfit.spec.settings import MAX_CONTEXT, Recipe, check_count, parse_width
 from snugfit.spec.sizes import parse_size
 
@@ -64,6 +64,7 @@ def load(
     Raises DoesNotFitError, before any weights are downloaded, if no plan fits.
     """
     fit = parse_fit(memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code, forward_tokens)
+    check_listener(progress)
     source, chosen = plan_here(model, fit)
     require_fit(source.name, chosen)
     source.origin.companions()
@@ -118,6 +119,7 @@ def quantize(
     `calibration` is a text file, or "generated" for text that the model writes. An interrupted call continues
     from its last finished block when it is made again.
     """
+    check_listener(progress)
     if bits is not None and size is not None:
         raise InputError("Give either bits or a size, not both.")
     width = None if size is not None else parse_width(4 if bits is None else bits)
@@ -158,6 +160,7 @@ def evaluate(
     With a `reference`, which runs at the precision it is stored in, also the KL divergence from it.
     """
     fit = parse_fit(memory, device, bits, context, 1, method, group_size, dtype, trust_remote_code)
+    check_listener(progress)
     if max_tokens is not None:
         check_count("max-tokens", max_tokens, 2, MAX_CONTEXT)
     content = TextFile(_path(text), MAX_TEXT_BYTES)
@@ -184,6 +187,7 @@ def quantize_module(
     Each packed weight goes back to where its dense one was. `calibrate(module)`, if given, should run typical
     inputs through the module. Returns the module, whose `snugfit_report` says what was done.
     """
+    check_listener(progress)
     if not isinstance(module, nn.Module):
         raise InputError(f"quantize_module takes an nn.Module, not a {type(module).__name__}.")
     width, recipe = parse_width(bits), Recipe(method, group_size)

@@ -45,7 +45,7 @@ def test_on_a_device_a_third_of_its_size(kind, prompt, request):
     backend, device = backend_for(kind), torch.device(kind, 0)
     limit = snugfit.plan(NAME, device="cpu", bits="none").anatomy.weight_bytes // 3
     limit += backend.allocated_bytes(device) + backend.workspace_bytes  # the vendor's libraries are extra
-    model = snugfit.load(NAME, device=device, memory=limit, bits="none", context=256)
+    model = snugfit.load(NAME, device=device, memory=limit, bits="none")
     assert greedy(model, prompt) == request.getfixturevalue("expected")
     assert model.snugfit_plan.pinned
     assert within_plan(model.snugfit_plan)

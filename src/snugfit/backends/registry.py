@@ -54,10 +54,11 @@ def open_devices(names: Sequence[str], limits: Limits, most: int | None = None) 
         raise InputError(f"One process cannot compute on both {' and '.join(sorted(kinds))}. Name one kind of device.")
     if kinds == {HOST}:
         raise InputError(f"{','.join(names)} cannot be used: the host is named {HOST}, with no number.")
-    backends = [backend_for(kinds.pop())] if kinds else accelerator_backends()
+    backends = [*map(backend_for, kinds)] or accelerator_backends()
     for backend in backends:
         for notice in backend.notices():
-            warnings.warn(notice, stacklevel=1)
+            if not kinds or backend.count() or notice != backend.absence():  # which the error below gives
+                warnings.warn(notice, stacklevel=1)
     if names or limits.accelerators:
         chosen = dict.fromkeys(device for name in names or limits.accelerators for device in _named(name))
         return tuple(map(_start, list(chosen)[:most]))

@@ -39,6 +39,8 @@ class LiveBytes(TorchDispatchMode):
             for tensor in tree_leaves(result):
                 if type(tensor) is Tensor:
                     self._track(tensor.untyped_storage())
+        if func is aten._safe_softmax.default:  # inside, it holds a plain softmax and a mask too
+            self.series.append(self.now + result.nbytes + result.numel())
         return result
 
     def _track(self, storage: torch.UntypedStorage) -> None:

@@ -14,7 +14,7 @@ from snugfit.backends.survey import explaining_shortage
 from snugfit.hf.cache import Arena
 from snugfit.hf.probe import takes_cache
 from snugfit.hf.skeleton import Model, find_blocks
-from snugfit.planner.memory import HEAP_SLACK, forward_bytes
+from snugfit.planner.memory import HEAP_SLACK
 from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Memory, Plan
@@ -144,14 +144,15 @@ class Guard:
         workload = plan.workload
         share = rows * tokens / (workload.batch * workload.context) * (kwargs.get("use_cache") is not False)
         # Attention may grow with the square of a length that is past the context.
-        work = forward_bytes(plan.footprint, rows * tokens / workload.batch * max(tokens / workload.context, 1), 0)
+        chunks = rows * tokens / (workload.batch * plan.footprint.chunk) * max(tokens / workload.context, 1)
         logits = plan.footprint.logit_bytes * positions * (1 if kwargs.get("labels") is None else 2)
         hidden = self._hidden_bytes * rows * tokens * bool(kwargs.get("output_hidden_states"))
         tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (inputs, *self.model.parameters()))
 
         def needed(memory: Memory, home: bool, blocks: int) -> int:
             cached = memory.cache if cache is not None else int(memory.cache * share)
-            kept = work * (blocks if tracked else 1) + hidden * blocks  # autograd keeps every block's activations
+            # Autograd keeps every block's activations.
+            kept = int(memory.activations * chunks) * (blocks if tracked else 1) + hidden * blocks
             fixed = memory.total - memory.cache - memory.activations - memory.logits
             return fixed + cached + kept + logits * bool(memory.logits)
 

@@ -74,6 +74,8 @@ def _remedies(request: Request, plan: Plan) -> Iterator[str]:
 
 
 def _faster(request: Request, plan: Plan) -> Iterator[str]:
+    if plan.bits is not None and not plan.stages and not request.hardware.native_kernel:
+        yield "snugfit's CPU kernel is not available here, so a quantized model runs far slower than it could."
     if plan.streamed and not plan.stages:
         yield f"{memory_option(_resident_bytes(plan))} would keep every weight in memory."
     for other in _narrower(request, plan):

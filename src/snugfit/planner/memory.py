@@ -22,6 +22,7 @@ THREAD_BYTES = 2 * MIB  # a stack, an allocator arena and attention buffers
 TOKENIZER_BYTES_PER_ENTRY = 448
 TOKENIZER_LOADING_BYTES_PER_ENTRY = 1024  # more, while its file is parsed
 HEAP_SLACK = 2  # freed activations are not all reused at once
+DEVICE_SLACK = 1.25  # on an accelerator they are, but products and operators make copies of their own
 SAMPLING_COPIES = 12  # float32 rows of logits alive while top-p sorts
 NATIVE_SCRATCH_BYTES = 4 * MIB
 SLAB_SCRATCH_BYTES = 24 * MIB  # one slab in float32, with the steps that unpack or convert it
@@ -51,12 +52,6 @@ def slot_bytes(streamed: Iterable[Param]) -> int:
     return round_up(largest + SLOT_PADDING_BYTES, SLOT_PADDING_BYTES) if largest else 0
 
 
-def forward_bytes(footprint: Footprint, tokens: float, logit_positions: int) -> int:
-    """Activations for `tokens` tokens of each planned sequence, and logits for that many positions in all."""
-    activations = footprint.activation_bytes * HEAP_SLACK * tokens / footprint.chunk
-    return int(activations) + footprint.logit_bytes * logit_positions
-
-
 def run_memory(
     anatomy: Anatomy, footprint: Footprint, workload: Workload, hardware: Hardware, quantizing: bool
 ) -> Memory:
@@ -68,7 +63,7 @@ def run_memory(
         runtime=runtime_bytes(anatomy, hardware) + quantizing * QUANTIZER_RESIDUE_BYTES,
         weights=anatomy.weight_bytes + anatomy.buffer_bytes,
         cache=footprint.cache_bytes,
-        activations=forward_bytes(footprint, footprint.chunk, 0),
+        activations=HEAP_SLACK * footprint.activation_bytes,
         logits=logit_bytes(footprint, workload) + workload.batch * sampling,
         scratch=max(SLAB_SCRATCH_BYTES if portable else NATIVE_SCRATCH_BYTES, loading),
         prefetch=0,

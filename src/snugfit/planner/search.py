@@ -50,11 +50,11 @@ class _Choice:
 
 def search(request: Request) -> Plan:
     """The most bits that stay resident, or else the fewest allowed, offloaded. Check the result's `fits`."""
-    accelerated = bool(request.hardware.accelerators)
+    accelerated, fused = bool(request.hardware.accelerators), _fusion(request.hardware) == "boolean"
     for choice in _choices(request):
         if _place(request, choice, CHUNK).fits:
             choice = _prefer_cached(request, choice)
-            roomy = _place(request, choice, ROOMY_CHUNK) if accelerated else None
+            roomy = _place(request, choice, ROOMY_CHUNK) if fused else None
             return roomy if roomy and roomy.fits else _place(request, choice, CHUNK)
     for chunk, slots in ((TIGHT_CHUNK, 0), *(ACCELERATOR_OFFLOADS if accelerated else HOST_OFFLOADS)):
         plan = _place(request, choice, chunk, slots)

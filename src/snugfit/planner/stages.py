@@ -112,7 +112,8 @@ def _unsettled(pieces: list[_Piece], devices: Sequence[Accelerator]) -> bool:
 
 def _overhead(plan: Plan, device: Accelerator, leeway_bytes: int) -> Memory:
     scratch = memory.device_scratch_bytes(plan, memory.tile_weights(device)) + leeway_bytes
-    return Memory(device.held_bytes, plan.anatomy.buffer_bytes, 0, plan.memory.activations, 0, scratch, 0)
+    activations = int(memory.DEVICE_SLACK * plan.footprint.activation_bytes)
+    return Memory(device.held_bytes, plan.anatomy.buffer_bytes, 0, activations, 0, scratch, 0)
 
 
 def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) -> Stage:

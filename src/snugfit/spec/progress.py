@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from snugfit.spec.errors import InputError
+
 Advance = Callable[[int], None]
 
 
@@ -19,3 +21,8 @@ class Progress:
 
 
 QUIET = Progress()
+
+
+def check_listener(progress: object) -> None:
+    if not isinstance(progress, Progress):
+        raise InputError(f"progress takes an instance of a subclass of snugfit.Progress, not {progress!r:.40}.")
