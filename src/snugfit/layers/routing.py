@@ -58,7 +58,7 @@ def _send_inputs(device: torch.device, module: nn.Module, args: Any, kwargs: dic
 
 
 def _send_outputs(device: torch.device, module: nn.Module, args: Any, output: Any) -> Any:
-    return _sent(output, device)
+    return [_sent(member, device) for member in output] if isinstance(output, list) else _sent(output, device)
 
 
 def _sent(value: Any, device: torch.device) -> Any:
