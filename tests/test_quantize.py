@@ -157,3 +157,13 @@ def test_blocks_made_with_other_settings_are_not_reused(llama, stored, tmp_path)
         snugfit.quantize(llama, tmp_path / "out", method="best", progress=Interrupt())
     assert list(tmp_path.glob(".*/model/*.safetensors"))
     assert contents(snugfit.quantize(llama, tmp_path / "out").path) == contents(stored)
+
+
+def test_hqq_spares_the_heads_loud_inputs(tmp_path):
+    model = save_tiny(tmp_path / "dense", "gpt2")
+    with torch.no_grad():
+        model.transformer.ln_f.weight[5] = 30
+    model.save_pretrained(tmp_path / "dense")
+    head = snugfit.load(tmp_path / "dense", bits=4, method="hqq").lm_head.weight.dequantize()
+    errors = (head - model.lm_head.weight).square().mean(0).sqrt()
+    assert errors[5] < 0.6 * errors.median()

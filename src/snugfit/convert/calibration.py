@@ -21,6 +21,7 @@ MAX_TEXT_BYTES = 16 * MIB
 KEPT_PIECES = 64  # from all over a long file: many times what calibration can use
 FEWEST_TOKENS = 64
 BUILT_IN = Path(__file__).with_name("calibration.txt")
+MORE_BUILT_IN = Path(__file__).with_name("calibration-more.txt")  # error feedback has far more to estimate
 
 Windows = list[list[int]]
 
@@ -37,7 +38,7 @@ def from_file(path: Path = BUILT_IN) -> Calibration:
     text = "".join(islice(file.pieces(), 0, None, step)).strip()
     if not text:
         raise InputError(f"{path} has no text to calibrate on.")
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    digest = hashlib.sha256(text.encode() + (MORE_BUILT_IN.read_bytes() if path == BUILT_IN else b"")).hexdigest()[:16]
     return Calibration(f"{'built-in' if path == BUILT_IN else 'file'}:{digest}", partial(_windows, path, text))
 
 
@@ -50,6 +51,8 @@ def _windows(path: Path, text: str, source: Source, recipe: Recipe, progress: Pr
             raise InputError(f"{source.name} has no tokenizer, so it cannot be calibrated on {path}.")
         progress.note(f"{source.name} has no tokenizer, so it is calibrated on random tokens.")
         return torch.randint(vocab_size, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
+    if path == BUILT_IN and recipe.method == "best":
+        text += "\n\n" + MORE_BUILT_IN.read_text(encoding="utf-8")
     lead = leading_tokens(tokenizer)
     runs = _spread(tokenizer, text, count, length - len(lead))
     windows = [[token for token in lead + run if token < vocab_size] for run in runs]

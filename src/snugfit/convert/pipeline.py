@@ -19,7 +19,7 @@ from snugfit.files.safetensors import SafetensorsWriter
 from snugfit.files.spill import Spill
 from snugfit.hf.checkpoint import Checkpoint
 from snugfit.quant.solver import Solver
-from snugfit.quant.statistics import Statistics
+from snugfit.quant.statistics import Sample, Statistics
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.progress import Progress
@@ -96,7 +96,7 @@ def _write_units(
     ):
         for unit, filename in files.items():
             # Finished blocks run again too: the next ones need their outputs.
-            seen = lockstep.run_through(unit) if lockstep else {}
+            seen = lockstep.run_through(unit) if lockstep else _from_last_norm(anatomy, unit, checkpoint)
             written = finished[unit]
             if written is None:
                 params = [param for param in anatomy.params if param.unit == unit]
@@ -121,6 +121,19 @@ def _calibrating(
     keep = spill.keep if job.recipe.method == "best" else None
     with closing(Lockstep(job.source, checkpoint, windows, units, keep, device)) as lockstep:
         yield lockstep
+
+
+def _from_last_norm(anatomy: Anatomy, unit: str, checkpoint: Checkpoint) -> dict[Key, Statistics]:
+    """Without calibration, the head's inputs are taken to be as large as the gains of the norm that makes them."""
+    params = [param for param in anatomy.params if param.unit == unit]
+    head = next((p for p in params if p.role == "head" and p.scheme and p.scheme.channel_scales), None)
+    norms = [p for p in params if head and p.shape == (head.cols,) and p.name.endswith("weight")]
+    if head is None or not norms:
+        return {}
+    statistics, tokens = Statistics(head.cols, 1), 256
+    squares = tokens * read_dense(checkpoint, norms[-1]).float().square()
+    statistics.add(Sample(tokens, squares, torch.zeros(head.cols, 1), None))
+    return {(head.name, None): statistics}
 
 
 def _write_file(

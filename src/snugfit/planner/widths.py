@@ -18,7 +18,10 @@ AUTO_STEPS = (8, 7.5, 7, 6.5, 6, 5.75, 5.5, 5.25, 5, 4.75, 4.5, 4.25, 4)
 
 def uniform(anatomy: Anatomy, bits: int, recipe: Recipe) -> Anatomy:
     linear, outer = recipe.scheme(bits), recipe.scheme(OUTER_BITS)
-    return anatomy.with_schemes({p.name: linear if p.role == "linear" else outer for p in anatomy.matrices})
+    # hqq has no data, but the norm before the head shows which of the head's inputs are large.
+    head = replace(outer, channel_scales=True) if recipe.method == "hqq" else outer
+    schemes = {"linear": linear, "embedding": outer, "head": head}
+    return anatomy.with_schemes({param.name: schemes[param.role] for param in anatomy.matrices})
 
 
 def size_at(anatomy: Anatomy, bits: float, recipe: Recipe) -> int:

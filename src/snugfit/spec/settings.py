@@ -13,7 +13,7 @@ MAX_CONTEXT = 2**24
 MAX_BATCH = 2**16
 SENSITIVITY_WINDOW = 128  # tokens
 SENSITIVITY_LOGITS = 2**21  # values in one window's logits, unless that leaves under 16 positions
-FEEDBACK_COLS = 2048  # error feedback stays within runs of this many columns
+FEEDBACK_COLS = 3072  # error feedback stays within runs of this many columns
 
 Bits = int | Literal["auto", "none"]
 
@@ -51,7 +51,7 @@ class Recipe:
     @property
     def window_count(self) -> int:
         """Of calibration text. The methods that need none use it to measure sensitivity."""
-        return 18 if self.method == "best" else 16
+        return 28 if self.method == "best" else 16
 
     def window_tokens(self, max_context: int | None) -> int:
         tokens = 512 if self.method == "best" else 256
