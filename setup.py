@@ -27,7 +27,8 @@ setup(
             sources=sorted(str(path) for path in SOURCES.glob("*.cpp")),
             depends=sorted(str(path) for path in SOURCES.glob("*.h")),
             # No contraction: every instruction set must round exactly as the scalar twin does.
-            extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fopenmp"],
+            # No traps: loops with comparisons in them may then be vectorized.
+            extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-fopenmp"],
             extra_link_args=["-fopenmp"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,

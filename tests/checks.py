@@ -4,6 +4,7 @@ import copy
 import json
 import sys
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -15,18 +16,18 @@ from snugfit.backends.survey import measured_peaks
 from snugfit.kernels import native
 from snugfit.layers.standin import StandIn
 from snugfit.planner.stages import all_in_tier
-from snugfit.runtime.build import assemble, obtain_weights
+from snugfit.runtime.build import prepare
 from snugfit.runtime.planning import plan_here
 from snugfit.spec.fit import parse_fit
 from snugfit.spec.progress import QUIET
 
 
-def load_with(folder, tier=None, slots=4, **options):
+def load_with(folder, tier=None, slots=4, changes=None, **options):
     """As snugfit.load, but with every matrix in `tier`, streamed or pinned, however small the model."""
-    fit = parse_fit(**options)
-    source, plan = plan_here(folder, fit)
-    plan = all_in_tier(plan, tier, slots) if tier else plan
-    return assemble(source, *obtain_weights(source, fit, plan, QUIET), QUIET).model
+    planned = plan_here(folder, parse_fit(**options))
+    plan = all_in_tier(planned.plan, tier, slots) if tier else planned.plan
+    page_cache = options.get("page_cache", True)
+    return prepare(replace(planned, plan=replace(plan, page_cache=page_cache, **changes or {})), QUIET)().model
 
 
 def dense_state(model):

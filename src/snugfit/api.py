@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -16,22 +15,22 @@ from snugfit.convert.job import Job
 from snugfit.convert.module import Calibrate, quantize_in_place
 from snugfit.convert.report import Report
 from snugfit.devices.cpu import tame_allocators
+from snugfit.files.paths import user_path
 from snugfit.files.text import TextFile
 from snugfit.hf.skeleton import Model
 from snugfit.hf.source import open_source
-from snugfit.planner.advice import make_plan
-from snugfit.runtime.build import assemble, obtain_weights
+from snugfit.runtime.build import prepare
 from snugfit.runtime.evaluation import Evaluation, evaluate_text
 from snugfit.runtime.generated import generated
 from snugfit.runtime.machine import other_machine, read_machine, this_machine
-from snugfit.runtime.planning import plan_here, request_for, require_fit, start_devices
+from snugfit.runtime.planning import open_sources, plan_here, plan_on, require_fit, start_devices
 from snugfit.runtime.quantizing import quantize_within
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import parse_fit
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress, check_listener
-from snugfit.spec.settings import MAX_CONTEXT, Recipe, check_count, parse_width
+from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Recipe, check_count, parse_width
 from snugfit.spec.sizes import parse_size
 
 __all__ = ["Evaluation", "Plan", "Report", "evaluate", "load", "plan", "quantize", "quantize_module"]
@@ -50,6 +49,10 @@ def load(
     device: Devices = "auto",
     batch: int = 1,
     forward_tokens: int | None = None,
+    cache_bits: int | str | None = "auto",
+    page_cache: bool | None = None,
+    draft: PathLike | None = None,
+    lookup: bool = False,
     method: str = "default",
     group_size: int = 64,
     dtype: str | torch.dtype = "auto",
@@ -59,16 +62,18 @@ def load(
     """A transformers model that keeps every device within `memory`. Its plan is `model.snugfit_plan`.
 
     The plan covers `generate` on `batch` sequences of up to `context` tokens. To call the model itself on long
-    inputs and get all their logits, name their length as `forward_tokens`.
+    inputs and get all their logits, name their length as `forward_tokens`. With a `draft` model or `lookup`,
+    `generate` guesses ahead, and its output's distribution stays the same.
 
     Raises DoesNotFitError, before any weights are downloaded, if no plan fits.
     """
-    fit = parse_fit(memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code, forward_tokens)
+    basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
+    fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup)
     check_listener(progress)
-    source, chosen = plan_here(model, fit)
-    require_fit(source.name, chosen)
-    source.origin.companions()
-    return assemble(source, *obtain_weights(source, fit, chosen, progress), progress).model
+    planned = plan_here(model, fit)
+    require_fit(planned.source.name, planned.plan)
+    planned.source.origin.companions()
+    return prepare(planned, progress)().model
 
 
 def plan(
@@ -80,6 +85,10 @@ def plan(
     device: Devices = "auto",
     batch: int = 1,
     forward_tokens: int | None = None,
+    cache_bits: int | str | None = "auto",
+    page_cache: bool | None = None,
+    draft: PathLike | None = None,
+    lookup: bool = False,
     method: str = "default",
     group_size: int = 64,
     dtype: str | torch.dtype = "auto",
@@ -87,13 +96,14 @@ def plan(
     hardware: PathLike | None = None,
 ) -> Plan:
     """What `load` would do, here or on `hardware`, from config.json alone. Check the result's `fits`."""
-    fit = parse_fit(memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code, forward_tokens)
+    basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
+    fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup)
     if hardware is None:
-        return plan_here(model, fit)[1]
+        return plan_here(model, fit).plan
     machine = read_machine(hardware)
-    source = open_source(model, fit.dtype, trust_remote_code)
+    source, guesser = open_sources(model, fit, DTYPES)
     described = other_machine(machine, fit.devices, fit.limits, source.anatomy.dtype)
-    made = make_plan(request_for(source, fit, described, use_cache=False))
+    made = plan_on(source, guesser, fit, described, use_cache=False).plan
     if memory is not None:
         return made
     return replace(made, advice=tuple(line.replace("--memory ", "--hardware ") for line in made.advice))
@@ -129,14 +139,20 @@ def quantize(
         raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
     if not os.fspath(output):
         raise InputError("The output folder has no name.")
-    text = None if calibration == "generated" else from_file() if calibration is None else from_file(_path(calibration))
+    text = (
+        None
+        if calibration == "generated"
+        else from_file()
+        if calibration is None
+        else from_file(user_path(calibration))
+    )
     tame_allocators()
     devices = _one_device(device, limits)
     source = open_source(model, str(dtype), trust_remote_code, common_dtypes(devices))
     hardware = this_machine(limits, devices, source.anatomy.dtype)
     text = text or generated(hardware)
     job = Job(source, recipe, text.name, width, size_bytes=size_bytes)
-    return quantize_within(job, text, _path(output).resolve(), hardware, progress)
+    return quantize_within(job, text, user_path(output).resolve(), hardware, progress)
 
 
 def evaluate(
@@ -149,6 +165,8 @@ def evaluate(
     bits: int | str | None = "auto",
     context: int | None = None,
     device: Devices = "auto",
+    cache_bits: int | str | None = "auto",
+    page_cache: bool | None = None,
     method: str = "default",
     group_size: int = 64,
     dtype: str | torch.dtype = "auto",
@@ -159,11 +177,12 @@ def evaluate(
 
     With a `reference`, which runs at the precision it is stored in, also the KL divergence from it.
     """
-    fit = parse_fit(memory, device, bits, context, 1, method, group_size, dtype, trust_remote_code)
+    basics = memory, device, bits, context, 1, method, group_size, dtype, trust_remote_code
+    fit = parse_fit(*basics, cache_bits=cache_bits, page_cache=page_cache)
     check_listener(progress)
     if max_tokens is not None:
         check_count("max-tokens", max_tokens, 2, MAX_CONTEXT)
-    content = TextFile(_path(text), MAX_TEXT_BYTES)
+    content = TextFile(user_path(text), MAX_TEXT_BYTES)
     devices = start_devices(fit)
     source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
     original = (
@@ -202,7 +221,3 @@ def _one_device(device: object, limits: Limits) -> tuple[torch.device, ...]:
     if len(names or limits.accelerators) > 1:
         raise InputError(f"Quantizing uses one device, not {', '.join(names or limits.accelerators)}.")
     return open_devices(names, limits, most=1)
-
-
-def _path(name: PathLike) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)

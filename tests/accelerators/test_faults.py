@@ -56,7 +56,8 @@ def test_the_simulator_is_strict(simulated):
 def test_all_three_tiers_at_once(simulated, eight_blocks):
     wanted, limit = generated_logits(snugfit.load(eight_blocks, **FIT)), 7 * MIB // 2
     fit = parse_fit(limit, **FIT)
-    source, two_tiers = plan_here(eight_blocks, fit)
+    planned = plan_here(eight_blocks, fit)
+    source, two_tiers = planned.source, planned.plan
     # The host gets a little less than those two tiers took. This process's earlier peaks are beside the point.
     hardware = replace(two_tiers.hardware, limit_bytes=two_tiers.memory.total - 1, startup_bytes=0)
     plan = require_fit("", make_plan(request_for(source, fit, hardware)))

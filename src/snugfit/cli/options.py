@@ -24,6 +24,18 @@ Context = Annotated[
     Option("--context", metavar="N", help="Tokens of prompt and answer. Default: 2048, or the model's limit if less."),
 ]
 Batch = Annotated[int, Option("--batch", metavar="N", help="Sequences to plan for.")]
+CacheBits = Annotated[
+    str,
+    Option("--cache-bits", metavar="B", help="Of keys and values: auto (8 if that saves much streaming), none or 8."),
+]
+PageCache = Annotated[
+    bool | None,
+    Option("--page-cache/--no-page-cache", help="Stream through the page cache. Default: if free memory holds it all."),
+]
+Draft = Annotated[
+    str | None, Option("--draft", metavar="MODEL", help="A small model with the same tokenizer, to guess tokens ahead.")
+]
+Lookup = Annotated[bool, Option("--lookup", help="Guess tokens ahead from the text so far.")]
 Method = Annotated[str, Option("--method", metavar="M", help="How to quantize: default, best, hqq or rtn.")]
 GroupSize = Annotated[
     int, Option("--group-size", metavar="G", help="Weights to a scale: a multiple of 32, or 0 for a whole row.")

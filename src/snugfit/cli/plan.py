@@ -7,6 +7,7 @@ from typer import Option
 
 import snugfit
 from snugfit.cli import options, terminal
+from snugfit.planner.speed import tokens_per_second
 from snugfit.spec.errors import DoesNotFitError
 from snugfit.spec.plan import Plan
 from snugfit.spec.sizes import format_size
@@ -24,6 +25,10 @@ def plan(
     hardware: Annotated[
         str | None, Option(metavar="SPEC|FILE", help="Another machine: named limits, or what `devices --json` wrote.")
     ] = None,
+    cache_bits: options.CacheBits = "auto",
+    page_cache: options.PageCache = None,
+    draft: options.Draft = None,
+    lookup: options.Lookup = False,
     method: options.Method = "default",
     group_size: options.GroupSize = 64,
     dtype: options.Dtype = "auto",
@@ -39,6 +44,10 @@ def plan(
         context=context,
         device=device,
         batch=batch,
+        cache_bits=cache_bits,
+        page_cache=page_cache,
+        draft=draft,
+        lookup=lookup,
         method=method,
         group_size=group_size,
         dtype=dtype,
@@ -61,7 +70,9 @@ def summarize(made: Plan) -> list[str]:
         f"{format_size(d.peak_bytes)} of {format_size(d.limit_bytes)}{f' on {d.name}' if made.stages else ''}"
         for d in made.devices
     ]
-    line = f"Plan: {_precision(made)}, {', '.join(places)}, context {made.workload.context:,}, peak {', '.join(peaks)}."
+    batch = f"{made.workload.batch} x " if made.workload.batch > 1 else ""
+    context = f"context {batch}{made.workload.context:,}{_cache_precision(made)}"
+    line = f"Plan: {_precision(made)}, {', '.join(places)}, {context}, peak {', '.join(peaks)}."
     return [line, *made.advice]
 
 
@@ -79,7 +90,7 @@ def describe(model: str, made: Plan) -> list[str]:
     count = sum(param.count for param in made.anatomy.params)
     amount = f"{count / 1e9:.2f} billion" if count >= 1e9 else f"{count / 1e6:.1f} million"
     if made.stages:
-        work = f"{made.workload.batch} x {made.workload.context:,} tokens"
+        work = f"{made.workload.batch} x {made.workload.context:,} tokens{_cache_precision(made)}"
         lines = [f"{model}: {amount} parameters, {_precision(made)}, {work}", "", *_device_table(made), ""]
     else:
         lines = [f"{model}: {amount} parameters, on cpu", "", *_host_table(made), ""]
@@ -91,18 +102,28 @@ def describe(model: str, made: Plan) -> list[str]:
         lines.append(f"Offloaded weights: {places}. Each token reads {format_size(made.streamed_bytes_per_token)}.")
     if not made.hardware.host_known:
         lines.append(f"The host needs {format_size(made.peak_bytes)}. Add cpu= to --hardware to plan for less.")
-    return [*lines, f"Fits. Roughly {made.tokens_per_second:.3g} tokens/s on typical hardware.", *made.advice]
+    if made.streamed and not made.page_cache:
+        lines.append("Reads from disk bypass the page cache.")
+    return [*lines, f"Fits. {_forecast(made)}", *made.advice]
+
+
+def _forecast(made: Plan) -> str:
+    basis = "on this machine" if made.speed_measured else "on typical hardware"
+    work = " for each sequence" if made.workload.batch > 1 else " without guesses" if made.workload.guesses else ""
+    full = tokens_per_second(made, made.workload.context)
+    return f"About {made.tokens_per_second:.3g} tokens/s{work} {basis}, and {full:.3g} once the context is full."
 
 
 def _host_table(made: Plan) -> list[str]:
     memory, workload = made.memory, made.workload
     rows = [
         ("Weights", memory.weights, _precision(made)),
-        ("Cache", memory.cache, f"{workload.batch} x {workload.context:,} tokens"),
+        ("Cache", memory.cache, f"{workload.batch} x {workload.context:,} tokens{_cache_precision(made)}"),
         ("Activations", memory.activations, f"{made.footprint.chunk:,} prompt tokens at a time"),
         ("Logits", memory.logits, f"vocabulary of {made.anatomy.vocab_size:,}"),
         ("Scratch", memory.scratch, ""),
         ("Prefetch", memory.prefetch, f"{made.slots} slots" if made.slots else ""),
+        *([("Draft", memory.draft, _precision(made.draft))] if made.draft else []),
         ("Runtime", memory.runtime, "Python, torch, tokenizer"),
         ("Peak running", memory.total, ""),
         *([("Peak quantizing", made.quantize_peak_bytes, "first run only")] if made.quantize_peak_bytes else []),
@@ -112,7 +133,7 @@ def _host_table(made: Plan) -> list[str]:
     full = max(size for _, size, _ in rows)
     cells = [(name, format_size(size), "#" * round(BAR_COLUMNS * size / full), note) for name, size, note in rows]
     lines = terminal.table(cells, "<><<")
-    lines.insert(7, "")
+    lines.insert(7 + bool(made.draft), "")
     return lines
 
 
@@ -127,6 +148,10 @@ def _device_table(made: Plan) -> list[str]:
         shown = limit if stage or made.hardware.host_known else ("", "", "")
         rows.append((device.name, str(len(stage.blocks)) if stage else "", *map(format_size, sizes), *shown))
     return terminal.table(rows, "<>>>>>>><")
+
+
+def _cache_precision(made: Plan) -> str:
+    return " at 8 bits" if made.footprint.narrow else ""
 
 
 def _precision(made: Plan) -> str:

@@ -1,9 +1,10 @@
 """`snugfit run`."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -11,28 +12,41 @@ from typer import Option
 from snugfit.backends.startup import import_torch
 from snugfit.cli import options, terminal
 from snugfit.cli.plan import describe_peaks, summarize
+from snugfit.files.paths import user_path
+from snugfit.files.prompts import PromptFile
 from snugfit.spec.errors import InputError
-from snugfit.spec.fit import parse_fit
+from snugfit.spec.fit import Fit, parse_fit
+from snugfit.spec.plan import Plan
 from snugfit.spec.settings import Sampling
 
 if TYPE_CHECKING:
+    from snugfit.hf.generate import Answer
     from snugfit.runtime.chat import Chat
 
 
 def run(
     model: options.Model,
-    prompt: Annotated[str | None, Option(metavar="TEXT", help="Without it, chat.")] = None,
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="Without it or --input, chat.")] = None,
+    input_file: Annotated[
+        str | None, Option("--input", metavar="FILE", help="Prompts to answer in batches: JSON Lines, or one a line.")
+    ] = None,
     memory: options.Memory = None,
     device: options.Device = "auto",
     bits: options.Bits = "auto",
     context: options.Context = None,
-    batch: options.Batch = 1,
+    batch: Annotated[
+        int | None, Option(metavar="N", help="Sequences to plan for. Default: 1, or with --input the fastest count.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     max_new_tokens: Annotated[int | None, Option(metavar="N", help="Default: until the context is full.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's stop tokens.")] = False,
     temperature: Annotated[float | None, Option(metavar="T", help="0 is greedy. Default: the model's.")] = None,
     top_p: Annotated[float | None, Option(metavar="P", help="Sample from this much of the probability.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    cache_bits: options.CacheBits = "auto",
+    page_cache: options.PageCache = None,
+    draft: options.Draft = None,
+    lookup: options.Lookup = False,
     method: options.Method = "default",
     group_size: options.GroupSize = 64,
     dtype: options.Dtype = "auto",
@@ -40,17 +54,28 @@ def run(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Answer a prompt, or chat, within a memory limit."""
-    fit = parse_fit(memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code)
+    """Answer a prompt or a file of them, or chat, within a memory limit."""
+    basics = memory, device, bits, context, 1 if batch is None else batch, method, group_size, dtype, trust_remote_code
+    fit = parse_fit(*basics, cache_bits=cache_bits, page_cache=page_cache, draft=draft, lookup=lookup)
     sampling = Sampling(max_new_tokens, temperature, top_p, seed, ignore_eos)
+    if prompt is not None and input_file is not None:
+        raise InputError("Give either --prompt or --input, not both.")
+    prompts = None if input_file is None else PromptFile(user_path(input_file))
 
     import_torch()
+    if prompts is None:
+        _chat(model, fit, sampling, raw, prompt, json)
+    else:
+        _answer_file(model, fit, sampling, raw, prompts, batch, json)
+
+
+def _chat(model: str, fit: Fit, sampling: Sampling, raw: bool, prompt: str | None, json: bool) -> None:
     from snugfit.runtime.chat import open_chat
     from snugfit.runtime.planning import plan_here, require_fit
 
-    source, plan = plan_here(model, fit)
-    terminal.tell(*summarize(require_fit(model, plan)))
-    chat = open_chat(source, fit, plan, sampling, raw, prompt, terminal.Watcher())
+    planned = plan_here(model, fit)
+    terminal.tell(*summarize(require_fit(model, planned.plan)))
+    chat = open_chat(planned, sampling, raw, prompt, terminal.Watcher())
     if prompt is not None:
         _answer(chat, prompt, json)
     elif sys.stdin.isatty():
@@ -94,18 +119,51 @@ def _piped_lines() -> Iterator[str]:
 
 
 def _answer(chat: "Chat", text: str, json: bool) -> None:
-    from snugfit.backends.survey import measured_peaks
-
     answer = chat.reply(text, (lambda piece: None) if json else terminal.write)
-    plan, peaks = chat.plan, measured_peaks(chat.plan.stage_peaks)
-    if json:
-        terminal.show_json(asdict(answer) | {"plan": plan.to_dict(), "measured_peak_bytes": peaks})
-    else:
-        terminal.show("")
+    _show(answer if json else replace(answer, text=""), chat.plan, json)  # the text is out already
     if answer.stop_reason == "context":
-        terminal.tell(f"The answer stops here because the context of {plan.workload.context:,} tokens is full.")
+        terminal.tell(f"The answer stops here because the context of {chat.plan.workload.context:,} tokens is full.")
+    guesses = f" {answer.accepted_tokens:,} of {answer.guessed_tokens:,} guesses were right." * bool(
+        answer.guessed_tokens
+    )
     terminal.tell(
         f"Prompt {answer.prompt_tokens:,} tokens at {answer.prefill_tokens_per_second:.1f}/s, "
-        f"answer {len(answer.token_ids):,} at {answer.decode_tokens_per_second:.1f}/s. "
-        + describe_peaks(peaks, {device.name: device.peak_bytes for device in plan.devices})
+        f"answer {len(answer.token_ids):,} at {answer.decode_tokens_per_second:.1f}/s.{guesses} {_peaks(chat.plan)}"
     )
+
+
+def _answer_file(
+    model: str, fit: Fit, sampling: Sampling, raw: bool, prompts: PromptFile, batch: int | None, json: bool
+) -> None:
+    from snugfit.runtime.batches import Batches, plan_batches
+    from snugfit.runtime.planning import plan_here, require_fit
+
+    planned = plan_batches(plan_here(model, replace(fit, batch=1)), prompts, sampling, raw, batch)
+    terminal.tell(*summarize(require_fit(model, planned.plan)))
+    batches = Batches(planned, sampling, raw, terminal.Watcher())
+    plan, start, done, tokens, cut = batches.loaded.plan, time.perf_counter(), 0, 0, 0
+    for answers in batches.answers(prompts):
+        for answer in answers:
+            done, tokens, cut = done + 1, tokens + len(answer.token_ids), cut + (answer.stop_reason == "context")
+            _show(answer if json else replace(answer, text=f"[{done}] {answer.text}\n"), plan, json)
+        speed = tokens / (time.perf_counter() - start)
+        terminal.tell(f"{done:,} of {prompts.count:,} answered: {tokens:,} tokens at {speed:.1f}/s, prompts included.")
+    if cut:
+        terminal.tell(f"{cut:,} of the answers stop early because the context of {plan.workload.context:,} was full.")
+    terminal.tell(_peaks(plan))
+
+
+def _show(answer: "Answer", plan: Plan, json: bool) -> None:
+    from snugfit.backends.survey import measured_peaks
+
+    if json:
+        peaks = measured_peaks(plan.stage_peaks)
+        terminal.show_json(asdict(answer) | {"plan": plan.to_dict(), "measured_peak_bytes": peaks})
+    else:
+        terminal.show(answer.text)
+
+
+def _peaks(plan: Plan) -> str:
+    from snugfit.backends.survey import measured_peaks
+
+    return describe_peaks(measured_peaks(plan.stage_peaks), {device.name: device.peak_bytes for device in plan.devices})

@@ -1,9 +1,11 @@
 """Tensors inside files, read by byte range. Mapped pages would count against the memory limit."""
 
 import ctypes
+import mmap
 import os
 import weakref
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import ITEM_BYTES
+from snugfit.spec.sizes import PAGE_BYTES, round_up
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -34,6 +37,33 @@ class OpenFile:
             raise InputError(f"Cannot open {path}: {error.strerror}.") from error
         weakref.finalize(self, os.close, self.descriptor)
         self.size = os.fstat(self.descriptor).st_size
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @cached_property
+    def direct(self) -> int | None:
+        """A descriptor that reads past the page cache, or None where the file system has none."""
+        try:
+            descriptor = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY | os.O_DIRECT)
+            weakref.finalize(self, os.close, descriptor)
+            with mmap.mmap(-1, PAGE_BYTES) as page:
+                os.preadv(descriptor, [page], 0)
+        except (OSError, AttributeError):
+            return None
+        return descriptor
+
+    def read_direct(self, pages: memoryview, offset: int, nbytes: int) -> slice:
+        """Reads the whole pages around a range into the start of `pages`, and says where in them the range is."""
+        assert self.direct is not None
+        skipped, done = offset % PAGE_BYTES, 0
+        while done < skipped + nbytes:
+            rest = pages[done : round_up(skipped + nbytes, PAGE_BYTES)]
+            count = 0 if done % PAGE_BYTES else os.preadv(self.direct, [rest], offset - skipped + done)
+            if not count:
+                raise InputError(f"{self.path} is cut short: it ends before byte {offset + nbytes:,}.")
+            done += count
+        return slice(skipped, skipped + nbytes)
 
     def read_into(self, target: memoryview, offset: int) -> None:
         while len(target):

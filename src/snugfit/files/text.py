@@ -51,8 +51,18 @@ class TextFile:
 
     def pieces(self, chars: int = PIECE_CHARS) -> Iterator[str]:
         """Each but the last has `chars` characters, whatever the encoding."""
-        reader = io.TextIOWrapper(io.BytesIO(self._data), self._encoding)
-        return iter(partial(reader.read, chars), "")
+        return iter(partial(self._reader().read, chars), "")
+
+    def lines(self, most_chars: int) -> Iterator[str]:
+        """A longer line comes in several."""
+        return iter(partial(self._reader().readline, most_chars), "")
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._data)
+
+    def _reader(self) -> io.TextIOWrapper:
+        return io.TextIOWrapper(io.BytesIO(self._data), self._encoding)
 
 
 def _encoding(data: bytes) -> str:

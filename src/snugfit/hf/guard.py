@@ -48,7 +48,8 @@ class Guard:
         self._stock: Any = type(model)
         caches = plan.footprint.block_caches
         sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.stages}
-        self.arena = Arena(sizes or {HOST: plan.footprint.full_attention_bytes})
+        window = plan.workload.context if plan.anatomy.fusable else None
+        self.arena = Arena(sizes or {HOST: plan.footprint.full_attention_bytes}, plan.footprint.narrow, window)
         # Attributes of the instance: the class, which other models share, stays as it is.
         vars(model)["_prepare_cache_for_generation"] = self._prepare_cache
         vars(model)["_prepare_generated_length"] = self._prepare_length

@@ -12,6 +12,7 @@ from typing import Any
 
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
+from snugfit.files.paths import user_path
 from snugfit.spec.errors import InputError, SnugfitError, summarize
 from snugfit.spec.progress import QUIET, Advance, Progress
 
@@ -72,7 +73,7 @@ class Origin:
 def locate(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Origin:
     """Makes sure of config.json, and of nothing else."""
     name = os.fspath(model)
-    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    folder = user_path(name)
     if name and os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         if not (folder / CONFIG_FILE).is_file():
             raise InputError(f"{folder} has no {CONFIG_FILE}, so it is not a model folder.")

@@ -1,20 +1,21 @@
 """A model's anatomy and footprint, from its config alone, by watching it run on shapes."""
 
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicLayer
 
+from snugfit.hf.cache import can_rewind, is_plain
 from snugfit.hf.probe import Log, Probe, ProbeMatrix, takes_cache
+from snugfit.hf.shape import block_shape
 from snugfit.hf.skeleton import Model
 from snugfit.layers.install import aliases, install, stand_in
 from snugfit.layers.roles import classify
 from snugfit.spec.anatomy import OUTER, Anatomy, Footprint, Fusion, Param
 from snugfit.spec.errors import InputError, SnugfitError, summarize
-from snugfit.spec.scheme import ITEM_BYTES
+from snugfit.spec.scheme import ITEM_BYTES, cache_row_bytes
 from snugfit.spec.sizes import ceil_div
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -86,24 +87,28 @@ class Inspector:
             joined=_joined(units, owners.values()),
             borrowed=frozenset(name for name, shared in owners.items() if OUTER in shared and len(shared) > 1),
             tied_head=len(names.get(head_name or "", ())) > 1,
+            fusable=bool(probe.blocks) and all(map(block_shape, probe.blocks.values())),
+            rewinds=cache is not None and all(map(can_rewind, cache.layers)),
         )
 
     def _footprint(self, context: int, batch: int, chunk: int, fusion: Fusion) -> Footprint:
         probe = self._probe
         probe.log, probe.fusion = Log(), fusion
         plain = probe.forward(batch, chunk)
-        carry = probe.log.carry_bytes
+        carry, narrow = probe.log.carry_bytes, 1.0
         if takes_cache(probe.model):
             cache = probe.new_cache()
             peak, layers = self._at_full_context(cache, context, batch, chunk)
-            full = [size * (type(layer) is DynamicLayer) for size, layer in zip(layers, cache.layers, strict=True)]
+            plain_layers = [is_plain(layer, context if self.anatomy.fusable else None) for layer in cache.layers]
+            full = [size * whole for size, whole in zip(layers, plain_layers, strict=True)]
+            narrow = _narrow_share(compress(cache.layers, plain_layers))
         else:
             count = max(len(probe.blocks), 1)
             peak, layers, full = 0, [self._state_bound(context, batch)] * count, [0] * count
         # The head's output, and a scaled, capped or float32 copy of it.
         logit_bytes = self.anatomy.vocab_size * (ITEM_BYTES[self.anatomy.dtype] + 4)
         shares = _block_caches(list(probe.blocks), layers, full)
-        return Footprint(chunk, sum(layers), sum(full), max([peak, *plain]), logit_bytes, carry, shares)
+        return Footprint(chunk, sum(layers), sum(full), max([peak, *plain]), logit_bytes, carry, shares, narrow)
 
     def _at_full_context(self, cache: Any, context: int, batch: int, chunk: int) -> tuple[int, list[int]]:
         """The peak of the last chunk, and the bytes of each cache layer after it."""
@@ -168,6 +173,11 @@ def _block_caches(blocks: list[str], layers: list[int], full: list[int]) -> dict
         return dict(zip(blocks, zip(layers, full, strict=True), strict=True))
     # Nothing says which block fills which layer, so each may have the largest.
     return dict.fromkeys(blocks, (max(layers, default=0) * ceil_div(len(layers), max(len(blocks), 1)), 0))
+
+
+def _narrow_share(layers: Iterable[Any]) -> float:
+    held = [each for layer in layers for each in (layer.keys, layer.values) if each is not None and each.numel()]
+    return max((cache_row_bytes(t.shape[-1]) / (t.shape[-1] * t.element_size()) for t in held), default=1.0)
 
 
 def _max_context(model: Model, config: Any) -> int | None:

@@ -21,6 +21,12 @@ def vector_kernel() -> str | None:
     return native.INSTRUCTION_SETS[0] if len(native.INSTRUCTION_SETS) > 1 else None
 
 
+def kernel_for(scheme: Scheme) -> str | None:
+    """The same, if it passes its trial on such weights."""
+    kernel = vector_kernel()
+    return kernel if kernel and _trusted(kernel, scheme) else None
+
+
 def slow_path_notice() -> str | None:
     if vector_kernel():
         return None
@@ -38,7 +44,7 @@ def matmul(x: Tensor, slab: Slab, bias: Tensor | None = None) -> Tensor:
         return portable.dense_matmul(x, slab, bias)
     if isinstance(slab, DeviceWeight):
         return slab.matmul(x, bias)
-    if x.is_cpu and (kernel := vector_kernel()) and _trusted(kernel, slab.scheme):
+    if x.is_cpu and (kernel := kernel_for(slab.scheme)):
         return native.matmul(x, slab, bias, kernel)
     return portable.matmul(x, slab, bias)
 
@@ -69,9 +75,10 @@ def _pieces(slab: PackedWeight | DeviceWeight) -> list[PackedWeight] | list[Devi
 
 @cache
 def _trusted(instruction_set: str, scheme: Scheme) -> bool:
-    weight, x = random_weight(scheme, 40, 256), random_inputs(5, 256)
+    weight, x = random_weight(scheme, 40, 256), random_inputs(7, 256)
     try:
-        fault = disagreement(native.matmul(x, weight, None, instruction_set), portable.matmul(x, weight, None))
+        found = torch.cat([native.matmul(part, weight, None, instruction_set) for part in (x[:1], x[1:])])
+        fault = disagreement(found, portable.matmul(x, weight, None))  # one token and many take different paths
     except Exception as error:
         fault = f"it raised {type(error).__name__}: {summarize(error)}"
     if fault:

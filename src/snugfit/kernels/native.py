@@ -1,10 +1,16 @@
 """The compiled CPU kernel, where the install could build it."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
 # torch comes first so that the kernel binds to the OpenMP runtime torch loaded, and shares its threads.
 import torch
 from torch import Tensor
 
 from snugfit.quant.packed import PackedWeight
+from snugfit.spec.errors import InputError
+from snugfit.spec.scheme import Scheme
 
 try:
     from snugfit.kernels import _native
@@ -13,44 +19,79 @@ try:
 except ImportError:
     INSTRUCTION_SETS = ()
 
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1}
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_PARTS = ("codes", "scales", "zeros", "channel_scales")
 
 
-def activation_terms(bits: int) -> int:
-    """int8 terms per activation. One term's rounding error would rival that of wide weights."""
-    return 1 if bits <= 5 else 2
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A packed matrix as the kernel takes it."""
+
+    description: bytes
+    rows: int
+    cols: int
+    instruction_set: str
+    owner: object  # keeps the memory alive, or the file open. As text it names the file.
+
+    def __deepcopy__(self, memo: object) -> "Operand":
+        return self
+
+
+def in_memory(weight: PackedWeight, instruction_set: str) -> Operand:
+    if not weight.codes.is_cpu:
+        raise ValueError(f"cannot multiply by a weight on {weight.codes.device}")
+    places = {name: part.data_ptr() for name, part in weight.parts().items()}
+    return in_file(weight.scheme, *weight.shape, places, -1, weight, instruction_set)
+
+
+def in_file(
+    scheme: Scheme, rows: int, cols: int, offsets: Mapping[str, int], file: int, owner: object, instruction_set: str
+) -> Operand:
+    """Each thread reads a little of it at a time, and multiplies by that while it is in the core's own cache."""
+    codes, scales, zeros, channels = (offsets.get(name, 0) for name in _PARTS)
+    form = rows, cols, scheme.group_cols(cols), scheme.bits, scheme.float_zeros
+    return Operand(_native.weight(codes, scales, zeros, channels, *form, file), rows, cols, instruction_set, owner)
+
+
+def vector(values: Tensor | None, length: int) -> tuple[int, int] | None:
+    """A bias or a norm's weight as the kernel takes it, or None if it cannot."""
+    if values is None:
+        return 0, 0
+    plain = type(values) in (Tensor, torch.nn.Parameter) and values.is_cpu and values.is_contiguous()
+    usable = plain and values.shape == (length,) and values.dtype in DTYPES
+    return (values.data_ptr(), DTYPES[values.dtype]) if usable else None
 
 
 def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None, instruction_set: str) -> Tensor:
+    return multiply(x, in_memory(weight, instruction_set), bias)
+
+
+def multiply(x: Tensor, weight: Operand, bias: Tensor | None) -> Tensor:
     """[..., cols] to [..., rows], in x's dtype."""
-    if x.dtype not in _DTYPES:
-        return matmul(x.float(), weight, bias, instruction_set).to(x.dtype)
-    if x.shape[-1] != weight.cols or not (x.is_cpu and weight.codes.is_cpu):
-        raise ValueError(f"cannot multiply {tuple(x.shape)} on {x.device} by a {weight.shape} packed weight")
-    if bias is not None:
-        bias = bias.to("cpu", torch.float32).expand(weight.rows).contiguous()
+    if x.dtype not in DTYPES:
+        return multiply(x.float(), weight, bias).to(x.dtype)
+    if x.shape[-1] != weight.cols or not x.is_cpu:
+        raise ValueError(f"cannot multiply {tuple(x.shape)} on {x.device} by a {weight.rows} x {weight.cols} weight")
+    if (added := vector(bias, weight.rows)) is None:
+        assert bias is not None
+        return multiply(x, weight, torch.empty(weight.rows, dtype=torch.float32, device="cpu").copy_(bias))
     x = x.contiguous()
     y = x.new_empty((*x.shape[:-1], weight.rows))
-    scheme = weight.scheme
-    call = (
-        x.data_ptr(),
-        y.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        x.numel() // weight.cols,
-        _DTYPES[x.dtype],
-        activation_terms(scheme.bits),
-        torch.get_num_threads(),
-    )
-    operand = (
-        weight.codes.data_ptr(),
-        weight.scales.data_ptr(),
-        weight.zeros.data_ptr(),
-        0 if weight.channel_scales is None else weight.channel_scales.data_ptr(),
-        weight.rows,
-        weight.cols,
-        scheme.group_cols(weight.cols),
-        scheme.bits,
-        scheme.float_zeros,
-    )
-    _native.matmul(instruction_set, call, operand)
+    call = x.data_ptr(), y.data_ptr(), x.numel() // weight.cols, DTYPES[x.dtype], torch.get_num_threads()
+    try:
+        _native.matmul(weight.instruction_set, weight.description, added, *call)
+    except EOFError:
+        cut_short(weight)
     return y
+
+
+def look_up(weight: Operand, ids: Tensor) -> Tensor:
+    """Those rows of a weight in memory, in float32."""
+    ids, rows = ids.to("cpu", torch.int64).contiguous(), torch.empty(ids.numel(), weight.cols, dtype=torch.float32)
+    _native.look_up(weight.description, ids.data_ptr(), len(rows), rows.data_ptr())
+    return rows
+
+
+def cut_short(*weights: Operand) -> NoReturn:
+    files = dict.fromkeys(str(weight.owner) for weight in weights if not isinstance(weight.owner, PackedWeight))
+    raise InputError(f"{' or '.join(files)} is cut short, though it was whole when the model was loaded.")

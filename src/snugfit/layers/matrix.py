@@ -6,15 +6,19 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from snugfit.kernels import dispatch
+from snugfit.kernels import dispatch, native
 from snugfit.kernels.dispatch import Slab
 from snugfit.quant.packed import PackedWeight, expert_parts
 from snugfit.spec.anatomy import Param
 from snugfit.spec.scheme import DEVICE_RUN_ROWS
 
+FEW_ROWS = 32  # the kernel looks rows up one value at a time, which beats torch's overhead only for a few
+
 
 class Matrix(ABC):
     """W of [rows, cols]. `expert` picks one matrix of a stack, and is None for a plain matrix."""
+
+    operand: native.Operand | None = None  # where the CPU kernel can multiply by all of it in one call
 
     def __init__(self, param: Param) -> None:
         self.param = param
@@ -74,14 +78,21 @@ class ResidentMatrix(Matrix):
             expert: PackedWeight(param.scheme, param.rows, param.cols, **expert_parts(parts, expert))
             for expert in param.each_expert()
         }
+        kernel = dispatch.kernel_for(param.scheme) if parts["codes"].is_cpu else None
+        self._operands = {e: native.in_memory(weight, kernel) for e, weight in self.weights.items()} if kernel else {}
+        self.operand = self._operands.get(None)
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         yield self.weights[expert]
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.operand and len(ids) <= FEW_ROWS:
+            return native.look_up(self.operand, ids).to(dtype)
         return dispatch.dense(self.weights[None], dtype, ids)
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        if self._operands and x.is_cpu:
+            return native.multiply(x, self._operands[expert], bias)
         return dispatch.matmul(x, self.weights[expert], bias)
 
 

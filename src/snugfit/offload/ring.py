@@ -1,4 +1,4 @@
-"""A few fixed buffers that slabs pass through, filled by a thread that reads ahead of the computation."""
+"""A few fixed buffers that slabs pass through, filled by threads that read ahead of the computation."""
 
 import threading
 from collections import deque
@@ -39,12 +39,14 @@ class Ring:
     """Reads the slabs of `params` ahead, round and round in order of use.
 
     Experts and embedding rows depend on the token, so they are read when asked for, into a slot of their own.
-    Any other order than the expected one is slower, never wrong.
+    Any other order than the expected one is slower, never wrong. With several `threads`, `reader` must allow that.
     """
 
-    def __init__(self, reader: SlabReader, params: Sequence[Param], slots: int, region: Tensor | None = None) -> None:
+    def __init__(
+        self, reader: SlabReader, params: Sequence[Param], slots: int, region: Tensor | None = None, threads: int = 1
+    ) -> None:
         self.lock = threading.RLock()  # held while a fetched slab is in use
-        self._read = LockedReader(reader).read_slab
+        self._read = (reader if threads > 1 else LockedReader(reader)).read_slab
         size = slot_bytes(params)
         self._spare, *ahead = (allocate(slots * size) if region is None else region[: slots * size]).split(size)
         self._free = deque(ahead)
@@ -53,7 +55,7 @@ class Ring:
         self._pending: deque[tuple[int, Tensor, Future[Slab]]] = deque()
         self._in_use: Tensor | None = None
         self._next = 0
-        self._pool = ThreadPoolExecutor(1, thread_name_prefix="snugfit-reader")
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="snugfit-reader")
 
     def lookup_rows(self, param: Param) -> int:
         return TILE_ROWS

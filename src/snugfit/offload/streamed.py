@@ -1,12 +1,14 @@
 """A matrix that is not kept on the device that computes with it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from snugfit.kernels import native
 from snugfit.kernels.dispatch import Slab
+from snugfit.kernels.native import Operand
 from snugfit.layers.matrix import Matrix
 from snugfit.offload.feeder import Feeder
 from snugfit.offload.ring import Ring
@@ -14,9 +16,12 @@ from snugfit.spec.anatomy import Param
 
 
 class StreamedMatrix(Matrix):
-    def __init__(self, param: Param, ring: Ring | Feeder) -> None:
+    """With `operands`, one for each expert, the kernel reads what it multiplies by, and the ring serves the rest."""
+
+    def __init__(self, param: Param, ring: Ring | Feeder, operands: Mapping[int | None, Operand] | None = None) -> None:
         super().__init__(param)
-        self._ring = ring
+        self._ring, self._operands = ring, operands or {}
+        self.operand, self.lock = self._operands.get(None), ring.lock
         self._ranges = param.slabs()
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
@@ -24,18 +29,20 @@ class StreamedMatrix(Matrix):
             yield self._ring.fetch(self.param, expert, start, stop)
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
-        with self._ring.lock:
+        if self._operands:
+            return native.multiply(x, self._operands[expert], bias)
+        with self.lock:
             return super().multiply(x, bias, expert)
 
     def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
-        with self._ring.lock:
+        with self.lock:
             return super().multiply_reversed(x, expert)
 
     def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:
-        with self._ring.lock:
+        with self.lock:
             return super().dense(expert, dtype)
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        with self._ring.lock:
+        with self.lock:
             step = self._ring.lookup_rows(self.param)
             return self._gather(ids, dtype, step, partial(self._ring.fetch, self.param, None))

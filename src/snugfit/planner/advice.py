@@ -66,6 +66,10 @@ def _remedies(request: Request, plan: Plan) -> Iterator[str]:
             context //= 2
     if workload.batch > 1 and search(replace(request, workload=replace(workload, batch=1))).fits:
         yield "--batch 1 would fit."
+    if _narrow_cache(request, plan):
+        yield "--cache-bits 8 would fit."
+    if request.draft and search(replace(request, draft=None)).fits:
+        yield "It would fit without --draft."
     if plan.quantize_peak_bytes and search(replace(request, recipe=Recipe("rtn"))).fits:
         yield "--method rtn would fit, at a cost in quality."
     for other in _narrower(request, plan):
@@ -78,11 +82,23 @@ def _faster(request: Request, plan: Plan) -> Iterator[str]:
         yield "snugfit's CPU kernel is not available here, so a quantized model runs far slower than it could."
     if plan.streamed and not plan.stages:
         yield f"{memory_option(_resident_bytes(plan))} would keep every weight in memory."
+    if plan.streamed and plan.page_cache and request.page_cache is False:
+        yield "Only quantized weights that the host computes with can bypass the page cache."
+    narrow = _narrow_cache(request, plan) if plan.offloaded else None
+    if narrow and (gain := narrow.tokens_per_second / plan.tokens_per_second) >= 1.1:
+        yield f"--cache-bits 8 would decode about {gain:.1f} times as fast, with a little more error."
     for other in _narrower(request, plan):
         gain = other.tokens_per_second / plan.tokens_per_second
         if gain >= 1.1:
             yield f"--bits {other.bits} would decode about {gain:.1f} times as fast, with more error."
             break
+
+
+def _narrow_cache(request: Request, plan: Plan) -> Plan | None:
+    if plan.footprint.narrow or not plan.footprint.full_attention_bytes:
+        return None
+    other = search(replace(request, cache_bits=8))
+    return other if other.fits else None
 
 
 def _narrower(request: Request, plan: Plan) -> Iterator[Plan]:

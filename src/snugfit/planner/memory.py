@@ -14,7 +14,7 @@ from snugfit.spec.settings import (
     Recipe,
     Workload,
 )
-from snugfit.spec.sizes import KIB, MIB, round_up
+from snugfit.spec.sizes import KIB, MIB, PAGE_BYTES, round_up
 
 # Allowances for what cannot be read off the model. benchmarks/memory.py checks them.
 GROWTH_BYTES = 48 * MIB  # library code that pages in, and Python objects, once the model runs
@@ -30,7 +30,7 @@ SOLVER_BYTES = {"rtn": 40 * MIB, "hqq": 40 * MIB, "default": 48 * MIB, "best": 1
 QUANTIZER_RESIDUE_BYTES = 16 * MIB  # of heap that stays after quantizing
 TENSOR_BYTES = 16 * KIB  # of Python objects that describe one tensor and its module
 GRAPH_BYTES = 32 * KIB  # of autograd nodes around one matrix
-SLOT_PADDING_BYTES = 4 * KIB
+SLOT_PADDING_BYTES = 8 * PAGE_BYTES  # reads past the page cache round both ends of each of four parts
 TILE_BYTES_PER_WEIGHT = 16  # while a tile is unpacked on an accelerator
 TILE_SHARE = 32  # of an accelerator's limit, one part goes to that
 PINNED_STEP_BYTES, PINNED_CHUNK_BYTES = MIB, 256 * MIB
@@ -49,14 +49,14 @@ def startup_peak(anatomy: Anatomy, hardware: Hardware) -> int:
 def slot_bytes(streamed: Iterable[Param]) -> int:
     """One buffer that can take any slab of these matrices."""
     largest = max((param.slab_bytes(param.slab_rows()) for param in streamed), default=0)
-    return round_up(largest + SLOT_PADDING_BYTES, SLOT_PADDING_BYTES) if largest else 0
+    return round_up(largest + SLOT_PADDING_BYTES, PAGE_BYTES) if largest else 0
 
 
 def run_memory(
     anatomy: Anatomy, footprint: Footprint, workload: Workload, hardware: Hardware, quantizing: bool
 ) -> Memory:
     """With every weight resident."""
-    sampling = SAMPLING_COPIES * 4 * anatomy.vocab_size
+    sampling = (SAMPLING_COPIES + workload.guesses) * 4 * anatomy.vocab_size  # each guess keeps its random numbers
     portable = not hardware.native_kernel and anatomy.bits is not None
     loading = 0 if anatomy.bits is not None else SLAB_SCRATCH_BYTES + conversion_bytes(anatomy)
     return Memory(
@@ -71,7 +71,13 @@ def run_memory(
 
 
 def logit_bytes(footprint: Footprint, workload: Workload) -> int:
-    return workload.batch * footprint.logit_bytes * (footprint.chunk if workload.all_logits else 1)
+    return workload.batch * footprint.logit_bytes * (footprint.chunk if workload.all_logits else 1 + workload.guesses)
+
+
+def draft_bytes(draft: Plan | None) -> int:
+    """What it adds to the device that it shares with the model."""
+    own = None if draft is None else draft.stages[0].memory if draft.stages else draft.memory
+    return own.total - own.runtime - own.scratch if own else 0
 
 
 def staging_bytes(anatomy: Anatomy) -> int:

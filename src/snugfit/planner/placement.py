@@ -20,6 +20,23 @@ def choose_evicted(matrices: Sequence[Param], room_bytes: int, size: Callable[[P
     return [param for param in matrices if param.name in sizes]
 
 
+def pool_experts(matrices: Sequence[Param], room_bytes: int) -> tuple[list[Param], dict[str, int]]:
+    """As choose_evicted, but every stack keeps a share of its experts, so that the busiest can be the ones kept."""
+    evicted = choose_evicted(matrices, room_bytes, lambda param: param.nbytes)
+    if not any(param.experts for param in evicted):
+        return evicted, {}
+    names = {param.name for param in evicted} | {param.name for param in matrices if param.role == "embedding"}
+    stacks = [param for param in matrices if param.experts]
+    room_bytes -= sum(param.nbytes for param in matrices if not param.experts and param.name not in names)
+    share = max(room_bytes, 0) / sum(param.nbytes for param in stacks)
+    kept = {param.name: min(int(share * param.experts), param.experts) for param in stacks}
+    room_bytes -= sum(param.nbytes // param.experts * kept[param.name] for param in stacks)
+    for name in _spread({p.name: p.nbytes // p.experts for p in stacks if kept[p.name] < p.experts}, room_bytes):
+        kept[name] += 1
+    away = [p for p in matrices if (kept[p.name] < p.experts if p.experts else p.name in names)]
+    return away, {param.name: kept[param.name] for param in away if kept.get(param.name)}
+
+
 def _spread(sizes: dict[str, int], room_bytes: int) -> list[str]:
     """As many as fit, spaced evenly in order of use, so that the others are read ahead while they compute."""
     total = sum(sizes.values())

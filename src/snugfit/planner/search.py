@@ -4,22 +4,25 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from snugfit.planner import widths
-from snugfit.planner.memory import quantize_peak, run_memory, slot_bytes, solver_bytes, startup_peak
-from snugfit.planner.placement import choose_evicted
+from snugfit.planner.memory import draft_bytes, quantize_peak, run_memory, slot_bytes, solver_bytes, startup_peak
+from snugfit.planner.placement import pool_experts
 from snugfit.planner.speed import tokens_per_second
 from snugfit.planner.stages import spread
 from snugfit.spec.anatomy import Anatomy, Footprint, Fusion
+from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.plan import Plan
 from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import Bits, Recipe, Workload
-from snugfit.spec.sizes import format_size
+from snugfit.spec.sizes import MIB, format_size
 
 CHUNK, TIGHT_CHUNK, ROOMY_CHUNK = 256, 64, 1024  # prompt tokens in one pass; the last is for accelerators
 # (chunk, slots) to offload with, roomiest first. One slot is for unforeseen reads, one is in use, and the rest fill.
 HOST_OFFLOADS = ((CHUNK, 8), (TIGHT_CHUNK, 2))
 ACCELERATOR_OFFLOADS = ((CHUNK, 5), (TIGHT_CHUNK, 3), (16, 2))
 CACHED_BITS_SLACK = 0.5  # a model already in the cache beats quantizing again for this much more
+LEAST_CHUNK = 16  # on the host, a batch's sequences share the chunk down to this
+NARROW_GAIN, NARROW_LEAST_BYTES = 1 / 3, 64 * MIB  # an 8-bit cache must save both, of what each token streams
 
 Measure = Callable[[int, int, int, Fusion], Footprint]  # of (context, batch, chunk, fusion)
 
@@ -35,6 +38,9 @@ class Request:
     bits: Bits = "auto"
     recipe: Recipe = field(default_factory=Recipe)
     cached: Mapping[tuple[float, bool], Anatomy] = field(default_factory=dict)  # by (bits, mixed)
+    cache_bits: Bits = "auto"
+    page_cache: bool | None = None
+    draft: Plan | None = None
 
 
 @dataclass(frozen=True)
@@ -50,17 +56,32 @@ class _Choice:
 
 def search(request: Request) -> Plan:
     """The most bits that stay resident, or else the fewest allowed, offloaded. Check the result's `fits`."""
+    plan = _search(request)
+    if request.cache_bits != "auto" or not plan.fused or (plan.fits and not plan.streamed):
+        return plan
+    narrow = _search(replace(request, cache_bits=8, bits=4 if request.bits == "auto" else request.bits))
+    saved = plan.streamed_bytes_per_token - narrow.streamed_bytes_per_token
+    worthwhile = saved >= max(NARROW_GAIN * plan.streamed_bytes_per_token, NARROW_LEAST_BYTES)
+    return narrow if narrow.fits and (worthwhile or not plan.fits) else plan
+
+
+def _search(request: Request) -> Plan:
     accelerated, fused = bool(request.hardware.accelerators), _fusion(request.hardware) == "boolean"
     for choice in _choices(request):
-        if _place(request, choice, CHUNK).fits:
-            choice = _prefer_cached(request, choice)
+        if (plan := _place(request, choice, CHUNK)).fits:
+            choice, plan = _prefer_cached(request, choice) or (choice, plan)
             roomy = _place(request, choice, ROOMY_CHUNK) if fused else None
-            return roomy if roomy and roomy.fits else _place(request, choice, CHUNK)
+            return roomy if roomy and roomy.fits else plan
     for chunk, slots in ((TIGHT_CHUNK, 0), *(ACCELERATOR_OFFLOADS if accelerated else HOST_OFFLOADS)):
         plan = _place(request, choice, chunk, slots)
         if plan.fits:
             break
     return plan
+
+
+def resident_plan(request: Request) -> Plan:
+    """At the most bits asked for, with nothing offloaded, whether it fits or not."""
+    return _place(request, next(_choices(request)), CHUNK)
 
 
 def _choices(request: Request) -> Iterator[_Choice]:
@@ -88,22 +109,23 @@ def _quantized(request: Request, bits: float, mixed: bool) -> _Choice:
     return _Choice(widths.uniform(request.anatomy, width, request.recipe), bits, size, mixed, quantizing=True)
 
 
-def _prefer_cached(request: Request, choice: _Choice) -> _Choice:
+def _prefer_cached(request: Request, choice: _Choice) -> tuple[_Choice, Plan] | None:
     if request.bits != "auto" or not choice.quantizing or choice.bits is None:
-        return choice
+        return None
     for bits, mixed in sorted(request.cached, reverse=True):
         if max(choice.bits - CACHED_BITS_SLACK, widths.AUTO_FLOOR) <= bits <= choice.bits:
             cached = _quantized(request, bits, mixed)
-            if _place(request, cached, CHUNK).fits:
-                return cached
-    return choice
+            if (plan := _place(request, cached, CHUNK)).fits:
+                return cached, plan
+    return None
 
 
 def _place(request: Request, choice: _Choice, chunk: int, slots: int = 0) -> Plan:
     """With no slots, every weight stays on the device that computes with it."""
     anatomy, workload, hardware = choice.anatomy, request.workload, request.hardware
-    footprint = request.measure(workload.context, workload.batch, workload.chunk or chunk, _fusion(hardware))
-    memory = run_memory(anatomy, footprint, workload, hardware, choice.quantizing)
+    footprint, draft = _footprint(request, choice, chunk), request.draft
+    drafting = draft.quantize_peak_bytes if draft else 0
+    memory = run_memory(anatomy, footprint, workload, hardware, choice.quantizing or bool(drafting))
     plan = Plan(
         anatomy=anatomy,
         workload=workload,
@@ -113,16 +135,30 @@ def _place(request: Request, choice: _Choice, chunk: int, slots: int = 0) -> Pla
         streamed=frozenset(),
         slots=slots,
         hardware=hardware,
-        memory=replace(memory, weights=choice.weight_bytes + anatomy.buffer_bytes),
-        quantize_peak_bytes=plan_quantize(request, choice.mixed) if choice.quantizing else 0,
+        memory=replace(memory, weights=choice.weight_bytes + anatomy.buffer_bytes, draft=draft_bytes(draft)),
+        quantize_peak_bytes=max(plan_quantize(request, choice.mixed) if choice.quantizing else 0, drafting),
         startup_peak_bytes=startup_peak(anatomy, hardware),
         tokens_per_second=0,
+        draft=draft,
     )
     if hardware.accelerators:
         plan = _lend_for_quantizing(request, spread(plan))
     elif slots:
-        plan = _streamed(plan)
+        plan = _streamed(plan, request.page_cache)
     return replace(plan, tokens_per_second=tokens_per_second(plan), problem=_problem(plan))
+
+
+def _footprint(request: Request, choice: _Choice, chunk: int) -> Footprint:
+    workload, hardware = request.workload, request.hardware
+    if not hardware.accelerators:
+        chunk = max(chunk // workload.batch, LEAST_CHUNK)
+    footprint = request.measure(workload.context, workload.batch, workload.chunk or chunk, _fusion(hardware))
+    if request.cache_bits != 8:
+        return footprint
+    if not footprint.full_attention_bytes:
+        raise InputError(f"A {request.anatomy.model_type} model has no plain keys and values to keep at 8 bits.")
+    fused = choice.anatomy.fusable and choice.bits is not None and hardware.native_kernel
+    return footprint.narrowed(in_place=fused and not hardware.accelerators)
 
 
 def _fusion(hardware: Hardware) -> Fusion:
@@ -147,13 +183,18 @@ def _lend_for_quantizing(request: Request, plan: Plan) -> Plan:
     return replace(plan, stages=(replace(first, quantize_peak_bytes=needed), *others))
 
 
-def _streamed(resident: Plan) -> Plan:
+def _streamed(resident: Plan, page_cache: bool | None) -> Plan:
     matrices, memory = resident.anatomy.matrices, resident.memory
     prefetch = resident.slots * slot_bytes(matrices)
     unmovable = memory.total - sum(param.nbytes for param in matrices) + prefetch
-    streamed = choose_evicted(matrices, resident.limit_bytes - unmovable, lambda param: param.nbytes)
-    plan = replace(resident, streamed=frozenset(param.name for param in streamed))
-    return replace(plan, memory=replace(memory, weights=memory.weights - plan.disk_bytes, prefetch=prefetch))
+    streamed, kept = pool_experts(matrices, resident.limit_bytes - unmovable)
+    plan = replace(resident, streamed=frozenset(param.name for param in streamed), kept_experts=kept)
+    if page_cache is None:
+        # Read round and round, what does not all fit in the page cache is evicted before its next turn.
+        cycled = sum(param.nbytes for param in streamed if not param.experts and param.role != "embedding")
+        page_cache = cycled <= plan.hardware.spare_bytes
+    memory = replace(memory, weights=memory.weights - plan.disk_bytes, prefetch=prefetch)
+    return replace(plan, memory=memory, page_cache=page_cache or plan.bits is None)
 
 
 def _problem(plan: Plan) -> str:

@@ -1,24 +1,60 @@
-"""A rough decoding speed: each token reads its weights once, from wherever they are."""
+"""The forecast of decoding speed: each pass reads its weights once, from wherever they are."""
 
+from snugfit.spec.anatomy import Param
 from snugfit.spec.plan import Plan
 
-BLOCK_SECONDS = 0.0004  # Python overhead
+EARLY_TOKENS = 96  # in the cache, for the headline figure
+# Python's overhead, in small torch operations. Between two products it runs with cold caches.
+PASS_OPERATIONS, FUSED_BLOCK_OPERATIONS, BLOCK_OPERATIONS = 1100, 45, 800
 PORTABLE_WEIGHTS_PER_SECOND = 1e9  # unpacked by the torch path on the host
 
 
-def tokens_per_second(plan: Plan) -> float:
-    """For each sequence. Computing, copying and reading overlap, so the slowest counts."""
-    anatomy, hardware, offloaded = plan.anatomy, plan.hardware, plan.offloaded
-    devices = {device.name: device for device in hardware.accelerators}
+def tokens_per_second(plan: Plan, length: int = EARLY_TOKENS) -> float:
+    """For each sequence, once it is `length` tokens long."""
+    return 1 / pass_seconds(plan, plan.workload.batch, length)
+
+
+def pass_seconds(plan: Plan, tokens: int, length: int = EARLY_TOKENS) -> float:
+    """Of one pass over `tokens` tokens. Computing, copying and reading ahead overlap, so the slowest counts."""
+    anatomy, speeds, offloaded = plan.anatomy, plan.hardware.speeds, plan.offloaded
+    devices = {device.name: device for device in plan.hardware.accelerators}
     device_of = {name: devices[stage.name] for stage in plan.stages for name in stage.params}
-    compute, link, disk = BLOCK_SECONDS * len(anatomy.units), 0.0, 0.0
+    operations = PASS_OPERATIONS + len(anatomy.blocks) * (FUSED_BLOCK_OPERATIONS if plan.fused else BLOCK_OPERATIONS)
+    cache_rate = max((d.memory_bytes_per_second for d in devices.values()), default=speeds.bytes_per_second(4))
+    compute = operations * speeds.operation_seconds
+    compute += plan.footprint.cache_bytes * min(length / plan.workload.context, 1) / cache_rate
+    link = disk = waiting = 0.0
     for param in anatomy.matrices:
-        touched, device = anatomy.bytes_per_token(param), device_of.get(param.name)
-        if param.scheme and not device and not hardware.native_kernel:
-            compute += param.count * touched / param.nbytes / PORTABLE_WEIGHTS_PER_SECOND
-        compute += touched / (device or hardware).memory_bytes_per_second
-        if device and param.name in offloaded:
-            link += touched / device.link_bytes_per_second
-        if param.name in plan.streamed:
-            disk += touched / hardware.disk_bytes_per_second
-    return 1 / max(compute, link, disk)
+        touched, device = min(anatomy.bytes_per_token(param) * tokens, param.nbytes), device_of.get(param.name)
+        away = plan.away(param, touched) if param.name in offloaded else 0
+        if device:
+            compute += touched / device.memory_bytes_per_second
+            link += away / device.link_bytes_per_second
+        else:
+            compute += _host_seconds(plan, param, tokens, touched, away * plan.page_cache)
+        if param.name in plan.streamed and (device or not _cached(plan)):
+            disk += away / speeds.disk_bytes_per_second
+            waiting += away / speeds.disk_bytes_per_second * bool(param.experts)  # they cannot be read ahead
+    return max(compute + waiting, link, disk)
+
+
+def _cached(plan: Plan) -> bool:
+    return plan.page_cache and plan.disk_bytes <= plan.hardware.spare_bytes
+
+
+def _host_seconds(plan: Plan, param: Param, tokens: int, touched: int, copied: int) -> float:
+    speeds, key = plan.hardware.speeds, param.scheme.bits if param.scheme else param.dtype
+    if param.scheme and not plan.hardware.native_kernel:
+        return param.count * touched / param.nbytes / PORTABLE_WEIGHTS_PER_SECOND
+    copying = max(1 / speeds.cached_bytes_per_second - 1 / speeds.bytes_per_second(4), 0)
+    products = param.count * plan.anatomy.bytes_per_token(param) / param.nbytes * tokens * (tokens > 1)
+    return max(touched / speeds.bytes_per_second(key), products / speeds.products_per_second(key)) + copied * copying
+
+
+def least_chance(plan: Plan, drafted: bool) -> float:
+    """How likely a guess must be, with all those before it, to save more time than making and checking it costs."""
+    alone, most = pass_seconds(plan, 1), max(plan.workload.guesses, 1)
+    cost = (pass_seconds(plan, 1 + most) - alone) / most + (
+        pass_seconds(plan.draft, 1) if drafted and plan.draft else 0
+    )
+    return min(2 * cost / (alone + 2 * cost), 0.9)  # a good guess saves a token's time, which guessing about halves

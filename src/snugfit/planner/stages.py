@@ -113,7 +113,8 @@ def _unsettled(pieces: list[_Piece], devices: Sequence[Accelerator]) -> bool:
 def _overhead(plan: Plan, device: Accelerator, leeway_bytes: int) -> Memory:
     scratch = memory.device_scratch_bytes(plan, memory.tile_weights(device)) + leeway_bytes
     activations = int(memory.DEVICE_SLACK * plan.footprint.activation_bytes)
-    return Memory(device.held_bytes, plan.anatomy.buffer_bytes, 0, activations, 0, scratch, 0)
+    draft = plan.memory.draft if device is plan.hardware.accelerators[0] else 0
+    return Memory(device.held_bytes, plan.anatomy.buffer_bytes, 0, activations, 0, scratch, 0, draft)
 
 
 def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) -> Stage:
@@ -126,7 +127,7 @@ def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) 
     return Stage(
         name=device.name,
         limit_bytes=device.limit_bytes,
-        memory=used if pieces else Memory(min(device.held_bytes, device.limit_bytes), 0, 0, 0, 0, 0, 0),
+        memory=used if pieces else Memory(min(device.held_bytes, device.limit_bytes), 0, 0, 0, 0, 0, 0, base.draft),
         blocks=tuple(chain.from_iterable(piece.blocks for piece in pieces)),
         params=frozenset(param.name for piece in pieces for param in piece.params),
         tile_weights=memory.tile_weights(device),

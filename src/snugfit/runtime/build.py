@@ -1,7 +1,9 @@
 """Carries a plan out: the one place where a model is put together."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -10,15 +12,18 @@ from snugfit.convert.calibration import from_file
 from snugfit.convert.pipeline import convert
 from snugfit.devices import cpu
 from snugfit.hf.checkpoint import Checkpoint
-from snugfit.hf.generate import adopt_generation_config
+from snugfit.hf.fused import fuse
+from snugfit.hf.generate import Answer, adopt_generation_config, generate
 from snugfit.hf.guard import Guard
 from snugfit.hf.hub import Origin
 from snugfit.hf.skeleton import Model, compute_buffers
 from snugfit.hf.source import Source
+from snugfit.hf.speculate import Speculation
 from snugfit.kernels.dispatch import slow_path_notice
 from snugfit.layers.install import aliases, install, refuse_saving
-from snugfit.runtime.planning import cache_job, settle, stored_manifest
-from snugfit.runtime.weights import Weights, connect, declare_devices, on_accelerators, on_host
+from snugfit.runtime.accelerated import connect, declare_devices, on_accelerators
+from snugfit.runtime.host import Weights, on_host
+from snugfit.runtime.planning import Planned, cache_job, settle, stored_manifest
 from snugfit.spec.fit import Fit
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Plan
@@ -32,6 +37,29 @@ class Loaded:
     model: Model
     guard: Guard
     plan: Plan
+    speculation: Speculation | None = None
+
+    def answer(self, *args: Any) -> list[Answer]:
+        """As `generate`, with the count of guesses."""
+        answers = generate(self.model, *args)
+        if self.speculation is None:
+            return answers
+        tally = self.speculation.tally
+        return [replace(each, guessed_tokens=tally.guessed, accepted_tokens=tally.accepted) for each in answers]
+
+
+def prepare(planned: Planned, progress: Progress) -> Callable[[], Loaded]:
+    """Does all the downloading and quantizing, while nothing is loaded. The result loads the model and its draft."""
+    weights, plan = obtain_weights(planned.source, planned.fit, planned.plan, progress)
+    load_draft = planned.draft and prepare(planned.draft, progress)
+
+    def load() -> Loaded:
+        loaded = assemble(planned.source, weights, plan, progress)
+        if not plan.workload.guesses:
+            return loaded
+        return replace(loaded, speculation=Speculation(loaded.guard, load_draft().guard if load_draft else None))
+
+    return load
 
 
 def obtain_weights(source: Source, fit: Fit, plan: Plan, progress: Progress) -> tuple[Weights, Plan]:
@@ -61,6 +89,8 @@ def assemble(source: Source, weights: Weights, plan: Plan, progress: Progress) -
         _load_weights(model, weights, plan, progress)
         if plan.stages:
             connect(model, plan)
+        elif plan.bits is not None:
+            fuse(model)
         declare_devices(model, plan)
         adopt_generation_config(model, source.origin.fetch("generation_config.json"))
         if plan.bits is not None or plan.streamed or plan.stages:

@@ -6,13 +6,14 @@ from typing import Any
 
 from snugfit.devices.cpu import release_memory
 from snugfit.files.text import PIECE_CHARS
-from snugfit.hf.generate import Answer, generate, keep_prefix
+from snugfit.hf.cache import keep_prefix, shared_length
+from snugfit.hf.generate import Answer, seed_sampling
 from snugfit.hf.guard import check_prompt
 from snugfit.hf.source import Source
 from snugfit.hf.tokenizer import Message, Tokenizer, encode, encode_chat, encode_long
-from snugfit.runtime.build import Loaded, assemble, obtain_weights
+from snugfit.runtime.build import Loaded, prepare
+from snugfit.runtime.planning import Planned
 from snugfit.spec.errors import InputError
-from snugfit.spec.fit import Fit
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import Sampling
@@ -28,8 +29,11 @@ def require_tokenizer(source: Source) -> Tokenizer:
     return tokenizer
 
 
-def encode_prompt(tokenizer: Tokenizer, messages: list[Message], raw: bool, plan: Plan) -> list[int]:
-    text = messages[-1]["content"]
+def encode_prompt(
+    tokenizer: Tokenizer, messages: list[Message], raw: bool, plan: Plan, whole: bool = False
+) -> list[int]:
+    """Unless the `whole` conversation is new, all but its last message are known to be of a safe length."""
+    text = "".join(message["content"] for message in (messages if whole else messages[-1:]))
     if len(text) > MAX_PROMPT_CHARS:
         raise InputError(f"The prompt is longer than the {MAX_PROMPT_CHARS:,} characters that snugfit reads.")
     if len(text) > PIECE_CHARS:  # counted in pieces first, so that a prompt too long to run costs no memory
@@ -44,20 +48,19 @@ def encode_prompt(tokenizer: Tokenizer, messages: list[Message], raw: bool, plan
     return ids
 
 
-def open_chat(
-    source: Source, fit: Fit, plan: Plan, sampling: Sampling, raw: bool, prompt: str | None, progress: Progress
-) -> "Chat":
+def open_chat(planned: Planned, sampling: Sampling, raw: bool, prompt: str | None, progress: Progress) -> "Chat":
     """`prompt`, if it is known already, is checked before any weights are fetched."""
-    tokenizer: Tokenizer | None = require_tokenizer(source)
+    tokenizer: Tokenizer | None = require_tokenizer(planned.source)
     if tokenizer is not None and prompt is not None:
-        check_prompt(len(encode_prompt(tokenizer, [{"role": "user", "content": prompt}], raw, plan)), plan)
-    if plan.quantize_peak_bytes:
+        ids = encode_prompt(tokenizer, [{"role": "user", "content": prompt}], raw, planned.plan)
+        check_prompt(len(ids), planned.plan)
+    if planned.plan.quantize_peak_bytes:
         tokenizer = None  # calibration loads its own, and the plan counts one
         release_memory(collect=True)
-    weights, plan = obtain_weights(source, fit, plan, progress)
+    finish = prepare(planned, progress)
     if tokenizer is None:
-        tokenizer = require_tokenizer(source)
-    return Chat(assemble(source, weights, plan, progress), tokenizer, sampling, raw, progress)
+        tokenizer = require_tokenizer(planned.source)
+    return Chat(finish(), tokenizer, sampling, raw, progress)
 
 
 class Chat:
@@ -77,7 +80,8 @@ class Chat:
         messages, prompt = self._fitted([*self._messages, {"role": "user", "content": text}])
         room = check_prompt(len(prompt), self._loaded.plan) - len(prompt)
         self._reuse_cache(prompt)
-        answer = generate(self._loaded.model, self._tokenizer, prompt, self._sampling, room, on_text, self._cache)
+        seed_sampling(self._sampling)
+        (answer,) = self._loaded.answer(self._tokenizer, [prompt], self._sampling, room, on_text, self._cache)
         self._messages = [*messages, {"role": "assistant", "content": answer.text}]
         self._cached = [*prompt, *answer.token_ids[:-1]]
         return answer
@@ -95,8 +99,7 @@ class Chat:
 
     def _reuse_cache(self, prompt: list[int]) -> None:
         cached, self._cached = self._cached, []
-        pairs = zip(cached, prompt[:-1], strict=False)
-        shared = next((i for i, (old, new) in enumerate(pairs) if old != new), min(len(cached), len(prompt) - 1))
+        shared = shared_length(cached, prompt)
         if not shared or self._cache is None or not keep_prefix(self._cache, shared):
             self._cache = None  # frees the arena for the next one
             self._cache = self._loaded.guard.new_cache()

@@ -4,7 +4,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -27,7 +27,7 @@ from snugfit.kernels.dispatch import vector_kernel
 from snugfit.kernels.trust import disagreement, random_inputs, random_weight, relative_error
 from snugfit.offload.site import Site
 from snugfit.planner.stages import all_in_tier
-from snugfit.runtime.build import assemble, obtain_weights
+from snugfit.runtime.build import prepare
 from snugfit.runtime.planning import plan_here, require_fit
 from snugfit.spec.errors import summarize
 from snugfit.spec.fit import parse_fit
@@ -185,10 +185,10 @@ def _model(folder: Path, devices: Sequence[torch.device], tier: str | None, expe
 def _generate(folder: Path, devices: Sequence[torch.device], dtype: str, tier: str | None) -> tuple[Tensor, float]:
     """The logits of a prompt and of fixed tokens after it, and the speed. Every matrix is in `tier`, if given."""
     fit = parse_fit(device=list(devices) or CPU, context=128, dtype=dtype)
-    source, plan = plan_here(folder, fit)
-    require_fit(source.name, plan)
+    planned = plan_here(folder, fit)
+    plan = require_fit(planned.source.name, planned.plan)
     plan = all_in_tier(plan, tier, slots=4) if tier else plan
-    model = assemble(source, *obtain_weights(source, fit, plan, QUIET), QUIET).model
+    model = prepare(replace(planned, plan=plan), QUIET)().model
     ids, steps, start = torch.arange(3, 83, device=model.device)[None], 8, time.perf_counter()
     with quiet():
         result = model.generate(  # type: ignore[operator]

@@ -22,11 +22,10 @@ from snugfit.hf.skeleton import quiet
 from snugfit.hf.source import Source
 from snugfit.planner.advice import make_plan
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
-from snugfit.planner.search import Request
 from snugfit.runtime.build import assemble, obtain_weights
+from snugfit.runtime.host import Weights
 from snugfit.runtime.machine import this_machine
-from snugfit.runtime.planning import request_for, require_fit, with_quantizing
-from snugfit.runtime.weights import Weights
+from snugfit.runtime.planning import again, request_for, require_fit, with_quantizing
 from snugfit.runtime.windows import Window, text_windows
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.fit import Fit
@@ -101,7 +100,11 @@ def evaluate_text(
     if running.quantize_peak_bytes:
         hardware = replace(hardware, process_bytes=hardware.process_bytes + QUANTIZER_RESIDUE_BYTES)
         _scoring_plan(source, running, hardware)
-    original = _running_plan(reference, replace(fit, bits="none", recipe=Recipe()), hardware) if reference else None
+    original = (
+        _running_plan(reference, replace(fit, bits="none", recipe=Recipe(), cache_bits="none"), hardware)
+        if reference
+        else None
+    )
     subject = _subject(source, fit, running, hardware, progress)
     sums, tokens = _Sums(), _predicted(windows)
     if reference and original:
@@ -134,7 +137,7 @@ def _running_plan(source: Source, fit: Fit, hardware: Hardware) -> Plan:
 
 def _scoring_plan(source: Source, running: Plan, hardware: Hardware) -> Plan:
     """With room for the logits of every token in a pass, and for the reference's."""
-    request = Request(running.anatomy, source.measure, hardware, replace(running.workload, all_logits=True), "none")
+    request = replace(again(source, running, hardware), workload=replace(running.workload, all_logits=True))
     return with_quantizing(require_fit(source.name, make_plan(request)), running)
 
 

@@ -10,6 +10,7 @@ import torch
 from snugfit.backends import survey
 from snugfit.backends.registry import backend_for
 from snugfit.devices import cpu
+from snugfit.files.paths import user_path
 from snugfit.files.text import read_json
 from snugfit.kernels.dispatch import vector_kernel
 from snugfit.spec.errors import InputError
@@ -40,13 +41,14 @@ def this_machine(limits: Limits, devices: Sequence[torch.device] = (), dtype: st
         native_kernel=vector_kernel() is not None,
         startup_bytes=round_up(startup_bytes + PROCESS_STEP_BYTES, PROCESS_STEP_BYTES),
         accelerators=accelerators,
+        spare_bytes=max(cpu.free_bytes() + cpu.resident_bytes() - limit, 0),
     )
 
 
 def read_machine(spec: str | os.PathLike[str]) -> dict[str, int]:
     """What each device may use, from named limits or from a file that `snugfit devices --json` wrote."""
     text = os.fspath(spec)
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = user_path(text)
     if isinstance(spec, os.PathLike) or os.path.exists(path) or text.lower().endswith(".json"):  # noqa: PTH110
         return _described_in(path)
     limits = parse_limits(text)
@@ -86,6 +88,7 @@ def other_machine(machine: dict[str, int], wanted: Sequence[str], limits: Limits
         process_bytes=here.process_bytes + backend.host_bytes,
         disk_bytes=least(DISK),
         native_kernel=True,
+        spare_bytes=max(machine.get(HOST, 0) - (host or 0), 0),
         accelerators=tuple(Accelerator(n, least(n) or 0, held, fused) for n in names),
     )
 

@@ -1,8 +1,9 @@
 """Gathers what the planner needs: the machine as it is now, the model, and what the cache holds."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,22 +16,63 @@ from snugfit.devices import cpu
 from snugfit.hf.source import Source, open_source
 from snugfit.planner.advice import make_plan
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
-from snugfit.planner.search import Request
+from snugfit.planner.search import Request, resident_plan
 from snugfit.runtime.machine import this_machine
+from snugfit.runtime.speeds import known_speeds, measure_speeds
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import DoesNotFitError, InputError
 from snugfit.spec.fit import Fit
 from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.plan import Plan
-from snugfit.spec.settings import Recipe
+from snugfit.spec.settings import MAX_CONTEXT, Bits, Recipe
 from snugfit.store.cache import cache_path, cached_variants
 from snugfit.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 
+DRAFT_BITS, DRAFT_CHUNK = 4, 64  # a draft should take little from the model
 
-def plan_here(model: str | os.PathLike[str], fit: Fit) -> tuple[Source, Plan]:
+
+@dataclass(frozen=True)
+class Planned:
+    source: Source
+    fit: Fit
+    plan: Plan
+    draft: "Planned | None" = None
+
+
+def plan_here(model: str | os.PathLike[str], fit: Fit) -> Planned:
     devices = start_devices(fit)
-    source = open_source(model, fit.dtype, fit.trust_remote_code, common_dtypes(devices))
-    return source, make_plan(request_for(source, fit, this_machine(fit.limits, devices, source.anatomy.dtype)))
+    source, draft = open_sources(model, fit, common_dtypes(devices))
+    hardware = this_machine(fit.limits, devices, source.anatomy.dtype)
+    speeds = known_speeds()
+    planned = plan_on(source, draft, fit, replace(hardware, speeds=speeds))
+    if (measured := measure_speeds(planned.plan, speeds)) is speeds:
+        return planned
+    return plan_on(source, draft, fit, replace(hardware, speeds=measured))
+
+
+def open_sources(model: str | os.PathLike[str], fit: Fit, dtypes: Collection[str]) -> tuple[Source, Source | None]:
+    """The model and its draft."""
+    source = open_source(model, fit.dtype, fit.trust_remote_code, dtypes)
+    return source, open_source(fit.draft, fit.dtype, fit.trust_remote_code, dtypes) if fit.draft else None
+
+
+def plan_on(source: Source, draft: Source | None, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Planned:
+    request = request_for(source, fit, hardware, use_cache)
+    drafting = draft and _plan_draft(draft, fit, request, use_cache)
+    return Planned(source, fit, make_plan(replace(request, draft=drafting.plan if drafting else None)), drafting)
+
+
+def _plan_draft(draft: Source, fit: Fit, request: Request, use_cache: bool) -> Planned:
+    """As if it had room, so that the model's plan is the one to say what does not fit."""
+    if not draft.anatomy.rewinds:
+        raise InputError(f"{draft.name} cannot take back a wrong guess, so it cannot be a draft.")
+    context = min(request.workload.context, draft.anatomy.max_context or MAX_CONTEXT)
+    bits: Bits = "auto" if draft.stored else DRAFT_BITS
+    own = Fit(fit.limits, fit.devices, bits, context, 1, Recipe(), fit.dtype, fit.trust_remote_code, cache_bits="none")
+    hardware, chunk = request.hardware, min(DRAFT_CHUNK, context)
+    asked = request_for(draft, own, replace(hardware, accelerators=hardware.accelerators[:1]), use_cache)
+    plan = resident_plan(replace(asked, workload=replace(asked.workload, chunk=chunk)))
+    return Planned(draft, own, plan)
 
 
 def start_devices(fit: Fit) -> tuple[torch.device, ...]:
@@ -48,8 +90,16 @@ def settle(source: Source, plan: Plan, anatomy: Anatomy) -> Plan:
     if not (plan.mixed and plan.quantize_peak_bytes):
         return replace(plan, anatomy=anatomy)
     hardware = replace(plan.hardware, process_bytes=plan.hardware.process_bytes + QUANTIZER_RESIDUE_BYTES)
-    final = require_fit(source.name, make_plan(Request(anatomy, source.measure, hardware, plan.workload, "none")))
-    return with_quantizing(final, plan)
+    return with_quantizing(
+        require_fit(source.name, make_plan(again(source, replace(plan, anatomy=anatomy), hardware))), plan
+    )
+
+
+def again(source: Source, plan: Plan, hardware: Hardware) -> Request:
+    """To place the plan's weights and cache, at the widths that it gave them."""
+    request = Request(plan.anatomy, source.measure, hardware, plan.workload, "none", draft=plan.draft)
+    page_cache = plan.page_cache if plan.streamed else None
+    return replace(request, cache_bits=8 if plan.footprint.narrow else "none", page_cache=page_cache)
 
 
 def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
@@ -66,6 +116,7 @@ def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
 
 def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Request:
     request = Request(source.anatomy, source.measure, hardware, fit.workload(source.anatomy), fit.bits, fit.recipe)
+    request = replace(request, cache_bits=fit.cache_bits, page_cache=fit.page_cache)
     if not source.stored:
         return replace(request, cached=_cached(source, fit)) if use_cache else request
     manifest = stored_manifest(source)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import prod
+from math import ceil, prod
 from typing import Literal
 
 from snugfit.spec.scheme import DEVICE_ALIGNMENT, DEVICE_RUN_ROWS, ITEM_BYTES, TILE_ROWS, Layout, Scheme
@@ -113,6 +113,8 @@ class Anatomy:
     joined: frozenset[str] = frozenset()  # blocks that share tensors with earlier ones, so no cut may come before them
     borrowed: frozenset[str] = frozenset()  # tensors that belong to both a block and the code around the blocks
     tied_head: bool = False
+    fusable: bool = False  # the CPU kernel has a fused form of every block
+    rewinds: bool = False  # its cache can give back its last tokens, as checking guesses needs
 
     @property
     def blocks(self) -> tuple[str, ...]:
@@ -158,3 +160,22 @@ class Footprint:
     logit_bytes: int  # for each position of each sequence
     carry_bytes: int  # alive between two blocks
     block_caches: Mapping[str, tuple[int, int]]  # each block's share of cache_bytes, and of full_attention_bytes
+    narrow_share: float = 1.0  # of full_attention_bytes, that they would take at 8 bits
+    narrow: bool = False  # they are at 8 bits
+
+    def narrowed(self, in_place: bool) -> "Footprint":
+        """With the cache at 8 bits. Unless attention reads that `in_place`, it widens one block's at a time."""
+        caches = {
+            name: (whole - full + (less := ceil(full * self.narrow_share)), less)
+            for name, (whole, full) in self.block_caches.items()
+        }
+        full = ceil(self.full_attention_bytes * self.narrow_share)
+        widened = 0 if in_place else max((size for _, size in self.block_caches.values()), default=0)
+        return replace(
+            self,
+            cache_bytes=self.cache_bytes - self.full_attention_bytes + full,
+            full_attention_bytes=full,
+            activation_bytes=self.activation_bytes + widened,
+            block_caches=caches,
+            narrow=True,
+        )

@@ -1,11 +1,12 @@
 """The options that say how a model should fit."""
 
+import os
 from dataclasses import dataclass
 
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
-from snugfit.spec.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Bits, Recipe, Workload, parse_bits
+from snugfit.spec.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Bits, Recipe, Workload, parse_bits, parse_cache_bits
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,22 @@ class Fit:
     dtype: str
     trust_remote_code: bool
     forward_tokens: int | None = None  # of each sequence in a call of the model's forward, with all their logits
+    cache_bits: Bits = "auto"
+    page_cache: bool | None = None  # whether streamed weights go through it; None leaves that to the plan
+    draft: str | None = None  # a model that guesses tokens ahead
+    lookup: bool = False  # guesses come from the text so far
 
     def workload(self, anatomy: Anatomy) -> Workload:
         most = anatomy.max_context
         context = self.context or max(min(DEFAULT_CONTEXT, most or DEFAULT_CONTEXT), self.forward_tokens or 0)
         if most and context > most:
             raise InputError(f"This model takes at most {most:,} tokens, so the context cannot be {context:,}.")
-        return Workload(context, self.batch, self.forward_tokens is not None, self.forward_tokens)
+        if (self.draft or self.lookup) and not anatomy.rewinds:
+            raise InputError(
+                f"A {anatomy.model_type} model cannot take back a wrong guess, so --draft and --lookup do not work."
+            )
+        tokens = self.forward_tokens
+        return Workload(context, self.batch, tokens is not None, tokens, bool(self.draft), self.lookup)
 
 
 def parse_fit(
@@ -39,8 +49,31 @@ def parse_fit(
     dtype: object = "auto",
     trust_remote_code: bool = False,
     forward_tokens: int | None = None,
+    cache_bits: int | str | None = "auto",
+    page_cache: bool | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    lookup: bool = False,
 ) -> Fit:
     """Checks all that can be checked without the model."""
     Workload(MAX_CONTEXT if context is None else context, batch, chunk=forward_tokens)
-    limits, devices, recipe = parse_limits(memory), parse_devices(device), Recipe(method, group_size)
-    return Fit(limits, devices, parse_bits(bits), context, batch, recipe, str(dtype), trust_remote_code, forward_tokens)
+    if page_cache not in (None, True, False) or lookup not in (True, False):
+        raise InputError("page_cache takes True, False or None, and lookup True or False.")
+    if draft is not None and not (isinstance(draft, str | os.PathLike) and os.fspath(draft)):
+        raise InputError("The draft must be a model's name or folder.")
+    if (draft or lookup) and batch > 1:
+        raise InputError("Guessing ahead works on one sequence at a time. Leave out --batch, or --draft and --lookup.")
+    return Fit(
+        limits=parse_limits(memory),
+        devices=parse_devices(device),
+        bits=parse_bits(bits),
+        context=context,
+        batch=batch,
+        recipe=Recipe(method, group_size),
+        dtype=str(dtype),
+        trust_remote_code=trust_remote_code,
+        forward_tokens=forward_tokens,
+        cache_bits=parse_cache_bits(cache_bits),
+        page_cache=page_cache,
+        draft=None if draft is None else os.fspath(draft),
+        lookup=lookup,
+    )

@@ -44,6 +44,25 @@ class Accelerator:
 
 
 @dataclass(frozen=True)
+class Speeds:
+    """Of the host. The defaults suit a small desktop with an NVMe drive. Keys are bits or a dtype, as text."""
+
+    reading: Mapping[str, float] = field(default_factory=dict)  # bytes of weights a second, for one token
+    multiplying: Mapping[str, float] = field(default_factory=dict)  # weights times tokens a second, for many
+    operation_seconds: float = 1.2e-6  # of one small torch operation, the unit of Python's overhead
+    cached_bytes_per_second: float = 12e9  # of packed weights multiplied from the page cache
+    disk_bytes_per_second: float = 2e9
+    measured: bool = False
+    disk_measured: bool = False  # the last two rates were
+
+    def bytes_per_second(self, key: object) -> float:
+        return self.reading.get(str(key), 25e9)
+
+    def products_per_second(self, key: object) -> float:
+        return self.multiplying.get(str(key), 250e9 if key in (2, 3, 4, 5) else 80e9)
+
+
+@dataclass(frozen=True)
 class Hardware:
     limit_bytes: int  # for the resident set of the whole process
     process_bytes: int  # what the process holds before any weight is loaded
@@ -53,9 +72,8 @@ class Hardware:
     startup_bytes: int = 0  # what it held while it imported its libraries and planned
     accelerators: tuple[Accelerator, ...] = ()  # with none, the host computes
     host_known: bool = True  # else it is taken to have whatever memory the plan needs
-    # Typical of a desktop with an NVMe drive. They feed the speed estimate and no decision.
-    memory_bytes_per_second: float = 25e9
-    disk_bytes_per_second: float = 2e9
+    spare_bytes: int = 0  # of free memory beyond the limit, where the system can cache files
+    speeds: Speeds = field(default_factory=Speeds)
 
 
 def kind_of(name: str) -> str:

@@ -1,9 +1,10 @@
 """The plan: every decision about bits and placement, and the memory that follows."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from snugfit.spec.anatomy import Anatomy, Footprint
+from snugfit.spec.anatomy import Anatomy, Footprint, Param
 from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.settings import Workload
 
@@ -19,6 +20,7 @@ class Memory:
     logits: int
     scratch: int
     prefetch: int
+    draft: int = 0  # all that a draft model takes
 
     @property
     def total(self) -> int:
@@ -65,9 +67,12 @@ class Plan:
     memory: Memory  # of the host, like the two peaks below
     quantize_peak_bytes: int  # 0 when nothing has to be quantized
     startup_peak_bytes: int  # before any weight is loaded
-    tokens_per_second: float
+    tokens_per_second: float  # for each sequence, early in the context and without guesses
     stages: tuple[Stage, ...] = ()  # in order of use, the idle ones last. Empty when the host computes.
     pinned: frozenset[str] = frozenset()  # names of the matrices that wait in the host's memory for an accelerator
+    kept_experts: Mapping[str, int] = field(default_factory=dict)  # how many of a streamed stack's stay in memory
+    page_cache: bool = True  # streamed weights are read through it
+    draft: "Plan | None" = None  # of the model that guesses ahead, on the same device as the first blocks
     problem: str = ""  # why it does not fit
     advice: tuple[str, ...] = ()
 
@@ -103,7 +108,22 @@ class Plan:
 
     @property
     def disk_bytes(self) -> int:
-        return sum(param.nbytes for param in self.anatomy.params if param.name in self.streamed)
+        return sum(self.away(p, p.nbytes) for p in self.anatomy.params if p.name in self.streamed)
+
+    def away(self, param: Param, nbytes: int) -> int:
+        """The part of `nbytes` of an offloaded matrix that is not among the experts kept, if all are equally busy."""
+        return nbytes - nbytes * self.kept_experts.get(param.name, 0) // (param.experts or 1)
+
+    @property
+    def speed_measured(self) -> bool:
+        """Whether the forecast rests on a probe of this machine, and not on typical figures."""
+        speeds = self.hardware.speeds
+        return speeds.measured and not self.stages and (speeds.disk_measured or not self.streamed)
+
+    @property
+    def fused(self) -> bool:
+        """Whether the blocks run in the CPU kernel."""
+        return self.anatomy.fusable and self.bits is not None and self.hardware.native_kernel and not self.stages
 
     @property
     def pinned_bytes(self) -> int:
@@ -112,7 +132,7 @@ class Plan:
     @property
     def streamed_bytes_per_token(self) -> int:
         offloaded = self.offloaded
-        return sum(self.anatomy.bytes_per_token(p) for p in self.anatomy.params if p.name in offloaded)
+        return sum(self.away(p, self.anatomy.bytes_per_token(p)) for p in self.anatomy.params if p.name in offloaded)
 
     def refusal(self, model: str) -> str:
         return "\n".join([f"{model} does not fit. {self.problem}", *self.advice])
@@ -123,6 +143,7 @@ class Plan:
             "fits": self.fits,
             "bits": self.bits,
             "dtype": self.anatomy.dtype,
+            "cache_bits": 8 if self.footprint.narrow else None,
             "context": self.workload.context,
             "batch": self.workload.batch,
             "devices": [asdict(device) | details.get(device.name, {}) for device in self.devices],
@@ -132,7 +153,10 @@ class Plan:
             "pinned_bytes": self.pinned_bytes,
             "disk_bytes": self.disk_bytes,
             "streamed_bytes_per_token": self.streamed_bytes_per_token,
+            "page_cache": self.page_cache,
+            "draft": self.draft and {"bits": self.draft.bits, "weight_bytes": self.draft.anatomy.weight_bytes},
             "tokens_per_second": round(self.tokens_per_second, 3),
+            "speed_measured": self.speed_measured,
             "problem": self.problem or None,
             "advice": list(self.advice),
         }

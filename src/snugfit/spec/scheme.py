@@ -14,6 +14,7 @@ VECTOR_BYTES = 64
 WHOLE_ROW = 0  # as a group size
 DEVICE_ALIGNMENT = 512  # bytes, as accelerators' allocators give and their kernels expect
 DEVICE_RUN_ROWS = 65520  # the most whole tiles that every vendor's kernel takes in one call
+CACHE_SCALE_COLS = 32  # values of an 8-bit cache that share a float32 scale
 VENDOR_WIDTHS = (4, 8)  # vendors' kernels take these, with zero-points of two bytes
 
 ITEM_BYTES = {
@@ -87,6 +88,11 @@ class Scheme:
     def device_bytes(self, rows: int, cols: int) -> int:
         """Room for one matrix in any kernel's layout, in runs of at most DEVICE_RUN_ROWS."""
         return _device_bytes(self, rows, cols)
+
+
+def cache_row_bytes(size: int) -> int:
+    """Of one key or value in an 8-bit cache: `size` int8 values, and then their scales."""
+    return size + 4 * ceil_div(size, CACHE_SCALE_COLS)
 
 
 @lru_cache(4096)

@@ -15,6 +15,8 @@ SENSITIVITY_WINDOW = 128  # tokens
 SENSITIVITY_LOGITS = 2**21  # values in one window's logits, unless that leaves under 16 positions
 FEEDBACK_COLS = 3072  # error feedback stays within runs of this many columns
 
+MAX_GUESSES = 15  # tokens checked in one pass, beside the one that is known
+
 Bits = int | Literal["auto", "none"]
 
 
@@ -24,12 +26,18 @@ class Workload:
     batch: int = 1
     all_logits: bool = False  # for every token of a pass, not only the last
     chunk: int | None = None  # tokens of each sequence in one pass; None leaves it to the plan
+    draft: bool = False  # a smaller model guesses tokens ahead
+    lookup: bool = False  # so does the text so far
 
     def __post_init__(self) -> None:
         check_count("context", self.context, 2, MAX_CONTEXT)
         check_count("batch", self.batch, 1, MAX_BATCH)
         if self.chunk is not None:
             check_count("forward_tokens", self.chunk, 1, self.context)
+
+    @property
+    def guesses(self) -> int:
+        return min(MAX_GUESSES, (self.chunk or self.context) - 1) if self.draft or self.lookup else 0
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,12 @@ def parse_bits(bits: int | str | None) -> Bits:
     if word not in map(str, WIDTHS):
         raise InputError(f"{word[:40]!r} is not a choice of bits. Choose auto, none, 2, 3, 4, 5, 6 or 8.")
     return int(word)
+
+
+def parse_cache_bits(bits: int | str | None) -> Bits:
+    if str(bits).strip().lower() not in ("auto", "none", "8"):
+        raise InputError(f"{str(bits)[:40]!r} is not a choice of bits for the cache. Choose auto, none or 8.")
+    return parse_bits(bits)
 
 
 def parse_width(bits: int | str) -> int:

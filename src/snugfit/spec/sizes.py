@@ -7,6 +7,7 @@ from snugfit.spec.errors import InputError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 MAX_BYTES = 2**60
+PAGE_BYTES = 4 * KIB  # reads that bypass the page cache start and end on multiples of this
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE | re.ASCII)
 

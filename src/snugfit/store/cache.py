@@ -14,6 +14,7 @@ from typing import Any
 from filelock import Timeout
 from platformdirs import user_cache_path
 
+from snugfit.files.paths import user_path
 from snugfit.files.text import read_json
 from snugfit.spec.errors import InputError, SnugfitError
 from snugfit.store.draft import draft_folder, draft_lock
@@ -54,7 +55,7 @@ def list_entries() -> list[CacheEntry]:
 
 def select_entries(name: str) -> list[CacheEntry]:
     """Those with this id, or made from this model."""
-    names = {name, os.path.realpath(os.path.expanduser(name))}  # noqa: PTH111
+    names = {name, os.path.realpath(user_path(name))}
     chosen = [entry for entry in list_entries() if entry.id == name or entry.model in names]
     if not chosen:
         raise InputError(f"Nothing in the cache is named {name!r}. `snugfit cache list` shows what is there.")

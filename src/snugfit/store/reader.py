@@ -8,14 +8,14 @@ import xxhash
 from torch import Tensor
 
 from snugfit.files.safetensors import open_safetensors
-from snugfit.files.tensors import FileTensor, raw_bytes
+from snugfit.files.tensors import FileTensor, OpenFile, raw_bytes
 from snugfit.hf.hub import Origin
 from snugfit.quant.packed import PackedWeight, carve
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
-from snugfit.spec.scheme import TILE_ROWS, VECTOR_BYTES, Layout, Scheme
-from snugfit.spec.sizes import MIB, round_up
+from snugfit.spec.scheme import ITEM_BYTES, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
+from snugfit.spec.sizes import MIB, PAGE_BYTES, round_up
 from snugfit.store.manifest import Manifest
 
 
@@ -66,12 +66,19 @@ class Store:
         """Rows `start` to `stop` of one matrix, in the bytes of `buffer`."""
         assert param.scheme is not None
         parts = carve(buffer, _layouts(param.scheme, stop - start, param.cols))
+        file, offsets = self.locate(param, expert, start)
         for part, tensor in parts.items():
-            found = self._parts[param.name][part]
+            file.read_into(raw_bytes(tensor), offsets[part])
+        return PackedWeight(param.scheme, stop - start, param.cols, **parts)
+
+    def locate(self, param: Param, expert: int | None, start: int = 0) -> tuple[OpenFile, dict[str, int]]:
+        """The file that holds one matrix, and where each of its parts is from row `start` on."""
+        offsets = {}
+        for part, found in self._parts[param.name].items():
             matrix = found.shape[1:] if param.experts else found.shape
             within = 0 if part == "channel_scales" else start // TILE_ROWS * prod(matrix[1:])
-            found.read_into(tensor, (expert or 0) * prod(matrix) + within)
-        return PackedWeight(param.scheme, stop - start, param.cols, **parts)
+            offsets[part] = found.offset + ((expert or 0) * prod(matrix) + within) * ITEM_BYTES[found.dtype]
+        return found.file, offsets
 
     def _compare(self, param: Param, part: str, checksum: str) -> None:
         if checksum != self._entries[param.name].checksums[part]:
@@ -79,6 +86,23 @@ class Store:
                 f"{self._parts[param.name][part].file.path} is damaged: {param.name} fails its checksum. "
                 "Copy or quantize the model again; if it is in the cache, `snugfit cache remove` it first."
             )
+
+
+class DirectReader:
+    """Reads a store's slabs past the page cache, with no copy. Several threads may use it at once."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> PackedWeight:
+        """`buffer` starts on a page, and has two to spare for each part."""
+        assert param.scheme is not None
+        (file, offsets), parts = self._store.locate(param, expert, start), {}
+        for part, layout in _layouts(param.scheme, stop - start, param.cols).items():
+            place = file.read_direct(raw_bytes(buffer), offsets[part], layout.nbytes)
+            parts[part] = buffer[place].view(getattr(torch, layout.dtype)).view(layout.shape)
+            buffer = buffer[round_up(place.stop, PAGE_BYTES) :]
+        return PackedWeight(param.scheme, stop - start, param.cols, **parts)
 
 
 def buffer_bytes(param: Param) -> int:

@@ -7,24 +7,19 @@ namespace snugfit {
 
 template <int Cols>
 ALWAYS_INLINE Span quantize_span(float* __restrict x, int8_t* __restrict values) {
-  // Magnitudes order like their bit patterns, with NaN on top, so a NaN reaches the output.
-  int32_t top = 0;
-  for (int i = 0; i < Cols; ++i) {
-    const int32_t magnitude = bit_cast<int32_t>(x[i]) & 0x7fffffff;
-    top = magnitude > top ? magnitude : top;
-  }
-  const float largest = bit_cast<float>(top);
+  const float largest = largest_magnitude(x, Cols);
   const float scale = largest / 127.0f;
   const float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
-  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  int32_t sum = 0;
+  int32_t sum = 0, late = 0;
   for (int i = 0; i < Cols; ++i) {
     const float shifted = x[i] * inverse + kRounder;
     values[i] = static_cast<int8_t>(bit_cast<int32_t>(shifted));
     sum += values[i];
+    late += values[i] & -(i >> 1 & 1);
     x[i] -= (shifted - kRounder) * scale;
   }
-  return {scale, static_cast<float>(sum)};
+  const int16_t first = -kCentre * (sum - late), second = -kCentre * late;
+  return {scale, static_cast<float>(sum), {first, second}};
 }
 
 ALWAYS_INLINE void quantize_row(float* row, int64_t chunks, const Activations& out) {

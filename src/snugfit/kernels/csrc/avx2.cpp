@@ -5,7 +5,6 @@
 #include "activations.h"
 
 #define TARGET __attribute__((target("avx2,f16c,fma")))
-#define UNROLL _Pragma("GCC unroll 8")
 
 namespace snugfit {
 namespace {
@@ -95,7 +94,8 @@ TARGET void block(const Weight& w, int64_t tile, int half, const Activations& x,
       _mm256_storeu_ps(out + r * kPanelRows + (half + h) * kHalfRows, totals[r][h]);
 }
 
-template <int Bits, int Rows = kStripRows>
+// More rows than these go through an expanded tile.
+template <int Bits, int Rows = kExpandFrom - 1>
 void panel(const Weight& w, int64_t tile, int tiles, const Activations& x, int rows, float* out) {
   if constexpr (Rows > 1) {
     if (rows < Rows) return panel<Bits, Rows - 1>(w, tile, tiles, x, rows, out);
@@ -109,6 +109,120 @@ void multiply(const Weight& w, int64_t tile, int tiles, const Activations& x, in
   with_bits(w.bits, [&](auto bits) { panel<decltype(bits)::value>(w, tile, tiles, x, rows, out[0]); });
 }
 
+// An expanded tile is [chunks, planes, quads, 64] bytes of codes, and then [groups, 2, 16] floats: scales and zeros.
+// 8-bit codes take two planes of nibbles.
+
+// Less kCentre, a span's products with narrow codes sum within 16 bits. The sums start from Span::offsets, and may
+// wrap on the way. The centre leaves the zero-point too, which is exact only for an integer.
+bool centred(const Weight& w) { return w.bits <= 4 && !w.float_zeros; }
+
+template <int Bits>
+TARGET void expand_tile(const Weight& w, int64_t tile, uint8_t* expanded) {
+  constexpr int kPlanes = Bits == 8 ? 2 : 1;
+  const uint8_t* codes = w.codes + tile * w.tile_bytes();
+  __m256i* out = reinterpret_cast<__m256i*>(expanded);
+  for (int64_t chunk = w.chunks; chunk; --chunk, codes += Bits * kVectorBytes) {
+    UNROLL for (int line = 0; line < Bits; ++line) __builtin_prefetch(codes + line * kVectorBytes + kPrefetchBytes);
+    UNROLL for (int nibble = 0; nibble < kPlanes; ++nibble)
+      UNROLL for (int quad = 0; quad < kQuads; ++quad)
+        UNROLL for (int h = 0; h < 2; ++h) *out++ = unpack<Bits>(codes + h * kVectorBytes / 2, quad, nibble);
+  }
+  const __m256 centre = _mm256_set1_ps(centred(w) ? kCentre : 0);
+  __m256* grids = reinterpret_cast<__m256*>(out);
+  for (int64_t at = tile * w.groups * kTileRows; at < (tile + 1) * w.groups * kTileRows; at += kTileRows, grids += 4) {
+    UNROLL for (int h = 0; h < 2; ++h) {
+      grids[h] = load_halves(w.scales, at + h * kHalfRows);
+      grids[2 + h] = _mm256_sub_ps(load_zeros(w, at + h * kHalfRows), centre);
+    }
+  }
+}
+
+// Hides a pointer's origin. The compiler would work out every address ahead of the loop, and keep them on the stack.
+template <class T>
+ALWAYS_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
+// In assembly, since it takes all 16 registers and the compiler would spill.
+template <int Quads, int Rows>
+TARGET ALWAYS_INLINE void add_quads(const __m256i* codes, const int8_t* x, int64_t stride, __m256i (&narrow)[Rows][2]) {
+  const int8_t* rows[Rows];
+  UNROLL for (int r = 0; r < Rows; ++r) rows[r] = x = opaque(r ? x + stride : x);
+  UNROLL for (int quad = 0; quad < Quads; ++quad) {
+    const __m256i low = codes[2 * quad], high = codes[2 * quad + 1];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      __m256i four, product;
+      asm volatile(
+          "vpbroadcastd %6, %2\n\tvpmaddubsw %2, %4, %3\n\tvpaddw %3, %0, %0\n\tvpmaddubsw %2, %5, %2\n\tvpaddw %2, %1, %1"
+          : "+x"(narrow[r][0]), "+x"(narrow[r][1]), "=&x"(four), "=&x"(product)
+          : "x"(low), "x"(high), "m"(*reinterpret_cast<const int8_t(*)[4]>(rows[r] + quad * 4)));
+    }
+  }
+}
+
+// `Run` is how many quads 16 bits can sum, or 0 for a whole centred span.
+template <int Run, int Planes, int Rows>
+TARGET void strip(const Weight& w, const uint8_t* expanded, const Activations& x, const uint8_t* ahead, float* out) {
+  const __m256i* codes = reinterpret_cast<const __m256i*>(expanded);
+  const __m256* grids = reinterpret_cast<const __m256*>(codes + w.chunks * Planes * kQuads * 2);
+  const int64_t stride = x.stride, span_count = x.span_count;
+  const int8_t* values = x.values;
+  UNROLL for (int r = 0; r < Rows; ++r) std::memset(out + r * kPanelRows, 0, kTileRows * sizeof(float));
+  int64_t chunk = 0, group_end = w.chunks_per_group;
+  for (const Span* span = x.spans; chunk < w.chunks; ++span) {
+    if (chunk == group_end) grids += 4, group_end += w.chunks_per_group;
+    UNROLL for (int line = 0; line < kAheadBytes / kVectorBytes; ++line, ahead += kVectorBytes)
+      __builtin_prefetch(ahead, 0, 2);
+    __m256i sums[Rows][2] = {};
+    const Span* each = opaque(span);
+    if constexpr (!Run)
+      UNROLL for (int r = 0; r < Rows; ++r, each = opaque(each + span_count))
+        sums[r][0] = sums[r][1] = _mm256_broadcastd_epi32(_mm_loadu_si32(each->offsets));
+    const int64_t stop = chunk + x.chunks_per_span < w.chunks ? chunk + x.chunks_per_span : w.chunks;
+    do {
+      if constexpr (!Run) add_quads<kQuads>(codes, values, stride, sums);
+      for (int first = 0; Run && first < Planes * kQuads; first += Run) {
+        __m256i narrow[Rows][2] = {};
+        add_quads<Run>(codes + 2 * first, values + first % kQuads * 4, stride, narrow);
+        const __m256i place = _mm256_set1_epi16(first < kQuads ? 1 : 16);
+        UNROLL for (int r = 0; r < Rows; ++r)
+          UNROLL for (int h = 0; h < 2; ++h)
+            sums[r][h] = _mm256_add_epi32(sums[r][h], _mm256_madd_epi16(narrow[r][h], place));
+      }
+      codes = opaque(codes + Planes * kQuads * 2), values = opaque(values + kChunkCols);
+    } while (++chunk < stop);
+    each = opaque(span), out = opaque(out);
+    UNROLL for (int r = 0; r < Rows; ++r, each = opaque(each + span_count)) {
+      const __m256 sum = _mm256_set1_ps(each->sum), scale = _mm256_set1_ps(each->scale);
+      UNROLL for (int h = 0; h < 2; ++h) {
+        const __m256i wide = Run ? sums[r][h] : _mm256_madd_epi16(sums[r][h], _mm256_set1_epi16(1));
+        const __m256 dot = _mm256_fnmadd_ps(grids[2 + h], sum, _mm256_cvtepi32_ps(wide));
+        float* total = out + r * kPanelRows + h * kHalfRows;
+        _mm256_store_ps(total, _mm256_fmadd_ps(dot, _mm256_mul_ps(grids[h], scale), _mm256_load_ps(total)));
+      }
+    }
+  }
+}
+
+template <int Rows>
+void strip_of(const Weight& w, const uint8_t* expanded, const Activations& x, const uint8_t* ahead, float* out) {
+  if (centred(w)) return strip<0, 1, Rows>(w, expanded, x, ahead, out);
+  if (w.bits <= 4) return strip<8, 1, Rows>(w, expanded, x, ahead, out);
+  if (w.bits == 5) return strip<4, 1, Rows>(w, expanded, x, ahead, out);
+  if (w.bits == 6) return strip<2, 1, Rows>(w, expanded, x, ahead, out);
+  strip<8, 2, Rows>(w, expanded, x, ahead, out);
+}
+
+void expand(const Weight& w, int64_t tile, uint8_t* expanded) {
+  with_bits(w.bits, [&](auto bits) { expand_tile<decltype(bits)::value>(w, tile, expanded); });
+}
+
+void multiply_expanded(const Weight& w, const uint8_t* expanded, const Activations& x, int rows, const uint8_t* ahead,
+                       Strip out) {
+  (rows > 4 ? strip_of<6> : rows > 2 ? strip_of<4> : strip_of<2>)(w, expanded, x, ahead, out[0]);
+}
+
 TARGET void quantize(float* row, int64_t chunks, const Activations& out) { quantize_row(row, chunks, out); }
 
 // Every processor with AVX2 and FMA also has F16C.
@@ -116,7 +230,7 @@ bool supported() { return __builtin_cpu_supports("avx2") && __builtin_cpu_suppor
 
 }  // namespace
 
-const InstructionSet kAvx2 = {"avx2", supported, quantize, multiply};
+const InstructionSet kAvx2 = {"avx2", supported, kAvx2Floats, quantize, multiply, expand, multiply_expanded};
 
 }  // namespace snugfit
 #endif

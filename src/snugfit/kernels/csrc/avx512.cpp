@@ -8,7 +8,6 @@
 #include "activations.h"
 
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512vnni,f16c,fma")))
-#define UNROLL _Pragma("GCC unroll 8")
 
 namespace snugfit {
 namespace {
@@ -116,7 +115,7 @@ bool supported() {
 
 }  // namespace
 
-const InstructionSet kAvx512Vnni = {"avx512-vnni", supported, quantize, multiply};
+const InstructionSet kAvx512Vnni = {"avx512-vnni", supported, kAvx2Floats, quantize, multiply};
 
 }  // namespace snugfit
 #endif

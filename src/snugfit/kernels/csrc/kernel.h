@@ -1,11 +1,8 @@
-// Types shared by the matmul driver and the per-instruction-set routines.
+// Types shared by the drivers and the routines of each instruction set.
 // The weight layout is described in docs/format.md.
 #pragma once
 
-#include <cstdint>
-#include <cstring>
-
-#define ALWAYS_INLINE inline __attribute__((always_inline))
+#include "numbers.h"
 
 namespace snugfit {
 
@@ -13,13 +10,16 @@ constexpr int kTileRows = 16;     // output rows interleaved in one vector
 constexpr int kChunkCols = 32;    // input columns packed together
 constexpr int kQuads = 8;         // groups of 4 columns in a chunk
 constexpr int kVectorBytes = 64;  // 16 rows x 4 columns
-constexpr int kPanelTiles = 4;    // tiles in one unit of work
+constexpr int kPanelTiles = 2;    // tiles in one unit of work
 constexpr int kPanelRows = kPanelTiles * kTileRows;
-constexpr int kStripRows = 6;     // activation rows in one unit of work; even, to keep two terms together
-
-enum class Dtype : int { kFloat32 = 0, kBFloat16 = 1 };
+constexpr int kStripRows = 6;  // activation rows in one unit of work; even, to keep two terms together
+constexpr int kCentre = 8;     // of 4-bit codes
+constexpr int kKeyTile = 64;   // keys that attention scores at a time
+constexpr int kQueryTile = 48;
+constexpr int kMaxHeadSize = 256;
 
 struct Weight {
+  // With a file, these four are byte offsets into it.
   const uint8_t* codes;         // [tiles, chunks, bits, 64]
   const uint16_t* scales;       // [tiles, groups, 16] float16
   const void* zeros;            // [tiles, groups, 16] uint8 or float16
@@ -28,15 +28,20 @@ struct Weight {
   int64_t chunks, groups, chunks_per_group;
   int bits;
   bool float_zeros;
+  int file = -1;  // a descriptor
 
-  int64_t tiles() const { return (rows + kTileRows - 1) / kTileRows; }
+  int64_t tiles() const { return ceil_div(rows, kTileRows); }
   int64_t tile_bytes() const { return chunks * bits * kVectorBytes; }
+  // int8 terms per activation. One term's rounding error would rival that of wide weights.
+  int terms() const { return bits <= 5 ? 1 : 2; }
+  int64_t expanded_bytes() const { return (chunks * kQuads * (bits == 8 ? 2 : 1) + groups * 2) * kVectorBytes; }
 };
 
 // A span is the run of columns that shares one activation scale. It never crosses a weight group.
 struct Span {
   float scale;
-  float sum;  // of the int8 values, to take the zero-point out after the dot product
+  float sum;           // of the int8 values, to take the zero-point out after the dot product
+  int16_t offsets[2];  // -kCentre times the sum of each quad's first two values, and of its last two
 };
 
 struct Activations {
@@ -52,44 +57,61 @@ struct Activations {
 
 using Strip = float[kStripRows][kPanelRows];
 
+struct Query {
+  const float* values;  // [head size], scaled already
+  float* out;
+  const uint8_t* mask;  // for each key, or null if all from `first` to `last` are visible
+  int64_t first, last;
+};
+
+// The keys and values of one head of one sequence.
+struct Head {
+  const uint8_t *keys, *values;
+  int64_t key_stride, value_stride;  // bytes from one token to the next
+  int size;
+  Dtype dtype;
+};
+
+struct FloatRoutines {
+  // out = weight * x / sqrt(mean(x^2) + epsilon). `out` may be `x`.
+  void (*normalize)(const float* x, const float* weight, int64_t count, float epsilon, float* out);
+  // gate = silu(gate) * up
+  void (*gate)(float* gate, const float* up, int64_t count);
+  // At most kQueryTile queries. `scratch` holds kKeyTile * head.size floats.
+  void (*attend)(const Head& head, const Query* queries, int count, float* scratch);
+};
+
 struct InstructionSet {
   const char* name;
   bool (*supported)();
+  const FloatRoutines& floats;
   // Quantizes one float row, padded to whole chunks, and leaves the rounding error in its place.
   void (*quantize)(float* row, int64_t chunks, const Activations& out);
   // out[r][16 t + i] = activation row r . weight row 16 (tile + t) + i, for r < rows and t < tiles.
   void (*multiply)(const Weight& w, int64_t tile, int tiles, const Activations& x, int rows, Strip out);
+  // Null, unless it pays to unpack a tile once for many strips, into expanded_bytes().
+  void (*expand)(const Weight& w, int64_t tile, uint8_t* expanded) = nullptr;
+  // As multiply, for that tile. It may read one activation row more, and prefetches from `ahead` meanwhile.
+  void (*multiply_expanded)(const Weight& w, const uint8_t* expanded, const Activations& x, int rows,
+                            const uint8_t* ahead, Strip out) = nullptr;
 };
+
+constexpr int kExpandFrom = 5;    // activation rows
+constexpr int kAheadBytes = 256;  // that multiply_expanded prefetches in each span
 
 extern const InstructionSet kScalar;
 #if defined(__x86_64__)
+extern const FloatRoutines kAvx2Floats;
 extern const InstructionSet kAvx2;
 extern const InstructionSet kAvx512Vnni;
+#elif defined(__aarch64__)
+extern const InstructionSet kNeon;
 #endif
-
-struct Matmul {
-  const void* x;  // [tokens, cols]
-  void* y;        // [tokens, rows]
-  const float* bias;  // [rows] or null
-  int64_t tokens;
-  Dtype dtype;
-  int terms;  // int8 terms per activation: 1, or 2 for about 15 bits of precision
-  int threads;
-};
-
-void matmul(const InstructionSet& isa, const Weight& w, const Matmul& call);
 
 // Codes are split into a low and a high bit plane, each 1, 2, 4 or 8 bits wide.
 constexpr int low_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
 constexpr int plane_vector(int width, int quad) { return quad * width / 8; }
 constexpr int plane_shift(int width, int quad) { return quad * width % 8; }
-
-template <class To, class From>
-ALWAYS_INLINE To bit_cast(From from) {
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 // Calls visit(Constant<bits>) so that each width gets its own compiled loop.
 template <int Value>

@@ -1,9 +1,9 @@
-// The Python entry points. Pointers arrive as integers, checked by native.py, so nothing links to torch.
+// The Python entry points. Pointers arrive as integers, checked in Python, so nothing links to torch.
 #include <Python.h>
 
-#include <new>
+#include <cerrno>
 
-#include "kernel.h"
+#include "block.h"
 
 namespace snugfit {
 namespace {
@@ -13,6 +13,8 @@ const InstructionSet* const kInstructionSets[] = {
 #if defined(__x86_64__)
     &kAvx512Vnni,
     &kAvx2,
+#elif defined(__aarch64__)
+    &kNeon,
 #endif
     &kScalar,
 };
@@ -35,49 +37,126 @@ PyObject* py_instruction_sets(PyObject*, PyObject*) {
   return names;
 }
 
+// Converters for PyArg_ParseTuple's O&.
+int address(PyObject* number, void* out) {
+  *static_cast<void**>(out) = PyLong_AsVoidPtr(number);
+  return !PyErr_Occurred();
+}
+
+int vector(PyObject* tuple, void* out) {
+  return PyArg_ParseTuple(tuple, "O&i", address, &static_cast<Vector*>(out)->values, &static_cast<Vector*>(out)->dtype);
+}
+
+int instruction_set(PyObject* text, void* out) {
+  const char* name = PyUnicode_AsUTF8AndSize(text, nullptr);
+  return name && (*static_cast<const InstructionSet**>(out) = find(name));
+}
+
+// Weights and blocks are described once, and Python keeps the description as opaque bytes.
 template <class T>
-T* pointer(unsigned long long address) {
-  return reinterpret_cast<T*>(static_cast<uintptr_t>(address));
+PyObject* sealed(const T& value) {
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+template <class T>
+int unsealed(PyObject* bytes, void* out) {
+  if (PyBytes_Size(bytes) != sizeof(T)) return PyErr_SetString(PyExc_TypeError, "not a description"), 0;
+  return std::memcpy(out, PyBytes_AsString(bytes), sizeof(T)), 1;
+}
+
+template <class Work>
+PyObject* without_gil(Work work) {
+  int fault;
+  Py_BEGIN_ALLOW_THREADS
+  fault = work();
+  Py_END_ALLOW_THREADS
+  if (!fault) Py_RETURN_NONE;
+  if (fault == ENOMEM) return PyErr_NoMemory();
+  if (fault == kCutShort) return PyErr_SetNone(PyExc_EOFError), nullptr;
+  errno = fault;
+  return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+PyObject* py_weight(PyObject*, PyObject* args) {
+  Weight w{};
+  int64_t group_cols;
+  int float_zeros;
+  if (!PyArg_ParseTuple(args, "O&O&O&O&LLLipi", address, &w.codes, address, &w.scales, address, &w.zeros, address,
+                        &w.channel_scales, &w.rows, &w.cols, &group_cols, &w.bits, &float_zeros, &w.file))
+    return nullptr;
+  w.chunks = ceil_div(w.cols, kChunkCols), w.groups = ceil_div(w.cols, group_cols);
+  w.chunks_per_group = group_cols / kChunkCols, w.float_zeros = float_zeros;
+  return sealed(w);
 }
 
 PyObject* py_matmul(PyObject*, PyObject* args) {
-  const char* name;
-  unsigned long long x, y, bias, codes, scales, zeros, channel_scales;
-  long long tokens, rows, cols, group_size;
-  int bits, float_zeros, dtype, terms, threads;
-  if (!PyArg_ParseTuple(args, "s(KKKLiii)(KKKKLLLip)", &name, &x, &y, &bias, &tokens, &dtype, &terms, &threads, &codes,
-                        &scales, &zeros, &channel_scales, &rows, &cols, &group_size, &bits, &float_zeros))
+  const InstructionSet* isa;
+  Product p;
+  Matmul call;
+  if (!PyArg_ParseTuple(args, "O&O&O&O&O&Lii", instruction_set, &isa, unsealed<Weight>, &p.w, vector, &p.bias, address,
+                        &call.x, address, &p.y, &call.tokens, &call.dtype, &call.threads))
     return nullptr;
-  const InstructionSet* isa = find(name);
-  if (!isa) return nullptr;
+  call.x_stride = p.w.cols, call.y_stride = p.w.rows;
+  return without_gil([&] { return matmul(*isa, call, &p, 1); });
+}
 
-  const Weight w{pointer<uint8_t>(codes),
-                 pointer<uint16_t>(scales),
-                 pointer<void>(zeros),
-                 pointer<float>(channel_scales),
-                 rows,
-                 cols,
-                 (cols + kChunkCols - 1) / kChunkCols,
-                 (cols + group_size - 1) / group_size,
-                 group_size / kChunkCols,
-                 bits,
-                 float_zeros != 0};
-  const Matmul call{pointer<void>(x), pointer<void>(y), pointer<float>(bias), tokens, Dtype{dtype}, terms, threads};
-  bool out_of_memory = false;
-  Py_BEGIN_ALLOW_THREADS
-  try {
-    matmul(*isa, w, call);
-  } catch (const std::bad_alloc&) {
-    out_of_memory = true;
+PyObject* py_look_up(PyObject*, PyObject* args) {
+  Weight w;
+  int64_t *ids, count;
+  float* out;
+  if (!PyArg_ParseTuple(args, "O&O&LO&", unsealed<Weight>, &w, address, &ids, &count, address, &out)) return nullptr;
+  for (int64_t i = 0; i < count; ++i)
+    if (ids[i] < 0 || ids[i] >= w.rows) return PyErr_Format(PyExc_IndexError, "there is no row %ld", long(ids[i]));
+  return without_gil([&] { return look_up(w, ids, count, out), 0; });
+}
+
+PyObject* py_block(PyObject*, PyObject* args) {
+  Block b{};
+  PyObject *projections, *norms;
+  if (!PyArg_ParseTuple(args, "O!O!LLLiiif", &PyList_Type, &projections, &PyList_Type, &norms, &b.hidden, &b.inner,
+                        &b.stride, &b.heads, &b.kv_heads, &b.head_size, &b.scaling))
+    return nullptr;
+  for (int i = 0; i < kProjections; ++i) {
+    auto& p = b.projections[i];
+    PyObject *item = PyList_GetItem(projections, i), *weight;
+    if (!item || !PyArg_ParseTuple(item, "OO&LL", &weight, vector, &p.bias, &p.from, &p.to)) return nullptr;
+    if (weight != Py_None && !unsealed<Weight>(weight, &p.w)) return nullptr;
   }
-  Py_END_ALLOW_THREADS
-  if (out_of_memory) return PyErr_NoMemory();
-  Py_RETURN_NONE;
+  for (int i = 0; i < kNorms; ++i) {
+    auto& n = b.norms[i];
+    PyObject* item = PyList_GetItem(norms, i);
+    if (!item || !PyArg_ParseTuple(item, "O&f", vector, &n.weight, &n.epsilon)) return nullptr;
+  }
+  return sealed(b);
+}
+
+int cached(PyObject* tuple, void* out) {
+  Cached& c = *static_cast<Cached*>(out);
+  return PyArg_ParseTuple(tuple, "O&LLL", address, &c.base, &c.row_stride, &c.head_stride, &c.token_stride);
+}
+
+PyObject* py_run_block(PyObject*, PyObject* args) {
+  const InstructionSet* isa;
+  Block b;
+  Tokens t;
+  int first, stop, append;
+  if (!PyArg_ParseTuple(args, "O&O&iiO&O&(O&O&O&LLLiiO&LL)(O&O&Lip)", instruction_set, &isa, unsealed<Block>, &b, &first,
+                        &stop, address, &t.hidden, address, &t.out,  //
+                        address, &t.workspace, address, &t.cos, address, &t.sin, &t.rotary_stride, &t.rows, &t.tokens,
+                        &t.dtype, &t.threads, address, &t.mask, &t.mask_row_stride, &t.mask_token_stride,  //
+                        cached, &t.keys, cached, &t.values, &t.length, &t.cache_dtype, &append))
+    return nullptr;
+  t.append = append;
+  return without_gil([&] { return run_block(*isa, b, t, first, stop); });
 }
 
 PyMethodDef methods[] = {
     {"instruction_sets", py_instruction_sets, METH_NOARGS, "Kernels this processor can run, fastest first."},
-    {"matmul", py_matmul, METH_VARARGS, "Multiply activations by a packed weight."},
+    {"weight", py_weight, METH_VARARGS, "Describe a packed weight, in memory or in a file."},
+    {"matmul", py_matmul, METH_VARARGS, "Multiply activations by a weight."},
+    {"look_up", py_look_up, METH_VARARGS, "Dequantize rows of a weight in memory."},
+    {"block", py_block, METH_VARARGS, "Describe a decoder block."},
+    {"run_block", py_run_block, METH_VARARGS, "Run some steps of a block."},
     {},
 };
 

@@ -1,29 +1,34 @@
 // The plain twin of the vector routines. They must match it bit for bit.
 #include <algorithm>
-#include <cmath>
+#include <array>
 
 #include "activations.h"
+#include "matmul.h"
+
+#define TARGET
 
 namespace snugfit {
 namespace {
-
-float half_to_float(uint16_t half) {
-  const int exponent = half >> 10 & 31, fraction = half & 1023;
-  const float magnitude = exponent == 0    ? std::ldexp(static_cast<float>(fraction), -24)
-                          : exponent == 31 ? (fraction ? NAN : INFINITY)
-                                           : std::ldexp(static_cast<float>(fraction + 1024), exponent - 25);
-  return half >> 15 ? -magnitude : magnitude;
-}
 
 int field(const uint8_t* plane, int width, int quad, int byte) {
   return plane[plane_vector(width, quad) * kVectorBytes + byte] >> plane_shift(width, quad) & ((1 << width) - 1);
 }
 
-int code_at(const Weight& w, int64_t tile, int lane, int64_t col) {
+int code_at(const Weight& w, int64_t tile, int lane, uint64_t col) {
   const uint8_t* chunk = w.codes + tile * w.tile_bytes() + col / kChunkCols * w.bits * kVectorBytes;
   const int quad = col % kChunkCols / 4, byte = lane * 4 + col % 4, low = low_bits(w.bits);
   const int high = w.bits > low ? field(chunk + low * kVectorBytes, w.bits - low, quad, byte) : 0;
   return field(chunk, low, quad, byte) | high << low;
+}
+
+struct Grid {
+  float scale, zero;
+};
+
+Grid grid_at(const Weight& w, int64_t tile, int lane, int64_t chunk) {
+  const int64_t at = (tile * w.groups + chunk / w.chunks_per_group) * kTileRows + lane;
+  return {from_half(w.scales[at]), w.float_zeros ? from_half(static_cast<const uint16_t*>(w.zeros)[at])
+                                                 : static_cast<const uint8_t*>(w.zeros)[at]};
 }
 
 float dot(const Weight& w, int64_t tile, int lane, const Activations& x) {
@@ -34,11 +39,9 @@ float dot(const Weight& w, int64_t tile, int lane, const Activations& x) {
     int32_t sum = 0;
     for (int64_t col = chunk * kChunkCols; col < stop; ++col) sum += code_at(w, tile, lane, col) * x.values[col];
 
-    const int64_t at = (tile * w.groups + chunk / w.chunks_per_group) * kTileRows + lane;
-    const float zero = w.float_zeros ? half_to_float(static_cast<const uint16_t*>(w.zeros)[at])
-                                     : static_cast<const uint8_t*>(w.zeros)[at];
-    const float centred = std::fma(-zero, x.spans[span].sum, static_cast<float>(sum));
-    total = std::fma(centred, half_to_float(w.scales[at]) * x.spans[span].scale, total);
+    const Grid grid = grid_at(w, tile, lane, chunk);
+    const float centred = std::fma(-grid.zero, x.spans[span].sum, static_cast<float>(sum));
+    total = std::fma(centred, grid.scale * x.spans[span].scale, total);
   }
   return total;
 }
@@ -51,8 +54,52 @@ void multiply(const Weight& w, int64_t tile, int tiles, const Activations& x, in
 
 void quantize(float* row, int64_t chunks, const Activations& out) { quantize_row(row, chunks, out); }
 
-}  // namespace
+using Floats = std::array<float, 8>;
 
-const InstructionSet kScalar = {"scalar", [] { return true; }, quantize, multiply};
+template <class Lane>
+Floats lanes(Lane lane) {
+  return {lane(0), lane(1), lane(2), lane(3), lane(4), lane(5), lane(6), lane(7)};
+}
+
+Floats splat(float x) { return lanes([&](int) { return x; }); }
+Floats load(const float* at) { return lanes([&](int i) { return at[i]; }); }
+Floats load_half(const uint16_t* at) { return lanes([&](int i) { return from_half(at[i]); }); }
+Floats load_bfloat16(const uint16_t* at) { return lanes([&](int i) { return from_bfloat16(at[i]); }); }
+Floats load_int8(const uint8_t* at) { return lanes([&](int i) { return float(int8_t(at[i])); }); }
+void store(float* at, Floats x) { std::copy(x.begin(), x.end(), at); }
+Floats add(Floats a, Floats b) { return lanes([&](int i) { return a[i] + b[i]; }); }
+Floats mul(Floats a, Floats b) { return lanes([&](int i) { return a[i] * b[i]; }); }
+Floats fused(Floats a, Floats b, Floats c) { return lanes([&](int i) { return std::fma(a[i], b[i], c[i]); }); }
+Floats larger(Floats a, Floats b) { return lanes([&](int i) { return std::max(a[i], b[i]); }); }
+float largest(Floats x) { return *std::max_element(x.begin(), x.end()); }
+
+// Lane i is the sum of x[i]'s lanes.
+Floats sums(const Floats (&x)[8]) {
+  return lanes([&](int i) {
+    const Floats& l = x[i];
+    return ((l[0] + l[1]) + (l[2] + l[3])) + ((l[4] + l[5]) + (l[6] + l[7]));
+  });
+}
+
+}  // namespace
+}  // namespace snugfit
+
+#include "floats.h"
+
+namespace snugfit {
+
+const FloatRoutines kScalarFloats = {normalize, gate, attend};
+const InstructionSet kScalar = {"scalar", [] { return true; }, kScalarFloats, quantize, multiply};
+
+void look_up(const Weight& w, const int64_t* ids, int64_t count, float* out) {
+  for (const int64_t* id = ids; id < ids + count; ++id, out += w.cols) {
+    const int64_t tile = *id / kTileRows, lane = *id % kTileRows;
+    for (int64_t chunk = 0; chunk < w.chunks; ++chunk) {
+      const Grid grid = grid_at(w, tile, lane, chunk);
+      for (int64_t col = chunk * kChunkCols; col < std::min((chunk + 1) * kChunkCols, w.cols); ++col)
+        out[col] = (code_at(w, tile, lane, col) - grid.zero) * grid.scale * (w.channel_scales ? w.channel_scales[col] : 1);
+    }
+  }
+}
 
 }  // namespace snugfit

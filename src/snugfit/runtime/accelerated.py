@@ -1,4 +1,4 @@
-"""Puts each of a model's tensors where its plan says."""
+"""Puts a model's tensors on accelerators, in pinned memory or on disk, as its plan says."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,41 +8,22 @@ from torch import Tensor
 
 from snugfit.backends.registry import backend_for
 from snugfit.devices import cpu
-from snugfit.hf.checkpoint import Checkpoint
 from snugfit.hf.skeleton import Model
 from snugfit.kernels.dispatch import Slab
 from snugfit.layers.install import install, stand_in
-from snugfit.layers.matrix import Matrix, ResidentMatrix
+from snugfit.layers.matrix import Matrix
 from snugfit.layers.routing import RemoteMatrix, route
 from snugfit.offload.feeder import Feeder
 from snugfit.offload.pinned import PinnedSlabs
-from snugfit.offload.ring import LockedReader, Ring
+from snugfit.offload.ring import LockedReader
 from snugfit.offload.site import Site
 from snugfit.offload.streamed import StreamedMatrix
 from snugfit.planner.memory import slot_bytes
+from snugfit.runtime.host import Weights, shares
 from snugfit.spec.anatomy import OUTER, Param
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Plan, Stage
-from snugfit.store.reader import Store, buffer_bytes
-
-Weights = Store | Checkpoint
-
-
-def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
-    params = plan.anatomy.params
-    streamed = [param for param in params if param.name in plan.streamed]
-    ring = Ring(weights, streamed, plan.slots) if streamed else None
-    sizes = {p.name: buffer_bytes(p) for p in params if p.scheme and p.name not in plan.streamed}
-    buffers = _shares(cpu.allocate(sum(sizes.values())), sizes)  # one region, so that huge pages can back it
-    for param in params:
-        if ring and param.name in plan.streamed:
-            _verify(weights, param)
-            yield param, stand_in(StreamedMatrix(param, ring))
-        elif param.scheme:
-            assert isinstance(weights, Store)
-            yield param, stand_in(ResidentMatrix(param, weights.read_packed(param, buffers[param.name])))
-        else:
-            yield param, weights.read(param)
+from snugfit.store.reader import Store
 
 
 def on_accelerators(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
@@ -66,7 +47,7 @@ def _on_stage(
     feeder = Feeder(site, away, plan.streamed, shared, pinned, plan.slots) if away else None
     # One region: an allocator would round each matrix up by as much as a megabyte.
     sizes = {param.name: param.device_bytes() for param in params if param.is_matrix and param.name not in offloaded}
-    buffers = _shares(site.allocate(sum(sizes.values())), sizes)
+    buffers = shares(site.allocate(sum(sizes.values())), sizes)
     staging = cpu.allocate(slot_bytes(param for param in params if param.is_matrix))
     for param in params:
         if not param.is_matrix:
@@ -94,7 +75,7 @@ def _on_stage(
 def connect(model: Model, plan: Plan) -> None:
     """Moves the tables that the model computed to the devices that use them, and has activations follow."""
     home = torch.device(plan.stages[0].name)
-    blocks = {block: torch.device(stage.name) for stage in plan.stages for block in stage.blocks}
+    blocks = _block_devices(plan)
     for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
         device = next((device for block, device in blocks.items() if name.startswith(f"{block}.")), home)
         install(model, [name], buffer.to(device))
@@ -104,13 +85,13 @@ def connect(model: Model, plan: Plan) -> None:
 def declare_devices(model: Model, plan: Plan) -> None:
     """Without a device map, `pipeline` moves a model to the first accelerator. With one, it takes no `device`."""
     home = torch.device(plan.stages[0].name if plan.stages else HOST)
-    devices = {"": home} | {block: torch.device(stage.name) for stage in plan.stages for block in stage.blocks}
+    devices = {"": home} | _block_devices(plan)
     if torch.accelerator.is_available() and any(device.index != 0 for device in devices.values()):
         vars(model)["hf_device_map"] = devices
 
 
-def _shares(region: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
-    return dict(zip(sizes, region.split([*sizes.values()]), strict=True)) if sizes else {}
+def _block_devices(plan: Plan) -> dict[str, torch.device]:
+    return {block: torch.device(stage.name) for stage in plan.stages for block in stage.blocks}
 
 
 def _verify(weights: Weights, param: Param) -> None:

@@ -1,0 +1,133 @@
+"""Decoding that checks several guessed tokens in one pass over the weights.
+
+The model picks every token itself, with the random numbers that plain sampling would use, and a guess only lets the
+next position's logits be used too. So the output's distribution is the model's own, whatever the guesses are. A draft
+is shown the same random numbers, which makes it guess well at any temperature (arXiv 2408.07978).
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicCache
+
+from snugfit.hf.cache import record_past
+from snugfit.hf.guard import Guard
+from snugfit.hf.guesses import TRUSTED_MATCH, Draft, feed, look_up
+from snugfit.planner.speed import least_chance
+
+# With any of these, transformers decodes in a way of its own.
+_OTHER_METHODS = ("custom_generate", "assistant_model", "tokenizer", "inputs_embeds", "position_ids", "synced_gpus")
+_KNOWN_INPUTS = {"cache", "attention_mask", "position_ids", "logits_to_keep", "use_cache"}
+_DRAFTING = threading.Lock()  # a draft has one cache
+
+
+@dataclass
+class Tally:
+    """Of the latest answer."""
+
+    guessed: int = 0
+    accepted: int = 0
+
+
+class _Picker:
+    """Draws each position's random numbers once, in order, as `torch.multinomial` does on the host."""
+
+    def __init__(self, config: Any, vocab_size: int, device: torch.device) -> None:
+        self._temperature = (config.temperature or 1.0) if config.do_sample else None
+        self._size, self._device = vocab_size, device
+        self._noise: deque[Tensor] = deque()
+
+    def pick(self, scores: Tensor) -> Tensor:
+        """[1, vocabulary] to [1]."""
+        if self._temperature is None:
+            return scores.argmax(-1)
+        chances = scores.softmax(-1)
+        if chances.isnan().any():
+            raise RuntimeError("the model's probabilities are not finite")
+        self._ahead(0)
+        return (chances / self._noise.popleft().to(scores.device)).argmax(-1)
+
+    def perturb(self, ahead: int, logits: Tensor) -> Tensor:
+        logits = pad(logits, (0, self._size - len(logits)), value=-torch.inf)
+        return logits if self._temperature is None else logits / self._temperature - self._ahead(ahead).log()
+
+    def _ahead(self, count: int) -> Tensor:
+        while len(self._noise) <= count:
+            self._noise.append(torch.empty(self._size, dtype=torch.float32, device=self._device).exponential_())
+        return self._noise[count]
+
+
+class Speculation:
+    """Makes `generate` guess ahead when it samples, or decodes greedily, one sequence of tokens."""
+
+    def __init__(self, guard: Guard, draft: Guard | None) -> None:
+        self._guard, self._draft, self.tally = guard, draft and Draft(draft), Tally()
+        model, plan = guard.model, guard.plan
+        self._chances = least_chance(plan, drafted=False), least_chance(plan, drafted=True)
+        vars(model)["generate"] = update_wrapper(partial(self._generate, model.generate), model.generate)
+
+    def _generate(self, stock: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        if len(args) > 1 or any(options.get(name) is not None for name in _OTHER_METHODS):
+            return stock(*args, **options)
+        named = {name: value for name, value in options.items() if name != "generation_config"}
+        config, _ = self._guard.model._prepare_generation_config(options.get("generation_config"), **named)  # type: ignore[operator]
+        if config.get_generation_mode() not in ("greedy_search", "sample") or config.return_dict_in_generate:
+            return stock(*args, **options)
+        return stock(*args, **options, custom_generate=partial(self._decode, options.get("streamer")))
+
+    def _decode(
+        self,
+        streamer: Any,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **inputs: Any,
+    ) -> Any:
+        cache, mask, self.tally = inputs.get("cache"), inputs.get("attention_mask"), Tally()
+        plain = len(input_ids) == 1 and _KNOWN_INPUTS.issuperset(inputs) and (mask is None or bool(mask.all()))
+        if not (plain and type(cache) is DynamicCache and cache.get_seq_length() < input_ids.shape[1]):
+            rules = logits_processor, stopping_criteria, generation_config
+            return type(model)._sample(model, input_ids, *rules, streamer=streamer, **inputs)
+        picker = _Picker(generation_config, self._guard.plan.anatomy.vocab_size, model.device)
+        tokens, done = input_ids[0].tolist(), False
+        record_past(cache)
+        while not done:
+            # The prompt goes alone, so that the first token does not wait for the draft to read it.
+            fresh = tokens[cache.get_seq_length() :]
+            guesses = self._guess(tokens, generation_config.max_length, picker) if len(fresh) == 1 else []
+            self.tally.guessed += len(guesses)
+            for logits, guess in zip(
+                feed(self._guard, cache, fresh + guesses, 1 + len(guesses)), [*guesses, None], strict=True
+            ):
+                scores = logits_processor(input_ids, logits[None].to(input_ids.device, torch.float32, copy=True))
+                token = picker.pick(scores)
+                input_ids = torch.cat([input_ids, token[None]], dim=-1)
+                tokens.append(int(token))
+                if streamer is not None:
+                    streamer.put(token.cpu())
+                self.tally.accepted += tokens[-1] == guess
+                if (done := bool(stopping_criteria(input_ids, None).all())) or tokens[-1] != guess:
+                    break
+            cache.crop(len(tokens) - 1 - cache.get_seq_length())
+        record_past(cache, False)
+        if streamer is not None:
+            streamer.end()
+        return input_ids
+
+    def _guess(self, tokens: list[int], max_length: int, picker: _Picker) -> list[int]:
+        workload, (looked_up, drafted) = self._guard.plan.workload, self._chances
+        most = min(workload.guesses, max_length - len(tokens) - 1)
+        found = look_up(tokens, most, looked_up, TRUSTED_MATCH if self._draft else 2) if workload.lookup else []
+        if found or not self._draft:
+            return found
+        with _DRAFTING:
+            return self._draft.guess(tokens, most, drafted, picker.perturb)

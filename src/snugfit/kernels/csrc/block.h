@@ -1,0 +1,57 @@
+// One decoder block of the Llama shape: norm, projections, rotary, attention, norm and gated MLP.
+#pragma once
+
+#include "matmul.h"
+
+namespace snugfit {
+
+// The caller can stop after any step, and do a projection or the cache's update itself.
+enum Step { kEnter, kProjectIn, kRotate, kAttend, kProjectOut, kRenormalize, kWiden, kGate, kNarrow, kLeave, kSteps };
+enum Projection { kQuery, kKey, kValue, kOutput, kGating, kUp, kDown, kProjections };
+enum Norm { kInputNorm, kMiddleNorm, kQueryNorm, kKeyNorm, kNorms };
+
+struct Block {
+  struct {
+    Weight w;  // with no rows if it is left to the caller
+    Vector bias;
+    int64_t from, to;  // where its input and its output start in a token's row of the workspace
+  } projections[kProjections];
+  struct {
+    Vector weight;
+    float epsilon;
+  } norms[kNorms];
+  int64_t hidden, inner;
+  int64_t stride;  // floats in a token's row of the workspace, which starts with the residual
+  int heads, kv_heads, head_size;
+  float scaling;
+};
+
+// [rows, kv heads, tokens, head size], with strides in bytes.
+struct Cached {
+  uint8_t* base;
+  int64_t row_stride, head_stride, token_stride;
+};
+
+struct Tokens {
+  const void* hidden;  // [rows, tokens, hidden]
+  void* out;
+  float* workspace;
+  const void *cos, *sin;  // [1 or rows, tokens, head size]
+  int64_t rotary_stride;  // tokens from one row's angles to the next's
+  int64_t rows, tokens;
+  Dtype dtype;  // of all those but the workspace
+  int threads;
+
+  const uint8_t* mask;  // [rows, tokens, length]. If null, one token sees every key, and token i of more sees i + 1.
+  int64_t mask_row_stride, mask_token_stride;
+
+  Cached keys, values;
+  int64_t length;  // of the cache, these tokens included
+  Dtype cache_dtype;
+  bool append;  // kRotate writes these tokens at the cache's end
+};
+
+// Steps `first` to `stop`. Returns 0, or what went wrong as matmul does.
+int run_block(const InstructionSet& isa, const Block& block, const Tokens& call, int first, int stop);
+
+}  // namespace snugfit

@@ -1,0 +1,36 @@
+// Products of activations with packed weights.
+#pragma once
+
+#include "kernel.h"
+
+namespace snugfit {
+
+constexpr int kMaxProducts = 3;
+constexpr int kCutShort = -1;  // a weight's file ended early. Other failures are errno values.
+
+struct Vector {
+  const void* values;  // null for none
+  Dtype dtype;
+};
+
+struct Product {
+  Weight w;
+  Vector bias;
+  void* y;  // [tokens, rows]
+};
+
+struct Matmul {
+  const void* x;  // [tokens, cols]
+  int64_t tokens;
+  int64_t x_stride, y_stride;  // values from one token to the next
+  Dtype dtype;                 // of x and y
+  int threads;
+};
+
+// y = x W^T + bias for each product. Returns 0, or what went wrong.
+int matmul(const InstructionSet& isa, const Matmul& call, Product* products, int count);
+
+// out[i] = W[ids[i]], for a weight in memory.
+void look_up(const Weight& w, const int64_t* ids, int64_t count, float* out);
+
+}  // namespace snugfit

@@ -1,0 +1,167 @@
+// NEON with the dot-product extension. A vector holds 4 columns of 4 weight rows: a quarter of a tile.
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#include <sys/auxv.h>
+
+#include "activations.h"
+
+#if defined(__clang__)
+#define TARGET __attribute__((target("dotprod")))
+#else
+#define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
+#endif
+
+namespace snugfit {
+namespace {
+
+constexpr int kPartRows = 4, kParts = kTileRows / kPartRows;
+constexpr int kPrefetchBytes = 2048;
+
+// One bit plane's field of one quad, moved to start at bit `at` of each byte.
+TARGET ALWAYS_INLINE uint8x16_t field(const uint8_t* vector, int shift, int width, int at) {
+  const uint8x16_t bytes = vld1q_u8(vector);
+  const uint8x16_t moved = shift >= at ? bytes >> (shift - at) : bytes << (at - shift);
+  return at == 0 && shift + width == 8 ? moved : vandq_u8(moved, vdupq_n_u8(((1 << width) - 1) << at));
+}
+
+// The codes of one quad, one per byte. SDOT takes signed bytes, so 8-bit codes come less 128.
+template <int Bits>
+TARGET ALWAYS_INLINE int8x16_t unpack(const uint8_t* chunk, int quad) {
+  constexpr int kLow = low_bits(Bits), kHigh = Bits - kLow;
+  uint8x16_t codes = field(chunk + plane_vector(kLow, quad) * kVectorBytes, plane_shift(kLow, quad), kLow, 0);
+  if constexpr (kHigh > 0) {
+    const uint8_t* high = chunk + (kLow + plane_vector(kHigh, quad)) * kVectorBytes;
+    codes = vorrq_u8(codes, field(high, plane_shift(kHigh, quad), kHigh, kLow));
+  }
+  return vreinterpretq_s8_u8(Bits == 8 ? veorq_u8(codes, vdupq_n_u8(128)) : codes);
+}
+
+TARGET ALWAYS_INLINE float32x4_t load_halves(const void* base, int64_t at) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(static_cast<const uint16_t*>(base) + at)));
+}
+
+TARGET ALWAYS_INLINE float32x4_t load_zeros(const Weight& w, int64_t at) {
+  if (w.float_zeros) return load_halves(w.zeros, at);
+  uint32_t four;
+  std::memcpy(&four, static_cast<const uint8_t*>(w.zeros) + at, sizeof four);
+  return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four)))));
+}
+
+template <int Bits, int Parts, int Rows>
+TARGET ALWAYS_INLINE void add_chunk(const uint8_t* codes, const int8_t* x, int64_t stride,
+                                    int32x4_t (&sums)[Rows][Parts]) {
+  UNROLL for (int line = 0; line < Bits; ++line) __builtin_prefetch(codes + line * kVectorBytes + kPrefetchBytes);
+  UNROLL for (int first = 0; first < kQuads; first += 4) {
+    int8x16_t values[Rows];  // four quads of each row
+    UNROLL for (int r = 0; r < Rows; ++r) values[r] = vld1q_s8(x + r * stride + first * 4);
+    UNROLL for (int p = 0; p < Parts; ++p) {
+      int8x16_t weights[4];
+      UNROLL for (int q = 0; q < 4; ++q) weights[q] = unpack<Bits>(codes + p * kVectorBytes / kParts, first + q);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        sums[r][p] = vdotq_laneq_s32(sums[r][p], weights[0], values[r], 0);
+        sums[r][p] = vdotq_laneq_s32(sums[r][p], weights[1], values[r], 1);
+        sums[r][p] = vdotq_laneq_s32(sums[r][p], weights[2], values[r], 2);
+        sums[r][p] = vdotq_laneq_s32(sums[r][p], weights[3], values[r], 3);
+      }
+    }
+  }
+}
+
+template <int Bits, int Parts, int Rows>
+TARGET void block(const Weight& w, int64_t tile, int part, const Activations& x, float* out) {
+  const uint8_t* codes = w.codes + tile * w.tile_bytes() + part * kVectorBytes / kParts;
+  float32x4_t totals[Rows][Parts] = {};
+  int64_t group = 0, group_end = w.chunks_per_group;
+  for (int64_t chunk = 0, span = 0; span < x.span_count; ++span) {
+    if (chunk == group_end) ++group, group_end += w.chunks_per_group;
+    int32x4_t sums[Rows][Parts];
+    UNROLL for (int r = 0; r < Rows; ++r)
+      UNROLL for (int p = 0; p < Parts; ++p)
+        sums[r][p] = vdupq_n_s32(Bits == 8 ? 128 * static_cast<int32_t>(x.spans[r * x.span_count + span].sum) : 0);
+    const int64_t stop = chunk + x.chunks_per_span < w.chunks ? chunk + x.chunks_per_span : w.chunks;
+    do {
+      add_chunk<Bits, Parts, Rows>(codes + chunk * Bits * kVectorBytes, x.values + chunk * kChunkCols, x.stride, sums);
+    } while (++chunk < stop);
+    UNROLL for (int p = 0; p < Parts; ++p) {
+      const int64_t at = (tile * w.groups + group) * kTileRows + (part + p) * kPartRows;
+      const float32x4_t scale = load_halves(w.scales, at), zero = load_zeros(w, at);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Span& s = x.spans[r * x.span_count + span];
+        const float32x4_t centred = vfmsq_f32(vcvtq_f32_s32(sums[r][p]), zero, vdupq_n_f32(s.sum));
+        totals[r][p] = vfmaq_f32(totals[r][p], centred, vmulq_n_f32(scale, s.scale));
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r)
+    UNROLL for (int p = 0; p < Parts; ++p) vst1q_f32(out + r * kPanelRows + (part + p) * kPartRows, totals[r][p]);
+}
+
+template <int Bits, int Rows = kStripRows>
+void panel(const Weight& w, int64_t tile, int tiles, const Activations& x, int rows, float* out) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return panel<Bits, Rows - 1>(w, tile, tiles, x, rows, out);
+  }
+  constexpr int kAtOnce = Rows <= 3 ? 4 : 2;  // as many as the 32 registers hold
+  for (int t = 0; t < tiles; ++t)
+    for (int part = 0; part < kParts; part += kAtOnce) block<Bits, kAtOnce, Rows>(w, tile + t, part, x, out + t * kTileRows);
+}
+
+void multiply(const Weight& w, int64_t tile, int tiles, const Activations& x, int rows, Strip out) {
+  with_bits(w.bits, [&](auto bits) { panel<decltype(bits)::value>(w, tile, tiles, x, rows, out[0]); });
+}
+
+void quantize(float* row, int64_t chunks, const Activations& out) { quantize_row(row, chunks, out); }
+
+bool supported() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+
+// The float routines need nothing beyond the base architecture.
+#undef TARGET
+#define TARGET
+
+struct Floats {
+  float32x4_t low, high;
+};
+
+ALWAYS_INLINE Floats splat(float x) { return {vdupq_n_f32(x), vdupq_n_f32(x)}; }
+ALWAYS_INLINE Floats load(const float* at) { return {vld1q_f32(at), vld1q_f32(at + 4)}; }
+ALWAYS_INLINE Floats load_half(const uint16_t* at) {
+  const float16x8_t x = vreinterpretq_f16_u16(vld1q_u16(at));
+  return {vcvt_f32_f16(vget_low_f16(x)), vcvt_high_f32_f16(x)};
+}
+ALWAYS_INLINE Floats load_bfloat16(const uint16_t* at) {
+  const uint16x8_t x = vld1q_u16(at);
+  return {vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(x), 16)), vreinterpretq_f32_u32(vshll_high_n_u16(x, 16))};
+}
+ALWAYS_INLINE Floats load_int8(const uint8_t* at) {
+  const int16x8_t x = vmovl_s8(vreinterpret_s8_u8(vld1_u8(at)));
+  return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(x))), vcvtq_f32_s32(vmovl_high_s16(x))};
+}
+ALWAYS_INLINE void store(float* at, Floats x) { vst1q_f32(at, x.low), vst1q_f32(at + 4, x.high); }
+ALWAYS_INLINE Floats add(Floats a, Floats b) { return {vaddq_f32(a.low, b.low), vaddq_f32(a.high, b.high)}; }
+ALWAYS_INLINE Floats mul(Floats a, Floats b) { return {vmulq_f32(a.low, b.low), vmulq_f32(a.high, b.high)}; }
+ALWAYS_INLINE Floats fused(Floats a, Floats b, Floats c) {
+  return {vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high)};
+}
+ALWAYS_INLINE Floats larger(Floats a, Floats b) { return {vmaxq_f32(a.low, b.low), vmaxq_f32(a.high, b.high)}; }
+ALWAYS_INLINE float largest(Floats x) { return vmaxvq_f32(vmaxq_f32(x.low, x.high)); }
+
+ALWAYS_INLINE float32x4_t four_sums(const Floats* x) {
+  float32x4_t pairs[4];
+  UNROLL for (int i = 0; i < 4; ++i) pairs[i] = vpaddq_f32(x[i].low, x[i].high);
+  return vpaddq_f32(vpaddq_f32(pairs[0], pairs[1]), vpaddq_f32(pairs[2], pairs[3]));
+}
+
+ALWAYS_INLINE Floats sums(const Floats (&x)[8]) { return {four_sums(x), four_sums(x + 4)}; }
+
+}  // namespace
+}  // namespace snugfit
+
+#include "floats.h"
+
+namespace snugfit {
+
+const FloatRoutines kNeonFloats = {normalize, gate, attend};
+const InstructionSet kNeon = {"neon-dotprod", supported, kNeonFloats, quantize, multiply};
+
+}  // namespace snugfit
+#endif
