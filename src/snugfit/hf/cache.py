@@ -91,14 +91,23 @@ class ArenaLayer(DynamicLayer):
         if not (self.rooms and self.is_initialized):
             like = torch.empty(shape[0], shape[1], 0, shape[3], dtype=dtype, device="cpu")
             self._open(like, like)
-        (keys, values), length = self.rooms, self.get_seq_length()
-        if keys is None or values is None or length + shape[2] > self.capacity or keys.shape[0] != shape[0]:
+        rooms, length = self.own_rooms(), self.get_seq_length() + shape[2]
+        return self.resize(length) if rooms and length <= self.capacity and rooms[0].shape[0] == shape[0] else None
+
+    def own_rooms(self) -> tuple[Tensor, Tensor] | None:
+        """Its rooms in the arena, unless it has none or has moved out of them."""
+        keys, values = self.rooms or (None, None)
+        if keys is None or values is None or self.keys is None or self.values is None:
             return None
-        assert self.keys is not None
-        assert self.values is not None
-        if length and (self.keys.data_ptr(), self.values.data_ptr()) != (keys.data_ptr(), values.data_ptr()):
-            return None
-        self.keys, self.values = keys.narrow(2, 0, length + shape[2]), values.narrow(2, 0, length + shape[2])
+        moved = (self.keys.data_ptr(), self.values.data_ptr()) != (keys.data_ptr(), values.data_ptr())
+        return None if moved and self.keys.numel() else (keys, values)
+
+    def resize(self, length: int) -> tuple[Tensor, Tensor]:
+        """Takes the first `length` tokens of its own rooms to be what it holds."""
+        keys, values = self.rooms
+        assert keys is not None
+        assert values is not None
+        self.keys, self.values = keys.narrow(2, 0, length), values.narrow(2, 0, length)
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:

@@ -46,8 +46,8 @@ class FusedBlock:
     """Looks at the block's modules on every call, so adapters, hooks and new weights take effect at once."""
 
     def __init__(self, block: Any, shape: BlockShape, instruction_set: str, space: Workspace, last: bool) -> None:
-        self._block, self._shape, self._instruction_set, self._space = block, shape, instruction_set, space
-        self._last, self._index = last, block.self_attn.layer_idx
+        self._block, self._shape, self._instruction_set, self.space = block, shape, instruction_set, space
+        self._last, self._index, self._config = last, block.self_attn.layer_idx, block.self_attn.config
         attention, mlp = block.self_attn, block.mlp
         self._norms = [(block, name) for name in BLOCK_NORMS]
         self._norms += [(attention, name) for name in HEAD_NORMS if name in attention._modules]
@@ -62,7 +62,7 @@ class FusedBlock:
     def forward(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         out = None if args else self._fused(hidden_states, **options)
         if self._last:
-            self._space.trim()
+            self.space.trim()
         return type(self._block).forward(self._block, hidden_states, *args, **options) if out is None else out
 
     def trial(self) -> str | None:
@@ -78,6 +78,12 @@ class FusedBlock:
             raise
         except Exception as error:
             return f"it raised {type(error).__name__}: {summarize(error)}"
+
+    def whole(self) -> Block | None:
+        """The kernel's block, if that is all that calling this one would run."""
+        block = self._block
+        compiled = None if block.training or is_hooked(block) else self._current()
+        return compiled[0] if compiled and not compiled[1] else None
 
     def _fused(
         self,
@@ -99,7 +105,7 @@ class FusedBlock:
         if (compiled := self._current()) is None:
             return None
         (kernel, external), (cos, sin) = compiled, position_embeddings
-        call = Call(kernel, hidden, cos, sin, attention_mask, self._space)
+        call = Call(kernel, hidden, cos, sin, attention_mask, self.space)
         appended = self._append(call, cache)
         if appended and not external:
             call.run(Step.ENTER, Step.END)
@@ -143,7 +149,7 @@ class FusedBlock:
         for siblings, name, module in self._replaced:
             if siblings.get(name) is not module or _is_intercepted(module):
                 return None
-        state: list[object] = [self._block.self_attn.config._attn_implementation]
+        state: list[object] = [vars(self._config).get("_attn_implementation_internal")]  # the property is slow
         for owner, name in self._norms:
             weight = owner._modules[name]._parameters["weight"]
             state += weight.data_ptr(), weight.dtype
@@ -152,10 +158,12 @@ class FusedBlock:
             bias = module._parameters.get("bias")
             state += module, _plain_matrix(module), None if bias is None else (bias.data_ptr(), bias.dtype)
         if state != self._state:
-            self._compiled, self._state = self._compile() if state[0] == "sdpa" else None, state
+            self._compiled, self._state = self._compile(), state
         return self._compiled
 
     def _compile(self) -> tuple[Block, External] | None:
+        if self._config._attn_implementation != "sdpa":  # others take other masks, or return their weights
+            return None
         shape, norms = self._shape, []
         for owner, name in self._norms:
             norm = owner._modules[name]
@@ -185,11 +193,16 @@ def _is_set(value: object) -> bool:
     return value is not None and value is not False
 
 
+def is_hooked(module: nn.Module, owner: object = None) -> bool:
+    """Whether it has hooks that matter, besides any methods of `owner`."""
+    if not (module._forward_pre_hooks or module._forward_hooks):
+        return False
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return any(getattr(h, "__name__", "") != _CAPTURE and getattr(h, "__self__", h) is not owner for h in hooks)
+
+
 def _is_intercepted(module: nn.Module) -> bool:
-    if module._forward_pre_hooks or "forward" in module.__dict__:
-        return True
-    hooks = module._forward_hooks
-    return bool(hooks) and any(getattr(hook, "__name__", "") != _CAPTURE for hook in hooks.values())
+    return "forward" in module.__dict__ or is_hooked(module)
 
 
 def _plain_matrix(module: nn.Module) -> Matrix | None:

@@ -36,9 +36,17 @@ def block_shape(block: Any) -> BlockShape | None:
     return shape if shape.supported and all(norm.weight.shape == (size,) for norm in head_norms) else None
 
 
+def is_plain_stack(model: nn.Module) -> bool:
+    """Whether the model only embeds, runs its blocks under a causal mask, normalizes and applies its head."""
+    body = model._modules.get("model")
+    if body is None or set(body._modules) != {"embed_tokens", "layers", "norm", "rotary_emb"}:
+        return False
+    return _is_like("ForCausalLM", type(model)) and _is_like("Model", type(body))
+
+
 @cache
 def _is_like(role: str, kind: type[nn.Module]) -> bool:
-    if kind.__module__ in map(_home, REFERENCES):
+    if any((kind.__module__, kind.__name__) == (_home(family), family + role) for family in REFERENCES):
         return True
     references = (getattr(import_module(_home(family)), family + role) for family in REFERENCES)
     return any(_code(reference.forward) == _code(kind.forward) for reference in references)

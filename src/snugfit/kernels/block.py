@@ -24,7 +24,7 @@ Step = IntEnum("Step", "ENTER PROJECT_IN ROTATE ATTEND PROJECT_OUT RENORMALIZE W
 # Of the query, key, value, output, gate, up and down projections.
 PROJECTION_STEPS = (*[Step.PROJECT_IN] * 3, Step.PROJECT_OUT, Step.WIDEN, Step.WIDEN, Step.NARROW)
 NO_CACHE = (0, 0, 0, 0), (0, 0, 0, 0), 0, 0, False
-_INT8 = 3
+_INT8, _END = 3, int(Step.END)
 
 
 @dataclass(frozen=True)
@@ -148,14 +148,11 @@ class Call:
 
     def use_cache(self, keys: Tensor, values: Tensor, append: bool) -> None:
         """Each is [rows, kv heads, length, head size], or rows of an 8-bit cache. They end with these tokens."""
-        shape, narrow, length = self.block.shape, keys.dtype == torch.uint8, keys.shape[2]
-        expected = self.rows, shape.kv_heads, length, cache_row_bytes(shape.head_size) if narrow else shape.head_size
-        if not keys.shape == values.shape == expected or length < self.tokens or keys.dtype != values.dtype:
-            raise ValueError(f"a cache of {tuple(keys.shape)} and {tuple(values.shape)} does not suit {shape}")
-        if self.mask is not None and self.mask.shape[-1] != length:
-            raise ValueError(f"the attention mask covers {self.mask.shape[-1]:,} tokens, and the cache {length:,}")
-        self._held = keys, values
-        self._cache = _place(keys), _place(values), length, _INT8 if narrow else DTYPES[keys.dtype], append
+        length = keys.shape[2]
+        if length < self.tokens or (self.mask is not None and self.mask.shape[-1] != length):
+            raise ValueError(f"a cache of {length:,} tokens does not match the new tokens or their attention mask")
+        *places, dtype = _describe_cache(self.block.shape, self.rows, keys, values)
+        self._held, self._cache = (keys, values), (*places, length, dtype, append)
 
     def run(self, first: int, stop: int) -> None:
         block = self.block
@@ -166,6 +163,38 @@ class Call:
             )
         except EOFError:
             native.cut_short(*filter(None, block.weights))
+
+
+class Stack:
+    """Blocks of one shape that need no help, each with room for one sequence's keys and values."""
+
+    def __init__(self, blocks: Sequence[Block], rooms: Sequence[tuple[Tensor, Tensor]], space: Workspace) -> None:
+        self.shape, self.capacity = blocks[0].shape, min(keys.shape[2] for keys, _ in rooms)
+        if any(block.shape != self.shape or not all(block.weights) for block in blocks):
+            raise ValueError("the blocks differ in shape, or leave projections to the caller")
+        self._blocks, self._rooms, self._space = blocks, rooms, space
+        self._caches = [_describe_cache(self.shape, 1, *room) for room in rooms]
+
+    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor, length: int) -> Tensor:
+        """For tokens that follow `length` earlier ones."""
+        tokens = hidden.shape[1]
+        mask = None if tokens == 1 else torch.ones(1, 1, tokens, length + tokens, dtype=torch.bool).tril_(length)
+        if len(hidden) != 1 or length + tokens > self.capacity or not Call.suits(self.shape, hidden, cos, sin, mask):
+            raise ValueError(f"{tuple(hidden.shape)} after {length:,} tokens does not suit {self.shape}")
+        call = Call(self._blocks[0], hidden, cos, sin, mask, self._space)
+        for block, (keys, values, dtype) in zip(self._blocks, self._caches, strict=True):
+            call.block, call._cache = block, (keys, values, length + tokens, dtype, True)
+            call.run(0, _END)
+            call._hidden = call.out  # a block reads all of its input before it writes
+        return call.out
+
+
+def _describe_cache(shape: BlockShape, rows: int, keys: Tensor, values: Tensor) -> tuple[Any, ...]:
+    narrow = keys.dtype == torch.uint8
+    expected = rows, shape.kv_heads, keys.shape[2], cache_row_bytes(shape.head_size) if narrow else shape.head_size
+    if not keys.shape == values.shape == expected or keys.dtype != values.dtype:
+        raise ValueError(f"a cache of {tuple(keys.shape)} and {tuple(values.shape)} does not suit {shape}")
+    return _place(keys), _place(values), _INT8 if narrow else DTYPES[keys.dtype]
 
 
 def _place(held: Tensor) -> tuple[int, int, int, int]:

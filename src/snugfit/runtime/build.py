@@ -12,13 +12,13 @@ from snugfit.convert.calibration import from_file
 from snugfit.convert.pipeline import convert
 from snugfit.devices import cpu
 from snugfit.hf.checkpoint import Checkpoint
+from snugfit.hf.decode import Decoder
 from snugfit.hf.fused import fuse
 from snugfit.hf.generate import Answer, adopt_generation_config, generate
 from snugfit.hf.guard import Guard
 from snugfit.hf.hub import Origin
 from snugfit.hf.skeleton import Model, compute_buffers
 from snugfit.hf.source import Source
-from snugfit.hf.speculate import Speculation
 from snugfit.kernels.dispatch import slow_path_notice
 from snugfit.layers.install import aliases, install, refuse_saving
 from snugfit.runtime.accelerated import connect, declare_devices, on_accelerators
@@ -37,14 +37,14 @@ class Loaded:
     model: Model
     guard: Guard
     plan: Plan
-    speculation: Speculation | None = None
+    decoder: Decoder | None = None
 
     def answer(self, *args: Any) -> list[Answer]:
         """As `generate`, with the count of guesses."""
         answers = generate(self.model, *args)
-        if self.speculation is None:
+        if self.decoder is None:
             return answers
-        tally = self.speculation.tally
+        tally = self.decoder.tally
         return [replace(each, guessed_tokens=tally.guessed, accepted_tokens=tally.accepted) for each in answers]
 
 
@@ -55,9 +55,9 @@ def prepare(planned: Planned, progress: Progress) -> Callable[[], Loaded]:
 
     def load() -> Loaded:
         loaded = assemble(planned.source, weights, plan, progress)
-        if not plan.workload.guesses:
+        if not (plan.workload.guesses or (plan.fused and plan.anatomy.rewinds)):
             return loaded
-        return replace(loaded, speculation=Speculation(loaded.guard, load_draft().guard if load_draft else None))
+        return replace(loaded, decoder=Decoder(loaded.guard, load_draft().guard if load_draft else None))
 
     return load
 

@@ -1,4 +1,4 @@
-"""Decoding that checks several guessed tokens in one pass over the weights.
+"""A lean loop for `generate` on one sequence, which can check several guessed tokens in one pass over the weights.
 
 The model picks every token itself, with the random numbers that plain sampling would use, and a guess only lets the
 next position's logits be used too. So the output's distribution is the model's own, whatever the guesses are. A draft
@@ -7,7 +7,7 @@ is shown the same random numbers, which makes it guess well at any temperature (
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any
@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from snugfit.hf.cache import record_past
 from snugfit.hf.guard import Guard
-from snugfit.hf.guesses import TRUSTED_MATCH, Draft, feed, look_up
+from snugfit.hf.guesses import TRUSTED_MATCH, Draft, largest, look_up
+from snugfit.hf.track import Track
 from snugfit.planner.speed import least_chance
 
 # With any of these, transformers decodes in a way of its own.
@@ -44,15 +44,14 @@ class _Picker:
         self._size, self._device = vocab_size, device
         self._noise: deque[Tensor] = deque()
 
-    def pick(self, scores: Tensor) -> Tensor:
-        """[1, vocabulary] to [1]."""
+    def pick(self, scores: Tensor) -> int:
         if self._temperature is None:
-            return scores.argmax(-1)
+            return largest(scores)
         chances = scores.softmax(-1)
         if chances.isnan().any():
             raise RuntimeError("the model's probabilities are not finite")
         self._ahead(0)
-        return (chances / self._noise.popleft().to(scores.device)).argmax(-1)
+        return largest(chances / self._noise.popleft().to(scores.device))
 
     def perturb(self, ahead: int, logits: Tensor) -> Tensor:
         logits = pad(logits, (0, self._size - len(logits)), value=-torch.inf)
@@ -64,12 +63,12 @@ class _Picker:
         return self._noise[count]
 
 
-class Speculation:
-    """Makes `generate` guess ahead when it samples, or decodes greedily, one sequence of tokens."""
+class Decoder:
+    """Takes over when `generate` samples, or decodes greedily, one sequence of tokens and returns only those."""
 
     def __init__(self, guard: Guard, draft: Guard | None) -> None:
         self._guard, self._draft, self.tally = guard, draft and Draft(draft), Tally()
-        model, plan = guard.model, guard.plan
+        model, plan, self._vocab_size = guard.model, guard.plan, guard.plan.anatomy.vocab_size
         self._chances = least_chance(plan, drafted=False), least_chance(plan, drafted=True)
         vars(model)["generate"] = update_wrapper(partial(self._generate, model.generate), model.generate)
 
@@ -94,34 +93,43 @@ class Speculation:
     ) -> Any:
         cache, mask, self.tally = inputs.get("cache"), inputs.get("attention_mask"), Tally()
         plain = len(input_ids) == 1 and _KNOWN_INPUTS.issuperset(inputs) and (mask is None or bool(mask.all()))
-        if not (plain and type(cache) is DynamicCache and cache.get_seq_length() < input_ids.shape[1]):
+        # A mask that is longer than the tokens means that they continue the cache, and do not repeat it.
+        covered = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
+        plain = plain and covered == input_ids.shape[1] and type(cache) is DynamicCache
+        if not (plain and inputs.get("use_cache") and inputs["cache"].get_seq_length() < covered):
             rules = logits_processor, stopping_criteria, generation_config
             return type(model)._sample(model, input_ids, *rules, streamer=streamer, **inputs)
-        picker = _Picker(generation_config, self._guard.plan.anatomy.vocab_size, model.device)
-        tokens, done = input_ids[0].tolist(), False
-        record_past(cache)
-        while not done:
-            # The prompt goes alone, so that the first token does not wait for the draft to read it.
-            fresh = tokens[cache.get_seq_length() :]
-            guesses = self._guess(tokens, generation_config.max_length, picker) if len(fresh) == 1 else []
-            self.tally.guessed += len(guesses)
-            for logits, guess in zip(
-                feed(self._guard, cache, fresh + guesses, 1 + len(guesses)), [*guesses, None], strict=True
-            ):
+        track, picker = Track(self._guard, cache), _Picker(generation_config, self._vocab_size, model.device)
+        tokens = input_ids[0].tolist()
+        try:
+            for logits in self._predictions(track, tokens, generation_config.max_length, picker):
                 scores = logits_processor(input_ids, logits[None].to(input_ids.device, torch.float32, copy=True))
-                token = picker.pick(scores)
-                input_ids = torch.cat([input_ids, token[None]], dim=-1)
-                tokens.append(int(token))
+                tokens.append(picker.pick(scores[0]))
+                input_ids = torch.cat([input_ids, token := input_ids.new_tensor([tokens[-1:]])], dim=-1)
                 if streamer is not None:
-                    streamer.put(token.cpu())
-                self.tally.accepted += tokens[-1] == guess
-                if (done := bool(stopping_criteria(input_ids, None).all())) or tokens[-1] != guess:
+                    streamer.put(token[0].cpu())
+                if stopping_criteria(input_ids, None).item():
                     break
-            cache.crop(len(tokens) - 1 - cache.get_seq_length())
-        record_past(cache, False)
+            track.rewind(len(tokens) - 1)
+        finally:
+            track.close()
         if streamer is not None:
             streamer.end()
         return input_ids
+
+    def _predictions(self, track: Track, tokens: list[int], max_length: int, picker: _Picker) -> Iterator[Tensor]:
+        """The logits that follow `tokens`, to which the caller adds its pick each time."""
+        while True:
+            # The prompt goes alone, so that the first token does not wait for the draft to read it.
+            fresh = tokens[track.length :]
+            guesses = self._guess(tokens, max_length, picker) if len(fresh) == 1 else []
+            self.tally.guessed += len(guesses)
+            for logits, guess in zip(track.feed(fresh + guesses, 1 + len(guesses)), [*guesses, None], strict=True):
+                yield logits
+                if tokens[-1] != guess:
+                    break
+                self.tally.accepted += 1
+            track.rewind(len(tokens) - 1)
 
     def _guess(self, tokens: list[int], max_length: int, picker: _Picker) -> list[int]:
         workload, (looked_up, drafted) = self._guard.plan.workload, self._chances

@@ -1,0 +1,88 @@
+"""One sequence on its way through a model: tokens in, logits out, and tokens taken back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.hf.cache import ArenaLayer, keep_prefix, record_past
+from snugfit.hf.fused import FusedBlock, is_hooked
+from snugfit.hf.guard import Guard
+from snugfit.hf.probe import forward_options
+from snugfit.hf.shape import is_plain_stack
+from snugfit.kernels.block import Stack
+from snugfit.spec.settings import MAX_GUESSES
+
+
+class Track:
+    """Owns the cache until `close`.
+
+    A few tokens of a plain fused model skip transformers' forward, whose bookkeeping takes as long as a small model's
+    arithmetic. The model is examined once, so it must not change meanwhile.
+    """
+
+    def __init__(self, guard: Guard, cache: Any) -> None:
+        self._guard, self._cache, self.length = guard, record_past(cache), int(cache.get_seq_length())
+        self._stack: Stack | None = None
+        self._examined = False
+        self._settled = 0  # a sliding layer cannot take back tokens before this one
+
+    def feed(self, tokens: list[int], positions: int = 1) -> Tensor:
+        """Returns the logits of the last `positions` of them."""
+        model: Any = self._guard.model
+        if self.length and not self._examined:
+            self._stack, self._examined = _bind(self._guard, self._cache), True
+        if self._stack and len(tokens) <= min(1 + MAX_GUESSES, self._stack.capacity - self.length):
+            body, places = model.model, torch.arange(self.length, self.length + len(tokens))
+            hidden = body.embed_tokens(torch.tensor([tokens]))
+            hidden = self._stack.run(hidden, *body.rotary_emb(hidden, position_ids=places[None]), self.length)
+            logits: Tensor = model.lm_head(body.norm(hidden[0, -positions:]))
+        else:
+            self._catch_up()
+            logits = self._forward(tokens, positions)
+        self.length += len(tokens)
+        return logits
+
+    def rewind(self, length: int) -> bool:
+        """Keeps only the first `length` tokens. False if the cache no longer can."""
+        if not self._stack and length >= self._settled:
+            self._cache.crop(length - self.length)
+        elif not self._stack and not keep_prefix(self._cache, length):
+            return False
+        self.length = self._settled = length
+        return True
+
+    def close(self) -> None:
+        self._catch_up()
+        record_past(self._cache, False)
+
+    def _catch_up(self) -> None:
+        """The stack writes to the layers' rooms without telling them."""
+        for layer in self._cache.layers if self._stack else ():
+            layer.resize(self.length)
+        self._stack, self._examined = None, self._examined and not self._stack
+
+    def _forward(self, tokens: list[int], positions: int) -> Tensor:
+        model, chunk = self._guard.model, self._guard.plan.footprint.chunk
+        for start in range(0, len(tokens), chunk):
+            if start:
+                self._cache.crop(0)  # sliding layers forget what is past their window
+                self._settled = self.length + start
+            ids = torch.tensor([tokens[start : start + chunk]], device=model.device)
+            logits: Tensor = model(input_ids=ids, **forward_options(model, self._cache, positions)).logits
+        return logits[0, -positions:]
+
+
+def _bind(guard: Guard, cache: Any) -> Stack | None:
+    model: Any = guard.model
+    if not (guard.plan.fused and is_plain_stack(model)):
+        return None
+    if any(is_hooked(part, guard) or "forward" in vars(part) for part in (model, model.model)):
+        return None
+    fused = [getattr(vars(block).get("forward"), "__self__", None) for block in model.model.layers]
+    blocks = [block for each in fused if isinstance(each, FusedBlock) and (block := each.whole())]
+    rooms = [room for layer in cache.layers if isinstance(layer, ArenaLayer) and (room := layer.own_rooms())]
+    if not len(blocks) == len(rooms) == len(fused) == model.config.num_hidden_layers or len(rooms[0][0]) != 1:
+        return None
+    assert isinstance(fused[0], FusedBlock)
+    return Stack(blocks, rooms, fused[0].space) if len({block.shape for block in blocks}) == 1 else None
