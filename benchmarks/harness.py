@@ -19,9 +19,17 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass(frozen=True)
 class Run:
-    result: Any  # the last line of standard output, as JSON
+    output: bytes
     seconds: float
     peak_bytes: int  # ru_maxrss, as the system reports it to the parent
+
+    @property
+    def result(self) -> Any:
+        return json.loads(self.output.splitlines()[-1])
+
+    @property
+    def results(self) -> list[Any]:
+        return [json.loads(line) for line in self.output.splitlines()]
 
 
 def python(*arguments: object, **environment: str) -> Run:
@@ -33,7 +41,7 @@ def python(*arguments: object, **environment: str) -> Run:
         _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"Failed: {' '.join(line)[:300]}")
-    return Run(json.loads(output.splitlines()[-1]), time.perf_counter() - start, usage.ru_maxrss * 1024)
+    return Run(output, time.perf_counter() - start, usage.ru_maxrss * 1024)
 
 
 def snugfit(*arguments: object, **environment: str) -> Run:

@@ -7,6 +7,7 @@ from typer import Option
 
 import snugfit
 from snugfit.cli import options, terminal
+from snugfit.cli.startup import import_library
 from snugfit.planner.speed import tokens_per_second
 from snugfit.spec.errors import DoesNotFitError
 from snugfit.spec.plan import Plan
@@ -37,6 +38,7 @@ def plan(
     verbose: options.Verbose = False,
 ) -> None:
     """Show how a model would fit. Downloads no weights."""
+    import_library()
     made = snugfit.plan(
         model,
         memory=memory,

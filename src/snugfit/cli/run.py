@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from snugfit.backends.startup import import_torch
 from snugfit.cli import options, terminal
 from snugfit.cli.plan import describe_peaks, summarize
+from snugfit.cli.startup import import_library
 from snugfit.files.paths import user_path
 from snugfit.files.prompts import PromptFile
 from snugfit.spec.errors import InputError
@@ -62,7 +62,7 @@ def run(
         raise InputError("Give either --prompt or --input, not both.")
     prompts = None if input_file is None else PromptFile(user_path(input_file))
 
-    import_torch()
+    import_library()
     if prompts is None:
         _chat(model, fit, sampling, raw, prompt, json)
     else:
