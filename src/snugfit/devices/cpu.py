@@ -7,6 +7,7 @@ import os
 import re
 import resource
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -84,6 +85,11 @@ def allocate(nbytes: int) -> Tensor:
         region.madvise(mmap.MADV_HUGEPAGE)
     with torch.inference_mode(False):
         return torch.frombuffer(region, dtype=torch.uint8)[:nbytes]
+
+
+def allocate_shares(sizes: Mapping[str, int], source: Callable[[int], Tensor] = allocate) -> dict[str, Tensor]:
+    """Buffers cut from one region, so that huge pages can back it and no allocator rounds each up."""
+    return dict(zip(sizes, source(sum(sizes.values())).split([*sizes.values()]), strict=True)) if sizes else {}
 
 
 @cache

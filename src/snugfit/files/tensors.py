@@ -38,9 +38,6 @@ class OpenFile:
         weakref.finalize(self, os.close, self.descriptor)
         self.size = os.fstat(self.descriptor).st_size
 
-    def __str__(self) -> str:
-        return str(self.path)
-
     @cached_property
     def direct(self) -> int | None:
         """A descriptor that reads past the page cache, or None where the file system has none."""

@@ -15,6 +15,7 @@ from snugfit.hf.cache import Arena
 from snugfit.hf.probe import takes_cache
 from snugfit.hf.skeleton import Model, find_blocks
 from snugfit.planner.memory import HEAP_SLACK
+from snugfit.planner.speed import decode_threads
 from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Memory, Plan
@@ -46,6 +47,7 @@ class Guard:
     def __init__(self, model: Model, plan: Plan) -> None:
         self.model, self.plan = model, plan
         self._stock: Any = type(model)
+        self.decode_threads = decode_threads(plan) if plan.streamed else 0  # 0 for all
         caches = plan.footprint.block_caches
         sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.stages}
         window = plan.workload.context if plan.anatomy.fusable else None

@@ -35,7 +35,9 @@ class Track:
         if self._stack and len(tokens) <= min(1 + MAX_GUESSES, self._stack.capacity - self.length):
             body, places = model.model, torch.arange(self.length, self.length + len(tokens))
             hidden = body.embed_tokens(torch.tensor([tokens]))
-            hidden = self._stack.run(hidden, *body.rotary_emb(hidden, position_ids=places[None]), self.length)
+            cos, sin = body.rotary_emb(hidden, position_ids=places[None])
+            threads = min(self._guard.decode_threads, torch.get_num_threads()) if len(tokens) == 1 else 0
+            hidden = self._stack.run(hidden, cos, sin, self.length, threads)
             logits: Tensor = model.lm_head(body.norm(hidden[0, -positions:]))
         else:
             self._catch_up()

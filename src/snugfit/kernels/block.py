@@ -106,7 +106,16 @@ class Block:
 class Call:
     """One block's work on [rows, tokens, hidden]. `suits` must hold for its tensors."""
 
-    def __init__(self, block: Block, hidden: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, space: Workspace):
+    def __init__(
+        self,
+        block: Block,
+        hidden: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: Tensor | None,
+        space: Workspace,
+        threads: int = 0,
+    ) -> None:
         self.block, self.mask, (self.rows, self.tokens, _) = block, mask, hidden.shape
         self._hidden, self._angles = hidden.contiguous(), (cos.contiguous(), sin.contiguous())
         self.out = torch.empty_like(self._hidden)
@@ -120,7 +129,7 @@ class Call:
             self.rows,
             self.tokens,
             DTYPES[hidden.dtype],
-            torch.get_num_threads(),
+            threads or torch.get_num_threads(),
             *seen,
         )
         self._cache: tuple[Any, ...] = NO_CACHE
@@ -175,13 +184,13 @@ class Stack:
         self._blocks, self._rooms, self._space = blocks, rooms, space
         self._caches = [_describe_cache(self.shape, 1, *room) for room in rooms]
 
-    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor, length: int) -> Tensor:
-        """For tokens that follow `length` earlier ones."""
+    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor, length: int, threads: int) -> Tensor:
+        """For tokens that follow `length` earlier ones. No `threads` means all of torch's."""
         tokens = hidden.shape[1]
         mask = None if tokens == 1 else torch.ones(1, 1, tokens, length + tokens, dtype=torch.bool).tril_(length)
         if len(hidden) != 1 or length + tokens > self.capacity or not Call.suits(self.shape, hidden, cos, sin, mask):
             raise ValueError(f"{tuple(hidden.shape)} after {length:,} tokens does not suit {self.shape}")
-        call = Call(self._blocks[0], hidden, cos, sin, mask, self._space)
+        call = Call(self._blocks[0], hidden, cos, sin, mask, self._space, threads)
         for block, (keys, values, dtype) in zip(self._blocks, self._caches, strict=True):
             call.block, call._cache = block, (keys, values, length + tokens, dtype, True)
             call.run(0, _END)

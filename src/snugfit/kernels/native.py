@@ -1,16 +1,19 @@
 """The compiled CPU kernel, where the install could build it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from pathlib import Path
+from typing import NoReturn, Protocol
 
 # torch comes first so that the kernel binds to the OpenMP runtime torch loaded, and shares its threads.
 import torch
 from torch import Tensor
 
 from snugfit.quant.packed import PackedWeight
+from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
-from snugfit.spec.scheme import Scheme
+from snugfit.spec.scheme import TILE_ROWS, Scheme
+from snugfit.spec.sizes import ceil_div
 
 try:
     from snugfit.kernels import _native
@@ -31,26 +34,63 @@ class Operand:
     rows: int
     cols: int
     instruction_set: str
-    owner: object  # keeps the memory alive, or the file open. As text it names the file.
+    owner: object  # keeps the memory alive, and the file open
+    path: Path | None = None  # of the file
 
     def __deepcopy__(self, memo: object) -> "Operand":
         return self
 
 
+class File(Protocol):
+    path: Path
+    descriptor: int
+
+    @property
+    def direct(self) -> int | None: ...
+
+
 def in_memory(weight: PackedWeight, instruction_set: str) -> Operand:
     if not weight.codes.is_cpu:
         raise ValueError(f"cannot multiply by a weight on {weight.codes.device}")
-    places = {name: part.data_ptr() for name, part in weight.parts().items()}
-    return in_file(weight.scheme, *weight.shape, places, -1, weight, instruction_set)
+    description = _describe(weight.scheme, *weight.shape, _addresses(weight.parts()))
+    return Operand(description, *weight.shape, instruction_set, weight)
 
 
-def in_file(
-    scheme: Scheme, rows: int, cols: int, offsets: Mapping[str, int], file: int, owner: object, instruction_set: str
-) -> Operand:
+def in_file(scheme: Scheme, rows: int, cols: int, file: File, offsets: Mapping[str, int], kernel: str) -> Operand:
     """Each thread reads a little of it at a time, and multiplies by that while it is in the core's own cache."""
-    codes, scales, zeros, channels = (offsets.get(name, 0) for name in _PARTS)
+    return Operand(_describe(scheme, rows, cols, offsets, file.descriptor), rows, cols, kernel, file, file.path)
+
+
+def in_stream(
+    matrices: Sequence[tuple[Param, File, int, Mapping[str, Tensor]]], slots: int, kernel: str
+) -> dict[str, Operand]:
+    """Their codes are read ahead past the page cache. Each comes with their file and offset, and its other parts."""
+    ranges: list[tuple[int, int, int]] = []
+    firsts = []
+    for param, file, offset, _ in matrices:
+        assert file.direct is not None
+        firsts.append(len(ranges))
+        tile_bytes = param.layouts()["codes"].nbytes // ceil_div(param.rows, TILE_ROWS)
+        for start, stop in param.slabs():
+            nbytes = ceil_div(stop - start, TILE_ROWS) * tile_bytes
+            ranges.append((file.direct, offset + start // TILE_ROWS * tile_bytes, nbytes))
+    stream, operands = _native.stream(ranges, slots), {}
+    for first, (param, file, _, grids) in zip(firsts, matrices, strict=True):
+        assert param.scheme is not None
+        whole = _describe(param.scheme, param.rows, param.cols, _addresses(grids))
+        description = _native.streamed(whole, stream, first, ceil_div(param.slab_rows(), TILE_ROWS))
+        operands[param.name] = Operand(description, param.rows, param.cols, kernel, (stream, matrices), file.path)
+    return operands
+
+
+def _addresses(parts: Mapping[str, Tensor]) -> dict[str, int]:
+    return {name: part.data_ptr() for name, part in parts.items()}
+
+
+def _describe(scheme: Scheme, rows: int, cols: int, places: Mapping[str, int], file: int = -1) -> bytes:
+    codes, scales, zeros, channels = (places.get(name, 0) for name in _PARTS)
     form = rows, cols, scheme.group_cols(cols), scheme.bits, scheme.float_zeros
-    return Operand(_native.weight(codes, scales, zeros, channels, *form, file), rows, cols, instruction_set, owner)
+    return _native.weight(codes, scales, zeros, channels, *form, file)
 
 
 def vector(values: Tensor | None, length: int) -> tuple[int, int] | None:
@@ -93,5 +133,5 @@ def look_up(weight: Operand, ids: Tensor) -> Tensor:
 
 
 def cut_short(*weights: Operand) -> NoReturn:
-    files = dict.fromkeys(str(weight.owner) for weight in weights if not isinstance(weight.owner, PackedWeight))
+    files = dict.fromkeys(str(weight.path) for weight in weights if weight.path)
     raise InputError(f"{' or '.join(files)} is cut short, though it was whole when the model was loaded.")

@@ -32,7 +32,7 @@ class LockedReader:
 
 def foreseeable(params: Sequence[Param]) -> list[tuple[Param, int, int]]:
     """The slabs that every token reads, in order."""
-    return [(p, *rows) for p in params if not p.experts and p.role != "embedding" for rows in p.slabs()]
+    return [(p, *rows) for p in params if p.cycled for rows in p.slabs()]
 
 
 class Ring:

@@ -37,6 +37,17 @@ def pool_experts(matrices: Sequence[Param], room_bytes: int) -> tuple[list[Param
     return away, {param.name: kept[param.name] for param in away if kept.get(param.name)}
 
 
+def evict_codes(matrices: Sequence[Param], room_bytes: int) -> list[Param] | None:
+    """As choose_evicted, but scales and zero-points stay, if there is room for them.
+
+    A slab is then one request to the disk and not four, and many disks limit requests before they limit bytes.
+    """
+    room_bytes -= sum(param.grid_bytes for param in matrices if param.cycled)
+    if room_bytes < 0:
+        return None
+    return choose_evicted(matrices, room_bytes, lambda param: param.nbytes - param.grid_bytes * param.cycled)
+
+
 def _spread(sizes: dict[str, int], room_bytes: int) -> list[str]:
     """As many as fit, spaced evenly in order of use, so that the others are read ahead while they compute."""
     total = sum(sizes.values())

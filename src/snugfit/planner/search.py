@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from snugfit.planner import widths
 from snugfit.planner.memory import draft_bytes, quantize_peak, run_memory, slot_bytes, solver_bytes, startup_peak
-from snugfit.planner.placement import pool_experts
+from snugfit.planner.placement import evict_codes, pool_experts
 from snugfit.planner.speed import tokens_per_second
 from snugfit.planner.stages import spread
 from snugfit.spec.anatomy import Anatomy, Footprint, Fusion
@@ -187,14 +187,17 @@ def _streamed(resident: Plan, page_cache: bool | None) -> Plan:
     matrices, memory = resident.anatomy.matrices, resident.memory
     prefetch = resident.slots * slot_bytes(matrices)
     unmovable = memory.total - sum(param.nbytes for param in matrices) + prefetch
-    streamed, kept = pool_experts(matrices, resident.limit_bytes - unmovable)
-    plan = replace(resident, streamed=frozenset(param.name for param in streamed), kept_experts=kept)
+    room = resident.limit_bytes - unmovable
+    streamed, experts = pool_experts(matrices, room)
+    cycled = sum(param.nbytes for param in streamed if param.cycled)
     if page_cache is None:
         # Read round and round, what does not all fit in the page cache is evicted before its next turn.
-        cycled = sum(param.nbytes for param in streamed if not param.experts and param.role != "embedding")
-        page_cache = cycled <= plan.hardware.spare_bytes
-    memory = replace(memory, weights=memory.weights - plan.disk_bytes, prefetch=prefetch)
-    return replace(plan, memory=memory, page_cache=page_cache or plan.bits is None)
+        page_cache = cycled <= resident.hardware.spare_bytes
+    plan = replace(resident, page_cache=page_cache or resident.bits is None, kept_experts=experts)
+    if cycled and not plan.page_cache and (codes_only := evict_codes(matrices, room)):
+        plan, streamed = replace(plan, kept_experts={}, kept_grids=True), codes_only
+    plan = replace(plan, streamed=frozenset(param.name for param in streamed))
+    return replace(plan, memory=replace(memory, weights=memory.weights - plan.disk_bytes, prefetch=prefetch))
 
 
 def _problem(plan: Plan) -> str:

@@ -1,11 +1,14 @@
 """The forecast of decoding speed: each pass reads its weights once, from wherever they are."""
 
+from math import ceil
+
 from snugfit.spec.anatomy import Param
 from snugfit.spec.plan import Plan
 
 EARLY_TOKENS = 96  # in the cache, for the headline figure
 # Python's overhead, in small torch operations. Between two products it runs with cold caches.
-PASS_OPERATIONS, FUSED_BLOCK_OPERATIONS, BLOCK_OPERATIONS = 1100, 45, 800
+PASS_OPERATIONS = 600
+BLOCK_OPERATIONS, FUSED_OPERATIONS, LEAN_OPERATIONS = 600, 60, 20  # in transformers, the kernel, and the lean loop
 PORTABLE_WEIGHTS_PER_SECOND = 1e9  # unpacked by the torch path on the host
 
 
@@ -16,10 +19,22 @@ def tokens_per_second(plan: Plan, length: int = EARLY_TOKENS) -> float:
 
 def pass_seconds(plan: Plan, tokens: int, length: int = EARLY_TOKENS) -> float:
     """Of one pass over `tokens` tokens. Computing, copying and reading ahead overlap, so the slowest counts."""
+    return max(_busy_seconds(plan, tokens, length))
+
+
+def decode_threads(plan: Plan) -> int:
+    """Enough to keep up with the disk. More would only spin, and a virtual machine's disk needs a core too."""
+    (compute, _, disk), threads = _busy_seconds(plan, 1, plan.workload.context), plan.hardware.threads
+    return min(ceil(threads * compute / disk), threads) if disk and plan.speed_measured else threads
+
+
+def _busy_seconds(plan: Plan, tokens: int, length: int) -> tuple[float, float, float]:
+    """Of the processors, the link to the accelerators, and the disk."""
     anatomy, speeds, offloaded = plan.anatomy, plan.hardware.speeds, plan.offloaded
     devices = {device.name: device for device in plan.hardware.accelerators}
     device_of = {name: devices[stage.name] for stage in plan.stages for name in stage.params}
-    operations = PASS_OPERATIONS + len(anatomy.blocks) * (FUSED_BLOCK_OPERATIONS if plan.fused else BLOCK_OPERATIONS)
+    per_block = BLOCK_OPERATIONS if not plan.fused else FUSED_OPERATIONS if plan.workload.batch > 1 else LEAN_OPERATIONS
+    operations = PASS_OPERATIONS + len(anatomy.blocks) * per_block
     cache_rate = max((d.memory_bytes_per_second for d in devices.values()), default=speeds.bytes_per_second(4))
     compute = operations * speeds.operation_seconds
     compute += plan.footprint.cache_bytes * min(length / plan.workload.context, 1) / cache_rate
@@ -35,7 +50,7 @@ def pass_seconds(plan: Plan, tokens: int, length: int = EARLY_TOKENS) -> float:
         if param.name in plan.streamed and (device or not _cached(plan)):
             disk += away / speeds.disk_bytes_per_second
             waiting += away / speeds.disk_bytes_per_second * bool(param.experts)  # they cannot be read ahead
-    return max(compute + waiting, link, disk)
+    return compute + waiting, link, disk
 
 
 def _cached(plan: Plan) -> bool:

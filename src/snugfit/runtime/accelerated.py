@@ -19,7 +19,7 @@ from snugfit.offload.ring import LockedReader
 from snugfit.offload.site import Site
 from snugfit.offload.streamed import StreamedMatrix
 from snugfit.planner.memory import slot_bytes
-from snugfit.runtime.host import Weights, shares
+from snugfit.runtime.host import Weights
 from snugfit.spec.anatomy import OUTER, Param
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Plan, Stage
@@ -45,9 +45,8 @@ def _on_stage(
             site.kernel(param)  # its trial runs while the device is still empty
     away = [param for param in params if param.name in offloaded]
     feeder = Feeder(site, away, plan.streamed, shared, pinned, plan.slots) if away else None
-    # One region: an allocator would round each matrix up by as much as a megabyte.
     sizes = {param.name: param.device_bytes() for param in params if param.is_matrix and param.name not in offloaded}
-    buffers = shares(site.allocate(sum(sizes.values())), sizes)
+    buffers = cpu.allocate_shares(sizes, site.allocate)
     staging = cpu.allocate(slot_bytes(param for param in params if param.is_matrix))
     for param in params:
         if not param.is_matrix:

@@ -10,7 +10,7 @@ from torch import Tensor
 from snugfit.devices import cpu
 from snugfit.hf.checkpoint import Checkpoint
 from snugfit.kernels import native
-from snugfit.kernels.dispatch import kernel_for
+from snugfit.kernels.dispatch import kernel_for, vector_kernel
 from snugfit.layers.install import stand_in
 from snugfit.layers.matrix import Matrix, ResidentMatrix
 from snugfit.offload.experts import ExpertPool
@@ -21,8 +21,9 @@ from snugfit.spec.plan import Plan
 from snugfit.store.reader import DirectReader, Store, buffer_bytes
 
 Weights = Store | Checkpoint
+Operands = dict[str, dict[int | None, native.Operand]]  # by name, then by expert
 
-DIRECT_READERS = 3  # requests in flight, so that the disk never waits for the next one
+DIRECT_READERS = 3  # threads, where the kernel does not do the reading
 LOADERS = 4  # threads that read and check a store
 
 
@@ -33,7 +34,7 @@ def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
         yield from ((p, stand_in(streamed[p.name]) if p.name in streamed else weights.read(p)) for p in params)
         return
     sizes = {p.name: buffer_bytes(p) for p in params if p.scheme and p.name not in streamed}
-    buffers = shares(cpu.allocate(sum(sizes.values())), sizes)  # one region, so that huge pages can back it
+    buffers = cpu.allocate_shares(sizes)
 
     def read(param: Param) -> dict[str, Tensor] | None:
         if param.name in streamed:
@@ -49,25 +50,23 @@ def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
         pool.shutdown(cancel_futures=True)
 
 
-def shares(region: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
-    return dict(zip(sizes, region.split([*sizes.values()]), strict=True)) if sizes else {}
-
-
 def _streamed(weights: Weights, plan: Plan) -> dict[str, Matrix]:
     params = [param for param in plan.anatomy.params if param.name in plan.streamed]
     if not params:
         return {}
+    compiled = all(param.scheme and kernel_for(param.scheme) for param in params)
+    operands: Operands = {}
     if isinstance(weights, Store) and not plan.page_cache and _reads_direct(weights, params):
-        ring = Ring(DirectReader(weights), params, plan.slots, threads=DIRECT_READERS)
-        matrices = [StreamedMatrix(param, ring) for param in params]
-    elif isinstance(weights, Store) and plan.page_cache and all(p.scheme and kernel_for(p.scheme) for p in params):
+        cycled = [param for param in params if plan.kept_grids and param.cycled]
+        reader = DirectReader(weights, cycled)
+        operands = _from_disk(weights, reader, cycled, plan.slots - 1) if compiled and cycled else {}
+        ring = Ring(reader, params, 1 if operands else plan.slots, threads=DIRECT_READERS)
+    elif isinstance(weights, Store) and plan.page_cache and compiled:
         # Copying from the page cache is the cores' own work, so a thread that read ahead would only compete.
-        ring = Ring(weights, params, slots=1)
-        matrices = [StreamedMatrix(param, ring, _operands(weights, param)) for param in params]
+        operands, ring = _from_page_cache(weights, params), Ring(weights, params, slots=1)
     else:
         ring = Ring(weights, params, plan.slots)
-        matrices = [StreamedMatrix(param, ring) for param in params]
-    kept = plan.kept_experts
+    matrices, kept = [StreamedMatrix(param, ring, operands.get(param.name)) for param in params], plan.kept_experts
     return {m.param.name: ExpertPool(m, kept[m.param.name]) if m.param.name in kept else m for m in matrices}
 
 
@@ -79,10 +78,17 @@ def _reads_direct(store: Store, params: list[Param]) -> bool:
     return True
 
 
-def _operands(store: Store, param: Param) -> dict[int | None, native.Operand]:
-    assert param.scheme is not None
-    operands, kernel = {}, kernel_for(param.scheme) or ""
-    for expert in param.each_expert():
-        file, offsets = store.locate(param, expert)
-        operands[expert] = native.in_file(param.scheme, param.rows, param.cols, offsets, file.descriptor, file, kernel)
-    return operands
+def _from_disk(store: Store, reader: DirectReader, params: list[Param], slots: int) -> Operands:
+    places = [(param, *store.locate(param, None)) for param in params]
+    matrices = [(param, file, offsets["codes"], reader.grids[param.name]) for param, file, offsets in places]
+    streamed = native.in_stream(matrices, max(slots, 1), vector_kernel() or "")
+    return {name: {None: operand} for name, operand in streamed.items()}
+
+
+def _from_page_cache(store: Store, params: list[Param]) -> Operands:
+    kernel = vector_kernel() or ""
+    return {
+        p.name: {e: native.in_file(p.scheme, p.rows, p.cols, *store.locate(p, e), kernel) for e in p.each_expert()}
+        for p in params
+        if p.scheme
+    }

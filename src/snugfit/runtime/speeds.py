@@ -118,7 +118,7 @@ def _reading(buffer: Tensor, speeds: Speeds) -> Speeds:
     if kernel := dispatch.vector_kernel():
         weight = _packed(buffer, 4)
         offsets = {name: part.data_ptr() - buffer.data_ptr() for name, part in weight.parts().items()}
-        operand = native.in_file(weight.scheme, *weight.shape, offsets, file.descriptor, file, kernel)
+        operand = native.in_file(weight.scheme, *weight.shape, file, offsets, kernel)
         seconds = _seconds(partial(native.multiply, random_inputs(1, COLS), operand, None))
         speeds = replace(speeds, cached_bytes_per_second=len(buffer) / seconds)
     if file.direct is not None:

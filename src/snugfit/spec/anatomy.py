@@ -57,6 +57,16 @@ class Param:
         return sum(layout.nbytes for layout in self.layouts().values())
 
     @property
+    def cycled(self) -> bool:
+        """Whether every token reads all of it."""
+        return self.is_matrix and not self.experts and self.role != "embedding"
+
+    @property
+    def grid_bytes(self) -> int:
+        """Of its scales and zero-points."""
+        return sum(layout.nbytes for part, layout in self.layouts().items() if part not in ("codes", "values"))
+
+    @property
     def dense_bytes(self) -> int:
         return self.count * ITEM_BYTES[self.dtype]
 

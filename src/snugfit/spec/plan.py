@@ -72,6 +72,7 @@ class Plan:
     pinned: frozenset[str] = frozenset()  # names of the matrices that wait in the host's memory for an accelerator
     kept_experts: Mapping[str, int] = field(default_factory=dict)  # how many of a streamed stack's stay in memory
     page_cache: bool = True  # streamed weights are read through it
+    kept_grids: bool = False  # of a matrix that every token reads, only the codes stream
     draft: "Plan | None" = None  # of the model that guesses ahead, on the same device as the first blocks
     problem: str = ""  # why it does not fit
     advice: tuple[str, ...] = ()
@@ -111,7 +112,9 @@ class Plan:
         return sum(self.away(p, p.nbytes) for p in self.anatomy.params if p.name in self.streamed)
 
     def away(self, param: Param, nbytes: int) -> int:
-        """The part of `nbytes` of an offloaded matrix that is not among the experts kept, if all are equally busy."""
+        """The part of `nbytes` of an offloaded matrix that is not kept in memory, if all experts are equally busy."""
+        if self.kept_grids and param.cycled:
+            return nbytes - param.grid_bytes
         return nbytes - nbytes * self.kept_experts.get(param.name, 0) // (param.experts or 1)
 
     @property

@@ -1,5 +1,6 @@
 """Reads a stored model, whole tensors or slabs, and checks what it reads."""
 
+from collections.abc import Sequence
 from functools import cache
 from math import prod
 
@@ -7,6 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from snugfit.devices.cpu import allocate_shares
 from snugfit.files.safetensors import open_safetensors
 from snugfit.files.tensors import FileTensor, OpenFile, raw_bytes
 from snugfit.hf.hub import Origin
@@ -15,7 +17,7 @@ from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
 from snugfit.spec.scheme import ITEM_BYTES, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
-from snugfit.spec.sizes import MIB, PAGE_BYTES, round_up
+from snugfit.spec.sizes import MIB, PAGE_BYTES, ceil_div, round_up
 from snugfit.store.manifest import Manifest
 
 
@@ -43,9 +45,9 @@ class Store:
         self._compare(param, "values", xxhash.xxh3_64_hexdigest(raw_bytes(values)))
         return values.view(found.shape).to(getattr(torch, param.dtype))
 
-    def read_packed(self, param: Param, buffer: Tensor) -> dict[str, Tensor]:
+    def read_packed(self, param: Param, buffer: Tensor, codes: bool = True) -> dict[str, Tensor]:
         """The parts of a whole matrix or stack, in the bytes of `buffer`."""
-        parts = carve(buffer, param.layouts())
+        parts = carve(buffer, {part: layout for part, layout in param.layouts().items() if codes or part != "codes"})
         for part, tensor in parts.items():
             self._parts[param.name][part].read_into(tensor)
             self._compare(param, part, xxhash.xxh3_64_hexdigest(raw_bytes(tensor)))
@@ -91,14 +93,25 @@ class Store:
 class DirectReader:
     """Reads a store's slabs past the page cache, with no copy. Several threads may use it at once."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, kept: Sequence[Param] = ()) -> None:
+        """Of the matrices `kept`, all but the codes is read now and held."""
         self._store = store
+        sizes = {param.name: round_up(param.grid_bytes + 3 * VECTOR_BYTES, VECTOR_BYTES) for param in kept}
+        buffers = allocate_shares(sizes)
+        self.grids = {param.name: store.read_packed(param, buffers[param.name], codes=False) for param in kept}
 
     def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> PackedWeight:
         """`buffer` starts on a page, and has two to spare for each part."""
         assert param.scheme is not None
-        (file, offsets), parts = self._store.locate(param, expert, start), {}
+        (file, offsets), tiles = (
+            self._store.locate(param, expert, start),
+            slice(start // TILE_ROWS, ceil_div(stop, TILE_ROWS)),
+        )
+        kept = self.grids.get(param.name, {})
+        parts = {part: held if part == "channel_scales" else held[tiles] for part, held in kept.items()}
         for part, layout in _layouts(param.scheme, stop - start, param.cols).items():
+            if part in kept:
+                continue
             place = file.read_direct(raw_bytes(buffer), offsets[part], layout.nbytes)
             parts[part] = buffer[place].view(getattr(torch, layout.dtype)).view(layout.shape)
             buffer = buffer[round_up(place.stop, PAGE_BYTES) :]

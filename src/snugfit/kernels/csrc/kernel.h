@@ -18,6 +18,8 @@ constexpr int kKeyTile = 64;   // keys that attention scores at a time
 constexpr int kQueryTile = 48;
 constexpr int kMaxHeadSize = 256;
 
+class Stream;
+
 struct Weight {
   // With a file, these four are byte offsets into it.
   const uint8_t* codes;         // [tiles, chunks, bits, 64]
@@ -29,6 +31,9 @@ struct Weight {
   int bits;
   bool float_zeros;
   int file = -1;  // a descriptor
+  // With a stream, the codes come from it in slabs of `slab_tiles` tiles, from `first_slab` of its schedule on.
+  Stream* stream = nullptr;
+  int64_t first_slab = 0, slab_tiles = 0;
 
   int64_t tiles() const { return ceil_div(rows, kTileRows); }
   int64_t tile_bytes() const { return chunks * bits * kVectorBytes; }

@@ -2,8 +2,6 @@
 // A token's result never depends on the other tokens, the thread count or the instruction set.
 #include "matmul.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
@@ -29,24 +27,17 @@ int64_t run_bytes(const Weight& w) {
   return w.file < 0 ? 0 : padded(run_tiles(w) * (w.tile_bytes() + scale_bytes(w) + zero_bytes(w)));
 }
 
-int read_whole(int file, const void* base, int64_t offset, int64_t nbytes, uint8_t* out) {
-  offset += reinterpret_cast<intptr_t>(base);
-  while (nbytes) {
-    const ssize_t count = pread(file, out, nbytes, offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) return count ? errno : kCutShort;
-    out += count, offset += count, nbytes -= count;
-  }
-  return 0;
+int read_part(int file, const void* base, int64_t offset, int64_t nbytes, uint8_t* out) {
+  return read_whole(file, reinterpret_cast<intptr_t>(base) + offset, nbytes, out);
 }
 
 // Makes `run` those tiles of `w`, copied from its file to `buffer`, where the product finds them in this core's cache.
 int read_run(const Weight& w, int64_t tile, int64_t tiles, uint8_t* buffer, Weight& run) {
   uint8_t *scales = buffer + tiles * w.tile_bytes(), *zeros = scales + tiles * scale_bytes(w);
   run.codes = buffer, run.scales = reinterpret_cast<const uint16_t*>(scales), run.zeros = zeros;
-  if (int fault = read_whole(w.file, w.codes, tile * w.tile_bytes(), tiles * w.tile_bytes(), buffer)) return fault;
-  if (int fault = read_whole(w.file, w.scales, tile * scale_bytes(w), tiles * scale_bytes(w), scales)) return fault;
-  return read_whole(w.file, w.zeros, tile * zero_bytes(w), tiles * zero_bytes(w), zeros);
+  if (int fault = read_part(w.file, w.codes, tile * w.tile_bytes(), tiles * w.tile_bytes(), buffer)) return fault;
+  if (int fault = read_part(w.file, w.scales, tile * scale_bytes(w), tiles * scale_bytes(w), scales)) return fault;
+  return read_part(w.file, w.zeros, tile * zero_bytes(w), tiles * zero_bytes(w), zeros);
 }
 
 // One product, over the tokens whose int8 activations are ready.
@@ -131,12 +122,10 @@ int prepare(Weight& w, int64_t tokens, Scratch& shared, Activations& x) {
   if (w.file < 0 || !w.channel_scales) return 0;
   uint8_t* copy = reinterpret_cast<uint8_t*>(spans + rows * span_count);
   const void* offset = std::exchange(w.channel_scales, reinterpret_cast<const float*>(copy));
-  return read_whole(w.file, offset, 0, w.cols * sizeof(float), copy);
+  return read_part(w.file, offset, 0, w.cols * sizeof(float), copy);
 }
 
-}  // namespace
-
-int matmul(const InstructionSet& isa, const Matmul& call, Product* products, int count) {
+int multiply_together(const InstructionSet& isa, const Matmul& call, Product* products, int count) {
   int64_t most_tokens = call.tokens, own_bytes = 0;
   for (const Product* p = products; p < products + count; ++p) {
     const int64_t cols = p->w.chunks * kChunkCols, strips = std::max<int64_t>(kPassBytes / cols / kStripRows, 8);
@@ -177,6 +166,35 @@ int matmul(const InstructionSet& isa, const Matmul& call, Product* products, int
     }
   }
   return failure;
+}
+
+int multiply_streamed(const InstructionSet& isa, const Matmul& call, const Product& whole) {
+  const Weight& w = whole.w;
+  const std::lock_guard<std::mutex> held(w.stream->lock);
+  for (int64_t tile = 0, index = w.first_slab; tile < w.tiles(); tile += w.slab_tiles, ++index) {
+    const int64_t row = tile * kTileRows;
+    Product slab = whole;
+    slab.w.rows = std::min(w.slab_tiles * kTileRows, w.rows - row);
+    slab.w.scales += row * w.groups;
+    slab.w.zeros = static_cast<const uint8_t*>(w.zeros) + tile * zero_bytes(w);
+    slab.y = static_cast<uint8_t*>(whole.y) + row * item_bytes(call.dtype);
+    if (whole.bias.values)
+      slab.bias.values = static_cast<const uint8_t*>(whole.bias.values) + row * item_bytes(whole.bias.dtype);
+    if (const int fault = w.stream->fetch(index, slab.w.codes)) return fault;
+    if (const int fault = multiply_together(isa, call, &slab, 1)) return fault;
+  }
+  return 0;
+}
+
+}  // namespace
+
+int matmul(const InstructionSet& isa, const Matmul& call, Product* products, int count) {
+  if (std::none_of(products, products + count, [](const Product& p) { return p.w.stream; }))
+    return multiply_together(isa, call, products, count);
+  for (Product* p = products; p < products + count; ++p)
+    if (const int fault = p->w.stream ? multiply_streamed(isa, call, *p) : multiply_together(isa, call, p, 1))
+      return fault;
+  return 0;
 }
 
 }  // namespace snugfit

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "kernel.h"
+#include "stream.h"
 
 namespace snugfit {
 
 constexpr int kMaxProducts = 3;
-constexpr int kCutShort = -1;  // a weight's file ended early. Other failures are errno values.
 
 struct Vector {
   const void* values;  // null for none

@@ -2,6 +2,7 @@
 #include <Python.h>
 
 #include <cerrno>
+#include <new>
 
 #include "block.h"
 
@@ -89,6 +90,28 @@ PyObject* py_weight(PyObject*, PyObject* args) {
   return sealed(w);
 }
 
+PyObject* py_stream(PyObject*, PyObject* args) try {
+  PyObject* ranges;
+  int slots;
+  if (!PyArg_ParseTuple(args, "O!i", &PyList_Type, &ranges, &slots)) return nullptr;
+  std::vector<Range> schedule(PyList_Size(ranges));
+  for (Range& r : schedule)
+    if (!PyArg_ParseTuple(PyList_GetItem(ranges, &r - schedule.data()), "iLL", &r.file, &r.offset, &r.nbytes))
+      return nullptr;
+  const auto destroy = [](PyObject* capsule) { delete static_cast<Stream*>(PyCapsule_GetPointer(capsule, "stream")); };
+  return PyCapsule_New(new Stream(std::move(schedule), slots), "stream", destroy);
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
+}
+
+PyObject* py_streamed(PyObject*, PyObject* args) {
+  Weight w;
+  PyObject* capsule;
+  if (!PyArg_ParseTuple(args, "O&OLL", unsealed<Weight>, &w, &capsule, &w.first_slab, &w.slab_tiles)) return nullptr;
+  w.stream = static_cast<Stream*>(PyCapsule_GetPointer(capsule, "stream"));
+  return w.stream ? sealed(w) : nullptr;
+}
+
 PyObject* py_matmul(PyObject*, PyObject* args) {
   const InstructionSet* isa;
   Product p;
@@ -153,6 +176,8 @@ PyObject* py_run_block(PyObject*, PyObject* args) {
 PyMethodDef methods[] = {
     {"instruction_sets", py_instruction_sets, METH_NOARGS, "Kernels this processor can run, fastest first."},
     {"weight", py_weight, METH_VARARGS, "Describe a packed weight, in memory or in a file."},
+    {"stream", py_stream, METH_VARARGS, "Make a ring of buffers that reads ranges of files ahead."},
+    {"streamed", py_streamed, METH_VARARGS, "Describe a weight whose codes come from a stream."},
     {"matmul", py_matmul, METH_VARARGS, "Multiply activations by a weight."},
     {"look_up", py_look_up, METH_VARARGS, "Dequantize rows of a weight in memory."},
     {"block", py_block, METH_VARARGS, "Describe a decoder block."},
