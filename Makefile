@@ -26,9 +26,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# hqq's build imports torch, so it cannot be isolated.
+# hqq's build imports torch, so it cannot be isolated. llama.cpp is compiled for this processor, which takes minutes.
 bench-setup: .venv/installed
-	$(INSTALL) setuptools wheel accelerate bitsandbytes
+	$(INSTALL) setuptools wheel accelerate bitsandbytes gguf llama-cpp-python
 	$(INSTALL) --no-build-isolation hqq
 
 .venv/installed: pyproject.toml constraints.txt $(KERNEL)

@@ -13,7 +13,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 import snugfit
 from snugfit.backends.survey import measured_peaks
-from snugfit.kernels import native
+from snugfit.kernels import native, trust
 from snugfit.layers.standin import StandIn
 from snugfit.planner.stages import all_in_tier
 from snugfit.runtime.build import prepare
@@ -42,8 +42,7 @@ def dequantized(original, quantized):
 
 
 def relative_error(found, expected):
-    found, expected = found.cpu(), expected.cpu()
-    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))
+    return trust.relative_error(found.cpu(), expected.cpu())
 
 
 def logits(model, ids=None):

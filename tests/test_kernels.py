@@ -36,6 +36,7 @@ def test_packing_loses_nothing(scheme, rows, cols):
     assert torch.equal(weight.dequantize(), expected)
     ids = torch.tensor([rows - 1, 0, rows // 2])
     assert torch.equal(weight.dequantize(ids), expected[ids])
+    assert torch.equal(native.look_up(native.in_memory(weight, "scalar"), ids), expected[ids])
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
@@ -56,7 +57,7 @@ def test_the_kernel_was_built():
     assert platform.machine() != "x86_64" or "avx2" in native.INSTRUCTION_SETS
 
 
-@pytest.mark.parametrize("instruction_set", ["avx2", "avx512-vnni"])
+@pytest.mark.parametrize("instruction_set", ["avx2", "avx512-vnni", "neon-dotprod"])
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_vector_kernels_equal_the_scalar_twin(instruction_set, bits):
     if instruction_set not in native.INSTRUCTION_SETS:
@@ -76,8 +77,22 @@ def test_the_largest_products_do_not_saturate(instruction_set, bits):
     scheme = Scheme(bits)
     codes = torch.full((16, 128), scheme.max_code, dtype=torch.uint8)
     weight = pack(Grid(codes, torch.ones(16, 2), torch.zeros(16, 2)), scheme)
-    found = native.matmul(torch.tensor([[1.0], [-1.0]]).expand(2, 128), weight, None, instruction_set)
-    assert found[:, 0].tolist() == pytest.approx([128 * scheme.max_code, -128 * scheme.max_code])
+    blank = pack(Grid(codes * 0, torch.ones(16, 2), torch.ones(16, 2)), scheme)
+    for copies in (1, 4):  # few tokens and many take different paths
+        x = torch.tensor([[1.0], [-1.0]]).repeat(copies, 128)
+        for each, value in ((weight, scheme.max_code), (blank, -1)):
+            found = native.matmul(x, each, None, instruction_set)
+            assert found[:, 0].tolist() == pytest.approx([128 * value, -128 * value] * copies)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_results_round_as_torch_does(dtype):
+    bias = torch.cat(
+        [torch.randn(4000) * 10 ** torch.linspace(-9, 6, 4000), torch.tensor([65519.9, 65520, 2049, 2051])]
+    )
+    _, weight = random_weight(Scheme(4), len(bias), 32)
+    for given_bias in (bias, bias.to(dtype)):
+        assert torch.equal(native.matmul(torch.zeros(32, dtype=dtype), weight, given_bias, "scalar"), bias.to(dtype))
 
 
 @given(schemes, st.integers(8, 70), st.integers(8, 300), st.integers(1, 9))

@@ -5,7 +5,7 @@ from itertools import pairwise, product
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import LlamaConfig, MixtralConfig
+from transformers import LlamaConfig, MistralConfig, MixtralConfig
 
 import snugfit
 from snugfit.hf.source import open_source
@@ -55,6 +55,42 @@ def test_a_plan_fits_exactly_when_its_peak_does(seven_billion, limit, bits):
     assert plan.fits or limit < 2 * GIB
     if not plan.mixed:
         assert plan.memory.weights + plan.disk_bytes == plan.anatomy.weight_bytes + plan.anatomy.buffer_bytes
+
+
+def test_the_cache_goes_to_eight_bits_only_when_that_matters(seven_billion):
+    whole = search(ask(seven_billion, 64 * GIB, context=16384, bits=4))
+    roomy, near, far = (
+        search(ask(seven_billion, whole.peak_bytes - less * MIB, 16384, bits=4)) for less in (0, 500, 3000)
+    )
+    assert (roomy.footprint.narrow, near.footprint.narrow, far.footprint.narrow) == (False, True, False)
+    assert not near.streamed
+    assert near.memory.cache == whole.memory.cache * 144 // 256
+    assert search(ask(seven_billion, near.limit_bytes, 16384, cache_bits="none")).streamed
+    assert search(ask(seven_billion, 3 * GIB, 16384)).footprint.narrow  # or it would not fit at all
+
+
+def test_a_sliding_cache_is_left_as_it_is(tmp_path):
+    plan = search(ask(source_of(MistralConfig(num_hidden_layers=8), tmp_path), GIB + 512 * MIB, context=8192))
+    assert (plan.fits, bool(plan.streamed), plan.footprint.narrow) == (True, True, False)
+
+
+def test_the_page_cache_is_bypassed_when_it_cannot_hold_what_streams(seven_billion):
+    request = ask(seven_billion, 2 * GIB)
+    roomy = replace(request, hardware=replace(request.hardware, spare_bytes=8 * GIB))
+    plans = map(search, (request, roomy, replace(roomy, page_cache=False), replace(request, page_cache=True)))
+    assert [(plan.page_cache, plan.kept_grids) for plan in plans] == [
+        (False, True),
+        (True, False),
+        (False, True),
+        (True, False),
+    ]
+
+
+def test_every_stack_keeps_a_share_of_its_experts(tmp_path):
+    plan = search(ask(source_of(MixtralConfig(num_hidden_layers=4), tmp_path), 2 * GIB))
+    stacks = [param for param in plan.anatomy.matrices if param.experts]
+    assert max(counts := [plan.kept_experts[param.name] for param in stacks]) - min(counts) <= 1
+    assert 0 <= plan.limit_bytes - plan.memory.total < max(param.nbytes // param.experts for param in stacks)
 
 
 def test_offload_uses_the_memory_it_has(seven_billion):

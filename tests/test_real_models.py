@@ -36,6 +36,11 @@ def test_smollm_answers_within_the_limit_resident_and_streamed():
     assert streamed["plan"]["streamed_bytes_per_token"] > 0
     assert streamed["token_ids"] == cold["token_ids"]
     assert within_its_plan(streamed)
+    options = "--memory", limit + 128 * MIB, "--bits", 4, "--no-page-cache", "--draft", SMOL, "--max-new-tokens", 16
+    drafted = result_of(*arguments, *options)
+    assert drafted["token_ids"] == cold["token_ids"]
+    assert drafted["accepted_tokens"] > 0
+    assert within_its_plan(drafted)
 
 
 def test_gpt2_is_quantized_and_compared_in_less_memory_than_it_needs(tmp_path):

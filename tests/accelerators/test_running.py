@@ -132,3 +132,11 @@ def test_the_device_check_passes(kind, cli):
     checks = cli("devices", "--check", "--json").json["checks"]
     assert all(check["passed"] for check in checks)
     assert {"torch kernel", "copies from the host", "tiny model, from disk"} <= {check["name"] for check in checks}
+
+
+def test_a_draft_and_an_eight_bit_cache_stay_within_the_plan(stored, kind):
+    model, options = snugfit.load(stored, device=kind, cache_bits=8, context=64, draft=stored), {"max_new_tokens": 8}
+    ids = token_ids().to(model.device)
+    found = model.generate(ids, **options).cpu()
+    assert within_plan(model.snugfit_plan)
+    assert torch.equal(found, type(model).generate(model, ids, **options).cpu())

@@ -38,7 +38,7 @@ class PromptFile:
         first = next((line for _, line in self._lines()), "")
         suffix = self.path.suffix.lower()
         is_json = suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and first.startswith(("{", "[")))
-        if is_json and (first == "{" or first.startswith("[")):
+        if is_json and (first in ("{", "[") or (first.startswith("[") and suffix not in (".jsonl", ".ndjson"))):
             yield from self._listed()
             return
         for number, line in self._lines():

@@ -18,8 +18,8 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from snugfit.hf.guard import Guard
-from snugfit.hf.guesses import TRUSTED_MATCH, Draft, largest, look_up
-from snugfit.hf.track import Track
+from snugfit.hf.guesses import TRUSTED_MATCH, Draft, look_up
+from snugfit.hf.track import Branch, Track
 from snugfit.planner.speed import least_chance
 
 # With any of these, transformers decodes in a way of its own.
@@ -46,15 +46,15 @@ class _Picker:
 
     def pick(self, scores: Tensor) -> int:
         if self._temperature is None:
-            return largest(scores)
+            return _largest(scores)
         chances = scores.softmax(-1)
         if chances.isnan().any():
             raise RuntimeError("the model's probabilities are not finite")
         self._ahead(0)
-        return largest(chances / self._noise.popleft().to(scores.device))
+        return _largest(chances / self._noise.popleft().to(scores.device))
 
     def perturb(self, ahead: int, logits: Tensor) -> Tensor:
-        logits = pad(logits, (0, self._size - len(logits)), value=-torch.inf)
+        logits = pad(logits.to(self._device), (0, self._size - len(logits)), value=-torch.inf)
         return logits if self._temperature is None else logits / self._temperature - self._ahead(ahead).log()
 
     def _ahead(self, count: int) -> Tensor:
@@ -70,16 +70,19 @@ class Decoder:
         self._guard, self._draft, self.tally = guard, draft and Draft(draft), Tally()
         model, plan, self._vocab_size = guard.model, guard.plan, guard.plan.anatomy.vocab_size
         self._chances = least_chance(plan, drafted=False), least_chance(plan, drafted=True)
-        vars(model)["generate"] = update_wrapper(partial(self._generate, model.generate), model.generate)
+        stock: Any = model.generate
+        vars(model)["generate"] = update_wrapper(partial(self._generate, stock), stock)
 
     def _generate(self, stock: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        if len(args) > 1 or any(options.get(name) is not None for name in _OTHER_METHODS):
+        # PEFT's prompt tuning adds its tokens in a method that this loop does not call.
+        adapted = getattr(self._guard.model.prepare_inputs_for_generation, "__self__", None) is not self._guard.model
+        if adapted or len(args) > 1 or any(options.get(name) is not None for name in _OTHER_METHODS):
             return stock(*args, **options)
         named = {name: value for name, value in options.items() if name != "generation_config"}
         config, _ = self._guard.model._prepare_generation_config(options.get("generation_config"), **named)  # type: ignore[operator]
         if config.get_generation_mode() not in ("greedy_search", "sample") or config.return_dict_in_generate:
             return stock(*args, **options)
-        return stock(*args, **options, custom_generate=partial(self._decode, options.get("streamer")))
+        return stock(*args, **options | {"custom_generate": partial(self._decode, options.get("streamer"))})
 
     def _decode(
         self,
@@ -110,8 +113,8 @@ class Decoder:
                     streamer.put(token[0].cpu())
                 if stopping_criteria(input_ids, None).item():
                     break
-            track.rewind(len(tokens) - 1)
         finally:
+            track.rewind(min(track.length, len(tokens) - 1))  # guesses that were never picked
             track.close()
         if streamer is not None:
             streamer.end()
@@ -122,20 +125,32 @@ class Decoder:
         while True:
             # The prompt goes alone, so that the first token does not wait for the draft to read it.
             fresh = tokens[track.length :]
-            guesses = self._guess(tokens, max_length, picker) if len(fresh) == 1 else []
-            self.tally.guessed += len(guesses)
-            for logits, guess in zip(track.feed(fresh + guesses, 1 + len(guesses)), [*guesses, None], strict=True):
+            guesses, branches = self._guess(tokens, max_length, picker) if len(fresh) == 1 else ([], [])
+            room = min(track.branch_room(), 1 + self._guard.plan.workload.guesses) if branches else 0
+            branches = branches[: max(room - 1 - len(guesses), 0)]
+            self.tally.guessed += len(guesses) + len(branches)
+            rows = track.feed(fresh + guesses, 1 + len(guesses), branches)
+            for logits, guess in zip(rows, [*guesses, None], strict=False):
                 yield logits
                 if tokens[-1] != guess:
                     break
                 self.tally.accepted += 1
+            if (picked := Branch(len(tokens) - 1, tokens[-1])) in branches:
+                self.tally.accepted += 1
+                track.follow(index := branches.index(picked), picked)
+                yield rows[1 + len(guesses) + index]
             track.rewind(len(tokens) - 1)
 
-    def _guess(self, tokens: list[int], max_length: int, picker: _Picker) -> list[int]:
-        workload, (looked_up, drafted) = self._guard.plan.workload, self._chances
+    def _guess(self, tokens: list[int], max_length: int, picker: _Picker) -> tuple[list[int], list[Branch]]:
+        workload = self._guard.plan.workload
         most = min(workload.guesses, max_length - len(tokens) - 1)
-        found = look_up(tokens, most, looked_up, TRUSTED_MATCH if self._draft else 2) if workload.lookup else []
+        found = look_up(tokens, most, self._chances[0], TRUSTED_MATCH if self._draft else 2) if workload.lookup else []
         if found or not self._draft:
-            return found
+            return found, []
         with _DRAFTING:
-            return self._draft.guess(tokens, most, drafted, picker.perturb)
+            return self._draft.guess(tokens, most, self._chances, picker.perturb)
+
+
+def _largest(scores: Tensor) -> int:
+    """Its index. On the host, numpy finds that ten times as fast."""
+    return int(scores.numpy().argmax() if scores.is_cpu else scores.argmax())

@@ -69,7 +69,7 @@ class FusedBlock:
         """What is wrong with the kernel's result. In float32 both paths give the products the same inputs."""
         shape, stock = self._shape, partial(type(self._block).forward, self._block)
         hidden, angles = random_inputs(3, shape.hidden)[None], random_inputs(3, shape.head_size // 2).repeat(1, 1, 2)
-        options = {"position_embeddings": (angles.cos(), angles.sin()), "attention_mask": None}
+        options: dict[str, Any] = {"position_embeddings": (angles.cos(), angles.sin()), "attention_mask": None}
         try:
             with torch.no_grad():
                 found = self._fused(hidden, **options)
@@ -96,15 +96,14 @@ class FusedBlock:
         block = self._block
         if block.training or (torch.is_grad_enabled() and self._tracked(hidden)) or torch.compiler.is_compiling():
             return None
-        if not _IDLE_OPTIONS.issuperset(options) and any(
-            _is_set(options[key]) for key in options.keys() - _IDLE_OPTIONS
-        ):
+        if any(_is_set(key, options[key]) for key in options.keys() - _IDLE_OPTIONS):
             return None
-        if position_embeddings is None or not Call.suits(self._shape, hidden, *position_embeddings, attention_mask):
+        cos, sin = position_embeddings or (None, None)
+        if cos is None or sin is None or not Call.suits(self._shape, hidden, cos, sin, attention_mask):
             return None
         if (compiled := self._current()) is None:
             return None
-        (kernel, external), (cos, sin) = compiled, position_embeddings
+        kernel, external = compiled
         call = Call(kernel, hidden, cos, sin, attention_mask, self.space)
         appended = self._append(call, cache)
         if appended and not external:
@@ -129,16 +128,19 @@ class FusedBlock:
         """Any other cache takes them as it would from transformers."""
         new = (call.columns(target).to(call.out.dtype, copy=True) for _, target in self._shape.columns[1:3])
         keys, values = (each.unflatten(2, (self._shape.kv_heads, -1)).transpose(1, 2) for each in new)
-        call.use_cache(*((keys, values) if cache is None else cache.update(keys, values, self._index)), append=False)
+        if cache is not None:
+            keys, values = cache.update(keys, values, self._index)
+        call.use_cache(keys, values, append=False)
 
     def _run_in_parts(self, call: Call, external: External, update: Callable[[], None] | None) -> None:
         def project(index: int, multiply: Callable[[Tensor], Tensor]) -> None:
             source, target = self._shape.columns[index]
             call.columns(target).copy_(multiply(call.columns(source)))
 
-        work = [(PROJECTION_STEPS[index], partial(project, index, multiply)) for index, multiply in external]
+        work: list[tuple[int, Callable[[], None]]] = [(Step.ROTATE, update)] if update else []
+        work += [(PROJECTION_STEPS[index], partial(project, index, multiply)) for index, multiply in external]
         done = 0
-        for step, task in sorted([*work, *([(Step.ROTATE, update)] if update else [])], key=lambda pair: pair[0]):
+        for step, task in sorted(work, key=lambda pair: pair[0]):
             call.run(done, step + 1)
             task()
             done = step + 1
@@ -171,7 +173,8 @@ class FusedBlock:
             if weight is None:
                 return None
             norms.append((weight, norm.variance_epsilon))
-        weights, biases, external = [], [], []
+        weights, biases = [], []
+        external: External = []
         for index, (owner, name) in enumerate(self._projections):
             module = owner._modules[name]
             matrix = _plain_matrix(module)
@@ -189,8 +192,8 @@ class FusedBlock:
         return y
 
 
-def _is_set(value: object) -> bool:
-    return value is not None and value is not False
+def _is_set(option: str, value: object) -> bool:
+    return value is not None and value is not (option == "is_causal")
 
 
 def is_hooked(module: nn.Module, owner: object = None) -> bool:
@@ -207,6 +210,6 @@ def _is_intercepted(module: nn.Module) -> bool:
 
 def _plain_matrix(module: nn.Module) -> Matrix | None:
     """The matrix of a linear layer that only multiplies by it."""
-    weight = module._parameters.get("weight")
+    weight: Any = module._parameters.get("weight")
     plain = type(module) is nn.Linear and type(weight) is StandIn and not weight.flipped and not _is_intercepted(module)
-    return weight.matrix if plain else None  # type: ignore[union-attr]
+    return weight.matrix if plain else None

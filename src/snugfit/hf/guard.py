@@ -93,7 +93,10 @@ class Guard:
         supplied = model_kwargs.get("cache") is not None
         result = self._stock._prepare_cache_for_generation(self.model, config, model_kwargs, mode, batch, length)
         cache, rows, workload = model_kwargs.get("cache"), batch * _copies(config), self.plan.workload
-        if type(cache) is DynamicCache and not supplied:
+        # The plan has no room for a caller's cache at full width when its own is at 8 bits.
+        if type(cache) is DynamicCache and (
+            not supplied or (self.plan.footprint.narrow and not cache.get_seq_length())
+        ):
             self.arena.lend(cache, min(workload.context, workload.context * workload.batch // rows))
         chunkable = cache is not None and takes_cache(self.model) and model_kwargs.get("inputs_embeds") is None
         if chunkable and config.prefill_chunk_size is None:
@@ -138,7 +141,7 @@ class Guard:
         if not isinstance(inputs, Tensor) or inputs.dim() < 2:
             return
         plan, (rows, tokens), cache = self.plan, inputs.shape[:2], kwargs.get("cache")
-        if not self.arena.backs(cache):
+        if not (backed := self.arena.backs(cache)):
             self.arena.release()  # this pass makes its own cache, in the arena's place
         if tokens == 1 and cache is not None:
             return
@@ -152,8 +155,10 @@ class Guard:
         hidden = self._hidden_bytes * rows * tokens * bool(kwargs.get("output_hidden_states"))
         tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (inputs, *self.model.parameters()))
 
+        widening = 1 / plan.footprint.narrow_share if plan.footprint.narrow and not backed else 1
+
         def needed(memory: Memory, home: bool, blocks: int) -> int:
-            cached = memory.cache if cache is not None else int(memory.cache * share)
+            cached = int(memory.cache * widening * (1 if cache is not None else share))
             # Autograd keeps every block's activations.
             kept = int(memory.activations * chunks) * (blocks if tracked else 1) + hidden * blocks
             fixed = memory.total - memory.cache - memory.activations - memory.logits
@@ -162,6 +167,8 @@ class Guard:
         remedy = f"Pass fewer tokens or logits_to_keep, or load it with batch={rows}, forward_tokens={tokens}."
         if tracked:
             remedy = "It tracks gradients: use torch.no_grad(), pass fewer tokens, or raise memory."
+        if widening > 1 and cache is not None:
+            remedy = "Its cache is not the planned 8-bit one. Let generate make it, or load with cache_bits=None."
         self._require(needed, f"A forward pass over {rows} x {tokens:,} tokens", remedy)
 
     def _require(self, needed: Callable[[Memory, bool, int], int], work: str, remedy: str) -> None:

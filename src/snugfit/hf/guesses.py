@@ -7,11 +7,13 @@ from torch import Tensor
 
 from snugfit.hf.cache import shared_length
 from snugfit.hf.guard import Guard
-from snugfit.hf.track import Track
+from snugfit.hf.track import Branch, Track
 
 # How often the token after an earlier match of this many tokens comes again. Rough, and only for how far to guess.
 MATCH_CHANCES = {2: 0.4, 3: 0.55, 4: 0.7, 8: 0.85}
 TRUSTED_MATCH = 4  # tokens, from which the text is a better guide than a draft
+USUAL_CHANCE = 0.6  # that a draft's next guess is right, before it is made. After, its own probability is a fair guide.
+RUNNERS_UP = 3  # at each place
 
 Perturb = Callable[[int, Tensor], Tensor]  # the logits for the nth next token, to scores whose largest is the sample
 
@@ -44,27 +46,34 @@ class Draft:
         self._track: Track | None = None
         self._fed: list[int] = []
 
-    def guess(self, tokens: list[int], most: int, least_chance: float, perturb: Perturb) -> list[int]:
+    def __deepcopy__(self, memo: object) -> "Draft":
+        return self  # its track holds raw addresses
+
+    def guess(
+        self, tokens: list[int], most: int, least_chances: tuple[float, float], perturb: Perturb
+    ) -> tuple[list[int], list[Branch]]:
+        """Its likeliest run of tokens, and runners-up along it, best first.
+
+        `least_chances` are what a guess needs to be worth checking, and to be worth a pass of the draft too.
+        """
         plan = self._guard.plan
         most = min(most, plan.workload.context - len(tokens))
         if most <= 0:
-            return []
+            return [], []
         shared, self._fed = shared_length(self._fed, tokens), []  # unknown, should a pass be interrupted
         if not (shared and self._track and self._track.rewind(shared)):
             self._track, shared = None, 0  # frees the arena for the next cache
             self._track = Track(self._guard, self._guard.new_cache())
         guesses: list[int] = []
+        others: list[tuple[float, Branch]] = []
         fresh, chance = tokens[shared:], 1.0
-        while len(guesses) < most and chance >= least_chance:
+        while not guesses or (len(guesses) < most and chance * USUAL_CHANCE >= least_chances[1]):
             # Vocabularies may be padded to different sizes.
             (logits,) = self._track.feed([min(token, plan.anatomy.vocab_size - 1) for token in fresh])
-            chances = perturb(len(guesses), logits.float()).softmax(-1)
-            guesses += (fresh := [largest(chances)])
-            chance *= float(chances[fresh[0]]) ** 0.5  # a model's favourite is right more often than it says
+            top = perturb(len(guesses), logits.float()).softmax(-1).topk(1 + RUNNERS_UP)
+            (best, token), *rest = zip((top.values * chance).tolist(), top.indices.tolist(), strict=True)
+            others += [(each, Branch(len(tokens) + len(guesses), other)) for each, other in rest]
+            fresh, chance = [token], best
+            guesses += fresh
         self._fed = tokens + guesses[:-1]
-        return guesses
-
-
-def largest(scores: Tensor) -> int:
-    """Its index. On the host, numpy finds that ten times as fast."""
-    return int(scores.numpy().argmax() if scores.is_cpu else scores.argmax())
+        return guesses, [branch for each, branch in sorted(others, reverse=True) if each >= least_chances[0]]

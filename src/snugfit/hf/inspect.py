@@ -38,7 +38,8 @@ class Inspector:
 
     def _guarded(self, trace: Any, *args: object) -> Any:
         try:
-            return trace(*args)
+            with torch.inference_mode(False):  # which would hide operations from the dry run
+                return trace(*args)
         except SnugfitError:
             raise
         except Exception as error:

@@ -5,8 +5,6 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from torch import nn
-
 from snugfit.kernels.block import BlockShape
 
 # The kernel computes what these families' blocks do. Others qualify if their code is the same.
@@ -29,23 +27,23 @@ def block_shape(block: Any) -> BlockShape | None:
     head_norms = [getattr(attention, name) for name in HEAD_NORMS if name in attention._modules]
     parts = [("DecoderLayer", block), ("Attention", attention), ("MLP", mlp)]
     parts += [("RMSNorm", norm) for norm in (*norms, *head_norms)]
-    if not all(_is_like(role, type(part)) for role, part in parts) or not getattr(attention, "is_causal", True):
+    if not all(_is_like(role, part.__class__) for role, part in parts) or not getattr(attention, "is_causal", True):
         return None
     (queries, hidden), keys, size = attention.q_proj.weight.shape, len(attention.k_proj.weight), attention.head_dim
     shape = BlockShape(hidden, len(mlp.up_proj.weight), queries // size, keys // size, size, attention.scaling)
     return shape if shape.supported and all(norm.weight.shape == (size,) for norm in head_norms) else None
 
 
-def is_plain_stack(model: nn.Module) -> bool:
+def is_plain_stack(model: Any) -> bool:
     """Whether the model only embeds, runs its blocks under a causal mask, normalizes and applies its head."""
-    body = model._modules.get("model")
+    body: Any = model._modules.get("model")
     if body is None or set(body._modules) != {"embed_tokens", "layers", "norm", "rotary_emb"}:
         return False
-    return _is_like("ForCausalLM", type(model)) and _is_like("Model", type(body))
+    return _is_like("ForCausalLM", model.__class__) and _is_like("Model", body.__class__)
 
 
 @cache
-def _is_like(role: str, kind: type[nn.Module]) -> bool:
+def _is_like(role: str, kind: Any) -> bool:
     if any((kind.__module__, kind.__name__) == (_home(family), family + role) for family in REFERENCES):
         return True
     references = (getattr(import_module(_home(family)), family + role) for family in REFERENCES)

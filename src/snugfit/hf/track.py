@@ -1,6 +1,7 @@
 """One sequence on its way through a model: tokens in, logits out, and tokens taken back."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,13 @@ from snugfit.hf.probe import forward_options
 from snugfit.hf.shape import is_plain_stack
 from snugfit.kernels.block import Stack
 from snugfit.spec.settings import MAX_GUESSES
+
+
+class Branch(NamedTuple):
+    """Another token for one place of a pass."""
+
+    place: int  # in the whole sequence
+    token: int
 
 
 class Track:
@@ -27,23 +35,36 @@ class Track:
         self._examined = False
         self._settled = 0  # a sliding layer cannot take back tokens before this one
 
-    def feed(self, tokens: list[int], positions: int = 1) -> Tensor:
-        """Returns the logits of the last `positions` of them."""
-        model: Any = self._guard.model
+    def branch_room(self) -> int:
+        """How many tokens one pass may take if some are branches. 0 where only a plain run of them will do."""
         if self.length and not self._examined:
             self._stack, self._examined = _bind(self._guard, self._cache), True
-        if self._stack and len(tokens) <= min(1 + MAX_GUESSES, self._stack.capacity - self.length):
-            body, places = model.model, torch.arange(self.length, self.length + len(tokens))
-            hidden = body.embed_tokens(torch.tensor([tokens]))
-            cos, sin = body.rotary_emb(hidden, position_ids=places[None])
+        return min(1 + MAX_GUESSES, self._stack.capacity - self.length) if self._stack else 0
+
+    def feed(self, tokens: list[int], positions: int = 1, branches: Sequence[Branch] = ()) -> Tensor:
+        """Returns the logits of the last `positions` of them, and then of each branch."""
+        model: Any = self._guard.model
+        if len(tokens) + len(branches) <= self.branch_room() and self._stack:
+            body, places = model.model, [branch.place for branch in branches]
+            hidden = body.embed_tokens(torch.tensor([tokens + [branch.token for branch in branches]]))
+            ids = torch.tensor([[*range(self.length, self.length + len(tokens)), *places]])
+            cos, sin = body.rotary_emb(hidden, position_ids=ids)
             threads = min(self._guard.decode_threads, torch.get_num_threads()) if len(tokens) == 1 else 0
-            hidden = self._stack.run(hidden, cos, sin, self.length, threads)
-            logits: Tensor = model.lm_head(body.norm(hidden[0, -positions:]))
+            hidden = self._stack.run(hidden, cos, sin, self.length, places, threads)
+            logits: Tensor = model.lm_head(body.norm(hidden[0, len(tokens) - positions :]))
         else:
+            assert not branches
             self._catch_up()
             logits = self._forward(tokens, positions)
         self.length += len(tokens)
         return logits
+
+    def follow(self, index: int, branch: Branch) -> None:
+        """Ends the sequence with that branch of the last pass."""
+        assert self._stack is not None
+        source, self.length = self.length + index, branch.place
+        self._stack.move(source, branch.place)
+        self.length += 1
 
     def rewind(self, length: int) -> bool:
         """Keeps only the first `length` tokens. False if the cache no longer can."""
@@ -77,7 +98,7 @@ class Track:
 
 def _bind(guard: Guard, cache: Any) -> Stack | None:
     model: Any = guard.model
-    if not (guard.plan.fused and is_plain_stack(model)):
+    if not (guard.plan.fused and is_plain_stack(model) and getattr(model.config, "is_causal", True)):
         return None
     if any(is_hooked(part, guard) or "forward" in vars(part) for part in (model, model.model)):
         return None

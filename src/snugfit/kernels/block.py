@@ -1,11 +1,12 @@
 """The compiled decoder block. Every tensor is checked here, since the kernel takes raw pointers."""
 
 import threading
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ KEPT_WORKSPACE_BYTES = 2 * MIB  # a larger one is freed after each pass
 Step = IntEnum("Step", "ENTER PROJECT_IN ROTATE ATTEND PROJECT_OUT RENORMALIZE WIDEN GATE NARROW LEAVE END", start=0)
 # Of the query, key, value, output, gate, up and down projections.
 PROJECTION_STEPS = (*[Step.PROJECT_IN] * 3, Step.PROJECT_OUT, Step.WIDEN, Step.WIDEN, Step.NARROW)
-NO_CACHE = (0, 0, 0, 0), (0, 0, 0, 0), 0, 0, False
+NO_CACHE = (0, 0, 0, 0), (0, 0, 0, 0), 0, 0, False, 0, 0
 _INT8, _END = 3, int(Step.END)
 
 
@@ -161,7 +162,7 @@ class Call:
         if length < self.tokens or (self.mask is not None and self.mask.shape[-1] != length):
             raise ValueError(f"a cache of {length:,} tokens does not match the new tokens or their attention mask")
         *places, dtype = _describe_cache(self.block.shape, self.rows, keys, values)
-        self._held, self._cache = (keys, values), (*places, length, dtype, append)
+        self._held, self._cache = (keys, values), (*places, length, dtype, append, 0, 0)
 
     def run(self, first: int, stop: int) -> None:
         block = self.block
@@ -184,18 +185,26 @@ class Stack:
         self._blocks, self._rooms, self._space = blocks, rooms, space
         self._caches = [_describe_cache(self.shape, 1, *room) for room in rooms]
 
-    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor, length: int, threads: int) -> Tensor:
-        """For tokens that follow `length` earlier ones. No `threads` means all of torch's."""
-        tokens = hidden.shape[1]
-        mask = None if tokens == 1 else torch.ones(1, 1, tokens, length + tokens, dtype=torch.bool).tril_(length)
-        if len(hidden) != 1 or length + tokens > self.capacity or not Call.suits(self.shape, hidden, cos, sin, mask):
+    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor, length: int, places: list[int], threads: int) -> Tensor:
+        """For tokens that follow `length` earlier ones. The last are branches: alternatives for those at `places`.
+
+        No `threads` means all of torch's.
+        """
+        stop, branches = length + hidden.shape[1], array("q", places)
+        within = stop <= self.capacity and all(length < place < stop - len(places) for place in places)
+        if len(hidden) != 1 or not within or not Call.suits(self.shape, hidden, cos, sin, None):
             raise ValueError(f"{tuple(hidden.shape)} after {length:,} tokens does not suit {self.shape}")
-        call = Call(self._blocks[0], hidden, cos, sin, mask, self._space, threads)
+        call, described = Call(self._blocks[0], hidden, cos, sin, None, self._space, threads), branches.buffer_info()
         for block, (keys, values, dtype) in zip(self._blocks, self._caches, strict=True):
-            call.block, call._cache = block, (keys, values, length + tokens, dtype, True)
+            call.block, call._cache = block, (keys, values, stop, dtype, True, *described)
             call.run(0, _END)
             call._hidden = call.out  # a block reads all of its input before it writes
         return call.out
+
+    def move(self, source: int, target: int) -> None:
+        """One token's keys and values."""
+        for held in chain.from_iterable(self._rooms):
+            held[:, :, target] = held[:, :, source]
 
 
 def _describe_cache(shape: BlockShape, rows: int, keys: Tensor, values: Tensor) -> tuple[Any, ...]:

@@ -23,6 +23,9 @@ class Matrix(ABC):
     def __init__(self, param: Param) -> None:
         self.param = param
 
+    def __deepcopy__(self, memo: object) -> "Matrix":
+        return self  # it cannot be changed
+
     @abstractmethod
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         """Runs of rows, top to bottom. Each is valid only until the next is asked for."""

@@ -57,7 +57,8 @@ class _Choice:
 def search(request: Request) -> Plan:
     """The most bits that stay resident, or else the fewest allowed, offloaded. Check the result's `fits`."""
     plan = _search(request)
-    if request.cache_bits != "auto" or not plan.fused or (plan.fits and not plan.streamed):
+    narrowable = request.cache_bits == "auto" and plan.fused and plan.footprint.full_attention_bytes
+    if not narrowable or (plan.fits and not plan.streamed):
         return plan
     narrow = _search(replace(request, cache_bits=8, bits=4 if request.bits == "auto" else request.bits))
     saved = plan.streamed_bytes_per_token - narrow.streamed_bytes_per_token

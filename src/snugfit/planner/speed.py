@@ -9,6 +9,7 @@ EARLY_TOKENS = 96  # in the cache, for the headline figure
 # Python's overhead, in small torch operations. Between two products it runs with cold caches.
 PASS_OPERATIONS = 600
 BLOCK_OPERATIONS, FUSED_OPERATIONS, LEAN_OPERATIONS = 600, 60, 20  # in transformers, the kernel, and the lean loop
+UNHIDDEN_SHARE = 1 / 3  # of the shorter of computing and reading: they share memory, and the ring is small
 PORTABLE_WEIGHTS_PER_SECOND = 1e9  # unpacked by the torch path on the host
 
 
@@ -18,8 +19,9 @@ def tokens_per_second(plan: Plan, length: int = EARLY_TOKENS) -> float:
 
 
 def pass_seconds(plan: Plan, tokens: int, length: int = EARLY_TOKENS) -> float:
-    """Of one pass over `tokens` tokens. Computing, copying and reading ahead overlap, so the slowest counts."""
-    return max(_busy_seconds(plan, tokens, length))
+    """Of one pass over `tokens` tokens. Computing, copying and reading ahead mostly overlap."""
+    busy = _busy_seconds(plan, tokens, length)
+    return max(busy) + UNHIDDEN_SHARE * (sum(busy) - max(busy))
 
 
 def decode_threads(plan: Plan) -> int:

@@ -41,7 +41,7 @@ def plan_batches(single: Planned, prompts: PromptFile, sampling: Sampling, raw: 
                 batch, best = size, size * other.tokens_per_second
             elif best:
                 break
-    draft = single.draft and single.draft.source
+    draft = single.draft.source if single.draft else None
     return plan_on(source, draft, replace(fit, batch=min(batch or 1, prompts.count)), plan.hardware)
 
 

@@ -19,17 +19,21 @@ from snugfit.hf.guard import Guard
 from snugfit.hf.hub import Origin
 from snugfit.hf.skeleton import Model, compute_buffers
 from snugfit.hf.source import Source
+from snugfit.hf.tokenizer import encode
 from snugfit.kernels.dispatch import slow_path_notice
 from snugfit.layers.install import aliases, install, refuse_saving
 from snugfit.runtime.accelerated import connect, declare_devices, on_accelerators
 from snugfit.runtime.host import Weights, on_host
 from snugfit.runtime.planning import Planned, cache_job, settle, stored_manifest
+from snugfit.spec.errors import InputError
 from snugfit.spec.fit import Fit
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.store.manifest import read_manifest
 from snugfit.store.reader import Store
+
+TOKENIZER_SAMPLE = "The quick brown fox, 12345 times:\n    def jump(self): return 'überall'  # 你好"
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Loaded:
 
 def prepare(planned: Planned, progress: Progress) -> Callable[[], Loaded]:
     """Does all the downloading and quantizing, while nothing is loaded. The result loads the model and its draft."""
+    if planned.draft:
+        _check_tokenizers(planned.source, planned.draft.source)
     weights, plan = obtain_weights(planned.source, planned.fit, planned.plan, progress)
     load_draft = planned.draft and prepare(planned.draft, progress)
 
@@ -60,6 +66,19 @@ def prepare(planned: Planned, progress: Progress) -> Callable[[], Loaded]:
         return replace(loaded, decoder=Decoder(loaded.guard, load_draft().guard if load_draft else None))
 
     return load
+
+
+def _check_tokenizers(source: Source, draft: Source) -> None:
+    """With another tokenizer a draft would be wrong every time. They are loaded in turn, as the plan counts one."""
+
+    def sample(each: Source) -> list[int] | None:
+        tokenizer = each.tokenizer()
+        return None if tokenizer is None else encode(tokenizer, TOKENIZER_SAMPLE, special_tokens=False)
+
+    ours, theirs = map(sample, (source, draft))
+    cpu.release_memory(collect=True)
+    if ours and theirs and ours != theirs:
+        raise InputError(f"{draft.name} has another tokenizer than {source.name}, so it cannot be its draft.")
 
 
 def obtain_weights(source: Source, fit: Fit, plan: Plan, progress: Progress) -> tuple[Weights, Plan]:

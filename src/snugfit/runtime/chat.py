@@ -54,8 +54,8 @@ def open_chat(planned: Planned, sampling: Sampling, raw: bool, prompt: str | Non
     if tokenizer is not None and prompt is not None:
         ids = encode_prompt(tokenizer, [{"role": "user", "content": prompt}], raw, planned.plan)
         check_prompt(len(ids), planned.plan)
-    if planned.plan.quantize_peak_bytes:
-        tokenizer = None  # calibration loads its own, and the plan counts one
+    if planned.plan.quantize_peak_bytes or planned.draft:
+        tokenizer = None  # calibration and the draft's check load their own, and the plan counts one
         release_memory(collect=True)
     finish = prepare(planned, progress)
     if tokenizer is None:

@@ -58,7 +58,7 @@ def open_sources(model: str | os.PathLike[str], fit: Fit, dtypes: Collection[str
 
 def plan_on(source: Source, draft: Source | None, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Planned:
     request = request_for(source, fit, hardware, use_cache)
-    drafting = draft and _plan_draft(draft, fit, request, use_cache)
+    drafting = _plan_draft(draft, fit, request, use_cache) if draft else None
     return Planned(source, fit, make_plan(replace(request, draft=drafting.plan if drafting else None)), drafting)
 
 

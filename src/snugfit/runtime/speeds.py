@@ -16,7 +16,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from snugfit import __version__
 from snugfit.devices import cpu
 from snugfit.files.tensors import OpenFile, raw_bytes
 from snugfit.files.text import read_json, write_json
@@ -71,7 +70,7 @@ def _path() -> Path:
     with suppress(OSError), Path("/proc/cpuinfo").open() as file:
         info = file.read(8192)
     model = re.findall(r"^(?:model|model name|cpu family|CPU part)\s*:.*", info, re.MULTILINE)[:3]
-    machine = __version__, platform.machine(), model, os.cpu_count(), dispatch.vector_kernel(), torch.get_num_threads()
+    machine = platform.machine(), model, os.cpu_count(), dispatch.vector_kernel(), torch.get_num_threads()
     return cache_root() / f"speeds-{hashlib.sha256(repr(machine).encode()).hexdigest()[:8]}.json"
 
 

@@ -85,7 +85,8 @@ struct Run {
   }
 
   Query visible(int64_t row, int64_t place) const {
-    if (!call.mask) return {nullptr, nullptr, nullptr, 0, call.tokens == 1 ? call.length : place + 1};
+    const int64_t past = call.append || call.tokens == 1 ? call.length - call.tokens : 0, trunk = call.tokens - call.branches;
+    if (!call.mask) return {nullptr, nullptr, nullptr, 0, 1 + (place < trunk ? past + place : call.places[place - trunk])};
     const uint8_t* mask = call.mask + row * call.mask_row_stride + place * call.mask_token_stride;
     const auto* first = static_cast<const uint8_t*>(std::memchr(mask, 1, call.length));
     if (!first) return {};
@@ -109,9 +110,27 @@ struct Run {
     isa.floats.attend(head, queries, stop - first, scratch);
   }
 
+  // A branch's key and value move to its place meanwhile, so that its sums are those of a token that really is there.
+  void attend_branches(int kv_head, float* scratch) const {
+    const int group = b.heads / b.kv_heads;
+    for (int64_t branch = 0; branch < call.branches; ++branch) {
+      const auto exchange = [&] {
+        for (const Cached& c : {call.keys, call.values}) {
+          uint8_t *head = c.base + kv_head * c.head_stride, *own = head + (call.length - call.branches + branch) * c.token_stride;
+          std::swap_ranges(own, own + c.token_stride, head + call.places[branch] * c.token_stride);
+        }
+      };
+      const int64_t stop = (call.tokens - call.branches + branch + 1) * group;
+      exchange();
+      for (int64_t first = stop - group; first < stop; first += kQueryTile)
+        attend_tile(0, kv_head, first, std::min(first + kQueryTile, stop), scratch);
+      exchange();
+    }
+  }
+
   int attend() const {
     // A head's queries stay together, to share its reads, unless that would leave threads idle.
-    const int64_t heads = call.rows * b.kv_heads, queries = call.tokens * (b.heads / b.kv_heads);
+    const int64_t heads = call.rows * b.kv_heads, queries = (call.tokens - call.branches) * (b.heads / b.kv_heads);
     const int64_t splits = heads % call.threads ? ceil_div(2 * call.threads, heads) : 1;
     const int64_t step = std::min<int64_t>(ceil_div(queries, splits), kQueryTile), tiles = ceil_div(queries, step);
     std::atomic<int> failure = 0;
@@ -123,6 +142,12 @@ struct Run {
       for (int64_t unit = 0; unit < heads * tiles; ++unit) {
         const int64_t head = unit / tiles, first = unit % tiles * step;
         if (scratch) attend_tile(head / b.kv_heads, head % b.kv_heads, first, std::min(first + step, queries), scratch);
+      }
+      if (call.branches) {
+#pragma omp barrier
+#pragma omp for schedule(dynamic) nowait
+        for (int head = 0; head < b.kv_heads; ++head)
+          if (scratch) attend_branches(head, scratch);
       }
     }
     return failure;

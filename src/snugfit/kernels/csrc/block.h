@@ -42,8 +42,13 @@ struct Tokens {
   Dtype dtype;  // of all those but the workspace
   int threads;
 
-  const uint8_t* mask;  // [rows, tokens, length]. If null, one token sees every key, and token i of more sees i + 1.
+  // [rows, tokens, length], or null for a causal one. As in torch, that starts from the first key if the caller
+  // updates the cache and there are several tokens.
+  const uint8_t* mask;
   int64_t mask_row_stride, mask_token_stride;
+  // With one row, no mask and `append`, the last tokens may be branches: each stands in for the token at its place.
+  const int64_t* places;  // [branches], counted in the cache
+  int64_t branches;
 
   Cached keys, values;
   int64_t length;  // of the cache, these tokens included

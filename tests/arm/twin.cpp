@@ -1,0 +1,98 @@
+// Compares the NEON routines with the scalar twin, bit for bit. Prints each case that differs, and then the count.
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "matmul.h"
+
+using namespace snugfit;
+
+namespace {
+
+std::mt19937 source(1);
+int cases = 0, failures = 0;
+
+template <class T, class Make>
+std::vector<T> filled(int64_t count, Make make) {
+  std::vector<T> values(count);
+  for (T& value : values) value = make();
+  return values;
+}
+
+float normal() { return std::normal_distribution<float>()(source); }
+std::vector<float> normals(int64_t count) { return filled<float>(count, normal); }
+
+template <class Work>
+void compare(const char* name, int a, int b, int c, Work work) {
+  const std::vector<float> found = work(kNeon), expected = work(kScalar);
+  bool informative = false;
+  for (float value : expected) informative |= std::isfinite(value) && value != 0;
+  ++cases;
+  if (!informative || std::memcmp(found.data(), expected.data(), found.size() * sizeof(float)))
+    ++failures, std::printf("%s %d %d %d differs\n", name, a, b, c);
+}
+
+void products(int bits, int rows, int cols, int group, bool float_zeros) {
+  Weight w{};
+  w.rows = rows, w.cols = cols, w.bits = bits, w.float_zeros = float_zeros;
+  w.chunks = ceil_div(cols, kChunkCols), w.groups = ceil_div(cols, group), w.chunks_per_group = group / kChunkCols;
+  const int64_t grids = w.tiles() * w.groups * kTileRows;
+  const auto codes = filled<uint8_t>(w.tiles() * w.tile_bytes(), [] { return source(); });
+  const auto halves = filled<uint16_t>(2 * grids, [] { return to_half(normal()); });
+  const auto zeros = filled<uint8_t>(grids, [&] { return source() % (1 << bits); });
+  const auto channels = normals(cols), bias = normals(rows);
+  w.codes = codes.data(), w.scales = halves.data(), w.channel_scales = channels.data();
+  w.zeros = float_zeros ? static_cast<const void*>(halves.data() + grids) : zeros.data();
+  for (int tokens : {1, 2, 3, 4, 5, 6, 7, 20}) {
+    const auto x = normals(tokens * cols);
+    compare("matmul", bits, cols, tokens, [&](const InstructionSet& isa) {
+      std::vector<float> y(tokens * rows);
+      Product product{w, {bias.data(), Dtype::kFloat32}, y.data()};
+      matmul(isa, {x.data(), tokens, cols, rows, Dtype::kFloat32, 1}, &product, 1);
+      return y;
+    });
+  }
+}
+
+void attention(Dtype dtype, int size, int count) {
+  constexpr int kLength = 150;
+  const int64_t stride = 4 * size;
+  std::vector<uint8_t> cache(2 * kLength * stride);
+  for (int row = 0; row < 2 * kLength; ++row) {
+    const auto x = normals(size);
+    if (dtype == Dtype::kInt8) write_int8_row(&cache[row * stride], size, x.data());
+    write_floats(dtype, &cache[row * stride], 0, size, x.data());
+  }
+  const auto values = normals(count * size);
+  const auto mask = filled<uint8_t>(kLength, [] { return source() % 4 > 0; });
+  compare("attention", int(dtype), size, count, [&](const InstructionSet& isa) {
+    std::vector<float> out(count * size), scratch(kKeyTile * size);
+    std::vector<Query> queries;
+    for (int q = 0; q < count; ++q)
+      queries.push_back({&values[q * size], &out[q * size], q % 2 ? mask.data() : nullptr, 3 * q, kLength - 5 * q});
+    const Head head{cache.data(), &cache[kLength * stride], stride, stride, size, dtype};
+    isa.floats.attend(head, queries.data(), count, scratch.data());
+    return out;
+  });
+}
+
+}  // namespace
+
+int main() {
+  if (!kNeon.supported()) return std::puts("unsupported"), 0;
+  for (int bits : {2, 3, 4, 5, 6, 8})
+    for (bool float_zeros : {false, true})
+      products(bits, 16, 32, 32, float_zeros), products(bits, 50, 200, 96, float_zeros),
+          products(bits, 35, 330, 64, float_zeros);
+  for (Dtype dtype : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16, Dtype::kInt8})
+    for (int size : {8, 40, 128})
+      for (int count : {1, 3, 9}) attention(dtype, size, count);
+  const auto x = normals(200), weight = normals(200);
+  compare("norm and gate", 0, 0, 0, [&](const InstructionSet& isa) {
+    std::vector<float> out(200);
+    isa.floats.normalize(x.data(), weight.data(), 200, 1e-5f, out.data());
+    isa.floats.gate(out.data(), x.data(), 197);
+    return out;
+  });
+  std::printf("%d of %d cases differ\n", failures, cases);
+}
