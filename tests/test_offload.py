@@ -1,4 +1,6 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import current_thread
 
 import pytest
@@ -7,6 +9,7 @@ from checks import generated_logits, load_with, logits, relative_error
 from tiny import save_tiny, tiny_model, token_ids
 from torch.nn.functional import linear
 
+import snugfit
 from snugfit import InputError
 from snugfit.files.tensors import OpenFile
 from snugfit.spec import anatomy
@@ -117,3 +120,13 @@ def test_a_failed_read_is_reported_and_recovered_from(stored, own, way):
         logits(model)
     path.write_bytes(data)
     assert torch.equal(logits(model), logits(load_with(stored)))
+
+
+def test_a_resident_model_is_mapped_or_copied_and_outlives_its_files(stored, own):
+    folder = own(stored)
+    copied = snugfit.load(folder, page_cache=False)
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+    mapped = snugfit.load(folder)
+    assert str(folder) in Path("/proc/self/maps").read_text()
+    shutil.rmtree(folder)
+    assert torch.equal(logits(mapped), logits(copied))

@@ -30,7 +30,7 @@ CacheBits = Annotated[
 ]
 PageCache = Annotated[
     bool | None,
-    Option("--page-cache/--no-page-cache", help="Stream through the page cache. Default: if free memory holds it all."),
+    Option("--page-cache/--no-page-cache", help="Use the page cache for weights. Default: if free memory holds them."),
 ]
 Draft = Annotated[
     str | None, Option("--draft", metavar="MODEL", help="A small model with the same tokenizer, to guess tokens ahead.")

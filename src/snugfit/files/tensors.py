@@ -1,9 +1,10 @@
-"""Tensors inside files, read by byte range. Mapped pages would count against the memory limit."""
+"""Tensors inside files, read by byte range. Mapped pages count against the limit, so mapping is for what all stays."""
 
 import ctypes
 import mmap
 import os
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -15,6 +16,8 @@ from torch import Tensor
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import PAGE_BYTES, round_up
+
+_MADV_POPULATE_READ = 22  # from linux/mman.h
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -49,6 +52,19 @@ class OpenFile:
         except (OSError, AttributeError):
             return None
         return descriptor
+
+    @cached_property
+    def mapped(self) -> Tensor | None:
+        """All of it, on the page cache's own pages. None where the file system cannot map it."""
+        try:
+            region = mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_COPY)
+        except (OSError, ValueError):
+            return None
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_READ):
+            with suppress(OSError):
+                region.madvise(advice)
+        with torch.inference_mode(False):
+            return torch.frombuffer(region, dtype=torch.uint8)
 
     def read_direct(self, pages: memoryview, offset: int, nbytes: int) -> slice:
         """Reads the whole pages around a range into the start of `pages`, and says where in them the range is."""

@@ -140,6 +140,7 @@ def _place(request: Request, choice: _Choice, chunk: int, slots: int = 0) -> Pla
         quantize_peak_bytes=max(plan_quantize(request, choice.mixed) if choice.quantizing else 0, drafting),
         startup_peak_bytes=startup_peak(anatomy, hardware),
         tokens_per_second=0,
+        page_cache=request.page_cache is not False or bool(hardware.accelerators),
         draft=draft,
     )
     if hardware.accelerators:

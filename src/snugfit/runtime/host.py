@@ -18,12 +18,14 @@ from snugfit.offload.ring import Ring
 from snugfit.offload.streamed import StreamedMatrix
 from snugfit.spec.anatomy import Param
 from snugfit.spec.plan import Plan
+from snugfit.spec.sizes import MIB
 from snugfit.store.reader import DirectReader, Store, buffer_bytes
 
 Weights = Store | Checkpoint
 Operands = dict[str, dict[int | None, native.Operand]]  # by name, then by expert
 
 DIRECT_READERS = 3  # threads, where the kernel does not do the reading
+MAPPED_DENSE_BYTES = 4 * MIB
 LOADERS = 4  # threads that read and check a store
 
 
@@ -34,12 +36,16 @@ def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
         yield from ((p, stand_in(streamed[p.name]) if p.name in streamed else weights.read(p)) for p in params)
         return
     sizes = {p.name: buffer_bytes(p) for p in params if p.scheme and p.name not in streamed}
-    buffers = cpu.allocate_shares(sizes)
+    buffers = cpu.allocate_shares(sizes)  # their pages are not taken until they are written
+    # Dense tensors are copied, and would count a second time in their mapped files.
+    mapping = plan.page_cache and not streamed and sum(p.nbytes for p in params if not p.scheme) <= MAPPED_DENSE_BYTES
 
     def read(param: Param) -> dict[str, Tensor] | None:
         if param.name in streamed:
             weights.verify(param)
-        return weights.read_packed(param, buffers[param.name]) if param.name in buffers else None
+        if param.name not in buffers:
+            return None
+        return (mapping and weights.map_packed(param)) or weights.read_packed(param, buffers[param.name])
 
     pool = ThreadPoolExecutor(min(torch.get_num_threads(), LOADERS), "snugfit-loader")
     try:

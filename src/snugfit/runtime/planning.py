@@ -98,7 +98,7 @@ def settle(source: Source, plan: Plan, anatomy: Anatomy) -> Plan:
 def again(source: Source, plan: Plan, hardware: Hardware) -> Request:
     """To place the plan's weights and cache, at the widths that it gave them."""
     request = Request(plan.anatomy, source.measure, hardware, plan.workload, "none", draft=plan.draft)
-    page_cache = plan.page_cache if plan.streamed else None
+    page_cache = None if plan.page_cache and not plan.streamed else plan.page_cache
     return replace(request, cache_bits=8 if plan.footprint.narrow else "none", page_cache=page_cache)
 
 

@@ -71,7 +71,7 @@ class Plan:
     stages: tuple[Stage, ...] = ()  # in order of use, the idle ones last. Empty when the host computes.
     pinned: frozenset[str] = frozenset()  # names of the matrices that wait in the host's memory for an accelerator
     kept_experts: Mapping[str, int] = field(default_factory=dict)  # how many of a streamed stack's stay in memory
-    page_cache: bool = True  # streamed weights are read through it
+    page_cache: bool = True  # streamed weights are read through it, and a resident store is mapped from it
     kept_grids: bool = False  # of a matrix that every token reads, only the codes stream
     draft: "Plan | None" = None  # of the model that guesses ahead, on the same device as the first blocks
     problem: str = ""  # why it does not fit

@@ -53,6 +53,17 @@ class Store:
             self._compare(param, part, xxhash.xxh3_64_hexdigest(raw_bytes(tensor)))
         return parts
 
+    def map_packed(self, param: Param) -> dict[str, Tensor] | None:
+        """The same without a copy, if the file can be mapped. All of that file then counts in the resident set."""
+        parts = {}
+        for part, found in self._parts[param.name].items():
+            if (whole := found.file.mapped) is None or found.offset % ITEM_BYTES[found.dtype]:
+                return None
+            data = whole[found.offset : found.offset + found.nbytes]
+            self._compare(param, part, xxhash.xxh3_64_hexdigest(raw_bytes(data)))
+            parts[part] = data.view(getattr(torch, found.dtype)).view(found.shape)
+        return parts
+
     def verify(self, param: Param) -> None:
         """For a matrix that will be read in slabs, which have no checksums of their own."""
         scratch = memoryview(bytearray(MIB))

@@ -154,9 +154,10 @@ TARGET ALWAYS_INLINE void add_quads(const __m256i* codes, const int8_t* x, int64
     UNROLL for (int r = 0; r < Rows; ++r) {
       __m256i four, product;
       asm volatile(
-          "vpbroadcastd %6, %2\n\tvpmaddubsw %2, %4, %3\n\tvpaddw %3, %0, %0\n\tvpmaddubsw %2, %5, %2\n\tvpaddw %2, %1, %1"
+          "vpbroadcastd %6, %2\n\tvpmaddubsw %2, %4, %3\n\tvpaddw %3, %0, %0\n\tvpmaddubsw %2, %5, %2\n\tvpaddw %2, "
+          "%1, %1"
           : "+x"(narrow[r][0]), "+x"(narrow[r][1]), "=&x"(four), "=&x"(product)
-          : "x"(low), "x"(high), "m"(*reinterpret_cast<const int8_t(*)[4]>(rows[r] + quad * 4)));
+          : "x"(low), "x"(high), "m"(*reinterpret_cast<const int8_t (*)[4]>(rows[r] + quad * 4)));
     }
   }
 }

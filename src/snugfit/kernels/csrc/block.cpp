@@ -31,7 +31,8 @@ struct Run {
     Product products[kMaxProducts];
     int found = 0;
     for (int p = first; p <= last; ++p)
-      if (const auto& each = b.projections[p]; each.w.rows) products[found++] = {each.w, each.bias, residual(0) + each.to};
+      if (const auto& each = b.projections[p]; each.w.rows)
+        products[found++] = {each.w, each.bias, residual(0) + each.to};
     const Matmul product{input(0, first), count(), b.stride, b.stride, Dtype::kFloat32, call.threads};
     return found ? matmul(isa, product, products, found) : 0;
   }
@@ -85,8 +86,10 @@ struct Run {
   }
 
   Query visible(int64_t row, int64_t place) const {
-    const int64_t past = call.append || call.tokens == 1 ? call.length - call.tokens : 0, trunk = call.tokens - call.branches;
-    if (!call.mask) return {nullptr, nullptr, nullptr, 0, 1 + (place < trunk ? past + place : call.places[place - trunk])};
+    const int64_t past = call.append || call.tokens == 1 ? call.length - call.tokens : 0,
+                  trunk = call.tokens - call.branches;
+    if (!call.mask)
+      return {nullptr, nullptr, nullptr, 0, 1 + (place < trunk ? past + place : call.places[place - trunk])};
     const uint8_t* mask = call.mask + row * call.mask_row_stride + place * call.mask_token_stride;
     const auto* first = static_cast<const uint8_t*>(std::memchr(mask, 1, call.length));
     if (!first) return {};
@@ -116,7 +119,8 @@ struct Run {
     for (int64_t branch = 0; branch < call.branches; ++branch) {
       const auto exchange = [&] {
         for (const Cached& c : {call.keys, call.values}) {
-          uint8_t *head = c.base + kv_head * c.head_stride, *own = head + (call.length - call.branches + branch) * c.token_stride;
+          uint8_t *head = c.base + kv_head * c.head_stride,
+                  *own = head + (call.length - call.branches + branch) * c.token_stride;
           std::swap_ranges(own, own + c.token_stride, head + call.places[branch] * c.token_stride);
         }
       };

@@ -154,7 +154,8 @@ int multiply_together(const InstructionSet& isa, const Matmul& call, Product* pr
 #pragma omp for collapse(2) schedule(static)
       for (int64_t token = 0; token < tokens; ++token)
         for (int p = 0; p < count; ++p)
-          if (scratch) Pass{isa, call, products[p], x[p], first, tokens}.quantize(token, reinterpret_cast<float*>(scratch));
+          if (scratch)
+            Pass{isa, call, products[p], x[p], first, tokens}.quantize(token, reinterpret_cast<float*>(scratch));
       for (int p = 0; p < count; ++p) {
         const Pass pass{isa, call, products[p], x[p], first, tokens};
         const int64_t tiles = products[p].w.tiles(), step = run_tiles(products[p].w);

@@ -103,7 +103,8 @@ void panel(const Weight& w, int64_t tile, int tiles, const Activations& x, int r
   }
   constexpr int kAtOnce = Rows <= 3 ? 4 : 2;  // as many as the 32 registers hold
   for (int t = 0; t < tiles; ++t)
-    for (int part = 0; part < kParts; part += kAtOnce) block<Bits, kAtOnce, Rows>(w, tile + t, part, x, out + t * kTileRows);
+    for (int part = 0; part < kParts; part += kAtOnce)
+      block<Bits, kAtOnce, Rows>(w, tile + t, part, x, out + t * kTileRows);
 }
 
 void multiply(const Weight& w, int64_t tile, int tiles, const Activations& x, int rows, Strip out) {

@@ -97,7 +97,8 @@ void look_up(const Weight& w, const int64_t* ids, int64_t count, float* out) {
     for (int64_t chunk = 0; chunk < w.chunks; ++chunk) {
       const Grid grid = grid_at(w, tile, lane, chunk);
       for (int64_t col = chunk * kChunkCols; col < std::min((chunk + 1) * kChunkCols, w.cols); ++col)
-        out[col] = (code_at(w, tile, lane, col) - grid.zero) * grid.scale * (w.channel_scales ? w.channel_scales[col] : 1);
+        out[col] =
+            (code_at(w, tile, lane, col) - grid.zero) * grid.scale * (w.channel_scales ? w.channel_scales[col] : 1);
     }
   }
 }
