@@ -3,18 +3,23 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNEL := setup.py $(wildcard src/snugfit/kernels/csrc/*)
 BESIDE := OMP_WAIT_POLICY=passive
+SLOW := tests/test_real_models.py tests/test_families.py tests/test_arm.py
 
-.PHONY: run test test-here test-simulated lint bench-setup
+.PHONY: run test test-here test-simulated test-slow lint bench-setup
 
 run: .venv/installed
 	$(BIN)/snugfit run HuggingFaceTB/SmolLM2-1.7B-Instruct --memory 2GiB --prompt "Why is the sky blue?"
 
 # A simulated device takes over torch for the whole process, so its tests run in a second one, beside the first.
+# The slowest of the others follow them there.
 test: .venv/installed .venv/triton
-	$(MAKE) --jobs 2 --output-sync test-here test-simulated
+	$(MAKE) --jobs 2 --output-sync test-here test-simulated test-slow
 
 test-here: .venv/installed
-	$(BESIDE) $(BIN)/pytest
+	$(BESIDE) $(BIN)/pytest $(addprefix --ignore=,$(SLOW))
+
+test-slow: .venv/installed
+	$(BESIDE) $(BIN)/pytest -p no:cacheprovider $(SLOW)
 
 test-simulated: .venv/installed .venv/triton
 	$(BESIDE) PYTHONPATH=tests/simulated:.venv/triton TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= \

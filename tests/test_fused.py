@@ -102,13 +102,13 @@ def test_other_masks_and_caches(wide):
     ids, holes = token_ids(2, 90), torch.rand(2, 90, generator=torch.Generator().manual_seed(0)) > 0.3
     holes[:, 0] = True
 
+    @torch.no_grad()
     def results(model):
         static = StaticCache(config=model.config, max_cache_len=100)
-        with torch.no_grad():
-            yield model(ids, attention_mask=holes).logits
-            yield model(ids, attention_mask=torch.randn(2, 1, 90, 90, generator=torch.Generator())).logits
-            yield model(ids, is_causal=False).logits
-            yield from (model(part, cache=static).logits for part in ids.split([80, 9, 1], dim=1))
+        yield model(ids, attention_mask=holes).logits
+        yield model(ids, attention_mask=torch.randn(2, 1, 90, 90, generator=torch.Generator())).logits
+        yield model(ids, is_causal=False).logits
+        yield from (model(part, cache=static).logits for part in ids.split([80, 9, 1], dim=1))
 
     for found, expected in zip(results(snugfit.load(wide)), results(general(snugfit.load(wide))), strict=True):
         assert relative_error(found, expected) < 5e-4

@@ -68,6 +68,8 @@ class Track:
 
     def rewind(self, length: int) -> bool:
         """Keeps only the first `length` tokens. False if the cache no longer can."""
+        if not self.length:
+            return True  # a sliding layer that has held nothing cannot be cropped
         if not self._stack and length >= self._settled:
             self._cache.crop(length - self.length)
         elif not self._stack and not keep_prefix(self._cache, length):

@@ -61,6 +61,9 @@ def measure_speeds(plan: Plan, known: Speeds) -> Speeds:
             cache_root().mkdir(parents=True, exist_ok=True)
             speeds = _reading(buffer, speeds) if disk else speeds
             write_json(_path(), asdict(speeds))
+    del buffer
+    cpu.release_memory()
+    cpu.shed_code()  # the plan was made for the process as it was before
     return speeds
 
 
