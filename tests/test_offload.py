@@ -1,3 +1,4 @@
+import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +13,11 @@ from torch.nn.functional import linear
 import snugfit
 from snugfit import InputError
 from snugfit.files.tensors import OpenFile
+from snugfit.runtime.build import prepare
+from snugfit.runtime.planning import plan_here
 from snugfit.spec import anatomy
+from snugfit.spec.fit import parse_fit
+from snugfit.spec.progress import QUIET
 from snugfit.store.reader import DirectReader
 
 
@@ -130,3 +135,11 @@ def test_a_resident_model_is_mapped_or_copied_and_outlives_its_files(stored, own
     assert str(folder) in Path("/proc/self/maps").read_text()
     shutil.rmtree(folder)
     assert torch.equal(logits(mapped), logits(copied))
+
+
+def test_a_mapping_ends_with_its_model_though_the_store_stays_open(stored, own):
+    """`eval` loads two models in turn."""
+    load = prepare(plan_here(folder := own(stored), parse_fit()), QUIET)
+    logits(load().model)
+    gc.collect()
+    assert str(folder) not in Path("/proc/self/maps").read_text()

@@ -53,9 +53,8 @@ class OpenFile:
             return None
         return descriptor
 
-    @cached_property
-    def mapped(self) -> Tensor | None:
-        """All of it, on the page cache's own pages. None where the file system cannot map it."""
+    def map(self) -> Tensor | None:
+        """All of it, on the page cache's own pages, while the tensor lives. None where the file system cannot."""
         try:
             region = mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_COPY)
         except (OSError, ValueError):

@@ -39,13 +39,14 @@ def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
     buffers = cpu.allocate_shares(sizes)  # their pages are not taken until they are written
     # Dense tensors are copied, and would count a second time in their mapped files.
     mapping = plan.page_cache and not streamed and sum(p.nbytes for p in params if not p.scheme) <= MAPPED_DENSE_BYTES
+    mapped = weights.map_files() if mapping else {}
 
     def read(param: Param) -> dict[str, Tensor] | None:
         if param.name in streamed:
             weights.verify(param)
         if param.name not in buffers:
             return None
-        return (mapping and weights.map_packed(param)) or weights.read_packed(param, buffers[param.name])
+        return weights.view_packed(param, mapped) or weights.read_packed(param, buffers[param.name])
 
     pool = ThreadPoolExecutor(min(torch.get_num_threads(), LOADERS), "snugfit-loader")
     try:

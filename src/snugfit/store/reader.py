@@ -1,6 +1,6 @@
 """Reads a stored model, whole tensors or slabs, and checks what it reads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from math import prod
 
@@ -53,11 +53,15 @@ class Store:
             self._compare(param, part, xxhash.xxh3_64_hexdigest(raw_bytes(tensor)))
         return parts
 
-    def map_packed(self, param: Param) -> dict[str, Tensor] | None:
-        """The same without a copy, if the file can be mapped. All of that file then counts in the resident set."""
+    def map_files(self) -> dict[OpenFile, Tensor | None]:
+        """Each counts whole in the resident set until the last view of it is gone."""
+        return {file: file.map() for file in {found.file for parts in self._parts.values() for found in parts.values()}}
+
+    def view_packed(self, param: Param, mapped: Mapping[OpenFile, Tensor | None]) -> dict[str, Tensor] | None:
+        """As read_packed but without a copy, if its file is among the `mapped`."""
         parts = {}
         for part, found in self._parts[param.name].items():
-            if (whole := found.file.mapped) is None or found.offset % ITEM_BYTES[found.dtype]:
+            if (whole := mapped.get(found.file)) is None or found.offset % ITEM_BYTES[found.dtype]:
                 return None
             data = whole[found.offset : found.offset + found.nbytes]
             self._compare(param, part, xxhash.xxh3_64_hexdigest(raw_bytes(data)))
