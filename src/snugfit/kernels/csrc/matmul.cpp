@@ -181,10 +181,10 @@ int multiply_streamed(const InstructionSet& isa, const Matmul& call, const Produ
     slab.y = static_cast<uint8_t*>(whole.y) + row * item_bytes(call.dtype);
     if (whole.bias.values)
       slab.bias.values = static_cast<const uint8_t*>(whole.bias.values) + row * item_bytes(whole.bias.dtype);
-    // The other threads sleep meanwhile. Left idle they would spin, and take the cores from the disk's driver.
+    // During a wait the other threads sleep. Left idle they would spin, and take the cores from the disk's driver.
     std::once_flag once;
     int unread = 0;
-#pragma omp parallel num_threads(call.threads)
+#pragma omp parallel num_threads(call.threads) if (!w.stream->arrived(index))
     std::call_once(once, [&] { unread = w.stream->fetch(index, slab.w.codes); });
     if (unread) return unread;
     if (const int fault = multiply_together(isa, call, &slab, 1)) return fault;

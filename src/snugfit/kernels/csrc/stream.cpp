@@ -48,17 +48,27 @@ void Stream::submit() {
   request.aio_data = stop_, request.aio_lio_opcode = IOCB_CMD_PREAD, request.aio_fildes = range.file;
   request.aio_buf = reinterpret_cast<uintptr_t>(buffer(stop_));
   request.aio_offset = range.offset - skipped(range), request.aio_nbytes = whole_pages(range);
-  slot(stop_++) = {next_, 0, syscall(SYS_io_submit, context_, 1, requests) == 1};
+  slot(stop_++) = {next_, 0, syscall(SYS_io_submit, context_, 1L, requests) == 1};
   next_ = (next_ + 1) % schedule_.size();
 }
 
+// Notes the requests that have finished. False if there is no way to, as in the child of a fork.
+bool Stream::collect(int least) {
+  io_event events[8];
+  const long count = syscall(SYS_io_getevents, context_, long{least}, 8L, events, nullptr);
+  for (long i = 0; i < count; ++i) slot(events[i].data).result = events[i].res, slot(events[i].data).busy = false;
+  return count >= 0 || errno == EINTR;
+}
+
 void Stream::wait(Slot& wanted) {
-  while (wanted.busy) {
-    io_event events[8];
-    const long count = syscall(SYS_io_getevents, context_, 1, 8, events, nullptr);
-    if (count < 0 && errno != EINTR) wanted.busy = false;  // the child of a fork has no requests
-    for (long i = 0; i < count; ++i) slot(events[i].data).result = events[i].res, slot(events[i].data).busy = false;
-  }
+  while (wanted.busy)
+    if (!collect(1)) wanted.busy = false;
+}
+
+bool Stream::arrived(int64_t index) {
+  if (first_ == stop_ || slot(first_).index != index) return false;
+  if (slot(first_).busy) collect(0);
+  return !slot(first_).busy;
 }
 
 int Stream::fetch(int64_t index, const uint8_t*& bytes) {

@@ -26,6 +26,9 @@ class Stream {
   // Any other order than the schedule's is slower, never wrong.
   int fetch(int64_t index, const uint8_t*& bytes);
 
+  // Whether `fetch` would not have to wait.
+  bool arrived(int64_t index);
+
   std::mutex lock;  // held while the bytes are in use
 
  private:
@@ -37,6 +40,7 @@ class Stream {
   uint8_t* buffer(int64_t turn) const { return buffers_ + turn % slots_.size() * slot_bytes_; }
   Slot& slot(int64_t turn) { return slots_[turn % slots_.size()]; }
   void submit();
+  bool collect(int least);
   void wait(Slot& slot);
 
   std::vector<Range> schedule_;
