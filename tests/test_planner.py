@@ -11,7 +11,8 @@ import snugfit
 from snugfit.hf.source import open_source
 from snugfit.planner import widths
 from snugfit.planner.advice import make_plan
-from snugfit.planner.search import Request, search
+from snugfit.planner.request import Request
+from snugfit.planner.search import search
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.settings import Recipe, Workload
 from snugfit.spec.sizes import GIB, MIB, parse_size

@@ -14,7 +14,8 @@ import snugfit
 from snugfit.hf.source import open_source
 from snugfit.planner.advice import make_plan
 from snugfit.planner.partition import Bin, partition
-from snugfit.planner.search import Request, search
+from snugfit.planner.request import Request
+from snugfit.planner.search import search
 from snugfit.spec.hardware import Accelerator, Hardware, parse_limits
 from snugfit.spec.settings import Workload
 from snugfit.spec.sizes import GIB, MIB

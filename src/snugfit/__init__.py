@@ -8,7 +8,7 @@ from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.spec.progress import Progress
 
 if TYPE_CHECKING:
-    from snugfit.api import Evaluation, Plan, Report, evaluate, load, plan, quantize, quantize_module
+    from snugfit.api import Evaluation, Plan, Report, Trained, evaluate, load, plan, quantize, quantize_module, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,11 +19,13 @@ __all__ = [
     "Progress",
     "Report",
     "SnugfitError",
+    "Trained",
     "evaluate",
     "load",
     "plan",
     "quantize",
     "quantize_module",
+    "train",
 ]
 
 

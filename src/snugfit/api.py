@@ -1,7 +1,7 @@
 """The Python interface. Keywords mean what the command's options of the same name do: see docs/use.md."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -10,20 +10,21 @@ from torch import nn
 
 from snugfit.backends.registry import CPU, open_devices
 from snugfit.backends.survey import common_dtypes
-from snugfit.convert.calibration import MAX_TEXT_BYTES, from_file
+from snugfit.convert.calibration import built_in, from_data
 from snugfit.convert.job import Job
 from snugfit.convert.module import Calibrate, quantize_in_place
 from snugfit.convert.report import Report
 from snugfit.devices.cpu import tame_allocators
 from snugfit.files.paths import user_path
 from snugfit.files.text import TextFile
+from snugfit.hf.datasets import open_data
 from snugfit.hf.skeleton import Model
 from snugfit.hf.source import open_source
 from snugfit.runtime.build import prepare
-from snugfit.runtime.evaluation import Evaluation, evaluate_text
+from snugfit.runtime.evaluation import MAX_TEXT_BYTES, Evaluation, evaluate_text
 from snugfit.runtime.generated import generated
 from snugfit.runtime.machine import other_machine, read_machine, this_machine
-from snugfit.runtime.planning import open_sources, plan_here, plan_on, require_fit, start_devices
+from snugfit.runtime.planning import open_sources, plan_here, plan_on, require_fit, start_devices, with_training_dtype
 from snugfit.runtime.quantizing import quantize_within
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import parse_fit
@@ -32,11 +33,27 @@ from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress, check_listener
 from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Recipe, check_count, parse_width
 from snugfit.spec.sizes import parse_size
+from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, TASKS, Course, Patterns, check_choice, parse_tuning
+from snugfit.training import run as training
+from snugfit.training.loop import Routine
+from snugfit.training.run import Trained
 
-__all__ = ["Evaluation", "Plan", "Report", "evaluate", "load", "plan", "quantize", "quantize_module"]
+__all__ = [
+    "Evaluation",
+    "Plan",
+    "Report",
+    "Trained",
+    "evaluate",
+    "load",
+    "plan",
+    "quantize",
+    "quantize_module",
+    "train",
+]
 
 PathLike = str | os.PathLike[str]
 Devices = str | torch.device | Sequence[str | torch.device]
+Columns = str | Mapping[str, str] | None
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
@@ -53,6 +70,7 @@ def load(
     page_cache: bool | None = None,
     draft: PathLike | None = None,
     lookup: bool = False,
+    adapter: PathLike | None = None,
     method: str = "default",
     group_size: int = 64,
     dtype: str | torch.dtype = "auto",
@@ -68,7 +86,7 @@ def load(
     Raises DoesNotFitError, before any weights are downloaded, if no plan fits.
     """
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup)
+    fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup, adapter)
     check_listener(progress)
     planned = plan_here(model, fit)
     require_fit(planned.source.name, planned.plan)
@@ -83,26 +101,37 @@ def plan(
     bits: int | str | None = "auto",
     context: int | None = None,
     device: Devices = "auto",
-    batch: int = 1,
+    batch: int | None = None,
     forward_tokens: int | None = None,
     cache_bits: int | str | None = "auto",
     page_cache: bool | None = None,
     draft: PathLike | None = None,
     lookup: bool = False,
+    adapter: PathLike | None = None,
     method: str = "default",
     group_size: int = 64,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
     hardware: PathLike | None = None,
+    task: str = "infer",
+    rank: int = 16,
+    dropout: float = 0.0,
+    targets: Patterns = None,
+    freeze: Patterns = None,
+    offload: str = "auto",
 ) -> Plan:
-    """What `load` would do, here or on `hardware`, from config.json alone. Check the result's `fits`."""
+    """What `load` would do, or `train` for a `task`, here or on `hardware`, from config.json alone. See `fits`."""
+    check_choice("task", task, ("infer", *TASKS))
+    tuning = None if task == "infer" else parse_tuning(task, rank, None, dropout, targets, freeze, offload)
+    batch = batch if batch is not None else DEFAULT_BATCH if tuning else 1
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup)
+    fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup, adapter, tuning)
     if hardware is None:
         return plan_here(model, fit).plan
     machine = read_machine(hardware)
     source, guesser = open_sources(model, fit, DTYPES)
-    described = other_machine(machine, fit.devices, fit.limits, source.anatomy.dtype)
+    fit = with_training_dtype(fit, bool(other_machine(machine, fit.devices, fit.limits, "").accelerators), DTYPES)
+    described = other_machine(machine, fit.devices, fit.limits, (fit.tuning or source.anatomy).dtype)
     made = plan_on(source, guesser, fit, described, use_cache=False).plan
     if memory is not None:
         return made
@@ -118,6 +147,7 @@ def quantize(
     group_size: int = 64,
     method: str = "default",
     calibration: PathLike | None = None,
+    columns: Columns = None,
     memory: str | int | None = None,
     device: str | torch.device | None = "auto",
     dtype: str | torch.dtype = "auto",
@@ -126,8 +156,8 @@ def quantize(
 ) -> Report:
     """Writes a folder that `load` opens, at `bits` (4 if neither is given) or in `size` bytes of weights.
 
-    `calibration` is a text file, or "generated" for text that the model writes. An interrupted call continues
-    from its last finished block when it is made again.
+    `calibration` is data as `train` takes it, or "generated" for text that the model writes. An interrupted call
+    continues from its last finished block when it is made again.
     """
     check_listener(progress)
     if bits is not None and size is not None:
@@ -139,13 +169,9 @@ def quantize(
         raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
     if not os.fspath(output):
         raise InputError("The output folder has no name.")
-    text = (
-        None
-        if calibration == "generated"
-        else from_file()
-        if calibration is None
-        else from_file(user_path(calibration))
-    )
+    text = None if calibration is not None else built_in()
+    if calibration is not None and calibration != "generated":
+        text = from_data(open_data(calibration, columns, progress=progress))
     tame_allocators()
     devices = _one_device(device, limits)
     source = open_source(model, str(dtype), trust_remote_code, common_dtypes(devices))
@@ -160,6 +186,7 @@ def evaluate(
     text: PathLike,
     *,
     reference: PathLike | None = None,
+    adapter: PathLike | None = None,
     max_tokens: int | None = None,
     memory: str | int | None = None,
     bits: int | str | None = "auto",
@@ -178,7 +205,7 @@ def evaluate(
     With a `reference`, which runs at the precision it is stored in, also the KL divergence from it.
     """
     basics = memory, device, bits, context, 1, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, cache_bits=cache_bits, page_cache=page_cache)
+    fit = parse_fit(*basics, cache_bits=cache_bits, page_cache=page_cache, adapter=adapter)
     check_listener(progress)
     if max_tokens is not None:
         check_count("max-tokens", max_tokens, 2, MAX_CONTEXT)
@@ -189,6 +216,67 @@ def evaluate(
         None if reference is None else open_source(reference, fit.dtype, trust_remote_code, common_dtypes(devices))
     )
     return evaluate_text(source, original, fit, devices, content, max_tokens, progress)
+
+
+def train(
+    model: PathLike,
+    data: PathLike,
+    output: PathLike,
+    *,
+    task: str = "lora",
+    steps: int | None = None,
+    epochs: float | None = None,
+    lr: float | None = None,
+    schedule: str = "cosine",
+    warmup: float = 0.03,
+    weight_decay: float = 0.0,
+    clip: float = 1.0,
+    rank: int = 16,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    targets: Patterns = None,
+    freeze: Patterns = None,
+    offload: str = "auto",
+    seed: int = 0,
+    save_every: int | None = None,
+    eval_data: PathLike | None = None,
+    eval_every: int | None = None,
+    columns: Columns = None,
+    raw: bool = False,
+    tensorboard: bool = False,
+    memory: str | int | None = None,
+    bits: int | str | None = "auto",
+    context: int | None = None,
+    device: Devices = "auto",
+    batch: int = DEFAULT_BATCH,
+    page_cache: bool | None = None,
+    method: str = "default",
+    group_size: int = 64,
+    dtype: str | torch.dtype = "auto",
+    trust_remote_code: bool = False,
+    progress: Progress = QUIET,
+) -> Trained:
+    """Fine-tunes within `memory`, and leaves in `output` a PEFT adapter (`lora`) or a checkpoint (`full`).
+
+    The same call goes on from the last checkpoint. Ctrl-C and SIGTERM save one before they take effect.
+    docs/training.md explains the options.
+    """
+    check_listener(progress)
+    tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload)
+    basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
+    fit = parse_fit(*basics, page_cache=page_cache, tuning=tuning)
+    course = Course(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)
+    routine = Routine(seed, save_every, eval_every)
+    if eval_every is not None and eval_data is None:
+        raise InputError("--eval-every needs --eval-data.")
+    if not os.fspath(output):
+        raise InputError("The output folder has no name.")
+    examples = open_data(data, columns, progress=progress)
+    held_out = None if eval_data is None else open_data(eval_data, columns, ("validation", "test"), progress)
+    devices = start_devices(fit)
+    source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
+    job = training.Job(source, fit, tuning, devices, examples, held_out, course, routine, raw, tensorboard)
+    return training.train_into(user_path(output).resolve(), job, progress)
 
 
 def quantize_module(

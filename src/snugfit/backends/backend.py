@@ -19,6 +19,7 @@ class Backend:
     visible_variable: str | None = None  # the environment variable that hides devices
     workspace_bytes = 256 * KIB  # of the allocator: its rounding, our checks, and what the vendor's libraries take
     shares_host_memory = False
+    fuses_adamw = False  # torch has a single kernel for it
     attention_bytes = 0  # more, where attention is fused
     host_bytes = 128 * MIB  # of the vendor's code and tables, which page in as a model runs
 

@@ -40,6 +40,11 @@ class Copier:
             _copy(sources, target, non_blocking=True)
         return self._stream.record_event()
 
+    def receive(self, source: Tensor, target: Tensor) -> Event:
+        """Copies to pinned memory in its turn among the computation. Marks the end of that."""
+        target.copy_(source, non_blocking=self._stream is not None)
+        return self.computed()
+
     def compute_after(self, event: Event) -> None:
         if event is not None:
             self._module.current_stream(self._device).wait_event(event)

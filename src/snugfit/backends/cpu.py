@@ -16,6 +16,7 @@ from snugfit.kernels.dispatch import slow_path_notice
 
 class Cpu(Backend):
     collective = "gloo"
+    fuses_adamw = True
     workspace_bytes = host_bytes = 0
 
     def __init__(self) -> None:

@@ -19,6 +19,7 @@ AMPERE = (8, 0)  # the first with bfloat16 and tinygemm
 
 class Cuda(Backend):
     collective = "nccl"
+    fuses_adamw = True
     visible_variable = "CUDA_VISIBLE_DEVICES"
     workspace_bytes = 72 * MIB  # cuBLAS takes up to 32 MiB from the allocator, and cuBLASLt as much
     host_bytes = 768 * MIB  # kernels load on first use, and Triton's compiler runs in this process

@@ -6,7 +6,7 @@ from typer import Option
 
 import snugfit
 from snugfit.cli import options, terminal
-from snugfit.cli.plan import describe_peaks, summarize
+from snugfit.cli.summary import describe_peaks, summarize
 
 
 def evaluate(
@@ -14,6 +14,7 @@ def evaluate(
     text: Annotated[str, Option(metavar="FILE", help="The text to predict.")],
     reference: Annotated[str | None, Option(metavar="MODEL", help="Also measure the distance from this model.")] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", help="Use only the text's first tokens.")] = None,
+    adapter: options.Adapter = None,
     memory: options.Memory = None,
     device: options.Device = "auto",
     bits: options.Bits = "auto",
@@ -32,6 +33,7 @@ def evaluate(
         model,
         text,
         reference=reference,
+        adapter=adapter,
         max_tokens=max_tokens,
         memory=memory,
         bits=bits,

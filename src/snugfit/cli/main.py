@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from snugfit import __version__
-from snugfit.cli import cache, devices, evaluate, plan, quantize, run, terminal
+from snugfit.cli import cache, devices, evaluate, plan, quantize, run, terminal, train
 from snugfit.cli.options import Verbose
 from snugfit.spec.errors import SnugfitError, summarize
 
@@ -18,6 +18,7 @@ app.command("run")(run.run)
 app.command("plan")(plan.plan)
 app.command("quantize")(quantize.quantize)
 app.command("eval")(evaluate.evaluate)
+app.command("train")(train.train)
 app.command("devices")(devices.devices)
 app.add_typer(cache.app, name="cache")
 

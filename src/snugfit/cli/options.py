@@ -23,7 +23,6 @@ Context = Annotated[
     int | None,
     Option("--context", metavar="N", help="Tokens of prompt and answer. Default: 2048, or the model's limit if less."),
 ]
-Batch = Annotated[int, Option("--batch", metavar="N", help="Sequences to plan for.")]
 CacheBits = Annotated[
     str,
     Option("--cache-bits", metavar="B", help="Of keys and values: auto (8 if that saves much streaming), none or 8."),
@@ -46,3 +45,22 @@ Dtype = Annotated[
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, Option("--verbose", help="Show tracebacks and other libraries' warnings.")]
+Adapter = Annotated[str | None, Option("--adapter", metavar="DIR", help="A LoRA adapter, from `train` or PEFT.")]
+Columns = Annotated[
+    str | None,
+    Option(
+        "--columns", metavar="MAP", help="The data's columns if they are unusual, as prompt=Frage,completion=Antwort."
+    ),
+]
+Rank = Annotated[int, Option("--rank", metavar="R", help="Of the adapters.")]
+Dropout = Annotated[float, Option("--dropout", metavar="P", help="Of the adapters' inputs.")]
+Targets = Annotated[
+    str | None,
+    Option("--targets", metavar="NAMES", help="Layers to adapt, as q_proj,v_proj. Default: the blocks' linear layers."),
+]
+Freeze = Annotated[
+    str | None, Option("--freeze", metavar="NAMES", help="Tensors to leave alone, as embed_tokens,layers.0,*norm.")
+]
+Offload = Annotated[
+    str, Option("--offload", metavar="WHERE", help="For the optimizer: auto (only if need be), none, cpu or disk.")
+]

@@ -1,6 +1,5 @@
-"""`snugfit plan`, and the ways a plan is shown."""
+"""`snugfit plan`."""
 
-from collections.abc import Mapping
 from typing import Annotated
 
 from typer import Option
@@ -8,12 +7,8 @@ from typer import Option
 import snugfit
 from snugfit.cli import options, terminal
 from snugfit.cli.startup import import_library
-from snugfit.planner.speed import tokens_per_second
+from snugfit.cli.summary import describe
 from snugfit.spec.errors import DoesNotFitError
-from snugfit.spec.plan import Plan
-from snugfit.spec.sizes import format_size
-
-BAR_COLUMNS = 24
 
 
 def plan(
@@ -22,7 +17,10 @@ def plan(
     device: options.Device = "auto",
     bits: options.Bits = "auto",
     context: options.Context = None,
-    batch: options.Batch = 1,
+    batch: Annotated[
+        int | None, Option(metavar="N", help="Sequences, or examples in a training step. Default: 1, or 8 to train.")
+    ] = None,
+    task: Annotated[str, Option(metavar="T", help="infer, or to train lora or full.")] = "infer",
     hardware: Annotated[
         str | None, Option(metavar="SPEC|FILE", help="Another machine: named limits, or what `devices --json` wrote.")
     ] = None,
@@ -30,6 +28,12 @@ def plan(
     page_cache: options.PageCache = None,
     draft: options.Draft = None,
     lookup: options.Lookup = False,
+    adapter: options.Adapter = None,
+    rank: options.Rank = 16,
+    dropout: options.Dropout = 0.0,
+    targets: options.Targets = None,
+    freeze: options.Freeze = None,
+    offload: options.Offload = "auto",
     method: options.Method = "default",
     group_size: options.GroupSize = 64,
     dtype: options.Dtype = "auto",
@@ -55,6 +59,13 @@ def plan(
         dtype=dtype,
         trust_remote_code=trust_remote_code,
         hardware=hardware,
+        adapter=adapter,
+        task=task,
+        rank=rank,
+        dropout=dropout,
+        targets=targets,
+        freeze=freeze,
+        offload=offload,
     )
     if json:
         terminal.show_json(made.to_dict())
@@ -62,101 +73,3 @@ def plan(
         terminal.show(*describe(model, made))
     if not made.fits:
         raise DoesNotFitError(made.refusal(model))
-
-
-def summarize(made: Plan) -> list[str]:
-    """For the start of a run."""
-    away = {"in host memory": made.pinned_bytes, "streamed from disk": made.disk_bytes}
-    places = [f"{format_size(nbytes)} {place}" for place, nbytes in away.items() if nbytes] or ["all in memory"]
-    peaks = [
-        f"{format_size(d.peak_bytes)} of {format_size(d.limit_bytes)}{f' on {d.name}' if made.stages else ''}"
-        for d in made.devices
-    ]
-    batch = f"{made.workload.batch} x " if made.workload.batch > 1 else ""
-    context = f"context {batch}{made.workload.context:,}{_cache_precision(made)}"
-    line = f"Plan: {_precision(made)}, {', '.join(places)}, {context}, peak {', '.join(peaks)}."
-    return [line, *made.advice]
-
-
-def describe_peaks(measured: Mapping[str, int], planned: Mapping[str, int]) -> str:
-    parts = [
-        format_size(peak)
-        + (f" on {name}" if len(measured) > 1 else "")
-        + (f", planned {format_size(planned[name])}" if name in planned else "")
-        for name, peak in measured.items()
-    ]
-    return f"Peak memory {'; '.join(parts)}."
-
-
-def describe(model: str, made: Plan) -> list[str]:
-    count = sum(param.count for param in made.anatomy.params)
-    amount = f"{count / 1e9:.2f} billion" if count >= 1e9 else f"{count / 1e6:.1f} million"
-    if made.stages:
-        work = f"{made.workload.batch} x {made.workload.context:,} tokens{_cache_precision(made)}"
-        lines = [f"{model}: {amount} parameters, {_precision(made)}, {work}", "", *_device_table(made), ""]
-    else:
-        lines = [f"{model}: {amount} parameters, on cpu", "", *_host_table(made), ""]
-    if not made.fits:
-        return [*lines, "Does not fit."]
-    if made.offloaded:
-        away = {"in pinned host memory": made.pinned_bytes, "on disk": made.disk_bytes}
-        places = " and ".join(f"{format_size(nbytes)} {place}" for place, nbytes in away.items() if nbytes)
-        lines.append(f"Offloaded weights: {places}. Each token reads {format_size(made.streamed_bytes_per_token)}.")
-    if not made.hardware.host_known:
-        lines.append(f"The host needs {format_size(made.peak_bytes)}. Add cpu= to --hardware to plan for less.")
-    if made.streamed and not made.page_cache:
-        lines.append("Reads from disk bypass the page cache.")
-    return [*lines, f"Fits. {_forecast(made)}", *made.advice]
-
-
-def _forecast(made: Plan) -> str:
-    basis = "on this machine" if made.speed_measured else "on typical hardware"
-    work = " for each sequence" if made.workload.batch > 1 else " without guesses" if made.workload.guesses else ""
-    full = tokens_per_second(made, made.workload.context)
-    return f"About {made.tokens_per_second:.3g} tokens/s{work} {basis}, and {full:.3g} once the context is full."
-
-
-def _host_table(made: Plan) -> list[str]:
-    memory, workload = made.memory, made.workload
-    rows = [
-        ("Weights", memory.weights, _precision(made)),
-        ("Cache", memory.cache, f"{workload.batch} x {workload.context:,} tokens{_cache_precision(made)}"),
-        ("Activations", memory.activations, f"{made.footprint.chunk:,} prompt tokens at a time"),
-        ("Logits", memory.logits, f"vocabulary of {made.anatomy.vocab_size:,}"),
-        ("Scratch", memory.scratch, ""),
-        ("Prefetch", memory.prefetch, f"{made.slots} slots" if made.slots else ""),
-        *([("Draft", memory.draft, _precision(made.draft))] if made.draft else []),
-        ("Runtime", memory.runtime, "Python, torch, tokenizer"),
-        ("Peak running", memory.total, ""),
-        *([("Peak quantizing", made.quantize_peak_bytes, "first run only")] if made.quantize_peak_bytes else []),
-        *([("Peak starting", made.startup_peak_bytes, "")] if made.startup_peak_bytes > memory.total else []),
-        ("Limit", made.limit_bytes, ""),
-    ]
-    full = max(size for _, size, _ in rows)
-    cells = [(name, format_size(size), "#" * round(BAR_COLUMNS * size / full), note) for name, size, note in rows]
-    lines = terminal.table(cells, "<><<")
-    lines.insert(7 + bool(made.draft), "")
-    return lines
-
-
-def _device_table(made: Plan) -> list[str]:
-    stages = {stage.name: stage for stage in made.stages}
-    rows: list[tuple[str, ...]] = [("Device", "Blocks", "Weights", "Cache", "Other", "Peak", "Limit", "", "")]
-    for device in made.devices:
-        stage = stages.get(device.name)
-        cache, share = stage.memory.cache if stage else 0, device.peak_bytes / max(device.limit_bytes, 1)
-        sizes = [device.weight_bytes, cache, device.peak_bytes - device.weight_bytes - cache, device.peak_bytes]
-        limit = (format_size(device.limit_bytes), f"{share:.0%}", "#" * round(BAR_COLUMNS * min(share, 1)))
-        shown = limit if stage or made.hardware.host_known else ("", "", "")
-        rows.append((device.name, str(len(stage.blocks)) if stage else "", *map(format_size, sizes), *shown))
-    return terminal.table(rows, "<>>>>>>><")
-
-
-def _cache_precision(made: Plan) -> str:
-    return " at 8 bits" if made.footprint.narrow else ""
-
-
-def _precision(made: Plan) -> str:
-    if made.bits is None:
-        return f"{made.anatomy.dtype}, not quantized"
-    return f"{made.bits} bits{' on average' if made.mixed or made.bits % 1 else ''}"

@@ -8,7 +8,7 @@ from typer import Option
 
 import snugfit
 from snugfit.cli import options, terminal
-from snugfit.cli.plan import describe_peaks
+from snugfit.cli.summary import describe_peaks
 from snugfit.spec.sizes import format_size
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ def quantize(
     calibration: Annotated[
         str | None, Option(metavar="FILE", help="A text file, or `generated`. Default: a built-in text.")
     ] = None,
+    columns: options.Columns = None,
     memory: options.Memory = None,
     device: Annotated[str, Option(metavar="D", help="The device that computes, a layer at a time.")] = "auto",
     dtype: options.Dtype = "auto",
@@ -41,6 +42,7 @@ def quantize(
         group_size=group_size,
         method=method,
         calibration=calibration,
+        columns=columns,
         memory=memory,
         device=device,
         dtype=dtype,

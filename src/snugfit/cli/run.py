@@ -10,10 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from snugfit.cli import options, terminal
-from snugfit.cli.plan import describe_peaks, summarize
 from snugfit.cli.startup import import_library
-from snugfit.files.paths import user_path
-from snugfit.files.prompts import PromptFile
+from snugfit.cli.summary import describe_peaks, summarize
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import Fit, parse_fit
 from snugfit.spec.plan import Plan
@@ -21,6 +19,7 @@ from snugfit.spec.settings import Sampling
 
 if TYPE_CHECKING:
     from snugfit.hf.generate import Answer
+    from snugfit.runtime.batches import Prompts
     from snugfit.runtime.chat import Chat
 
 
@@ -28,8 +27,10 @@ def run(
     model: options.Model,
     prompt: Annotated[str | None, Option(metavar="TEXT", help="Without it or --input, chat.")] = None,
     input_file: Annotated[
-        str | None, Option("--input", metavar="FILE", help="Prompts to answer in batches: JSON Lines, or one a line.")
+        str | None, Option("--input", metavar="FILE", help="Prompts to answer in batches: data as `train` takes it.")
     ] = None,
+    columns: options.Columns = None,
+    adapter: options.Adapter = None,
     memory: options.Memory = None,
     device: options.Device = "auto",
     bits: options.Bits = "auto",
@@ -56,16 +57,19 @@ def run(
 ) -> None:
     """Answer a prompt or a file of them, or chat, within a memory limit."""
     basics = memory, device, bits, context, 1 if batch is None else batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, cache_bits=cache_bits, page_cache=page_cache, draft=draft, lookup=lookup)
+    fit = parse_fit(*basics, cache_bits=cache_bits, page_cache=page_cache, draft=draft, lookup=lookup, adapter=adapter)
     sampling = Sampling(max_new_tokens, temperature, top_p, seed, ignore_eos)
     if prompt is not None and input_file is not None:
         raise InputError("Give either --prompt or --input, not both.")
-    prompts = None if input_file is None else PromptFile(user_path(input_file))
 
     import_library()
-    if prompts is None:
+    if input_file is None:
         _chat(model, fit, sampling, raw, prompt, json)
     else:
+        from snugfit.hf.datasets import open_data
+        from snugfit.runtime.batches import Prompts
+
+        prompts = Prompts(open_data(input_file, columns, ("test", "validation", "train"), terminal.Watcher()))
         _answer_file(model, fit, sampling, raw, prompts, batch, json)
 
 
@@ -133,7 +137,7 @@ def _answer(chat: "Chat", text: str, json: bool) -> None:
 
 
 def _answer_file(
-    model: str, fit: Fit, sampling: Sampling, raw: bool, prompts: PromptFile, batch: int | None, json: bool
+    model: str, fit: Fit, sampling: Sampling, raw: bool, prompts: "Prompts", batch: int | None, json: bool
 ) -> None:
     from snugfit.runtime.batches import Batches, plan_batches
     from snugfit.runtime.planning import plan_here, require_fit

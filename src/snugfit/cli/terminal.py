@@ -4,8 +4,9 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TextIO
 
 from snugfit.spec.progress import Advance, Progress
@@ -49,17 +50,19 @@ def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
 class Watcher(Progress):
     """Progress on standard error."""
 
+    status = ""  # shown with the task at hand
+
     def note(self, message: str) -> None:
         tell(message)
 
     @contextmanager
     def task(self, label: str, total: int) -> Iterator[Advance]:
-        with (_bar if sys.stderr.isatty() else _log)(label, total) as advance:
+        with (_bar if sys.stderr.isatty() else _log)(lambda: f"{label}{self.status}", total) as advance:
             yield advance
 
 
 @contextmanager
-def _bar(label: str, total: int) -> Iterator[Advance]:
+def _bar(label: Callable[[], str], total: int) -> Iterator[Advance]:
     from rich import progress
     from rich.console import Console
 
@@ -71,21 +74,28 @@ def _bar(label: str, total: int) -> Iterator[Advance]:
     )
     console = Console(stderr=True)
     with progress.Progress(
-        *columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        speed_estimate_period=3600,
     ) as bar:
-        task = bar.add_task(_CONTROLS.sub("?", label), total=total or None)
-        yield lambda amount: bar.advance(task, amount)
+        task = bar.add_task(_CONTROLS.sub("?", label()), total=total or None)
+        yield lambda amount: bar.update(task, advance=amount, description=_CONTROLS.sub("?", label()))
 
 
 @contextmanager
-def _log(label: str, total: int) -> Iterator[Advance]:
-    done, last = 0, time.monotonic()
+def _log(label: Callable[[], str], total: int) -> Iterator[Advance]:
+    start = last = time.monotonic()
+    done = 0
 
     def advance(amount: int) -> None:
         nonlocal done, last
         done += amount
-        if total and time.monotonic() - last > LOG_SECONDS:
+        if total and done and time.monotonic() - last > LOG_SECONDS:
             last = time.monotonic()
-            tell(f"{label}: {done / total:.0%}")
+            left = timedelta(seconds=round((last - start) * max(total - done, 0) / done))
+            tell(f"{label()}: {done / total:.0%}, {left} left")
 
     yield advance

@@ -1,7 +1,7 @@
 """The tokens that statistics are taken from."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch
 
-from snugfit.files.text import PIECE_CHARS, TextFile
+from snugfit.files.examples import Data
+from snugfit.files.text import PIECE_CHARS
 from snugfit.hf.source import Source
 from snugfit.hf.tokenizer import Tokenizer, encode, leading_tokens
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import Recipe
-from snugfit.spec.sizes import MIB, ceil_div
+from snugfit.spec.sizes import ceil_div
 
-MAX_TEXT_BYTES = 16 * MIB
 KEPT_PIECES = 64  # from all over a long file: many times what calibration can use
 FEWEST_TOKENS = 64
 BUILT_IN = Path(__file__).with_name("calibration.txt")
@@ -32,33 +32,48 @@ class Calibration:
     windows: Callable[[Source, Recipe, Progress], Windows]
 
 
-def from_file(path: Path = BUILT_IN) -> Calibration:
-    file = TextFile(path, MAX_TEXT_BYTES)
-    step = ceil_div(sum(1 for _ in file.pieces()), KEPT_PIECES) or 1
-    text = "".join(islice(file.pieces(), 0, None, step)).strip()
+def built_in() -> Calibration:
+    text = BUILT_IN.read_text(encoding="utf-8").strip()
+    digest = hashlib.sha256(text.encode() + MORE_BUILT_IN.read_bytes()).hexdigest()[:16]
+    return Calibration(f"built-in:{digest}", partial(_windows, None, text))
+
+
+def from_data(data: Data) -> Calibration:
+    step = ceil_div(sum(map(len, _pieces(data))), KEPT_PIECES * PIECE_CHARS) or 1
+    text = "".join(islice(_pieces(data), 0, None, step)).strip()
     if not text:
-        raise InputError(f"{path} has no text to calibrate on.")
-    digest = hashlib.sha256(text.encode() + (MORE_BUILT_IN.read_bytes() if path == BUILT_IN else b"")).hexdigest()[:16]
-    return Calibration(f"{'built-in' if path == BUILT_IN else 'file'}:{digest}", partial(_windows, path, text))
+        raise InputError(f"{data.name} has no text to calibrate on.")
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+    return Calibration(f"file:{digest}", partial(_windows, data.name, text))
 
 
-def _windows(path: Path, text: str, source: Source, recipe: Recipe, progress: Progress) -> Windows:
+def _pieces(data: Data) -> Iterator[str]:
+    for file in data.files():
+        if file.kind == "text":
+            yield from file.text.pieces()
+            continue
+        for example in data.examples(file):
+            text = (example.text or "\n".join(message["content"] for message in example.messages)) + "\n\n"
+            yield from (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
+
+
+def _windows(path: str | None, text: str, source: Source, recipe: Recipe, progress: Progress) -> Windows:
     count, length = recipe.window_count, recipe.window_tokens(source.anatomy.max_context)
     vocab_size = source.anatomy.vocab_size
     tokenizer = source.tokenizer()
     if tokenizer is None:
-        if path != BUILT_IN:
+        if path is not None:
             raise InputError(f"{source.name} has no tokenizer, so it cannot be calibrated on {path}.")
         progress.note(f"{source.name} has no tokenizer, so it is calibrated on random tokens.")
         return torch.randint(vocab_size, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
-    if path == BUILT_IN and recipe.method == "best":
+    if path is None and recipe.method == "best":
         text += "\n\n" + MORE_BUILT_IN.read_text(encoding="utf-8")
     lead = leading_tokens(tokenizer)
     runs = _spread(tokenizer, text, count, length - len(lead))
     windows = [[token for token in lead + run if token < vocab_size] for run in runs]
     found = sum(map(len, windows))
     if found < min(FEWEST_TOKENS, count * length):
-        raise InputError(f"{path} gives only {found} tokens. Calibration needs at least {FEWEST_TOKENS}.")
+        raise InputError(f"{path or BUILT_IN} gives only {found} tokens. Calibration needs at least {FEWEST_TOKENS}.")
     return [window for window in windows if len(window) > 1]
 
 

@@ -7,8 +7,8 @@ import os
 import re
 import resource
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -20,7 +20,8 @@ from snugfit.devices import cgroup
 from snugfit.spec.sizes import KIB, MIB
 
 FREE_SHARE = 0.95  # of free memory, taken when the user names no limit
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+_DEFAULT_MMAP_MAX = 65536
 _CODE = re.compile(r"^(\w+)-(\w+) r-xp .*/.*\.so[.\d]*\n(?:\w+:.*\n)*?Anonymous: +(\d+)", re.MULTILINE)  # in smaps
 
 
@@ -58,6 +59,23 @@ def tame_allocators() -> None:
     # oneDNN, and torch's wrapper of it, each keep compiled code for the last 1,024 matrix shapes.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+
+
+@contextmanager
+def reusing_heap() -> Iterator[None]:
+    """Meanwhile freed memory stays until `release_memory`, since fresh pages can cost more than the work in them."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):
+        yield
+        return
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        tame_allocators()
+        release_memory()
 
 
 def release_memory(collect: bool = False) -> None:

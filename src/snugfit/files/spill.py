@@ -12,6 +12,7 @@ from torch import Tensor
 
 from snugfit.files.tensors import raw_bytes
 from snugfit.spec.errors import SnugfitError
+from snugfit.spec.sizes import PAGE_BYTES, round_up
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Spill:
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         except OSError as error:
             raise self._failure(error) from error
+        self.descriptor = self._file.fileno()
 
     def __enter__(self) -> "Spill":
         return self
@@ -45,23 +47,40 @@ class Spill:
         reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         flat = tensor.detach().as_strided((reach + 1 if tensor.numel() else 0,), (1,))
         spilled = Spilled(self.nbytes, len(flat), tuple(tensor.shape), tensor.stride(), tensor.dtype)
-        data = raw_bytes(flat)
-        try:
-            while len(data):
-                written = os.pwrite(self._file.fileno(), data, self.nbytes)
-                data, self.nbytes = data[written:], self.nbytes + written
-        except OSError as error:
-            raise self._failure(error) from error
+        self.write(self.nbytes, flat)
+        self.nbytes += flat.nbytes
         return spilled
 
     def get(self, spilled: Spilled) -> Tensor:
         flat = torch.empty(spilled.count, dtype=spilled.dtype)
-        data, offset = raw_bytes(flat), spilled.offset
-        while len(data):
-            count = os.preadv(self._file.fileno(), [data], offset)
-            assert count, "read after clear()"
-            data, offset = data[count:], offset + count
+        self.read(spilled.offset, flat)
         return flat.as_strided(spilled.shape, spilled.strides)
+
+    def reserve(self, nbytes: int) -> int:
+        """Where a run of zeros starts. The disk's room is taken now, so that it cannot run out later."""
+        offset = round_up(self.nbytes, PAGE_BYTES)
+        try:
+            os.posix_fallocate(self.descriptor, offset, max(nbytes, 1))
+        except OSError as error:
+            raise self._failure(error) from error
+        self.nbytes = offset + nbytes
+        return offset
+
+    def write(self, offset: int, tensor: Tensor) -> None:
+        data = raw_bytes(tensor)
+        try:
+            while len(data):
+                count = os.pwrite(self.descriptor, data, offset)
+                data, offset = data[count:], offset + count
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def read(self, offset: int, tensor: Tensor) -> None:
+        data = raw_bytes(tensor)
+        while len(data):
+            count = os.preadv(self.descriptor, [data], offset)
+            assert count, "read past what was written"
+            data, offset = data[count:], offset + count
 
     def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
         return partial(self.get, self.put(tensor))

@@ -1,10 +1,15 @@
 """Text and JSON as people's editors save them."""
 
 import codecs
+import gzip
 import io
 import json
 import os
 import re
+import stat
+import tempfile
+import weakref
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +19,10 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.sizes import MIB, format_size
 
 MAX_JSON_BYTES = 64 * MIB
-PIECE_CHARS = 8192
+PIECE_CHARS, SCAN_CHARS = 8192, 2**18
+
+_FAULT, _MARK_FAULTS = "\ud800", "snugfit-mark"  # no decoder gives a lone surrogate
+codecs.register_error(_MARK_FAULTS, lambda error: (_FAULT, getattr(error, "end", 0)))
 
 _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 _MARKS = (
@@ -27,27 +35,29 @@ _MARKS = (
 
 
 class TextFile:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, with every line ending turned into a newline.
+    """UTF-8, UTF-16, UTF-32 or Windows-1252, perhaps in gzip, with every line ending turned into a newline.
 
-    Only its bytes are held. As one string, a text with a single emoji in it would take four times as much.
+    It is read again on each pass. What can be read only once, such as a pipe, is first copied to a temporary file.
     """
 
     def __init__(self, path: Path, max_bytes: int) -> None:
+        self.path = path
         try:
             with path.open("rb") as file:
-                too_large = os.fstat(file.fileno()).st_size > max_bytes
-                self._data = b"" if too_large else file.read(max_bytes + 1)
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        if too_large or len(self._data) > max_bytes:
+                self._descriptor = _lasting(file, max_bytes)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        weakref.finalize(self, os.close, self._descriptor)
+        self.nbytes = os.fstat(self._descriptor).st_size
+        if self.nbytes > max_bytes:
             raise InputError(f"{path} is larger than the {format_size(max_bytes)} that snugfit reads of such a file.")
-        self._encoding = _encoding(self._data)
-        try:
-            binary = any("\0" in piece for piece in self.pieces())
-        except UnicodeError as error:
-            raise InputError(f"{path} is not valid {self._encoding} text. Save it as UTF-8.") from error
-        if binary:
-            raise InputError(f"{path} is not a text file.")
+        self._encoding = _marked(os.pread(self._descriptor, 4096, 0)) or "utf-8"
+        # Windows-1252 next to never forms a UTF-8 sequence. A file that has some is damaged UTF-8.
+        if (line := self._first_fault()) and self._encoding == "utf-8" and not self._has_utf8():
+            self._encoding = "cp1252"
+            line = self._first_fault()
+        if line:
+            raise InputError(f"{path}, line {line:,}, is not valid {self._encoding} text. Save it as UTF-8.")
 
     def pieces(self, chars: int = PIECE_CHARS) -> Iterator[str]:
         """Each but the last has `chars` characters, whatever the encoding."""
@@ -57,24 +67,64 @@ class TextFile:
         """A longer line comes in several."""
         return iter(partial(self._reader().readline, most_chars), "")
 
-    @property
-    def nbytes(self) -> int:
-        return len(self._data)
+    def _reader(self, errors: str = "strict") -> io.TextIOWrapper:
+        return io.TextIOWrapper(io.BufferedReader(_Cursor(self, self._descriptor)), self._encoding, errors)
 
-    def _reader(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(io.BytesIO(self._data), self._encoding)
+    def _first_fault(self) -> int:
+        """The line where decoding fails, or 0."""
+        line = 1
+        for piece in iter(partial(self._reader(_MARK_FAULTS).read, SCAN_CHARS), ""):
+            if "\0" in piece:
+                raise InputError(f"{self.path} is not a text file.")
+            if (at := piece.find(_FAULT)) >= 0:
+                return line + piece.count("\n", 0, at)
+            line += piece.count("\n")
+        return 0
+
+    def _has_utf8(self) -> bool:
+        starts = range(0, self.nbytes, SCAN_CHARS)
+        return any(_UTF8_SEQUENCE.search(os.pread(self._descriptor, SCAN_CHARS + 3, start)) for start in starts)
 
 
-def _encoding(data: bytes) -> str:
+class _Cursor(io.RawIOBase):
+    """A place of its own in a shared file, which it keeps open."""
+
+    def __init__(self, owner: TextFile, descriptor: int) -> None:
+        self._owner, self._descriptor, self._offset = owner, descriptor, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = os.preadv(self._descriptor, [buffer], self._offset)
+        self._offset += count
+        return count
+
+
+def _lasting(file: io.BufferedReader, max_bytes: int) -> int:
+    """A descriptor for its bytes, or for more than `max_bytes` of them."""
+    zipped = file.peek(2)[:2] == b"\x1f\x8b"
+    if not zipped and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        return os.dup(file.fileno())
+    source = gzip.GzipFile(fileobj=file) if zipped else file
+    with tempfile.TemporaryFile() as copy:
+        while copy.tell() <= max_bytes and (data := source.read(MIB)):
+            copy.write(data)
+            if not data.strip(b"\0"):
+                break  # no text, and perhaps no end
+        copy.flush()
+        return os.dup(copy.fileno())
+
+
+def _marked(start: bytes) -> str | None:
     for mark, encoding in _MARKS:
-        if data.startswith(mark):
+        if start.startswith(mark):
             return encoding
-    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
+    even, odd = start[0::2].count(0), start[1::2].count(0)
     # UTF-16 without a mark: the high byte of ASCII is zero. A stray NUL or two is not that.
-    if max(even, odd) > max(8 * min(even, odd), len(data[:4096]) // 16):
+    if max(even, odd) > max(8 * min(even, odd), len(start) // 16):
         return "utf-16-be" if even > odd else "utf-16-le"
-    # Windows-1252 next to never forms a UTF-8 sequence. A file that has some is damaged UTF-8.
-    return "utf-8" if data.isascii() or _UTF8_SEQUENCE.search(data) else "cp1252"
+    return None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -96,3 +146,12 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def sync(path: Path) -> None:
+    """Makes a file, or a folder's list of names, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -18,8 +18,10 @@ aten = torch.ops.aten
 class LiveBytes(TorchDispatchMode):
     """Tracks every storage made under it. Operations that need values get the costliest plausible answer."""
 
-    def __init__(self) -> None:
+    def __init__(self, every_route: bool = False) -> None:
+        """With `every_route` one expert takes each token as often as it is routed, since a graph keeps them all."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self._guesses = _GUESSES | ({aten.nonzero.default: _every_nonzero} if every_route else {})
         self.now = 0
         self.series: list[int] = []  # after each operation that allocates
         self._known: set[int] = set()
@@ -27,10 +29,10 @@ class LiveBytes(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        result = NotImplemented
+        result: Any = NotImplemented
         if any(tensor.is_meta for tensor in inputs):
-            if func in _GUESSES:
-                result = _GUESSES[func](*args, **kwargs)
+            if func in self._guesses:
+                result = self._guesses[func](*args, **kwargs)
             if not all(tensor.is_meta for tensor in inputs):
                 args, kwargs = tree_map_only(Tensor, lambda t: t.to("meta") if t.dim() else t, (args, kwargs))
         if result is NotImplemented:
@@ -71,7 +73,14 @@ class FusedAttention(TorchFunctionMode):
 
 
 def _fused_attention(
-    fusion: Fusion, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
+    fusion: Fusion,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *_: Any,
+    **__: Any,
 ) -> Tensor | None:
     alike = query.dim() == 4 and query.shape[-1] == value.shape[-1] and len(query) == len(key)
     if not alike or any(tensor.stride(-1) != 1 for tensor in (query, key, value)):
@@ -79,11 +88,28 @@ def _fused_attention(
     odd_heads = query.shape[-1] % 8 or query.shape[-1] > 256
     if fusion == "boolean" and (odd_heads or (attn_mask is not None and attn_mask.dtype != torch.bool)):
         return None
-    # Beside its result the kernel holds the mask in floats and, on some processors, repacked keys and values.
-    held = [torch.empty_like(key), torch.empty_like(value)]
+    if (dropout_p and fusion == "any") or (attn_mask is not None and attn_mask.requires_grad):
+        return None
     if attn_mask is not None and attn_mask.dtype == torch.bool:
-        held.append(query.new_empty(attn_mask.shape))
-    return torch.empty_like(query)
+        attn_mask = query.new_empty(attn_mask.shape)  # the kernel takes it in floats
+    result: Tensor = _Attention.apply(query, key, value, attn_mask)
+    return result
+
+
+class _Attention(torch.autograd.Function):
+    """Allocates what a fused kernel does."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        _repacked, result = [torch.empty_like(key), torch.empty_like(value)], torch.empty_like(query)
+        ctx.save_for_backward(query, key, value, mask, result, query.new_empty(query.shape[:-1], dtype=torch.float32))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        query, key, value, *_ = ctx.saved_tensors
+        _summed = [torch.empty_like(query, dtype=torch.float32), torch.empty_like(query), torch.empty_like(query)]
+        return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value), None
 
 
 def _scalar(tensor: Tensor) -> bool | int | float:
@@ -93,6 +119,10 @@ def _scalar(tensor: Tensor) -> bool | int | float:
 def _nonzero(mask: Tensor) -> Tensor:
     # As routers use it: one expert is hit, and it takes every token.
     return mask.new_empty((max(mask.shape) if mask.dim() > 1 else 1, mask.dim()), dtype=torch.int64)
+
+
+def _every_nonzero(mask: Tensor) -> Tensor:
+    return mask.new_empty((mask.numel() if mask.dim() > 1 else 1, mask.dim()), dtype=torch.int64)
 
 
 def _index(tensor: Tensor, indices: list[Tensor | None]) -> Any:

@@ -212,4 +212,4 @@ def _plain_matrix(module: nn.Module) -> Matrix | None:
     """The matrix of a linear layer that only multiplies by it."""
     weight: Any = module._parameters.get("weight")
     plain = type(module) is nn.Linear and type(weight) is StandIn and not weight.flipped and not _is_intercepted(module)
-    return weight.matrix if plain else None
+    return weight.matrix if plain and not weight.matrix.adapter else None

@@ -43,13 +43,25 @@ class Origin:
         listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         return hashlib.sha256(repr(listing).encode()).hexdigest()[:40]
 
+    def fingerprint(self) -> str:
+        """As `revision`, but it stays the same when a folder is copied. It samples each file of weights."""
+        if self.commit:
+            return self.commit
+        digest = hashlib.sha256()
+        for path in sorted(path for path in self.folder.iterdir() if path.suffix in (".safetensors", ".bin")):
+            with path.open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                for start in range(0, size, size // 64 + 1):
+                    digest.update(os.pread(file.fileno(), 4096, start))
+        return digest.hexdigest()[:40]
+
     def fetch(self, filename: str, progress: Progress = QUIET) -> Path | None:
         """The file's local path, or None if the model has no such file."""
         if Path(filename).is_absolute() or ".." in Path(filename).parts:
             raise InputError(f"{self.name} names the file {filename!r}, which is outside its folder.")
         path = self.folder / filename
         if self.commit and not path.exists():
-            with _hub_errors(self.name), _download_bar(filename, progress) as bar:
+            with _hub_errors(self.name), download_bar(filename, progress) as bar:
                 try:
                     hf_hub_download(self.name, filename, revision=self.commit, tqdm_class=bar)
                 except errors.RemoteEntryNotFoundError:
@@ -60,7 +72,7 @@ class Origin:
         """Fetches the tokenizer and the other small files."""
         patterns = [*COMPANIONS, *(CODE if self.trust_remote_code else ())]
         if self.commit:
-            with _hub_errors(self.name), _download_bar("", QUIET) as bar:
+            with _hub_errors(self.name), download_bar("", QUIET) as bar:
                 try:
                     snapshot_download(self.name, revision=self.commit, allow_patterns=patterns, tqdm_class=bar)
                 except errors.LocalEntryNotFoundError:
@@ -82,7 +94,7 @@ def locate(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Or
         raise InputError(f"{folder} is a file. Name the folder that holds the model's {CONFIG_FILE}.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"{name[:200]!r} is neither a folder nor a Hugging Face id such as owner/model.")
-    with _hub_errors(name), _download_bar(CONFIG_FILE, QUIET) as bar:
+    with _hub_errors(name), download_bar(CONFIG_FILE, QUIET) as bar:
         snapshot = Path(hf_hub_download(name, CONFIG_FILE, tqdm_class=bar)).parent
     return Origin(name, snapshot, snapshot.name, trust_remote_code)
 
@@ -110,7 +122,7 @@ def _hub_errors(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _download_bar(filename: str, progress: Progress) -> Iterator[Any]:
+def download_bar(filename: str, progress: Progress) -> Iterator[Any]:
     """A class that the Hub client can use as its progress bar. Meanwhile downloads go over plain HTTP."""
     from huggingface_hub.utils.tqdm import tqdm
 

@@ -5,7 +5,8 @@ from itertools import compress, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from snugfit.hf.cache import can_rewind, is_plain
 from snugfit.hf.probe import Log, Probe, ProbeMatrix, takes_cache
@@ -87,6 +88,8 @@ class Inspector:
             exits=frozenset([*probe.log.exits, *last_of_lists]),
             joined=_joined(units, owners.values()),
             borrowed=frozenset(name for name, shared in owners.items() if OUTER in shared and len(shared) > 1),
+            buffers=frozenset(names.keys() - parameters),
+            linears=frozenset(f"{n}.weight" for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)),
             tied_head=len(names.get(head_name or "", ())) > 1,
             fusable=bool(probe.blocks) and all(map(block_shape, probe.blocks.values())),
             rewinds=cache is not None and all(map(can_rewind, cache.layers)),

@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
 from snugfit.hf.hub import Origin, locate
 from snugfit.hf.inspect import Inspector
+from snugfit.hf.rehearsal import rehearse
 from snugfit.hf.shards import quantization_of
 from snugfit.hf.skeleton import Config, Model, build_skeleton, read_config, resolve_dtype
 from snugfit.hf.tokenizer import Tokenizer, load_tokenizer
-from snugfit.planner.search import Measure
-from snugfit.spec.anatomy import Anatomy
+from snugfit.planner.request import Measure
+from snugfit.spec.anatomy import Anatomy, Fusion
 from snugfit.spec.settings import DTYPES
+from snugfit.spec.training import Rehearsal
+from snugfit.spec.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Source:
     anatomy: Anatomy
     measure: Measure
     stored: bool  # snugfit wrote it
+    _rehearsals: dict[object, Rehearsal] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:
@@ -30,6 +35,12 @@ class Source:
 
     def skeleton(self, dtype: str | None = None) -> Model:
         return build_skeleton(self.config, getattr(torch, dtype or self.anatomy.dtype), self.origin.trust_remote_code)
+
+    def rehearse(self, tuning: Tuning, context: int, fusion: Fusion) -> Rehearsal:
+        key = replace(tuning, offload="auto", earlier=None), context, fusion
+        if key not in self._rehearsals:
+            self._rehearsals[key] = rehearse(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
+        return self._rehearsals[key]
 
     def tokenizer(self) -> Tokenizer | None:
         self.origin.companions()

@@ -9,11 +9,11 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from snugfit.files.examples import Message
 from snugfit.hf.skeleton import Config, quiet
 from snugfit.spec.errors import InputError, summarize
 
 Tokenizer = PreTrainedTokenizerBase
-Message = dict[str, str]  # role and content
 
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
 _VOCABULARIES = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json", "tokenizer_config.json")
@@ -33,11 +33,15 @@ def load_tokenizer(folder: Path, config: Config, trust_remote_code: bool) -> Tok
     return tokenizer
 
 
-def encode(tokenizer: Tokenizer, text: str, special_tokens: bool = True) -> list[int]:
+def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"The text is not valid Unicode at character {error.start + 1:,}.") from error
+
+
+def encode(tokenizer: Tokenizer, text: str, special_tokens: bool = True) -> list[int]:
+    check_unicode(text)
     ids: list[int] = tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
     return ids
 

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from snugfit.devices.cpu import multiplies_fast
 from snugfit.kernels import native, portable
 from snugfit.kernels.device import DeviceWeight
 from snugfit.kernels.trust import disagreement, random_inputs, random_weight
@@ -14,6 +15,7 @@ from snugfit.spec.errors import summarize
 from snugfit.spec.scheme import Scheme
 
 Slab = PackedWeight | DeviceWeight | Tensor  # [rows, cols]
+REVERSED_WEIGHTS = 2**21  # unpacked by the compiled kernel at a time
 
 
 def vector_kernel() -> str | None:
@@ -52,12 +54,22 @@ def matmul(x: Tensor, slab: Slab, bias: Tensor | None = None) -> Tensor:
 def add_reversed(total: Tensor, x: Tensor, slab: Slab) -> None:
     """total += x @ slab, for float32 `total` of [tokens, cols] and x of [tokens, rows]."""
     if isinstance(slab, Tensor):
-        total += portable.dense_matmul(x, slab.T, None)
+        _add_product(total, x, slab)
         return
-    start = 0
-    for piece in _pieces(slab):
-        total.addmm_(x[:, start : start + piece.rows].float(), piece.dequantize())
+    start, compiled = 0, isinstance(slab, PackedWeight) and x.is_cpu and kernel_for(slab.scheme)
+    for piece in (
+        portable.pieces(slab, REVERSED_WEIGHTS) if isinstance(slab, PackedWeight) and compiled else _pieces(slab)
+    ):
+        values = native.dequantize(piece) if isinstance(piece, PackedWeight) and compiled else piece.dequantize()
+        _add_product(total, x[:, start : start + piece.rows], values)
         start += piece.rows
+
+
+def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
+    if x.dtype == torch.float32 or (x.is_cpu and not multiplies_fast(x.dtype)):
+        total.addmm_(x.float(), weight.float())
+    else:
+        total += x @ weight.to(x.dtype)
 
 
 def dense(slab: Slab, dtype: torch.dtype, ids: Tensor | None = None) -> Tensor:
@@ -79,6 +91,7 @@ def _trusted(instruction_set: str, scheme: Scheme) -> bool:
     try:
         found = torch.cat([native.matmul(part, weight, None, instruction_set) for part in (x[:1], x[1:])])
         fault = disagreement(found, portable.matmul(x, weight, None))  # one token and many take different paths
+        fault = fault or disagreement(native.dequantize(weight), weight.dequantize())
     except Exception as error:
         fault = f"it raised {type(error).__name__}: {summarize(error)}"
     if fault:

@@ -132,6 +132,14 @@ def look_up(weight: Operand, ids: Tensor) -> Tensor:
     return rows
 
 
+def dequantize(weight: PackedWeight) -> Tensor:
+    """As `weight.dequantize()`, but stored column by column, which is how a tile unpacks."""
+    stride = (len(weight.codes) | 1) * TILE_ROWS  # an odd count of cache lines, so that columns share no cache set
+    values = torch.empty(weight.cols, stride, dtype=torch.float32, device="cpu")
+    _native.dequantize(in_memory(weight, "").description, values.data_ptr(), stride, torch.get_num_threads())
+    return values[:, : weight.rows].T
+
+
 def cut_short(*weights: Operand) -> NoReturn:
     files = dict.fromkeys(str(weight.path) for weight in weights if weight.path)
     raise InputError(f"{' or '.join(files)} is cut short, though it was whole when the model was loaded.")

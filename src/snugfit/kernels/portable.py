@@ -11,8 +11,8 @@ from snugfit.spec.scheme import TILE_ROWS
 PIECE_WEIGHTS = 2**19  # unpacked at a time
 
 
-def pieces(weight: PackedWeight) -> list[PackedWeight]:
-    step = max(PIECE_WEIGHTS // weight.cols // TILE_ROWS, 1) * TILE_ROWS
+def pieces(weight: PackedWeight, count: int = PIECE_WEIGHTS) -> list[PackedWeight]:
+    step = max(count // weight.cols // TILE_ROWS, 1) * TILE_ROWS
     return [weight.slab(start, start + step) for start in range(0, weight.rows, step)]
 
 

@@ -1,13 +1,17 @@
 """Puts tensors into a module tree, keeping ties."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from snugfit.layers.matrix import Matrix
+from snugfit.layers.lora import LowRank
+from snugfit.layers.matrix import DenseMatrix, Matrix
+from snugfit.layers.routing import RemoteMatrix
 from snugfit.layers.standin import StandIn
+from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import SnugfitError
 
 
@@ -33,6 +37,20 @@ def stand_in(matrix: Matrix, device: torch.device | str = "cpu") -> StandIn:
     """A tensor of the shape and dtype that the model expects."""
     param = matrix.param
     return StandIn(matrix, getattr(torch, param.dtype), torch.device(device), param.transposed)
+
+
+def as_stand_in(tensor: Tensor, param: Param) -> StandIn:
+    """`tensor` is the model's matrix for `param`, of any kind."""
+    return tensor if isinstance(tensor, StandIn) else stand_in(DenseMatrix(param, tensor), tensor.device)
+
+
+def attach(weight: StandIn, make: Callable[[torch.device], LowRank]) -> LowRank:
+    """Puts an adapter on a matrix, on the device that multiplies by it."""
+    matrix, device = weight.matrix, weight.device
+    if isinstance(matrix, RemoteMatrix):
+        device, matrix = matrix.device, matrix.inner
+    matrix.adapter, matrix.branches = make(device), True
+    return matrix.adapter
 
 
 def refuse_saving(module: nn.Module) -> None:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from snugfit.kernels import dispatch, native
 from snugfit.kernels.dispatch import Slab
+from snugfit.layers.lora import LowRank
 from snugfit.quant.packed import PackedWeight, expert_parts
 from snugfit.spec.anatomy import Param
 from snugfit.spec.scheme import DEVICE_RUN_ROWS
@@ -19,6 +21,8 @@ class Matrix(ABC):
     """W of [rows, cols]. `expert` picks one matrix of a stack, and is None for a plain matrix."""
 
     operand: native.Operand | None = None  # where the CPU kernel can multiply by all of it in one call
+    adapter: LowRank | None = None
+    branches = False  # `branch` may give something
 
     def __init__(self, param: Param) -> None:
         self.param = param
@@ -51,6 +55,10 @@ class Matrix(ABC):
             dispatch.add_reversed(total, flat[:, start : start + slab.shape[0]], slab)
             start += slab.shape[0]
         return total.to(x.dtype).view(*x.shape[:-1], self.param.cols)
+
+    def branch(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor | None:
+        """What to add to x @ W.T, or to x @ W if `flipped`. Gradients reach whatever is trained through it."""
+        return self.adapter(x, flipped) if self.adapter else None
 
     def watch(self, x: Tensor, y: Tensor, expert: int | None) -> None:  # noqa: B027
         """Called with each y = x @ W.T that autograd tracks."""
@@ -86,7 +94,8 @@ class ResidentMatrix(Matrix):
         self.operand = self._operands.get(None)
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
-        yield self.weights[expert]
+        """Cut as they would be on disk, so that sums over them are the same wherever the matrix is."""
+        return (self.weights[expert].slab(start, stop) for start, stop in self.param.slabs())
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         if self.operand and len(ids) <= FEW_ROWS:
@@ -115,3 +124,30 @@ class DeviceMatrix(Matrix):
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
         runs = self.runs[expert]
         return dispatch.matmul(x, runs[0], bias) if len(runs) == 1 else super().multiply(x, bias, expert)
+
+
+class DenseMatrix(Matrix):
+    """An ordinary tensor, so that it can take an adapter, or inputs of another dtype."""
+
+    def __init__(self, param: Param, tensor: Tensor) -> None:
+        super().__init__(param)
+        self.values = tensor.detach().mT if param.transposed else tensor.detach()
+
+    def slabs(self, expert: int | None) -> Iterator[Slab]:
+        return (self._of(expert)[start:stop] for start, stop in self.param.slabs())
+
+    def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        return linear(x, self._of(expert), bias) if self._suits(x) else super().multiply(x, bias, expert)
+
+    def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
+        return x @ self._of(expert) if self._suits(x) else super().multiply_reversed(x, expert)
+
+    def _of(self, expert: int | None) -> Tensor:
+        return self.values if expert is None else self.values[expert]
+
+    def _suits(self, x: Tensor) -> bool:
+        """Whether one call can do it all. The host goes by slabs, and so gives what a streamed matrix would."""
+        return not x.is_cpu and x.dtype == self.values.dtype
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.values[ids].to(dtype)

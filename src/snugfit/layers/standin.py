@@ -57,6 +57,8 @@ class StandIn(Tensor):
             values = torch.stack([self.matrix.dense(e, self.dtype) for e in self.matrix.param.each_expert()])
         else:
             values = self.matrix.dense(self.expert, self.dtype)
+        if adapter := self.matrix.adapter:
+            values = (values + adapter.dense().to(values.device)).to(self.dtype)
         return values.mT.contiguous() if self.flipped else values
 
     @classmethod
@@ -81,13 +83,16 @@ class _Product(torch.autograd.Function):
     """Keeps a handle on the weight for the backward pass, never its values."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Matrix, flipped: bool, expert: int | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, added: Tensor | None, matrix: Matrix, flipped: bool, expert: int | None) -> Tensor:
         ctx.weight = matrix, not flipped, expert
-        return matrix.multiply_reversed(x, expert) if flipped else matrix.multiply(x, None, expert)
+        y = matrix.multiply_reversed(x, expert) if flipped else matrix.multiply(x, None, expert)
+        return y if added is None else y.add_(added)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Product.apply(gradient, *ctx.weight), None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None, None]:
+        for_x, for_added = ctx.needs_input_grad[:2]
+        back = _Product.apply(gradient, None, *ctx.weight) if for_x else None
+        return back, gradient if for_added else None, None, None, None
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -96,9 +101,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if input.shape[-1] != weight.shape[-1]:
         raise RuntimeError(f"cannot multiply {tuple(input.shape)} by {weight!r}")
     tracked = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
-    if not tracked and not weight.flipped and (bias is None or bias.shape == weight.shape[:1]):
+    # Before the product: a block that runs again stops at its last saved tensor, and so skips its last product.
+    added = weight.matrix.branch(input, weight.flipped, weight.expert)
+    if not tracked and added is None and not weight.flipped and (bias is None or bias.shape == weight.shape[:1]):
         return weight.matrix.multiply(input, bias, weight.expert)
-    y = _Product.apply(input, weight.matrix, weight.flipped, weight.expert)
+    y = _Product.apply(input, added, weight.matrix, weight.flipped, weight.expert)
     if tracked and y.requires_grad and not weight.flipped:
         weight.matrix.watch(input, y, weight.expert)
     return y if bias is None else y + bias
@@ -127,7 +134,10 @@ def _embedding(
         return NotImplemented
     if not input.is_meta and input.numel() and not 0 <= input.min() <= input.max() < len(weight):
         raise IndexError(f"an index is outside {weight.matrix.param.name}, which has {len(weight):,} rows")
-    return weight.matrix.lookup(input.flatten().long(), weight.dtype).view(*input.shape, weight.shape[1])
+    rows = weight.matrix.lookup(input.flatten().long(), weight.dtype).view(*input.shape, weight.shape[1])
+    if padding_idx is None or not rows.requires_grad:
+        return rows
+    return torch.where((input == padding_idx % len(weight))[..., None], rows.detach(), rows)  # its row does not learn
 
 
 def _getitem(weight: Tensor, index: Any) -> Any:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from snugfit.backends.copies import Event
 from snugfit.kernels.dispatch import Slab
+from snugfit.offload.order import Order
 from snugfit.offload.pinned import PinnedSlabs
-from snugfit.offload.ring import Ring, SlabReader, foreseeable
+from snugfit.offload.ring import Ring, SlabReader
 from snugfit.offload.site import Read, Site, fill
 from snugfit.planner.memory import device_slot_bytes, pinned_ring_bytes
 from snugfit.quant.packed import PackedWeight
@@ -55,6 +56,7 @@ class Feeder:
         reader: SlabReader,
         pinned: PinnedSlabs,
         slots: int,
+        recomputed: Set[str] | None = None,
     ) -> None:
         self.lock = threading.RLock()  # held while a fetched slab is in use
         self._site, self._on_disk, self._pinned = site, on_disk, pinned
@@ -65,15 +67,12 @@ class Feeder:
         self._spare, self._free, self._repacked = buffers[0], deque(buffers[1:slots]), buffers[-1]
         self._ring = None
         if streamed := [param for param in params if param.name in on_disk]:
-            self._ring = Ring(
-                _RawReader(reader), streamed, slots, site.backend.pinned(pinned_ring_bytes(streamed, slots))
-            )
-        self._schedule = foreseeable(params)
-        self._places = {(param.name, start, stop): place for place, (param, start, stop) in enumerate(self._schedule)}
+            staging = site.backend.pinned(pinned_ring_bytes(streamed, slots))
+            self._ring = Ring(_RawReader(reader), streamed, slots, staging, recomputed=recomputed)
+        self._order = Order(params, recomputed)
         self._pending: deque[tuple[int, _Slot]] = deque()
         self._in_use: _Slot | None = None
         self._left_ring: Event = None
-        self._next = 0
 
     def pin(self, param: Param, read: Read) -> None:
         """Through the device, which puts each slab in its kernel's layout."""
@@ -89,15 +88,15 @@ class Feeder:
     def fetch(self, param: Param, expert: int | None, start: int, stop: int) -> Slab:
         """Valid until the next call."""
         self._release()
-        place = self._places.get((param.name, start, stop))
-        if place is None:
+        if (param.name, start, stop) not in self._order:
             self._send(self._spare, param, expert, start, stop)
             self._in_use = self._spare
         else:
+            place = self._order.want((param.name, start, stop))
             while self._pending and self._pending[0][0] != place:
                 self._free.append(self._pending.popleft()[1])
             if not self._pending:
-                self._next = place
+                self._order.restart(place)
             self._send_ahead()
             self._in_use = self._pending.popleft()[1]
         self._copier.compute_after(self._in_use.ready)
@@ -117,10 +116,9 @@ class Feeder:
 
     def _send_ahead(self) -> None:
         while self._free:
-            param, start, stop = self._schedule[self._next]
+            place, param, start, stop = self._order.take()
             self._send(self._free[0], param, None, start, stop)
-            self._pending.append((self._next, self._free.popleft()))
-            self._next = (self._next + 1) % len(self._schedule)
+            self._pending.append((place, self._free.popleft()))
 
     def _send(self, slot: _Slot, param: Param, expert: int | None, start: int, stop: int) -> None:
         if self._ring is None or param.name not in self._on_disk:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snugfit.devices.cpu import allocate
 from snugfit.kernels.dispatch import Slab
+from snugfit.offload.order import Order
 from snugfit.planner.memory import slot_bytes
 from snugfit.spec.anatomy import Param
 from snugfit.spec.scheme import TILE_ROWS
@@ -30,31 +31,29 @@ class LockedReader:
             return self._reader.read_slab(param, expert, start, stop, buffer)
 
 
-def foreseeable(params: Sequence[Param]) -> list[tuple[Param, int, int]]:
-    """The slabs that every token reads, in order."""
-    return [(p, *rows) for p in params if p.cycled for rows in p.slabs()]
-
-
 class Ring:
-    """Reads the slabs of `params` ahead, round and round in order of use.
+    """Reads the slabs of `params` ahead, in their `Order`. Others are read when asked for, into a spare slot.
 
-    Experts and embedding rows depend on the token, so they are read when asked for, into a slot of their own.
     Any other order than the expected one is slower, never wrong. With several `threads`, `reader` must allow that.
     """
 
     def __init__(
-        self, reader: SlabReader, params: Sequence[Param], slots: int, region: Tensor | None = None, threads: int = 1
+        self,
+        reader: SlabReader,
+        params: Sequence[Param],
+        slots: int,
+        region: Tensor | None = None,
+        threads: int = 1,
+        recomputed: Set[str] | None = None,
     ) -> None:
         self.lock = threading.RLock()  # held while a fetched slab is in use
         self._read = (reader if threads > 1 else LockedReader(reader)).read_slab
         size = slot_bytes(params)
         self._spare, *ahead = (allocate(slots * size) if region is None else region[: slots * size]).split(size)
         self._free = deque(ahead)
-        self._schedule = foreseeable(params) if ahead else []
-        self._places = {(param.name, start, stop): place for place, (param, start, stop) in enumerate(self._schedule)}
+        self._order = Order(params if ahead else (), recomputed)
         self._pending: deque[tuple[int, Tensor, Future[Slab]]] = deque()
         self._in_use: Tensor | None = None
-        self._next = 0
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="snugfit-reader")
 
     def lookup_rows(self, param: Param) -> int:
@@ -62,9 +61,9 @@ class Ring:
 
     def fetch(self, param: Param, expert: int | None, start: int, stop: int) -> Slab:
         """Valid until the next call."""
-        place = self._places.get((param.name, start, stop))
-        if place is None:
+        if (param.name, start, stop) not in self._order:
             return self._read(param, expert, start, stop, self._spare)
+        place = self._order.want((param.name, start, stop))
         if self._in_use is not None:
             self._free.append(self._in_use)
             self._in_use = None
@@ -75,7 +74,7 @@ class Ring:
             self._pending.popleft()
             self._free.append(buffer)
         if not self._pending:
-            self._next = place
+            self._order.restart(place)
         self._read_ahead()
         wait([self._pending[0][2]])  # before the slot changes hands, in case the wait is interrupted
         _, self._in_use, future = self._pending.popleft()
@@ -83,7 +82,6 @@ class Ring:
 
     def _read_ahead(self) -> None:
         while self._free:
-            param, start, stop = self._schedule[self._next]
+            place, param, start, stop = self._order.take()
             buffer = self._free.popleft()
-            self._pending.append((self._next, buffer, self._pool.submit(self._read, param, None, start, stop, buffer)))
-            self._next = (self._next + 1) % len(self._schedule)
+            self._pending.append((place, buffer, self._pool.submit(self._read, param, None, start, stop, buffer)))

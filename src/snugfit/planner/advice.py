@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from snugfit.planner.search import Request, search
+from snugfit.planner.request import Request
+from snugfit.planner.search import search
 from snugfit.spec.hardware import DISK, HOST
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import Recipe
 from snugfit.spec.sizes import MIB, format_size, round_up
+from snugfit.spec.tuning import Tuning
 
 # The process's own size varies a little from one start to the next.
 LIMIT_STEP_BYTES = 16 * MIB
@@ -16,7 +18,8 @@ SHORTEST_CONTEXT = 64
 
 def make_plan(request: Request) -> Plan:
     plan = search(request)
-    return replace(plan, advice=tuple(_faster(request, plan) if plan.fits else _remedies(request, plan)))
+    advise = _remedies if not plan.fits else _train_faster if plan.training else _faster
+    return replace(plan, advice=tuple(advise(request, plan)))
 
 
 def memory_option(needed_bytes: int, named: bool = False) -> str:
@@ -64,7 +67,15 @@ def _remedies(request: Request, plan: Plan) -> Iterator[str]:
                 yield f"--context {context} would fit."
                 break
             context //= 2
-    if workload.batch > 1 and search(replace(request, workload=replace(workload, batch=1))).fits:
+    if (tuning := workload.tuning) is not None:
+        for option, instead in (
+            ("--offload auto", replace(tuning, offload="auto")),
+            ("--task lora", Tuning(dtype=tuning.dtype)),
+        ):
+            changed = option.split()[1] not in (tuning.offload, tuning.task)
+            if changed and search(replace(request, workload=replace(workload, tuning=instead))).fits:
+                yield f"{option} would fit."
+    elif workload.batch > 1 and search(replace(request, workload=replace(workload, batch=1))).fits:
         yield "--batch 1 would fit."
     if _narrow_cache(request, plan):
         yield "--cache-bits 8 would fit."
@@ -94,6 +105,13 @@ def _faster(request: Request, plan: Plan) -> Iterator[str]:
             break
 
 
+def _train_faster(request: Request, plan: Plan) -> Iterator[str]:
+    for other in _narrower(request, plan):
+        if (gain := other.tokens_per_second / plan.tokens_per_second) >= 1.1:
+            yield f"--bits {other.bits} would train about {gain:.1f} times as fast, on a base with more error."
+        break
+
+
 def _narrow_cache(request: Request, plan: Plan) -> Plan | None:
     if plan.footprint.narrow or not plan.footprint.full_attention_bytes:
         return None
@@ -103,7 +121,8 @@ def _narrow_cache(request: Request, plan: Plan) -> Plan | None:
 
 def _narrower(request: Request, plan: Plan) -> Iterator[Plan]:
     """Plans that fit with fewer bits, unless the model is stored at its bits already."""
-    if request.anatomy.bits is None:
+    tuning = request.workload.tuning
+    if request.anatomy.bits is None and not (tuning and tuning.task == "full"):
         for bits in (4, 3):
             if bits < (plan.bits or 16) and (other := search(replace(request, bits=bits))).fits:
                 yield other

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from snugfit.spec.anatomy import Anatomy, Footprint, Param
 from snugfit.spec.hardware import Accelerator, Hardware
 from snugfit.spec.plan import Memory, Plan
-from snugfit.spec.scheme import ITEM_BYTES, TILE_ROWS
+from snugfit.spec.scheme import DEVICE_ALIGNMENT, ITEM_BYTES, TILE_ROWS
 from snugfit.spec.settings import (
     FEEDBACK_COLS,
     SENSITIVITY_LOGITS,
@@ -15,6 +15,8 @@ from snugfit.spec.settings import (
     Workload,
 )
 from snugfit.spec.sizes import KIB, MIB, PAGE_BYTES, round_up
+from snugfit.spec.training import STATE_BYTES, Training
+from snugfit.spec.tuning import Adapter, lora_count
 
 # Allowances for what cannot be read off the model. benchmarks/memory.py checks them.
 GROWTH_BYTES = 48 * MIB  # library code that pages in, and Python objects, once the model runs
@@ -33,6 +35,11 @@ GRAPH_BYTES = 32 * KIB  # of autograd nodes around one matrix
 SLOT_PADDING_BYTES = 8 * PAGE_BYTES  # reads past the page cache round both ends of each of four parts
 TILE_BYTES_PER_WEIGHT = 16  # while a tile is unpacked on an accelerator
 TILE_SHARE = 32  # of an accelerator's limit, one part goes to that
+TRAINING_GROWTH_BYTES = 16 * MIB  # more code, for the backward pass
+TRAINING_SLACK = 1.5  # the heap keeps that much for reuse, and is trimmed beyond it
+BLAS_THREAD_BYTES = 6 * MIB  # of panels that a large product is packed into
+UPDATE_PIECES = 6  # weights, gradient, two moments and two temporaries
+CONVEYOR_SLOTS = 2
 PINNED_STEP_BYTES, PINNED_CHUNK_BYTES = MIB, 256 * MIB
 
 
@@ -70,14 +77,58 @@ def run_memory(
     )
 
 
+def training_memory(
+    anatomy: Anatomy, footprint: Footprint, hardware: Hardware, quantizing: bool, training: Training, full: bool
+) -> Memory:
+    """Without the trained tensors' state. Its scratch is each accelerator's, if there are any."""
+    scratch = (
+        (UPDATE_PIECES + full * CONVEYOR_SLOTS * bool(hardware.accelerators)) * STATE_BYTES * training.piece_weights
+    )
+    if hardware.accelerators:
+        cast = (p for p in anatomy.matrices if not (full or p.scheme) and p.dtype != training.dtype)
+        scratch += 2 * device_slot_bytes(cast)
+    else:
+        scratch += SLAB_SCRATCH_BYTES + (conversion_bytes(anatomy) if anatomy.bits is None else 0)
+    growth = TRAINING_GROWTH_BYTES + hardware.threads * BLAS_THREAD_BYTES + GRAPH_BYTES * len(anatomy.params)
+    return Memory(
+        runtime=runtime_bytes(anatomy, hardware) + growth + quantizing * QUANTIZER_RESIDUE_BYTES,
+        weights=anatomy.weight_bytes + anatomy.buffer_bytes,
+        cache=footprint.cache_bytes,
+        activations=int(TRAINING_SLACK * footprint.activation_bytes),
+        logits=0,  # they exist while no block works, and count among the activations
+        scratch=scratch,
+        prefetch=0,
+    )
+
+
+def conveying_memory(training: Training, full: bool) -> Memory:
+    """On the host of accelerators: the buffers that state is updated in, and the pinned ones that it passes through."""
+    piece = STATE_BYTES * training.piece_weights
+    pinned = full * 2 * CONVEYOR_SLOTS * (1 << (piece - 1).bit_length())
+    return Memory(0, 0, 0, 0, 0, UPDATE_PIECES * piece + pinned, 0)
+
+
 def logit_bytes(footprint: Footprint, workload: Workload) -> int:
     return workload.batch * footprint.logit_bytes * (footprint.chunk if workload.all_logits else 1 + workload.guesses)
 
 
 def draft_bytes(draft: Plan | None) -> int:
     """What it adds to the device that it shares with the model."""
-    own = None if draft is None else draft.stages[0].memory if draft.stages else draft.memory
-    return own.total - own.runtime - own.scratch if own else 0
+    if draft is None:
+        return 0
+    if draft.stages:  # where a model that is not quantized has no scratch to share
+        return draft.stages[0].memory.total - draft.stages[0].memory.runtime
+    return draft.memory.total - draft.memory.runtime - draft.memory.scratch
+
+
+def adapter_bytes(anatomy: Anatomy, adapter: Adapter | None) -> dict[str, int]:
+    """Its matrices are held in float32."""
+    layers = adapter.layers if adapter else {}
+    return {
+        p.name: 4 * lora_count(p, layers[p.name].rank) + 2 * DEVICE_ALIGNMENT
+        for p in anatomy.params
+        if p.name in layers
+    }
 
 
 def staging_bytes(anatomy: Anatomy) -> int:

@@ -5,7 +5,7 @@ matrix is on the last, and tied to the embedding it is on whichever of the two g
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -25,6 +25,7 @@ class _Piece:
     blocks: list[str] = field(default_factory=list)
     cache_bytes: int = 0
     logit_bytes: int = 0
+    beside_bytes: int = 0  # of adapters and training state
     unseen_bytes: int = 0  # of a mixture of widths, beyond the narrower one that stands in for it
 
     @property
@@ -33,22 +34,25 @@ class _Piece:
 
     @property
     def nbytes(self) -> int:
-        return self.weight_bytes + self.cache_bytes + self.logit_bytes
+        return self.weight_bytes + self.cache_bytes + self.logit_bytes + self.beside_bytes
 
     @property
     def unmovable_bytes(self) -> int:
         return self.nbytes - sum(param.device_bytes() for param in self.params if param.is_matrix)
 
 
-def spread(plan: Plan) -> Plan:
+def spread(plan: Plan, beside: Mapping[str, int]) -> Plan:
     """`plan` has every weight on the host. The result has them on accelerators, and offloads if it has slots."""
-    stages = min((_split(plan, pieces, "nbytes") for pieces in _arrangements(plan)), key=_fullest)
+    arrangements = _arrangements(plan)
+    for piece in chain.from_iterable(arrangements):
+        piece.beside_bytes = sum(beside.get(param.name, 0) for param in piece.params)
+    stages = min((_split(plan, pieces, "nbytes") for pieces in arrangements), key=_fullest)
     host = Memory(plan.memory.runtime, 0, 0, 0, 0, memory.staging_bytes(plan.anatomy), 0)
     if not plan.slots:
         return replace(plan, stages=stages, memory=host)
     offloaded = _offload(plan, stages, host)
     if _fullest(offloaded.stages) > 1:  # a small device may have room for less cache than its even share
-        offloaded = _offload(plan, _split(plan, _arrangements(plan)[0], "unmovable_bytes"), host)
+        offloaded = _offload(plan, _split(plan, arrangements[0], "unmovable_bytes"), host)
     return offloaded
 
 
@@ -112,6 +116,7 @@ def _unsettled(pieces: list[_Piece], devices: Sequence[Accelerator]) -> bool:
 
 def _overhead(plan: Plan, device: Accelerator, leeway_bytes: int) -> Memory:
     scratch = memory.device_scratch_bytes(plan, memory.tile_weights(device)) + leeway_bytes
+    scratch += plan.memory.scratch if plan.training else 0
     activations = int(memory.DEVICE_SLACK * plan.footprint.activation_bytes)
     draft = plan.memory.draft if device is plan.hardware.accelerators[0] else 0
     return Memory(device.held_bytes, plan.anatomy.buffer_bytes, 0, activations, 0, scratch, 0, draft)
@@ -123,6 +128,7 @@ def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) 
         weights=base.weights + sum(piece.weight_bytes for piece in pieces),
         cache=sum(piece.cache_bytes for piece in pieces),
         logits=sum(piece.logit_bytes for piece in pieces),
+        adapter=sum(piece.beside_bytes for piece in pieces),
     )
     return Stage(
         name=device.name,

@@ -13,6 +13,7 @@ from snugfit.kernels.dispatch import Slab
 from snugfit.layers.install import install, stand_in
 from snugfit.layers.matrix import Matrix
 from snugfit.layers.routing import RemoteMatrix, route
+from snugfit.layers.standin import StandIn
 from snugfit.offload.feeder import Feeder
 from snugfit.offload.pinned import PinnedSlabs
 from snugfit.offload.ring import LockedReader
@@ -38,13 +39,13 @@ def on_accelerators(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tenso
 def _on_stage(
     weights: Weights, shared: LockedReader, pinned: PinnedSlabs, plan: Plan, stage: Stage
 ) -> Iterator[tuple[Param, Tensor]]:
-    site, home = Site(torch.device(stage.name), stage.tile_weights), torch.device(plan.stages[0].name)
+    site = Site(torch.device(stage.name), stage.tile_weights)
     params, offloaded = [param for param in plan.anatomy.params if param.name in stage.params], plan.offloaded
     for param in params:
         if param.scheme:
             site.kernel(param)  # its trial runs while the device is still empty
     away = [param for param in params if param.name in offloaded]
-    feeder = Feeder(site, away, plan.streamed, shared, pinned, plan.slots) if away else None
+    feeder = Feeder(site, away, plan.streamed, shared, pinned, plan.slots, plan.recomputed) if away else None
     sizes = {param.name: param.device_bytes() for param in params if param.is_matrix and param.name not in offloaded}
     buffers = cpu.allocate_shares(sizes, site.allocate)
     staging = cpu.allocate(slot_bytes(param for param in params if param.is_matrix))
@@ -54,21 +55,30 @@ def _on_stage(
             continue
         _verify(weights, param)
         read = partial(_read, shared, staging, param)
-        remote = param.name in plan.anatomy.borrowed or (param.unit == OUTER and site.device != home)
         matrix: Matrix
         if feeder and param.name in offloaded:
             if param.name in plan.pinned:
                 feeder.pin(param, read)
             matrix = StreamedMatrix(param, feeder)
-        elif param.scheme or remote:
+        elif param.scheme or _is_remote(param, site.device, plan):
             matrix = site.resident(param, read, buffers[param.name])
         else:
             yield param, site.plain(param, read, buffers[param.name])
             continue
-        yield (
-            param,
-            stand_in(RemoteMatrix(matrix, site.device, home), home) if remote else stand_in(matrix, site.device),
-        )
+        yield param, reachable(matrix, site.device, plan)
+
+
+def reachable(matrix: Matrix, device: torch.device, plan: Plan) -> StandIn:
+    """The stand-in for a matrix on `device`. If the code around the blocks uses it, that is on the first device."""
+    if not _is_remote(matrix.param, device, plan):
+        return stand_in(matrix, device)
+    home = torch.device(plan.stages[0].name)
+    return stand_in(RemoteMatrix(matrix, device, home), home)
+
+
+def _is_remote(param: Param, device: torch.device, plan: Plan) -> bool:
+    away = bool(plan.stages) and str(device) != plan.stages[0].name
+    return (bool(plan.stages) and param.name in plan.anatomy.borrowed) or (param.unit == OUTER and away)
 
 
 def connect(model: Model, plan: Plan) -> None:

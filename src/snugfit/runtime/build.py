@@ -1,14 +1,16 @@
 """Carries a plan out: the one place where a model is put together."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from snugfit.backends.survey import explaining_shortage
-from snugfit.convert.calibration import from_file
+from snugfit.convert.calibration import built_in
 from snugfit.convert.pipeline import convert
 from snugfit.devices import cpu
 from snugfit.hf.checkpoint import Checkpoint
@@ -21,15 +23,17 @@ from snugfit.hf.skeleton import Model, compute_buffers
 from snugfit.hf.source import Source
 from snugfit.hf.tokenizer import encode
 from snugfit.kernels.dispatch import slow_path_notice
-from snugfit.layers.install import aliases, install, refuse_saving
+from snugfit.layers.install import aliases, as_stand_in, attach, install, refuse_saving
 from snugfit.runtime.accelerated import connect, declare_devices, on_accelerators
 from snugfit.runtime.host import Weights, on_host
 from snugfit.runtime.planning import Planned, cache_job, settle, stored_manifest
+from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import Fit
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
+from snugfit.store.adapter import AdapterReader
 from snugfit.store.manifest import read_manifest
 from snugfit.store.reader import Store
 
@@ -93,7 +97,7 @@ def obtain_weights(source: Source, fit: Fit, plan: Plan, progress: Progress) -> 
     job, folder = cache_job(source, fit, plan.bits, plan.mixed)
     device = torch.device(next((stage.name for stage in plan.stages if stage.quantize_peak_bytes), HOST))
     with explaining_shortage(plan.stage_peaks):
-        convert(job, from_file(), folder, device, plan.limit_bytes - plan.quantize_peak_bytes, progress)
+        convert(job, built_in(), folder, device, plan.limit_bytes - plan.quantize_peak_bytes, progress)
     manifest = read_manifest(folder)
     store = Store(Origin(str(folder), folder, None), manifest, progress)
     return store, settle(source, plan, manifest.apply(source.anatomy, source.name))
@@ -108,11 +112,11 @@ def assemble(source: Source, weights: Weights, plan: Plan, progress: Progress) -
         _load_weights(model, weights, plan, progress)
         if plan.stages:
             connect(model, plan)
-        elif plan.bits is not None:
+        elif plan.fused:
             fuse(model)
         declare_devices(model, plan)
         adopt_generation_config(model, source.origin.fetch("generation_config.json"))
-        if plan.bits is not None or plan.streamed or plan.stages:
+        if plan.bits is not None or plan.streamed or plan.stages or plan.workload.adapter:
             refuse_saving(model)
         vars(model)["snugfit_plan"] = plan
         cpu.release_memory(collect=True)
@@ -122,8 +126,18 @@ def assemble(source: Source, weights: Weights, plan: Plan, progress: Progress) -
 
 
 def _load_weights(model: Model, weights: Weights, plan: Plan, progress: Progress) -> None:
-    names = aliases(model)
+    names, adapter = aliases(model), plan.workload.adapter
+    reader = adapter and AdapterReader(adapter)
+    for param, tensor in placed(weights, plan, progress):
+        if adapter and reader and param.name in adapter.layers:
+            tensor = as_stand_in(tensor, param)
+            attach(tensor, partial(reader.read, param.name))
+        install(model, names[param.name], tensor)
+
+
+def placed(weights: Weights, plan: Plan, progress: Progress) -> Iterator[tuple[Param, Tensor]]:
+    """Each of the model's tensors, where the plan wants it."""
     with progress.task("Loading", plan.anatomy.weight_bytes) as advance:
         for param, tensor in (on_accelerators if plan.stages else on_host)(weights, plan):
-            install(model, names[param.name], tensor)
+            yield param, tensor
             advance(param.nbytes)

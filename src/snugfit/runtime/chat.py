@@ -5,12 +5,13 @@ from itertools import accumulate
 from typing import Any
 
 from snugfit.devices.cpu import release_memory
+from snugfit.files.examples import Message
 from snugfit.files.text import PIECE_CHARS
 from snugfit.hf.cache import keep_prefix, shared_length
 from snugfit.hf.generate import Answer, seed_sampling
 from snugfit.hf.guard import check_prompt
 from snugfit.hf.source import Source
-from snugfit.hf.tokenizer import Message, Tokenizer, encode, encode_chat, encode_long
+from snugfit.hf.tokenizer import Tokenizer, encode, encode_chat, encode_long
 from snugfit.runtime.build import Loaded, prepare
 from snugfit.runtime.planning import Planned
 from snugfit.spec.errors import InputError

@@ -15,7 +15,7 @@ from torch import Tensor
 from snugfit.backends.copies import peer_fault
 from snugfit.backends.registry import CPU, backend_for
 from snugfit.backends.survey import common_dtypes
-from snugfit.convert.calibration import from_file
+from snugfit.convert.calibration import built_in
 from snugfit.convert.job import Job
 from snugfit.convert.pipeline import convert
 from snugfit.hf.sample import write_sample
@@ -164,8 +164,8 @@ def _random_state(device: torch.device) -> str:
 
 def _model_checks(folder: Path, devices: Sequence[torch.device]) -> Iterator[tuple[str, str, Check]]:
     write_sample(folder / "dense")
-    job = Job(open_source(folder / "dense"), Recipe("rtn"), from_file().name, 4)
-    convert(job, from_file(), folder / "packed", CPU, 0, QUIET)
+    job = Job(open_source(folder / "dense"), Recipe("rtn"), built_in().name, 4)
+    convert(job, built_in(), folder / "packed", CPU, 0, QUIET)
     expected = _generate(folder / "packed", [], "float32", None)[0]
     for group in ([], devices) if devices else ([],):
         name = f"{group[0].type} x {len(group)}" if group else str(CPU)

@@ -34,9 +34,10 @@ from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Advance, Progress
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.settings import Recipe
-from snugfit.spec.sizes import GIB
+from snugfit.spec.sizes import GIB, MIB
 from snugfit.store.cache import cache_root
 
+MAX_TEXT_BYTES = 16 * MIB
 SPILL_BYTES = 4 * GIB  # of logits in one turn, or half of the free disk if that is less
 
 
@@ -101,7 +102,7 @@ def evaluate_text(
         hardware = replace(hardware, process_bytes=hardware.process_bytes + QUANTIZER_RESIDUE_BYTES)
         _scoring_plan(source, running, hardware)
     original = (
-        _running_plan(reference, replace(fit, bits="none", recipe=Recipe(), cache_bits="none"), hardware)
+        _running_plan(reference, replace(fit, bits="none", recipe=Recipe(), cache_bits="none", adapter=None), hardware)
         if reference
         else None
     )

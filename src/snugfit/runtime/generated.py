@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 
 from snugfit.backends.registry import CPU, backend_for
-from snugfit.convert.calibration import Calibration, Windows, from_file
+from snugfit.convert.calibration import Calibration, Windows, built_in
 from snugfit.devices.cpu import release_memory
 from snugfit.hf.generate import continue_freely
 from snugfit.hf.source import Source
 from snugfit.planner.advice import make_plan
-from snugfit.planner.search import Request
+from snugfit.planner.request import Request
 from snugfit.runtime.build import assemble, obtain_weights
 from snugfit.runtime.planning import require_fit
 from snugfit.spec.fit import parse_fit
@@ -26,7 +26,7 @@ OPENING_TOKENS = 8  # of each built-in window, so that the model writes many kin
 def generated(hardware: Hardware) -> Calibration:
     def windows(source: Source, recipe: Recipe, progress: Progress) -> Windows:
         length = recipe.window_tokens(source.anatomy.max_context)
-        openings = [window[:OPENING_TOKENS] for window in from_file().windows(source, recipe, progress)]
+        openings = [window[:OPENING_TOKENS] for window in built_in().windows(source, recipe, progress)]
         openings = [opening for opening in openings if len(opening) == len(openings[0])]
         # The largest batch that fits: a model that streams from disk is read once for each token of a batch.
         request = Request(source.anatomy, source.measure, replace(hardware, disk_bytes=None), Workload(length), "none")

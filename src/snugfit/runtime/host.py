@@ -66,13 +66,15 @@ def _streamed(weights: Weights, plan: Plan) -> dict[str, Matrix]:
     if isinstance(weights, Store) and not plan.page_cache and _reads_direct(weights, params):
         cycled = [param for param in params if plan.kept_grids and param.cycled]
         reader = DirectReader(weights, cycled)
-        operands = _from_disk(weights, reader, cycled, plan.slots - 1) if compiled and cycled else {}
-        ring = Ring(reader, params, 1 if operands else plan.slots, threads=DIRECT_READERS)
+        operands = (
+            _from_disk(weights, reader, cycled, plan.slots - 1) if compiled and cycled and not plan.training else {}
+        )
+        ring = Ring(reader, params, 1 if operands else plan.slots, threads=DIRECT_READERS, recomputed=plan.recomputed)
     elif isinstance(weights, Store) and plan.page_cache and compiled:
         # Copying from the page cache is the cores' own work, so a thread that read ahead would only compete.
         operands, ring = _from_page_cache(weights, params), Ring(weights, params, slots=1)
     else:
-        ring = Ring(weights, params, plan.slots)
+        ring = Ring(weights, params, plan.slots, recomputed=plan.recomputed)
     matrices, kept = [StreamedMatrix(param, ring, operands.get(param.name)) for param in params], plan.kept_experts
     return {m.param.name: ExpertPool(m, kept[m.param.name]) if m.param.name in kept else m for m in matrices}
 

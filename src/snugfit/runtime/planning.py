@@ -1,7 +1,7 @@
 """Gathers what the planner needs: the machine as it is now, the model, and what the cache holds."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,14 +10,15 @@ import torch
 
 from snugfit.backends.registry import open_devices
 from snugfit.backends.survey import common_dtypes
-from snugfit.convert.calibration import from_file
+from snugfit.convert.calibration import built_in
 from snugfit.convert.job import Job
 from snugfit.devices import cpu
 from snugfit.hf.source import Source, open_source
 from snugfit.planner.advice import make_plan
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
-from snugfit.planner.search import Request, resident_plan
-from snugfit.runtime.machine import this_machine
+from snugfit.planner.request import Request
+from snugfit.planner.search import resident_plan
+from snugfit.runtime.machine import PROCESS_STEP_BYTES, this_machine
 from snugfit.runtime.speeds import known_speeds, measure_speeds
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import DoesNotFitError, InputError
@@ -25,6 +26,7 @@ from snugfit.spec.fit import Fit
 from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import MAX_CONTEXT, Bits, Recipe
+from snugfit.store.adapter import open_adapter
 from snugfit.store.cache import cache_path, cached_variants
 from snugfit.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 
@@ -42,7 +44,25 @@ class Planned:
 def plan_here(model: str | os.PathLike[str], fit: Fit) -> Planned:
     devices = start_devices(fit)
     source, draft = open_sources(model, fit, common_dtypes(devices))
-    hardware = this_machine(fit.limits, devices, source.anatomy.dtype)
+    return plan_for(source, draft, with_training_dtype(fit, bool(devices), common_dtypes(devices)), devices)
+
+
+def with_training_dtype(fit: Fit, accelerated: bool, dtypes: Collection[str]) -> Fit:
+    """Whatever the weights are stored in: bfloat16, or float16 without it, or float32 on a host that emulates both."""
+    if fit.tuning is None:
+        return fit
+    narrow = "bfloat16" if "bfloat16" in dtypes else "float16"
+    best = narrow if accelerated or cpu.multiplies_fast(torch.bfloat16) else "float32"
+    dtype = fit.dtype.removeprefix("torch.")
+    return replace(fit, tuning=replace(fit.tuning, dtype=best if dtype == "auto" else dtype))
+
+
+def plan_for(
+    source: Source, draft: Source | None, fit: Fit, devices: Sequence[torch.device], held_bytes: int = 0
+) -> Planned:
+    """On this machine as it is now. `held_bytes` is the most that the process has held for the work so far."""
+    hardware = this_machine(fit.limits, devices, (fit.tuning or source.anatomy).dtype)
+    hardware = replace(hardware, startup_bytes=max(hardware.startup_bytes, held_bytes + 2 * PROCESS_STEP_BYTES))
     speeds = known_speeds()
     planned = plan_on(source, draft, fit, replace(hardware, speeds=speeds))
     if (measured := measure_speeds(planned.plan, speeds)) is speeds:
@@ -84,7 +104,7 @@ def start_devices(fit: Fit) -> tuple[torch.device, ...]:
 
 def settle(source: Source, plan: Plan, anatomy: Anatomy) -> Plan:
     """The plan for the widths that quantizing really chose. Until then a mixture's split was provisional."""
-    if not plan.stages:
+    if not plan.stages and not plan.training:
         weights = anatomy.weight_bytes + anatomy.buffer_bytes - plan.disk_bytes
         return replace(plan, anatomy=anatomy, memory=replace(plan.memory, weights=weights))
     if not (plan.mixed and plan.quantize_peak_bytes):
@@ -97,7 +117,9 @@ def settle(source: Source, plan: Plan, anatomy: Anatomy) -> Plan:
 
 def again(source: Source, plan: Plan, hardware: Hardware) -> Request:
     """To place the plan's weights and cache, at the widths that it gave them."""
-    request = Request(plan.anatomy, source.measure, hardware, plan.workload, "none", draft=plan.draft)
+    request = Request(
+        plan.anatomy, source.measure, hardware, plan.workload, "none", draft=plan.draft, rehearse=source.rehearse
+    )
     page_cache = None if plan.page_cache and not plan.streamed else plan.page_cache
     return replace(request, cache_bits=8 if plan.footprint.narrow else "none", page_cache=page_cache)
 
@@ -115,8 +137,10 @@ def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
 
 
 def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Request:
-    request = Request(source.anatomy, source.measure, hardware, fit.workload(source.anatomy), fit.bits, fit.recipe)
-    request = replace(request, cache_bits=fit.cache_bits, page_cache=fit.page_cache)
+    adapter = open_adapter(fit.adapter, source.anatomy) if fit.adapter else None
+    workload = replace(fit.workload(source.anatomy), adapter=adapter)
+    request = Request(source.anatomy, source.measure, hardware, workload, fit.bits, fit.recipe)
+    request = replace(request, cache_bits=fit.cache_bits, page_cache=fit.page_cache, rehearse=source.rehearse)
     if not source.stored:
         return replace(request, cached=_cached(source, fit)) if use_cache else request
     manifest = stored_manifest(source)
@@ -140,7 +164,7 @@ def stored_manifest(source: Source) -> Manifest:
 
 def cache_job(source: Source, fit: Fit, bits: float, mixed: bool) -> tuple[Job, Path]:
     """The quantizing that a plan calls for, and where in the cache its result goes."""
-    job = Job(source, fit.recipe, from_file().name, bits, mixed)
+    job = Job(source, fit.recipe, built_in().name, bits, mixed)
     return job, cache_path(*job.identity())
 
 

@@ -11,7 +11,8 @@ from snugfit.convert.pipeline import convert
 from snugfit.convert.report import Report
 from snugfit.planner.advice import memory_option
 from snugfit.planner.memory import solver_bytes
-from snugfit.planner.search import Request, plan_quantize
+from snugfit.planner.place import plan_quantize
+from snugfit.planner.request import Request
 from snugfit.spec.errors import DoesNotFitError
 from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.progress import Progress

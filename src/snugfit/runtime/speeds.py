@@ -33,7 +33,7 @@ from snugfit.store.cache import cache_root
 
 # The probe's buffer must be larger than the processor's caches, and fit in what the plan leaves for weights.
 LEAST_BYTES, MOST_BYTES, MARGIN_BYTES = 96 * MIB, 256 * MIB, 48 * MIB
-COLS, MANY_TOKENS, MANY_ROWS = 2048, 16, 2048
+COLS, MANY_TOKENS, MANY_ROWS, TRAINED_TOKENS = 2048, 16, 2048, 256
 KEPT_SECONDS = 7 * 24 * 3600  # a probe on a busy machine should not mislead for ever
 
 
@@ -43,7 +43,10 @@ def known_speeds() -> Speeds:
         if time.time() - _path().stat().st_mtime < KEPT_SECONDS:
             speeds = Speeds(**read_json(_path()))
             rates = speeds.operation_seconds, speeds.cached_bytes_per_second, speeds.disk_bytes_per_second
-            if all(0 < rate < 1e18 for rate in (*rates, *speeds.reading.values(), *speeds.multiplying.values())):
+            tables = (
+                rate for table in (speeds.reading, speeds.multiplying, speeds.training) for rate in table.values()
+            )
+            if speeds.training and all(0 < rate < 1e18 for rate in (*rates, *tables)):
                 return speeds
     return Speeds()
 
@@ -107,7 +110,14 @@ def _computing(buffer: Tensor) -> Speeds:
         reading[name] = len(buffer) / _seconds(lambda: [dispatch.matmul(x[:1].to(r.dtype), r) for r in runs])  # noqa: B023
         multiplying[name] = x.numel() * len(runs[0]) / _seconds(partial(dispatch.matmul, x.to(dense.dtype), runs[0]))
     small = x[0, :8]
-    return Speeds(reading, multiplying, _seconds(lambda: [small + small for _ in range(500)], 9) / 500, measured=True)
+    operation = _seconds(lambda: [small + small for _ in range(500)], 9) / 500
+    fast = (name for name in ("bfloat16", "float32") if cpu.multiplies_fast(getattr(torch, name)))
+    return Speeds(reading, multiplying, {name: _dense_rate(buffer, name) for name in fast}, operation, measured=True)
+
+
+def _dense_rate(buffer: Tensor, dtype: str) -> float:
+    weight = buffer.view(getattr(torch, dtype)).view(-1, COLS // 2)[: COLS // 2]
+    return TRAINED_TOKENS * weight.numel() / _seconds(lambda: weight[:TRAINED_TOKENS] @ weight)
 
 
 def _reading(buffer: Tensor, speeds: Speeds) -> Speeds:

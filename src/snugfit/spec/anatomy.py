@@ -122,6 +122,8 @@ class Anatomy:
     exits: frozenset[str] = frozenset()  # blocks whose output goes to the code around the blocks
     joined: frozenset[str] = frozenset()  # blocks that share tensors with earlier ones, so no cut may come before them
     borrowed: frozenset[str] = frozenset()  # tensors that belong to both a block and the code around the blocks
+    buffers: frozenset[str] = frozenset()  # tensors that are stored but never trained
+    linears: frozenset[str] = frozenset()  # weights of the modules that PEFT can put an adapter on
     tied_head: bool = False
     fusable: bool = False  # the CPU kernel has a fused form of every block
     rewinds: bool = False  # its cache can give back its last tokens, as checking guesses needs

@@ -7,6 +7,7 @@ from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
 from snugfit.spec.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Bits, Recipe, Workload, parse_bits, parse_cache_bits
+from snugfit.spec.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Fit:
     page_cache: bool | None = None  # whether streamed weights go through it; None leaves that to the plan
     draft: str | None = None  # a model that guesses tokens ahead
     lookup: bool = False  # guesses come from the text so far
+    adapter: str | None = None  # a folder
+    tuning: Tuning | None = None
 
     def workload(self, anatomy: Anatomy) -> Workload:
         most = anatomy.max_context
@@ -35,7 +38,9 @@ class Fit:
                 f"A {anatomy.model_type} model cannot take back a wrong guess, so --draft and --lookup do not work."
             )
         tokens = self.forward_tokens
-        return Workload(context, self.batch, tokens is not None, tokens, bool(self.draft), self.lookup)
+        return Workload(
+            context, self.batch, tokens is not None, tokens, bool(self.draft), self.lookup, tuning=self.tuning
+        )
 
 
 def parse_fit(
@@ -53,6 +58,8 @@ def parse_fit(
     page_cache: bool | None = None,
     draft: str | os.PathLike[str] | None = None,
     lookup: bool = False,
+    adapter: str | os.PathLike[str] | None = None,
+    tuning: Tuning | None = None,
 ) -> Fit:
     """Checks all that can be checked without the model."""
     Workload(MAX_CONTEXT if context is None else context, batch, chunk=forward_tokens)
@@ -60,6 +67,12 @@ def parse_fit(
         raise InputError("page_cache takes True, False or None, and lookup True or False.")
     if draft is not None and not (isinstance(draft, str | os.PathLike) and os.fspath(draft)):
         raise InputError("The draft must be a model's name or folder.")
+    if adapter is not None and not (isinstance(adapter, str | os.PathLike) and os.fspath(adapter)):
+        raise InputError("The adapter must be a folder.")
+    if tuning and (draft or lookup or adapter or forward_tokens or parse_cache_bits(cache_bits) != "auto"):
+        raise InputError("--draft, --lookup, --adapter, --cache-bits and forward_tokens are not for training.")
+    if tuning and tuning.task == "full" and isinstance(parse_bits(bits), int):
+        raise InputError("Quantized weights cannot be tuned in full. Leave out --bits, or use --task lora.")
     if (draft or lookup) and batch > 1:
         raise InputError("Guessing ahead works on one sequence at a time. Leave out --batch, or --draft and --lookup.")
     return Fit(
@@ -76,4 +89,6 @@ def parse_fit(
         page_cache=page_cache,
         draft=None if draft is None else os.fspath(draft),
         lookup=lookup,
+        adapter=None if adapter is None else os.fspath(adapter),
+        tuning=tuning,
     )

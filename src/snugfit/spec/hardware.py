@@ -38,9 +38,10 @@ class Accelerator:
     limit_bytes: int  # for its allocator's peak
     held_bytes: int = 0  # by the process already, and by the vendor's libraries once they run
     fused_attention: bool = True  # it never builds the whole score matrix
-    # Typical figures. They feed the speed estimate and no decision.
+    # Typical figures. They feed the forecast of speed.
     memory_bytes_per_second: float = 800e9
     link_bytes_per_second: float = 20e9
+    products_per_second: float = 60e12
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Speeds:
 
     reading: Mapping[str, float] = field(default_factory=dict)  # bytes of weights a second, for one token
     multiplying: Mapping[str, float] = field(default_factory=dict)  # weights times tokens a second, for many
+    training: Mapping[str, float] = field(default_factory=dict)  # the same for hundreds, by dtype
     operation_seconds: float = 1.2e-6  # of one small torch operation, the unit of Python's overhead
     cached_bytes_per_second: float = 12e9  # of packed weights multiplied from the page cache
     disk_bytes_per_second: float = 2e9

@@ -7,6 +7,7 @@ from typing import Any
 from snugfit.spec.anatomy import Anatomy, Footprint, Param
 from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.settings import Workload
+from snugfit.spec.training import Tier, Training
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class Memory:
     scratch: int
     prefetch: int
     draft: int = 0  # all that a draft model takes
+    adapter: int = 0
+    gradients: int = 0
+    optimizer: int = 0  # its moments, and master weights that are not the ones computed with
 
     @property
     def total(self) -> int:
@@ -67,13 +71,14 @@ class Plan:
     memory: Memory  # of the host, like the two peaks below
     quantize_peak_bytes: int  # 0 when nothing has to be quantized
     startup_peak_bytes: int  # before any weight is loaded
-    tokens_per_second: float  # for each sequence, early in the context and without guesses
+    tokens_per_second: float  # for each sequence, early in the context and without guesses; or trained on
     stages: tuple[Stage, ...] = ()  # in order of use, the idle ones last. Empty when the host computes.
     pinned: frozenset[str] = frozenset()  # names of the matrices that wait in the host's memory for an accelerator
     kept_experts: Mapping[str, int] = field(default_factory=dict)  # how many of a streamed stack's stay in memory
     page_cache: bool = True  # streamed weights are read through it, and a resident store is mapped from it
     kept_grids: bool = False  # of a matrix that every token reads, only the codes stream
     draft: "Plan | None" = None  # of the model that guesses ahead, on the same device as the first blocks
+    training: Training | None = None
     problem: str = ""  # why it does not fit
     advice: tuple[str, ...] = ()
 
@@ -95,7 +100,7 @@ class Plan:
     def devices(self) -> tuple[DevicePlan, ...]:
         """The accelerators, then the host, unless it is unknown and holds no weights."""
         found = [DevicePlan(s.name, s.limit_bytes, s.memory.weights, s.peak_bytes) for s in self.stages]
-        if self.hardware.host_known or self.pinned:
+        if self.hardware.host_known or self.host_bytes:
             found.append(DevicePlan(HOST, self.limit_bytes, self.memory.weights, self.peak_bytes))
         return tuple(found)
 
@@ -109,7 +114,9 @@ class Plan:
 
     @property
     def disk_bytes(self) -> int:
-        return sum(self.away(p, p.nbytes) for p in self.anatomy.params if p.name in self.streamed)
+        """Of the weights that stream, and of what training keeps there."""
+        state = self.training.disk_bytes if self.training else 0
+        return state + sum(self.away(p, p.nbytes) for p in self.anatomy.params if p.name in self.streamed)
 
     def away(self, param: Param, nbytes: int) -> int:
         """The part of `nbytes` of an offloaded matrix that is not kept in memory, if all experts are equally busy."""
@@ -126,11 +133,27 @@ class Plan:
     @property
     def fused(self) -> bool:
         """Whether the blocks run in the CPU kernel."""
-        return self.anatomy.fusable and self.bits is not None and self.hardware.native_kernel and not self.stages
+        return not self.training and fuses(self.anatomy, self.bits, self.hardware)
+
+    @property
+    def recomputed(self) -> frozenset[str] | None:
+        """The blocks that run again in the backward pass, or None if there is none."""
+        return self.training.recomputed if self.training else None
 
     @property
     def pinned_bytes(self) -> int:
         return self.memory.weights if self.stages else 0
+
+    @property
+    def offloaded_state(self) -> dict[str, list[str]]:
+        """In training, which of optimizer, gradients, weights and activations are away, and in which tiers."""
+        tiers: dict[Tier, frozenset[str]] = {"cpu": self.pinned, "disk": self.streamed}
+        return self.training.offloaded({tier for tier, names in tiers.items() if names}) if self.training else {}
+
+    @property
+    def host_bytes(self) -> int:
+        """That the host keeps for accelerators."""
+        return self.pinned_bytes + (self.training.host_bytes if self.training else 0)
 
     @property
     def streamed_bytes_per_token(self) -> int:
@@ -145,7 +168,7 @@ class Plan:
         return {
             "fits": self.fits,
             "bits": self.bits,
-            "dtype": self.anatomy.dtype,
+            "dtype": (self.training or self.anatomy).dtype,
             "cache_bits": 8 if self.footprint.narrow else None,
             "context": self.workload.context,
             "batch": self.workload.batch,
@@ -158,8 +181,26 @@ class Plan:
             "streamed_bytes_per_token": self.streamed_bytes_per_token,
             "page_cache": self.page_cache,
             "draft": self.draft and {"bits": self.draft.bits, "weight_bytes": self.draft.anatomy.weight_bytes},
+            "task": self.workload.tuning.task if self.workload.tuning else "infer",
+            "training": self.training and _described(self.training, self.offloaded_state),
             "tokens_per_second": round(self.tokens_per_second, 3),
             "speed_measured": self.speed_measured,
             "problem": self.problem or None,
             "advice": list(self.advice),
         }
+
+
+def fuses(anatomy: Anatomy, bits: float | None, hardware: Hardware) -> bool:
+    return anatomy.fusable and bits is not None and hardware.native_kernel and not hardware.accelerators
+
+
+def _described(training: Training, offloaded: dict[str, list[str]]) -> dict[str, Any]:
+    return {
+        "trained_parameters": training.trained_count,
+        "micro_batch": training.micro_batch,
+        "recomputed_blocks": len(training.recomputed),
+        "loss_tokens": training.loss_tokens,
+        "offloaded": offloaded,
+        "host_bytes": training.host_bytes,
+        "disk_bytes": training.disk_bytes,
+    }

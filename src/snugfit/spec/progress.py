@@ -1,9 +1,13 @@
 """How long work reports on itself. The library is quiet unless it is given a listener."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from snugfit.spec.errors import InputError
+
+if TYPE_CHECKING:
+    from snugfit.spec.plan import Plan
 
 Advance = Callable[[int], None]
 
@@ -18,6 +22,12 @@ class Progress:
 
     def note(self, message: str) -> None:
         """One line that a person watching would want to see."""
+
+    def planned(self, plan: "Plan") -> None:
+        """Training has its plan, and is about to fetch weights."""
+
+    def trained(self, metrics: Mapping[str, float], steps: int) -> None:
+        """A step is done, of `steps`. `metrics` is its line in metrics.jsonl."""
 
 
 QUIET = Progress()

@@ -5,6 +5,7 @@ from typing import Literal
 
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import WIDTHS, Scheme
+from snugfit.spec.tuning import Adapter, Tuning, check_number
 
 METHODS = ("default", "best", "hqq", "rtn")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -28,6 +29,8 @@ class Workload:
     chunk: int | None = None  # tokens of each sequence in one pass; None leaves it to the plan
     draft: bool = False  # a smaller model guesses tokens ahead
     lookup: bool = False  # so does the text so far
+    adapter: Adapter | None = None  # to run with
+    tuning: Tuning | None = None  # to train, with `batch` examples a step
 
     def __post_init__(self) -> None:
         check_count("context", self.context, 2, MAX_CONTEXT)
@@ -91,8 +94,7 @@ class Sampling:
 
 
 def check_count(name: str, count: int, least: int, most: int) -> None:
-    if type(count) is not int or not least <= count <= most:
-        raise InputError(f"{name} must be a whole number from {least:,} to {most:,}, not {count!r}.")
+    check_number(name, count, least, most, whole=True)
 
 
 def parse_bits(bits: int | str | None) -> Bits:

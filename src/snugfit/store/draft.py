@@ -1,6 +1,5 @@
 """Writes a stored model so that it appears whole or not at all, and so that a killed run can go on."""
 
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -9,8 +8,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from snugfit.files.text import read_json, write_json
+from snugfit.files.text import read_json, sync, write_json
 from snugfit.hf.hub import CONFIG_FILE, Origin
+from snugfit.hf.saving import copy_companions
 from snugfit.spec.errors import InputError, SnugfitError
 from snugfit.spec.progress import Progress
 from snugfit.store.manifest import FORMAT_VERSION, MANIFEST_FILE, Entry, Manifest, read_manifest, write_manifest
@@ -79,17 +79,14 @@ class Draft:
         return shutil.disk_usage(self.folder).free + sum(path.stat().st_size for path in self.folder.iterdir())
 
     def commit(self, origin: Origin, entries: list[Entry]) -> None:
-        for path in origin.companions():
-            target = self.folder / path.relative_to(origin.folder)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, target)
-            _sync(target)
+        for path in copy_companions(origin, self.folder):
+            sync(path)
         marker = {"quant_method": "snugfit", "format_version": FORMAT_VERSION, "dtype": self._settings["dtype"]}
         write_json(self.folder / CONFIG_FILE, read_json(origin.folder / CONFIG_FILE) | {"quantization_config": marker})
         write_manifest(self.folder, Manifest(self._source, self._settings, {e.param.name: e for e in entries}))
-        _sync(self.folder)
+        sync(self.folder)
         self.folder.rename(self.output)
-        _sync(self.output.parent)
+        sync(self.output.parent)
 
 
 @contextmanager
@@ -129,11 +126,3 @@ def _acquire(lock: FileLock, output: Path, progress: Progress) -> None:
         if not waiting:
             progress.note(f"Waiting for another process that is writing {output}.")
         waiting = True
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -33,4 +33,7 @@ int matmul(const InstructionSet& isa, const Matmul& call, Product* products, int
 // out[i] = W[ids[i]], for a weight in memory.
 void look_up(const Weight& w, const int64_t* ids, int64_t count, float* out);
 
+// out[col * stride + row] = W[row][col], for a weight in memory and its rows up to a whole tile.
+void dequantize(const Weight& w, float* out, int64_t stride, int threads);
+
 }  // namespace snugfit

@@ -133,6 +133,15 @@ PyObject* py_look_up(PyObject*, PyObject* args) {
   return without_gil([&] { return look_up(w, ids, count, out), 0; });
 }
 
+PyObject* py_dequantize(PyObject*, PyObject* args) {
+  Weight w;
+  float* out;
+  int64_t stride;
+  int threads;
+  if (!PyArg_ParseTuple(args, "O&O&Li", unsealed<Weight>, &w, address, &out, &stride, &threads)) return nullptr;
+  return without_gil([&] { return dequantize(w, out, stride, threads), 0; });
+}
+
 PyObject* py_block(PyObject*, PyObject* args) {
   Block b{};
   PyObject *projections, *norms;
@@ -181,6 +190,7 @@ PyMethodDef methods[] = {
     {"streamed", py_streamed, METH_VARARGS, "Describe a weight whose codes come from a stream."},
     {"matmul", py_matmul, METH_VARARGS, "Multiply activations by a weight."},
     {"look_up", py_look_up, METH_VARARGS, "Dequantize rows of a weight in memory."},
+    {"dequantize", py_dequantize, METH_VARARGS, "Dequantize all of a weight in memory, transposed."},
     {"block", py_block, METH_VARARGS, "Describe a decoder block."},
     {"run_block", py_run_block, METH_VARARGS, "Run some steps of a block."},
     {},

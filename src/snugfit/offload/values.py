@@ -1,0 +1,63 @@
+"""Long runs of float32 values that change, in memory or in a file, and are used a piece at a time."""
+
+import os
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from snugfit.files.spill import Spill
+from snugfit.spec.sizes import KIB
+from snugfit.spec.training import STATE_BYTES
+
+ADVICE_BYTES = 128 * KIB  # Linux reads at most a disk's readahead window for one piece of advice
+
+
+class Values(ABC):
+    tensor: Tensor | None = None  # all of them, if they are in memory
+
+    @abstractmethod
+    def read(self, piece: slice, buffer: Tensor) -> Tensor:
+        """A view, or a copy at the start of `buffer`. After changing either, `write` it."""
+
+    @abstractmethod
+    def write(self, piece: slice, values: Tensor) -> None: ...
+
+    def expect(self, piece: slice) -> None:  # noqa: B027
+        """Says that it will be read soon."""
+
+
+class InMemory(Values):
+    tensor: Tensor
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def read(self, piece: slice, buffer: Tensor) -> Tensor:
+        return self.tensor[piece]
+
+    def write(self, piece: slice, values: Tensor) -> None:
+        own = self.tensor[piece]
+        if (values.device, values.data_ptr()) != (own.device, own.data_ptr()):
+            own.copy_(values)
+
+
+class OnDisk(Values):
+    """Zeros at first. They go through the page cache, so the system reads ahead and writes behind the computation."""
+
+    def __init__(self, spill: Spill, count: int) -> None:
+        self._spill, self._offset = spill, spill.reserve(count * STATE_BYTES)
+
+    def read(self, piece: slice, buffer: Tensor) -> Tensor:
+        values = buffer[: piece.stop - piece.start]
+        self._spill.read(self._offset + piece.start * STATE_BYTES, values)
+        return values
+
+    def write(self, piece: slice, values: Tensor) -> None:
+        self._spill.write(self._offset + piece.start * STATE_BYTES, values.to("cpu", torch.float32))
+
+    def expect(self, piece: slice) -> None:
+        with suppress(OSError, AttributeError):
+            for start in range(piece.start * STATE_BYTES, piece.stop * STATE_BYTES, ADVICE_BYTES):
+                os.posix_fadvise(self._spill.descriptor, self._offset + start, ADVICE_BYTES, os.POSIX_FADV_WILLNEED)

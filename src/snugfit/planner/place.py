@@ -1,0 +1,98 @@
+"""Puts weights of one precision where they fit, and says what is wrong if they do not."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from snugfit.planner.memory import quantize_peak, slot_bytes, solver_bytes, startup_peak
+from snugfit.planner.placement import evict_codes, pool_experts
+from snugfit.planner.request import Choice, Request
+from snugfit.planner.stages import spread
+from snugfit.spec.anatomy import Footprint
+from snugfit.spec.plan import Memory, Plan
+from snugfit.spec.sizes import format_size
+
+
+def unplaced(request: Request, choice: Choice, footprint: Footprint, memory: Memory, slots: int) -> Plan:
+    """With everything on the host."""
+    drafting = request.draft.quantize_peak_bytes if request.draft else 0
+    return Plan(
+        anatomy=choice.anatomy,
+        workload=request.workload,
+        footprint=footprint,
+        bits=choice.bits,
+        mixed=choice.mixed,
+        streamed=frozenset(),
+        slots=slots,
+        hardware=request.hardware,
+        memory=replace(memory, weights=choice.weight_bytes + choice.anatomy.buffer_bytes),
+        quantize_peak_bytes=max(plan_quantize(request, choice.mixed) if choice.quantizing else 0, drafting),
+        startup_peak_bytes=startup_peak(choice.anatomy, request.hardware),
+        tokens_per_second=0,
+        page_cache=request.page_cache is not False or bool(request.hardware.accelerators),
+        draft=request.draft,
+    )
+
+
+def place(request: Request, plan: Plan, beside: Mapping[str, int]) -> Plan:
+    """With no slots, every weight stays on the device that computes with it.
+
+    `beside` has the bytes that stay on that device for a tensor, wherever the tensor is. They count as `adapter`.
+    """
+    if plan.hardware.accelerators:
+        return _lend_for_quantizing(request, spread(plan, beside))
+    plan = replace(plan, memory=replace(plan.memory, adapter=sum(beside.values())))
+    return _streamed(plan, request.page_cache) if plan.slots else plan
+
+
+def plan_quantize(request: Request, mixed: bool) -> int:
+    """The host's peak while the checkpoint is quantized."""
+    length = request.recipe.window_tokens(request.anatomy.max_context)
+    window = request.measure(length, 1, length, "any")
+    return quantize_peak(request.anatomy, window, request.recipe, request.hardware, mixed)
+
+
+def _lend_for_quantizing(request: Request, plan: Plan) -> Plan:
+    """The first accelerator does the solving, if it has room. Otherwise the host does."""
+    first, *others = plan.stages
+    needed = first.memory.runtime + solver_bytes(request.anatomy, request.recipe) if plan.quantize_peak_bytes else 0
+    if needed > first.limit_bytes:
+        return plan
+    return replace(plan, stages=(replace(first, quantize_peak_bytes=needed), *others))
+
+
+def _streamed(resident: Plan, page_cache: bool | None) -> Plan:
+    matrices, memory = resident.anatomy.matrices, resident.memory
+    prefetch = resident.slots * slot_bytes(matrices)
+    unmovable = memory.total - sum(param.nbytes for param in matrices) + prefetch
+    room = resident.limit_bytes - unmovable
+    streamed, experts = pool_experts(matrices, room)
+    cycled = sum(param.nbytes for param in streamed if param.cycled)
+    if page_cache is None:
+        # Read round and round, what does not all fit in the page cache is evicted before its next turn.
+        page_cache = cycled <= resident.hardware.spare_bytes
+    plan = replace(resident, page_cache=page_cache or resident.bits is None, kept_experts=experts)
+    if cycled and not plan.page_cache and (codes_only := evict_codes(matrices, room)):
+        plan, streamed = replace(plan, kept_experts={}, kept_grids=True), codes_only
+    plan = replace(plan, streamed=frozenset(param.name for param in streamed))
+    return replace(plan, memory=replace(memory, weights=memory.weights - plan.disk_bytes, prefetch=prefetch))
+
+
+def problem(plan: Plan) -> str:
+    phases = {plan.quantize_peak_bytes: "Quantizing", plan.startup_peak_bytes: "Loading libraries and the tokenizer"}
+    away, on_disk = "With every matrix offloaded,", "With every matrix on disk,"
+    if plan.training:
+        away = on_disk = "With all that may be offloaded gone, training"
+    needs = [(f"{away}{' on' * bool(plan.training)} {s.name}", s.peak_bytes, s.limit_bytes, "") for s in plan.stages]
+    work = phases.get(plan.peak_bytes, on_disk if plan.training else f"{on_disk} it")
+    needs.append((work, plan.peak_bytes, plan.limit_bytes, " of host memory" if plan.stages else ""))
+    for work, peak, limit, where in needs:
+        if peak > limit:
+            excess = f"{format_size(peak - limit)} over the limit of {format_size(limit)}"
+            return f"{work} needs {format_size(peak)}{where}, which is {excess}."
+    allowed = plan.hardware.disk_bytes
+    if allowed is not None and plan.disk_bytes > allowed:
+        return (
+            f"{format_size(plan.disk_bytes)}{'' if plan.training else ' of weights'} would have to stay on disk, "
+            f"which is {format_size(plan.disk_bytes - allowed)} over the disk limit."
+        )
+    return ""

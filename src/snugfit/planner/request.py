@@ -1,0 +1,102 @@
+"""What a plan depends on, and the precisions that its weights could have."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from snugfit.planner import widths
+from snugfit.spec.anatomy import Anatomy, Footprint, Fusion
+from snugfit.spec.hardware import Hardware
+from snugfit.spec.plan import Plan
+from snugfit.spec.scheme import WIDTHS
+from snugfit.spec.settings import Bits, Recipe, Workload
+from snugfit.spec.training import Rehearsal
+from snugfit.spec.tuning import Tuning
+
+CACHED_BITS_SLACK = 0.5  # a model already in the cache beats quantizing again for this much more
+
+Measure = Callable[[int, int, int, Fusion], Footprint]  # of (context, batch, chunk, fusion)
+Rehearse = Callable[[Tuning, int, Fusion], Rehearsal]  # of (tuning, context, fusion)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything a plan depends on."""
+
+    anatomy: Anatomy  # if it has schemes already, they stand
+    measure: Measure
+    hardware: Hardware
+    workload: Workload
+    bits: Bits = "auto"
+    recipe: Recipe = field(default_factory=Recipe)
+    cached: Mapping[tuple[float, bool], Anatomy] = field(default_factory=dict)  # by (bits, mixed)
+    cache_bits: Bits = "auto"
+    page_cache: bool | None = None
+    draft: Plan | None = None
+    rehearse: Rehearse | None = None  # needed to train
+
+    @property
+    def fusion(self) -> Fusion:
+        if not self.hardware.accelerators:
+            return "any"
+        return "boolean" if all(device.fused_attention for device in self.hardware.accelerators) else "none"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One precision that the weights could have."""
+
+    anatomy: Anatomy
+    bits: float | None
+    weight_bytes: int
+    mixed: bool = False
+    quantizing: bool = False
+
+
+def choices(request: Request) -> Iterator[Choice]:
+    """Most precise first."""
+    anatomy, bits, tuning = request.anatomy, request.bits, request.workload.tuning
+    if tuning and tuning.earlier and anatomy.bits is None:
+        earlier = tuning.earlier
+        dense = Choice(anatomy, None, anatomy.weight_bytes)
+        yield dense if earlier.bits is None else _quantized(request, earlier.bits, earlier.mixed)
+        return
+    final = bits == "none" or not anatomy.matrices or any(param.scheme for param in anatomy.params)
+    if final or bits == "auto":
+        yield Choice(anatomy, anatomy.bits, anatomy.weight_bytes)
+    if final:
+        return
+    if isinstance(bits, int):
+        yield _quantized(request, bits, mixed=False)
+        return
+    for step in widths.AUTO_STEPS:
+        if request.recipe.calibrated or step in widths.AUTO_WIDTHS:
+            yield _quantized(request, step, request.recipe.calibrated and widths.AUTO_FLOOR < step < 8)
+
+
+def _quantized(request: Request, bits: float, mixed: bool) -> Choice:
+    if ready := request.cached.get((bits, mixed)):
+        return Choice(ready, bits, ready.weight_bytes, mixed)
+    # Until sensitivity is measured, the width just below stands in for a mixture.
+    width = max(width for width in WIDTHS if width <= bits)
+    size = widths.size_at(request.anatomy, bits, request.recipe)
+    return Choice(widths.uniform(request.anatomy, width, request.recipe), bits, size, mixed, quantizing=True)
+
+
+def most_precise(request: Request, place: Callable[[Choice], Plan]) -> tuple[Choice, Plan]:
+    """The first choice that fits when it is placed so, or a cached one that is nearly as good. Else the last."""
+    for choice in choices(request):
+        if (plan := place(choice)).fits:
+            return _prefer_cached(request, choice, place) or (choice, plan)
+    return choice, plan
+
+
+def _prefer_cached(request: Request, choice: Choice, place: Callable[[Choice], Plan]) -> tuple[Choice, Plan] | None:
+    resumed = request.workload.tuning and request.workload.tuning.earlier
+    if request.bits != "auto" or not choice.quantizing or choice.bits is None or resumed:
+        return None
+    for bits, mixed in sorted(request.cached, reverse=True):
+        if max(choice.bits - CACHED_BITS_SLACK, widths.AUTO_FLOOR) <= bits <= choice.bits:
+            cached = _quantized(request, bits, mixed)
+            if (plan := place(cached)).fits:
+                return cached, plan
+    return None

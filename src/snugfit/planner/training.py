@@ -1,0 +1,209 @@
+"""Plans training: bits first, then the fastest way to spend the memory that is left."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from snugfit.planner import memory as accounts
+from snugfit.planner.place import place, problem, unplaced
+from snugfit.planner.request import Choice, Request, most_precise
+from snugfit.planner.speed import trained_per_second
+from snugfit.planner.state import State, fill, total
+from snugfit.spec.anatomy import Footprint
+from snugfit.spec.errors import InputError
+from snugfit.spec.hardware import Speeds
+from snugfit.spec.plan import Memory, Plan
+from snugfit.spec.training import LEAST_LOSS_TOKENS, Homes, Tier, Training
+from snugfit.spec.tuning import Tuning
+
+HOST_SLOTS, ACCELERATOR_SLOTS = (0, 4, 2), (0, 5, 2)
+LOSS_TOKENS = (LEAST_LOSS_TOKENS, 128, 512, 2048)
+PIECE_SHARE = 512  # an accelerator's limit in bytes, over the weights in a piece
+GAIN, OFFLOADING_GAIN = 1.01, 1.15  # in speed, for which it is worth taking more memory, and offloading more
+
+
+@dataclass(frozen=True)
+class _Layout:
+    micro_batch: int = 1
+    loss_tokens: int = LEAST_LOSS_TOKENS
+    kept_blocks: int = 0  # the last ones, which keep their activations
+    inputs: Tier = "device"
+    slots: int = 0
+    moments: Tier = "device"
+
+
+def search_training(request: Request) -> Plan:
+    tuning = _tuning(request)
+    if tuning.task == "full":
+        if request.anatomy.bits is not None:
+            raise InputError("A quantized model cannot be tuned in full. Name the one that it was made from.")
+        request = replace(request, bits="none")
+    leanest = next(_ladder(request, _Layout()))
+    choice, _ = most_precise(request, lambda choice: _lay_out(request, choice, leanest))
+    earlier = tuning.earlier
+    best = _first_fit(request, choice, _Layout(earlier.micro_batch, earlier.loss_tokens)) if earlier else None
+    if best is None or not best[1].fits:
+        best = _fastest(request, choice)
+    plan = _recompute_less(request, choice, *best) if best[1].fits else best[1]
+    return replace(plan, tokens_per_second=_speed(plan, plan.hardware.speeds))
+
+
+def _speed(plan: Plan, speeds: Speeds | None = None) -> float:
+    """Choices rest on typical speeds, so that a command trains the same way each time."""
+    return trained_per_second(plan, State(plan.anatomy, _tuning(plan)), speeds or Speeds())
+
+
+def _tuning(holder: Request | Plan) -> Tuning:
+    assert holder.workload.tuning is not None
+    return holder.workload.tuning
+
+
+def _ladder(request: Request, layout: _Layout) -> Iterator[_Layout]:
+    """Least offloaded first."""
+    tuning, accelerated = _tuning(request), bool(request.hardware.accelerators)
+    every: tuple[Tier, ...] = ("device", "cpu", "disk") if accelerated else ("device", "disk")
+    named: dict[str, tuple[Tier, ...]] = {"none": ("device",), "cpu": (every[-2],), "disk": ("disk",), "auto": every}
+    slots = ACCELERATOR_SLOTS if accelerated else HOST_SLOTS
+    inputs = {"none": every[:1], "cpu": every[:-1]}.get(tuning.offload, every)
+    for tier, count, moments in product(
+        inputs, (0,) if tuning.task == "full" or tuning.offload == "none" else slots, named[tuning.offload]
+    ):
+        yield replace(layout, inputs=tier, slots=count, moments=moments)
+
+
+def _first_fit(request: Request, choice: Choice, layout: _Layout) -> tuple[_Layout, Plan]:
+    """Or else the one that comes closest."""
+    tried = []
+    for rung in _ladder(request, layout):
+        tried.append((rung, _lay_out(request, choice, rung)))
+        if tried[-1][1].fits:
+            return tried[-1]
+    return tried[-1]
+
+
+def _fastest(request: Request, choice: Choice) -> tuple[_Layout, Plan]:
+    best, workload = _first_fit(request, choice, _Layout()), request.workload
+    sizes = sorted({min(1 << power, workload.batch) for power in range(workload.batch.bit_length() + 1)})
+    for field, values in (("loss_tokens", LOSS_TOKENS[1:]), ("micro_batch", sizes[1:])):
+        for value in values if best[1].fits else ():
+            other = _first_fit(request, choice, replace(best[0], **{field: value}))  # type: ignore[arg-type]
+            needed = OFFLOADING_GAIN if _offloads_more(other[1], best[1]) else GAIN
+            if not other[1].fits or _speed(other[1]) < needed * _speed(best[1]):
+                break
+            # Memory also buys blocks that need not run twice, which may be worth more.
+            if _speed(_recompute_less(request, choice, *other)) < _speed(_recompute_less(request, choice, *best)):
+                break
+            best = other
+    return best
+
+
+def _offloads_more(plan: Plan, other: Plan) -> bool:
+    return plan.disk_bytes > other.disk_bytes or plan.host_bytes > other.host_bytes
+
+
+def _recompute_less(request: Request, choice: Choice, layout: _Layout, plan: Plan) -> Plan:
+    """As many blocks keep their activations as can without anything more being offloaded."""
+    low, high, best = 0, len(plan.anatomy.blocks) * (layout.inputs == "device"), plan
+    while low < high:
+        count = high if best is plan and high == len(plan.anatomy.blocks) else (low + high + 1) // 2
+        other = _lay_out(request, choice, replace(layout, kept_blocks=count))
+        if other.fits and not _offloads_more(other, plan):
+            low, best = count, other
+        else:
+            high = count - 1
+    return best
+
+
+def _lay_out(request: Request, choice: Choice, layout: _Layout) -> Plan:
+    workload, hardware, anatomy = request.workload, request.hardware, choice.anatomy
+    state = State(anatomy, _tuning(request))
+    training = _training(request, state, layout)
+    footprint, waiting_bytes = _footprint(request, training)
+    running = accounts.training_memory(anatomy, footprint, hardware, choice.quantizing, training, state.full)
+    filling = state.full and layout.moments != "device"
+    homes = {name: Homes("cpu", None, None) for name in _movable(state)} if filling else {}
+    homes = state.homes(layout.moments) | homes
+    stored = {p.name: p.device_bytes() if hardware.accelerators else p.nbytes for p in state.params if state.movable(p)}
+    beside = {p.name: state.on_device(p, homes.get(p.name)).total - stored.get(p.name, 0) for p in state.params}
+
+    # The host's own share is set aside first, so that pinned weights get only what is left.
+    waiting = Memory(0, 0, waiting_bytes * (layout.inputs == "cpu"), 0, 0, 0, 0)
+    hosted = total([waiting, accounts.conveying_memory(training, state.full)] if hardware.accelerators else [])
+    reserved = hosted.total + (0 if filling else state.in_tier("cpu", homes).total)
+    one = replace(request, workload=replace(workload, batch=1))
+    one = replace(one, hardware=replace(hardware, limit_bytes=hardware.limit_bytes - reserved))
+    plan = place(one, replace(unplaced(one, choice, footprint, running, layout.slots), training=training), beside)
+    plan = _without_state(replace(plan, workload=workload, hardware=hardware), stored, hosted)
+    if filling:
+        homes = fill(_with_state(plan, state, homes, fixed=True), state, _tuning(request).offload)
+    plan = _with_state(plan, state, homes)
+    training = replace(
+        training,
+        homes=homes,
+        host_bytes=state.in_tier("cpu", homes).total + waiting.total,
+        disk_bytes=state.in_tier("disk", homes).total + waiting_bytes * (layout.inputs == "disk"),
+    )
+    plan = replace(plan, training=training)
+    return replace(plan, problem=problem(plan))
+
+
+def _movable(state: State) -> list[str]:
+    return [param.name for param in state.params if state.movable(param)]
+
+
+def _training(request: Request, state: State, layout: _Layout) -> Training:
+    blocks, limits = request.anatomy.blocks, [device.limit_bytes for device in request.hardware.accelerators]
+    piece = min(max(1 << (min(limits) // PIECE_SHARE).bit_length() >> 1, 2**16), 2**24) if limits else 2**21
+    widest = max((param.cols for param in state.params if state.movable(param)), default=1)
+    return Training(
+        dtype=_tuning(request).dtype,
+        micro_batch=layout.micro_batch,
+        recomputed=frozenset(blocks[: len(blocks) - layout.kept_blocks]),
+        inputs=layout.inputs,
+        loss_tokens=layout.loss_tokens,
+        piece_weights=max(min(piece, state.largest()), widest),
+        trained_count=sum(state.counts.values()),
+    )
+
+
+def _footprint(request: Request, training: Training) -> tuple[Footprint, int]:
+    """What blocks keep for the backward pass takes the place of a cache. Also the bytes of inputs that leave."""
+    workload, rows = request.workload, training.micro_batch
+    assert request.rehearse is not None
+    seen = request.rehearse(_tuning(request), workload.context, request.fusion)
+    stays, tokens = training.inputs == "device", rows * workload.context
+    kept = {
+        name: rows * (seen.inputs[name] * stays if name in training.recomputed else seen.saved[name])
+        for name in request.anatomy.blocks
+    }
+    loss = min(training.loss_tokens, tokens) * seen.loss_bytes
+    footprint = Footprint(
+        chunk=tokens,
+        cache_bytes=sum(kept.values()),
+        full_attention_bytes=0,
+        activation_bytes=rows * seen.carry_bytes + max(rows * seen.working_bytes, rows * seen.outer_bytes + loss),
+        logit_bytes=loss,
+        carry_bytes=rows * seen.carry_bytes,
+        block_caches={name: (nbytes, 0) for name, nbytes in kept.items()},
+    )
+    return footprint, rows * sum(seen.inputs[name] for name in training.recomputed) * (not stays)
+
+
+def _without_state(plan: Plan, stored: dict[str, int], hosted: Memory) -> Plan:
+    """Takes out what stood for the state while the model was split."""
+
+    def cleared(memory: Memory, names: Container[str]) -> Memory:
+        gone = sum(nbytes for name, nbytes in stored.items() if name in names)
+        return replace(memory, weights=memory.weights - gone, adapter=0)
+
+    stages = tuple(replace(stage, memory=cleared(stage.memory, stage.params)) for stage in plan.stages)
+    return replace(plan, stages=stages, memory=total([plan.memory, hosted]) if stages else cleared(plan.memory, stored))
+
+
+def _with_state(plan: Plan, state: State, homes: dict[str, Homes], fixed: bool = False) -> Plan:
+    """With `fixed`, only the state that cannot move is counted."""
+    if not plan.stages:
+        return replace(plan, memory=total([plan.memory, state.device_total(state.params, homes)]))
+    shares = [state.device_total([p for p in state.params if p.name in stage.params], homes) for stage in plan.stages]
+    stages = tuple(replace(s, memory=total([s.memory, own])) for s, own in zip(plan.stages, shares, strict=True))
+    return replace(plan, stages=stages, memory=total([plan.memory, *([] if fixed else [state.in_tier("cpu", homes)])]))

@@ -1,0 +1,158 @@
+"""What to train and how. Each setting is checked once, here."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from snugfit.spec.anatomy import OUTER, Anatomy, Param
+from snugfit.spec.errors import InputError
+
+TASKS = ("lora", "full")
+OFFLOADS = ("auto", "none", "cpu", "disk")
+SCHEDULES = ("cosine", "linear", "constant")
+DEFAULT_BATCH = 8
+DEFAULT_RATES = {"lora": 2e-4, "full": 2e-5}
+MAX_RANK = 4096
+MAX_STEPS = 10**9
+
+Patterns = str | Iterable[str] | None  # text has commas between them
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What the plan of a run chose, and keeps when the run resumes: always the bits, and the rest if it fits."""
+
+    bits: float | None
+    mixed: bool
+    micro_batch: int
+    loss_tokens: int
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The part of a run that its memory depends on."""
+
+    task: str = "lora"
+    rank: int = 16
+    alpha: float = 32.0
+    dropout: float = 0.0  # of the adapters' inputs
+    targets: tuple[str, ...] = ()  # patterns of the linear layers to adapt; empty for all in the blocks
+    freeze: tuple[str, ...] = ()  # patterns of the tensors to leave alone
+    offload: str = "auto"
+    dtype: str = "float32"  # of activations, set once the devices are known
+    earlier: Earlier | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("task", self.task, TASKS)
+        check_choice("offload", self.offload, OFFLOADS)
+        check_number("rank", self.rank, 1, MAX_RANK, whole=True)
+        check_number("alpha", self.alpha, 1e-6, 1e6)
+        check_number("dropout", self.dropout, 0, 0.99)
+        if self.task == "full" and (self.targets or self.dropout):
+            raise InputError("--targets and --dropout are for --task lora. To leave tensors alone, use --freeze.")
+
+    def trained(self, anatomy: Anatomy) -> tuple[Param, ...]:
+        """The matrices that get an adapter, or the tensors that change."""
+        if self.task == "full":
+            offered = [p for p in anatomy.params if p.name not in anatomy.buffers and "float" in p.dtype]
+        else:
+            offered = [p for p in anatomy.matrices if p.name in anatomy.linears and p.unit != OUTER]
+        chosen = _matching(offered, self.targets, "--targets") if self.targets else {p.name for p in offered}
+        chosen -= _matching(offered, self.freeze, "--freeze")
+        if not chosen:
+            raise InputError(f"There is nothing to train in this {anatomy.model_type} model with these options.")
+        return tuple(param for param in offered if param.name in chosen)
+
+
+@dataclass(frozen=True)
+class Course:
+    """How long a run is, and its optimizer's settings. They may change when it resumes."""
+
+    steps: int | None
+    epochs: float | None  # with neither, one epoch
+    lr: float
+    schedule: str = "cosine"
+    warmup: float = 0.03  # a share of the steps, or from 1 up their count
+    weight_decay: float = 0.0
+    clip: float = 1.0  # the gradient's largest norm; 0 for any
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.epochs is not None:
+            raise InputError("Give either --steps or --epochs, not both.")
+        if self.steps is not None:
+            check_number("steps", self.steps, 1, MAX_STEPS, whole=True)
+        if self.epochs is not None:
+            check_number("epochs", self.epochs, 1e-6, 10**6)
+        check_number("lr", self.lr, 1e-12, 1e6)
+        check_choice("schedule", self.schedule, SCHEDULES)
+        check_number("warmup", self.warmup, 0, MAX_STEPS)
+        check_number("weight-decay", self.weight_decay, 0, 100)
+        check_number("clip", self.clip, 0, 1e12)
+
+    def rate(self, step: int, steps: int) -> float:
+        """For step 1 to `steps`. It is never 0, so that no step is wasted."""
+        rising = min(math.ceil(self.warmup * steps if self.warmup < 1 else self.warmup), steps)
+        if step <= rising:
+            return self.lr * step / rising
+        done = (step - rising - 1) / (steps - rising)
+        return (
+            self.lr * {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[self.schedule]
+        )
+
+
+@dataclass(frozen=True)
+class Lora:
+    """One layer of a stored adapter: W + scale * B @ A."""
+
+    key: str  # in the file, up to `.lora_A.weight`
+    rank: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: Path  # of its weights
+    layers: Mapping[str, Lora]  # by the name of the tensor that each adds to
+
+
+def lora_count(param: Param, rank: int) -> int:
+    return rank * (param.rows + param.cols)
+
+
+def parse_tuning(
+    task: str, rank: int, alpha: float | None, dropout: float, targets: Patterns, freeze: Patterns, offload: str
+) -> Tuning:
+    check_number("rank", rank, 1, MAX_RANK, whole=True)
+    return Tuning(
+        task, rank, 2 * rank if alpha is None else alpha, dropout, _patterns(targets), _patterns(freeze), offload
+    )
+
+
+def _patterns(patterns: Patterns) -> tuple[str, ...]:
+    items = patterns.split(",") if isinstance(patterns, str) else patterns or ()
+    return tuple(pattern for item in items if (pattern := str(item).strip()))
+
+
+def _matching(params: Sequence[Param], patterns: Sequence[str], option: str) -> set[str]:
+    """A pattern is any run of whole parts of a dotted name, with * for anything."""
+    found = set()
+    for pattern in patterns:
+        names = {param.name for param in params if fnmatchcase(f".{param.name}.", f"*.{pattern}.*")}
+        if not names:
+            kinds = dict.fromkeys(param.name.removesuffix(".weight").rpartition(".")[2] for param in params)
+            raise InputError(f"{option} {pattern[:80]} matches nothing. This model has {', '.join(kinds) or 'none'}.")
+        found |= names
+    return found
+
+
+def check_choice(name: str, choice: object, choices: Sequence[str]) -> None:
+    if choice not in choices:
+        raise InputError(f"{str(choice)[:40]!r} is not a choice of {name}. Choose {', '.join(choices)}.")
+
+
+def check_number(name: str, number: float, least: float, most: float, whole: bool = False) -> None:
+    if type(number) is bool or not isinstance(number, int if whole else int | float) or not least <= number <= most:
+        kind = "whole number" if whole else "number"
+        raise InputError(f"{name} must be a {kind} from {least:,} to {most:,}, not {number!r:.40}.")

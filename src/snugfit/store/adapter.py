@@ -1,0 +1,136 @@
+"""LoRA adapters in PEFT's files."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.files.paths import user_path
+from snugfit.files.safetensors import SafetensorsWriter, open_safetensors
+from snugfit.files.tensors import FileTensor
+from snugfit.files.text import read_json, write_json
+from snugfit.layers.lora import LowRank
+from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.spec.errors import InputError
+from snugfit.spec.scheme import Layout
+from snugfit.spec.tuning import Adapter, Lora, Tuning
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_KEY = re.compile(r"(.+)\.lora_[AB]\.weight")
+# With any of these set, an adapter is more than W + scale * B @ A.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
+    *("arrow_config", "kasa_config", "target_parameters", "modules_to_save", "trainable_token_indices"),
+)
+_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")  # values of init_lora_weights
+
+
+def open_adapter(name: str, anatomy: Anatomy) -> Adapter:
+    """Checks it against the model, from its headers alone."""
+    folder = user_path(name)
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise InputError(f"{folder} has no {ADAPTER_CONFIG}, so it is not a finished adapter.")
+    config = read_json(folder / ADAPTER_CONFIG)
+    _check_kind(config, folder)
+    tensors, layers = open_safetensors(folder / ADAPTER_WEIGHTS), {}
+    params = {param.name: param for param in anatomy.params if len(param.shape) == 2}
+    if head := next((param for param in params.values() if param.role == "head"), None):
+        params.setdefault("lm_head.weight", head)  # tied, it goes by the embedding's name
+    for key in tensors:
+        match = _KEY.fullmatch(key)
+        module = match[1].removeprefix(_PREFIX) if match else ""
+        # One that was trained on a multimodal model has its text model's name in between.
+        param = params.get(f"{module}.weight") or params.get(f"{module.replace('language_model.', '')}.weight")
+        if match is None or param is None:
+            raise InputError(f"{folder} holds {key[:200]}, which is not LoRA on a linear layer of this model.")
+        rank = _rank(tensors, match[1], param, folder)
+        layers[param.name] = Lora(match[1], rank, _scale(config, module, rank, folder))
+    if not layers:
+        raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no weights.")
+    return Adapter(folder / ADAPTER_WEIGHTS, layers)
+
+
+def _check_kind(config: Mapping[str, Any], folder: Path) -> None:
+    if str(config.get("peft_type")).upper() != "LORA":
+        raise InputError(f"{folder} is an adapter of the kind {config.get('peft_type')!s:.40}. snugfit runs LoRA.")
+    if used := [option for option in _VARIANTS if config.get(option)]:
+        raise InputError(f"{folder} uses {used[0]}, which snugfit cannot run. Merge it with PEFT first.")
+    if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
+        raise InputError(f"{folder} is for a base that {config['init_lora_weights']:.40} changed. Merge it with PEFT.")
+
+
+def _rank(tensors: Mapping[str, FileTensor], key: str, param: Param, folder: Path) -> int:
+    down, up = (getattr(tensors.get(f"{key}.lora_{half}.weight"), "shape", None) for half in "AB")
+    rank = down[0] if down else 0
+    if not rank or (down, up) != ((rank, param.cols), (param.rows, rank)):
+        raise InputError(
+            f"{folder} was made for another model: its halves for {param.name} are {down} and {up}, "
+            f"but that matrix is {param.rows} x {param.cols}."
+        )
+    return int(rank)
+
+
+def _scale(config: Mapping[str, Any], module: str, rank: int, folder: Path) -> float:
+    try:
+        special = (
+            alpha for key, alpha in (config.get("alpha_pattern") or {}).items() if re.match(rf"(.*\.)?({key})$", module)
+        )
+        scale = float(next(special, config.get("lora_alpha", 8))) / (
+            math.sqrt(rank) if config.get("use_rslora") else rank
+        )
+    except (TypeError, ValueError, AttributeError, re.error):
+        scale = math.nan
+    if not math.isfinite(scale):
+        raise InputError(f"{folder / ADAPTER_CONFIG} has no valid lora_alpha or alpha_pattern.")
+    return scale
+
+
+class AdapterReader:
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter, self._tensors = adapter, open_safetensors(adapter.path)
+
+    def read(self, name: str, device: torch.device) -> LowRank:
+        layer = self._adapter.layers[name]
+        down, up = (self._half(f"{layer.key}.lora_{half}.weight").to(device) for half in "AB")
+        return LowRank(down, up, layer.scale)
+
+    def _half(self, key: str) -> Tensor:
+        values = self._tensors[key].read().view(self._tensors[key].shape).float()
+        if not values.isfinite().all():
+            raise InputError(f"{key} in {self._adapter.path} is not finite.")
+        return values
+
+
+def write_adapter(
+    folder: Path, layers: Mapping[Param, LowRank], tuning: Tuning, base: str, revision: str | None
+) -> None:
+    modules = {param.name.removesuffix(".weight"): layer for param, layer in layers.items()}
+    tensors = {
+        f"{_PREFIX}{module}.lora_{half}.weight": tensor
+        for module, layer in modules.items()
+        for half, tensor in (("A", layer.down), ("B", layer.up))
+    }
+    layouts = {key: Layout(tuple(tensor.shape), "float32") for key, tensor in tensors.items()}
+    with SafetensorsWriter(folder / ADAPTER_WEIGHTS, layouts) as writer:
+        for key, tensor in tensors.items():
+            writer.append(key, tensor.detach())
+        writer.finish()
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": tuning.rank,
+        "lora_alpha": tuning.alpha,
+        "lora_dropout": tuning.dropout,
+        "target_modules": list(modules),
+        "fan_in_fan_out": all(param.transposed for param in layers),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    write_json(folder / ADAPTER_CONFIG, config)

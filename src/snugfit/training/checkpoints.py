@@ -1,0 +1,145 @@
+"""A run's checkpoints. Each appears whole or not at all. docs/format.md describes them."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch import Tensor
+
+from snugfit.files.safetensors import SafetensorsWriter, open_safetensors
+from snugfit.files.tensors import raw_bytes
+from snugfit.files.text import read_json, sync, write_json
+from snugfit.offload.values import Values
+from snugfit.spec.errors import InputError, SnugfitError
+from snugfit.spec.scheme import Layout
+from snugfit.spec.sizes import format_size
+from snugfit.spec.training import STATE_BYTES
+from snugfit.training.optimizer import Optimizer
+from snugfit.training.step import NotFiniteError, Scale
+from snugfit.training.tuned import Tuned
+
+STATE_FILE, TENSOR_FILE = "state.json", "state.safetensors"
+PARTS = ("weights", "mean", "variance")
+
+
+@dataclass
+class Position:
+    """How far a run is. With its seed, that settles the examples and the random numbers that come next."""
+
+    step: int = 0
+    examples: int = 0
+    scale: Scale = field(default_factory=Scale)
+    loss: float | None = None  # of the last step
+    initial_eval_loss: float | None = None
+    eval_loss: float | None = None  # the latest
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{1,10})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in names if match)
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def position(self) -> Position:
+        """Of the latest."""
+        if not (steps := self.steps()):
+            return Position()
+        try:
+            saved = self._state(steps[-1])["position"]
+            return Position(**saved | {"scale": Scale(**saved["scale"])})
+        except (KeyError, TypeError) as error:
+            raise self._damaged(steps[-1], f"{STATE_FILE} is incomplete") from error
+
+    def check_room(self, count: int, other_bytes: int) -> None:
+        """For two checkpoints of `count` parameters, since the last stays until the next has proved good."""
+        held = sum(path.stat().st_size for path in self.folder.glob("*/*"))
+        needed, free = (
+            2 * len(PARTS) * STATE_BYTES * count + other_bytes - held,
+            shutil.disk_usage(self.folder.parent).free,
+        )
+        if needed > free:
+            raise SnugfitError(
+                f"Checkpoints, the result and offloaded state need {format_size(needed)} in {self.folder.parent}, "
+                f"but {format_size(free)} is free."
+            )
+
+    def save(self, optimizer: Optimizer, position: Position) -> None:
+        optimizer.settle()
+        self.prune()
+        draft = self.folder / ".partial"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        layouts = {f"{t.name}.{part}": Layout(t.shape, "float32") for t in optimizer.tensors for part in PARTS}
+        try:
+            with SafetensorsWriter(draft / TENSOR_FILE, layouts) as writer:
+                for tuned, key, values in _parts(optimizer):
+                    for piece in tuned.pieces:
+                        writer.append(key, _finite(values.read(piece, tuned.buffers.weights), key))
+                checksums = writer.finish()
+            updates = {tuned.name: tuned.steps for tuned in optimizer.tensors}
+            content = {"position": asdict(position), "updates": updates, "checksums": checksums}
+            write_json(draft / STATE_FILE, content | {"checksum": _checksum(content)})
+            sync(draft)
+            draft.rename(self.path(position.step))
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        sync(self.folder)
+
+    def restore(self, optimizer: Optimizer, step: int) -> None:
+        state, tensors = self._state(step), open_safetensors(self.path(step) / TENSOR_FILE)
+        for tuned, key, values in _parts(optimizer):
+            found, digest = tensors.get(key), xxhash.xxh3_64()
+            if found is None or (found.shape, found.dtype) != (tuned.shape, "float32"):
+                raise self._damaged(step, f"it has no {key} of shape {tuned.shape}")
+            for piece in tuned.pieces:
+                found.read_into(buffer := tuned.buffers.weights[: piece.stop - piece.start], piece.start)
+                digest.update(raw_bytes(buffer))
+                (tuned.set_weights if values is tuned.weights else values.write)(piece, buffer)
+            if digest.hexdigest() != state["checksums"][key]:
+                raise self._damaged(step, f"{key} fails its checksum")
+            tuned.steps = state["updates"][tuned.name]
+
+    def prune(self) -> None:
+        """Keeps only the latest. Call it once a step from there has gone well."""
+        for step in self.steps()[:-1]:
+            self.remove(step)
+
+    def remove(self, step: int) -> None:
+        shutil.rmtree(self.folder / ".removed", ignore_errors=True)
+        shutil.rmtree(self.path(step).rename(self.folder / ".removed"))
+
+    def _state(self, step: int) -> dict[str, Any]:
+        state = read_json(self.path(step) / STATE_FILE)
+        if state.pop("checksum", None) != _checksum(state):
+            raise self._damaged(step, f"{STATE_FILE} fails its checksum")
+        return state
+
+    def _damaged(self, step: int, cause: str) -> InputError:
+        back = "the one before" if len(self.steps()) > 1 else "the start"
+        return InputError(f"The checkpoint {self.path(step)} is damaged: {cause}. Delete it to go on from {back}.")
+
+
+def _parts(optimizer: Optimizer) -> Iterator[tuple[Tuned, str, Values]]:
+    for tuned in optimizer.tensors:
+        for part, values in zip(PARTS, (tuned.weights, *tuned.moments), strict=True):
+            yield tuned, f"{tuned.name}.{part}", values
+
+
+def _finite(values: Tensor, key: str) -> Tensor:
+    if not all(bound.isfinite() for bound in values.aminmax()):
+        raise NotFiniteError(f"{key} is not finite")
+    return values
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())

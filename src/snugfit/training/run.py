@@ -1,0 +1,218 @@
+"""A whole run: data first, then the plan, the weights, the loop and the result."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.backends.survey import common_dtypes, explaining_shortage, measured_peaks
+from snugfit.devices import cpu
+from snugfit.files.examples import Data
+from snugfit.files.spill import Spill
+from snugfit.hf.hub import CONFIG_FILE
+from snugfit.hf.saving import copy_companions, write_checkpoint
+from snugfit.hf.skeleton import quiet
+from snugfit.hf.source import Source
+from snugfit.runtime.build import obtain_weights
+from snugfit.runtime.chat import require_tokenizer
+from snugfit.runtime.planning import Planned, plan_for, require_fit, with_training_dtype
+from snugfit.spec.anatomy import Param
+from snugfit.spec.errors import InputError, SnugfitError
+from snugfit.spec.fit import Fit
+from snugfit.spec.plan import Plan
+from snugfit.spec.progress import Progress
+from snugfit.spec.tuning import Course, Earlier, Tuning
+from snugfit.store.adapter import ADAPTER_CONFIG, write_adapter
+from snugfit.training.checkpoints import Position
+from snugfit.training.folder import RunFolder, open_run
+from snugfit.training.learner import Learner, assemble_learner
+from snugfit.training.loop import Loop, Routine, extent
+from snugfit.training.metrics import Metrics, summary_writer, write_plot
+from snugfit.training.tokens import DataReport, TokenizedData
+from snugfit.training.watch import StoppedError, Watch
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    fit: Fit
+    tuning: Tuning
+    devices: Sequence[torch.device]
+    data: Data
+    held_out: Data | None
+    course: Course
+    routine: Routine
+    raw: bool = False
+    tensorboard: bool = False
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What `train` did. Losses are means over the tokens that are learned, in nats."""
+
+    path: Path
+    steps: int
+    loss: float | None  # of the last step
+    initial_eval_loss: float | None
+    eval_loss: float | None
+    data: DataReport
+    plan: Plan | None  # None if the run was finished already
+    measured_peak_bytes: Mapping[str, int]
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "path": str(self.path),
+            "data": asdict(self.data),
+            "plan": self.plan and self.plan.to_dict(),
+        }
+
+
+def train_into(output: Path, job: Job, progress: Progress) -> Trained:
+    if job.tensorboard:
+        summary_writer()  # before planning, which counts what it imports
+    with (
+        open_run(output) as folder,
+        ExitStack() as stack,
+        torch.inference_mode(False),
+        torch.random.fork_rng(devices=[]),
+    ):
+
+        def spills() -> tuple[Spill, Spill]:
+            return stack.enter_context(Spill(output)), stack.enter_context(Spill(output))
+
+        data, held_out = _tokenize(job, [spills(), spills()], progress)
+        folder.check(identity := _identity(job, data))
+        position, changes = folder.checkpoints.position(), folder.changes(asdict(job.course))
+        if (result := folder.record.get("result")) and not changes:
+            progress.note(f"{output} holds this run, finished.")
+            return Trained(output, **result, data=data.report, plan=None, measured_peak_bytes=measured_peaks(()))
+        _check_course(job, folder, position, changes, len(data), progress)
+        planned = _plan(job, folder, [data, *filter(None, [held_out])])
+        progress.planned(plan := planned.plan)
+        assert plan.training is not None
+        written = plan.anatomy.weight_bytes * (job.tuning.task == "full")
+        folder.checkpoints.check_room(plan.training.trained_count, plan.training.disk_bytes + written)
+        weights, plan = obtain_weights(job.source, planned.fit, plan, progress)
+        with explaining_shortage(plan.stage_peaks), quiet():
+            learner = assemble_learner(job.source, weights, plan, job.routine.seed, spills(), progress)
+            if position.step:
+                folder.checkpoints.restore(learner.optimizer, position.step)
+            chosen = Earlier(plan.bits, plan.mixed, learner.training.micro_batch, learner.training.loss_tokens)
+            folder.update(identity=identity, course=asdict(job.course), plan=asdict(chosen), result=None)
+            metrics = stack.enter_context(closing(Metrics(output, position.step, job.tensorboard)))
+            loop = Loop(
+                learner, data, held_out, job.course, job.routine, folder.checkpoints, metrics, position, progress
+            )
+            result = _complete(job, folder, loop)
+    return Trained(output, **result, data=data.report, plan=plan, measured_peak_bytes=measured_peaks(plan.stage_peaks))
+
+
+def _tokenize(
+    job: Job, spills: list[tuple[Spill, Spill]], progress: Progress
+) -> tuple[TokenizedData, TokenizedData | None]:
+    anatomy, tokenizer = job.source.anatomy, require_tokenizer(job.source)
+
+    def read(data: Data) -> TokenizedData:
+        tokens = TokenizedData(data.name, spills.pop(), anatomy.vocab_size, job.fit.workload(anatomy).context)
+        with progress.task(f"Reading {data.name}", data.file_count) as advance:
+            tokens.fill(data, tokenizer, job.raw, advance)
+        report = tokens.report
+        columns = f" from the columns {', '.join(report.columns)}" if report.columns else ""
+        progress.note(
+            f"{data.name}: {report.examples:,} examples{columns}, the longest of {report.longest:,} tokens. "
+            f"{report.learned_tokens:,} of their {report.tokens:,} tokens count in the loss."
+        )
+        for note in report.notes:
+            progress.note(note)
+        return tokens
+
+    return read(job.data), read(job.held_out) if job.held_out else None
+
+
+def _identity(job: Job, data: TokenizedData) -> dict[str, Any]:
+    tuning, fit = job.tuning, job.fit
+    adapter = {"rank": tuning.rank, "alpha": tuning.alpha, "dropout": tuning.dropout, "targets": sorted(tuning.targets)}
+    return {
+        "task": tuning.task,
+        "weights": job.source.origin.fingerprint(),
+        "data": data.digest,
+        "seed": job.routine.seed,
+        "batch": fit.batch,
+        "freeze": sorted(tuning.freeze),
+        **(adapter | asdict(fit.recipe) if tuning.task == "lora" else {}),
+    }
+
+
+def _check_course(
+    job: Job, folder: RunFolder, position: Position, changes: list[str], examples: int, progress: Progress
+) -> None:
+    steps, _ = extent(job.course, position, examples, job.fit.batch)
+    if folder.record.get("result") and not position.step:
+        raise InputError(
+            f"{folder.path} holds a finished run with other settings, and no checkpoint. Name a new folder."
+        )
+    if steps < position.step or (steps == position.step and folder.record.get("result")):
+        raise InputError(
+            f"{folder.path} holds a run with other settings that has done {position.step:,} steps already. "
+            "Name a new folder, or ask for more steps."
+        )
+    if position.step:
+        changed = f", changing {' and '.join(changes)}" if changes else ""
+        progress.note(f"Resuming after step {position.step:,} of {steps:,}{changed}.")
+
+
+def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData]) -> Planned:
+    """For the longest example that there is."""
+    try:
+        earlier = Earlier(**folder.record["plan"]) if folder.record else None
+    except TypeError as error:
+        raise InputError(f"The record of the run in {folder.path} is damaged.") from error
+    if earlier and job.fit.bits != "auto" and job.fit.bits != (earlier.bits or "none") and not job.source.stored:
+        raise InputError(f"{folder.path} holds a run with bits {earlier.bits or 'none'}, not {job.fit.bits}.")
+    context = max(data.report.longest for data in sets)
+    fit = replace(job.fit, context=context, tuning=replace(job.tuning, earlier=earlier))
+    fit = with_training_dtype(fit, bool(job.devices), common_dtypes(job.devices))
+    planned = plan_for(job.source, None, fit, job.devices, max(data.peak_bytes for data in sets))
+    require_fit(job.source.name, planned.plan)
+    return planned
+
+
+def _complete(job: Job, folder: RunFolder, loop: Loop) -> dict[str, Any]:
+    try:
+        with Watch(loop.learner.model, loop.learner.plan).watching():
+            loop.run()
+            loop.finish()
+    except StoppedError as error:  # the signal's own handler raised nothing
+        raise SnugfitError(f"Training was stopped after step {loop.position.step:,}.") from error
+    cpu.release_memory()
+    position, full = loop.position, job.tuning.task == "full"
+    folder.publish(partial(_write_result, job, loop.learner), CONFIG_FILE if full else ADAPTER_CONFIG)
+    write_plot(folder.path, position.step, position.initial_eval_loss)
+    result = {"steps": position.step} | {
+        key: getattr(position, key) for key in ("loss", "initial_eval_loss", "eval_loss")
+    }
+    folder.update(result=result)
+    folder.checkpoints.prune()
+    return result
+
+
+def _write_result(job: Job, learner: Learner, folder: Path) -> None:
+    origin, anatomy = job.source.origin, job.source.anatomy
+    copy_companions(origin, folder)
+    if job.tuning.task == "lora":
+        write_adapter(folder, learner.adapters, job.tuning, origin.name, origin.commit)
+        return
+    frozen = learner.model.state_dict()
+
+    def read(param: Param, expert: int | None) -> Iterator[Tensor]:
+        if (tuned := learner.tuned.get(param.name)) is None:
+            return iter([frozen[param.name]])
+        pieces = (tuned.weights.read(piece, tuned.buffers.weights) for piece in tuned.pieces_of(expert))
+        return (piece.view(-1, param.cols) if param.is_matrix else piece for piece in pieces)
+
+    write_checkpoint(folder, job.source.skeleton(), anatomy.params, anatomy.dtype, read)
