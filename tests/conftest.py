@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import settings
 from tiny import save_tiny
+from tuning import write_pairs
 
 import snugfit
 from snugfit.backends import registry
@@ -41,6 +42,12 @@ def llama(tmp_path_factory):
 def stored(llama, tmp_path_factory):
     """The same at 4 bits."""
     return snugfit.quantize(llama, tmp_path_factory.mktemp("stored") / "model", device="cpu").path
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """A few examples to train on."""
+    return write_pairs(tmp_path_factory.mktemp("data") / "pairs.jsonl")
 
 
 @pytest.fixture

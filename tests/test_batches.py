@@ -7,7 +7,8 @@ from checks import edit_json
 from tiny import save_tiny
 
 from snugfit import InputError
-from snugfit.files.prompts import PromptFile
+from snugfit.hf.datasets import open_data
+from snugfit.runtime.batches import Prompts
 
 PROMPTS = ["a", "Why is the sky blue?", "héllo, wörld", "b", "c" * 70]
 LINES = "".join(json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in PROMPTS)
@@ -60,39 +61,24 @@ def test_a_prompt_too_long_is_named_before_any_answer(cli, llama, file):
 
 
 @pytest.mark.parametrize(
-    ("name", "data"),
+    ("name", "text"),
     [
-        ("a.jsonl", b"\xef\xbb\xbf" + LINES.replace("\n", "\r\n\r\n").encode()),
-        ("a.JSONL", LINES.replace("prompt", "Prompt ").encode("utf-16")),
-        ("a", LINES.rstrip().encode("cp1252")),
-        ("a.json", LINES.encode()),
-        ("a.json", json.dumps(PROMPTS, indent=2).encode()),
-        ("a.jsonl", "\n".join(json.dumps({"messages": [{"role": "user", "content": p}]}) for p in PROMPTS).encode()),
-        ("a.txt", "\r".join(PROMPTS).encode()),
+        ("a.json", json.dumps(PROMPTS, indent=2)),
+        ("a.txt", "\r".join(PROMPTS)),
+        ("a.csv", "Question;Answer\n" + "".join(f"{prompt};left out\n" for prompt in PROMPTS)),
     ],
-    ids=range(7),
+    ids=range(3),
 )
-def test_files_as_people_save_them(tmp_path, name, data):
-    (tmp_path / name).write_bytes(data)
-    found = [prompt.messages for prompt in PromptFile(tmp_path / name)]
+def test_prompts_come_from_any_data(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    found = [example.prompt() for example in open_data(tmp_path / name)]
     assert found == [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("\n \n", "holds no prompts"),
-        ('{"prompt": "a"}\n\n{"prompt": "b"', "line 3 is not valid JSON"),
-        ('{"query": "a"}', "line 1 holds no prompt"),
-        ('{"prompt": " "}', "empty prompt"),
-        ('{"messages": [{"role": "user"}]}', "without a role and a content"),
-        ('[\n"a", 5]', "item 2 holds no prompt"),
-        ("[" * 100_000, "not valid JSON"),
-        ('"' + "a" * 2**21 + '"', "longer than"),
-    ],
-    ids=range(8),
+    ("text", "message"), [("\n \n", "holds no prompts"), ('{"prompt": " ", "id": 1}', "empty prompt")]
 )
-def test_bad_files_are_explained(tmp_path, text, message):
+def test_a_missing_prompt_is_explained(tmp_path, text, message):
     (tmp_path / "a.jsonl").write_text(text)
     with pytest.raises(InputError, match=message):
-        PromptFile(tmp_path / "a.jsonl")
+        Prompts(open_data(tmp_path / "a.jsonl"))

@@ -119,10 +119,16 @@ def plan(
     targets: Patterns = None,
     freeze: Patterns = None,
     offload: str = "auto",
+    micro_batch: int | None = None,
+    recompute: bool | None = None,
 ) -> Plan:
     """What `load` would do, or `train` for a `task`, here or on `hardware`, from config.json alone. See `fits`."""
     check_choice("task", task, ("infer", *TASKS))
-    tuning = None if task == "infer" else parse_tuning(task, rank, None, dropout, targets, freeze, offload)
+    tuning = (
+        None
+        if task == "infer"
+        else parse_tuning(task, rank, None, dropout, targets, freeze, offload, micro_batch, recompute)
+    )
     batch = batch if batch is not None else DEFAULT_BATCH if tuning else 1
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
     fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup, adapter, tuning)
@@ -237,6 +243,8 @@ def train(
     targets: Patterns = None,
     freeze: Patterns = None,
     offload: str = "auto",
+    micro_batch: int | None = None,
+    recompute: bool | None = None,
     seed: int = 0,
     save_every: int | None = None,
     eval_data: PathLike | None = None,
@@ -262,7 +270,7 @@ def train(
     docs/training.md explains the options.
     """
     check_listener(progress)
-    tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload)
+    tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute)
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
     fit = parse_fit(*basics, page_cache=page_cache, tuning=tuning)
     course = Course(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)

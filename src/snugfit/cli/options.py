@@ -64,3 +64,14 @@ Freeze = Annotated[
 Offload = Annotated[
     str, Option("--offload", metavar="WHERE", help="For the optimizer: auto (only if need be), none, cpu or disk.")
 ]
+MicroBatch = Annotated[
+    int | None,
+    Option("--micro-batch", metavar="N", help="Full-length examples in one pass. Default: the fastest that fits."),
+]
+Recompute = Annotated[
+    bool | None,
+    Option(
+        "--recompute/--no-recompute",
+        help="Run every block again in the backward pass, or none. Default: as few as fit.",
+    ),
+]

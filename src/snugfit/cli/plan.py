@@ -34,6 +34,8 @@ def plan(
     targets: options.Targets = None,
     freeze: options.Freeze = None,
     offload: options.Offload = "auto",
+    micro_batch: options.MicroBatch = None,
+    recompute: options.Recompute = None,
     method: options.Method = "default",
     group_size: options.GroupSize = 64,
     dtype: options.Dtype = "auto",
@@ -66,6 +68,8 @@ def plan(
         targets=targets,
         freeze=freeze,
         offload=offload,
+        micro_batch=micro_batch,
+        recompute=recompute,
     )
     if json:
         terminal.show_json(made.to_dict())

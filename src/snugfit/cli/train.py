@@ -53,6 +53,8 @@ def train(
     targets: options.Targets = None,
     freeze: options.Freeze = None,
     offload: options.Offload = "auto",
+    micro_batch: options.MicroBatch = None,
+    recompute: options.Recompute = None,
     seed: Annotated[int, Option(metavar="N", help="For the adapters, the data's order and dropout.")] = 0,
     save_every: Annotated[
         int | None, Option(metavar="N", help="Steps between checkpoints. Default: ten minutes.")

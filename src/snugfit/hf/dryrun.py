@@ -22,7 +22,7 @@ class LiveBytes(TorchDispatchMode):
         """With `every_route` one expert takes each token as often as it is routed, since a graph keeps them all."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._guesses = _GUESSES | ({aten.nonzero.default: _every_nonzero} if every_route else {})
-        self.now = 0
+        self.now = self.total = 0  # bytes alive, and ever allocated
         self.series: list[int] = []  # after each operation that allocates
         self._known: set[int] = set()
 
@@ -48,7 +48,7 @@ class LiveBytes(TorchDispatchMode):
     def _track(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._known:
             self._known.add(id(storage))
-            self.now += storage.nbytes()
+            self.now, self.total = self.now + storage.nbytes(), self.total + storage.nbytes()
             self.series.append(self.now)
             weakref.finalize(storage, self._forget, id(storage), storage.nbytes())
 

@@ -13,7 +13,7 @@ from snugfit.hf.objective import Objective
 from snugfit.hf.probe import find_leaders
 from snugfit.hf.skeleton import Model, find_blocks, quiet
 from snugfit.kernels.dispatch import Slab
-from snugfit.layers.install import aliases, install
+from snugfit.layers.install import aliases, install, matrices_of
 from snugfit.layers.learning import LearningMatrix
 from snugfit.layers.lora import LowRank
 from snugfit.layers.standin import StandIn
@@ -106,7 +106,9 @@ class _Stage:
         self._live = LiveBytes(every_route=True)
         self._results: dict[str, Any] = {}
         self._inputs, self._saved = dict.fromkeys(anatomy.blocks, 0), dict.fromkeys(anatomy.blocks, 0)
-        self._working = self._carry = 0
+        self._working = self._carry = self._burst = self._allocated = 0
+        for matrix in matrices_of(model):
+            matrix.on_use = self._product
         for name, block in blocks.items():
             vars(block)["forward"] = partial(self._block, name, block.forward)
 
@@ -114,7 +116,8 @@ class _Stage:
         live, tokens = self._live, min(context, LEAST_LOSS_TOKENS)
         with FusedAttention(fusion), live:
             hidden = self._objective.hidden(torch.empty(1, context, dtype=torch.int64, device=META))
-            start, mark = live.now, len(live.series)
+            self._product()
+            start, mark, burst = live.now, len(live.series), self._burst
             self._objective.chunk(hidden.detach()[0, :tokens], hidden.new_empty(tokens, dtype=torch.int64), 1.0)
             loss = max(live.series[mark:]) - start
             del live.series[mark:]
@@ -123,7 +126,18 @@ class _Stage:
         # A table of positions gets its gradient whole, and labels and their places come with the tokens.
         table = max((4 * p.count for p in self._anatomy.params if p.unit == OUTER and not p.is_matrix), default=0)
         outer = max(live.series) - self._carry + hidden.nbytes + table + 32 * context
-        return Rehearsal(self._carry, outer, self._working, self._inputs, self._saved, ceil_div(loss, tokens))
+        return Rehearsal(
+            self._carry,
+            outer,
+            self._working,
+            min(burst, self._working),
+            self._inputs,
+            self._saved,
+            ceil_div(loss, tokens),
+        )
+
+    def _product(self) -> None:
+        self._burst, self._allocated = max(self._burst, self._live.total - self._allocated), self._live.total
 
     def _block(self, name: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         live, leader = self._live, self._leaders.get(name, name)

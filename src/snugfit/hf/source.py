@@ -37,7 +37,7 @@ class Source:
         return build_skeleton(self.config, getattr(torch, dtype or self.anatomy.dtype), self.origin.trust_remote_code)
 
     def rehearse(self, tuning: Tuning, context: int, fusion: Fusion) -> Rehearsal:
-        key = replace(tuning, offload="auto", earlier=None), context, fusion
+        key = replace(tuning, offload="auto", micro_batch=None, recompute=None, earlier=None), context, fusion
         if key not in self._rehearsals:
             self._rehearsals[key] = rehearse(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
         return self._rehearsals[key]

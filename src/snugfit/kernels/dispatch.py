@@ -15,7 +15,7 @@ from snugfit.spec.errors import summarize
 from snugfit.spec.scheme import Scheme
 
 Slab = PackedWeight | DeviceWeight | Tensor  # [rows, cols]
-REVERSED_WEIGHTS = 2**21  # unpacked by the compiled kernel at a time
+REVERSED_WEIGHTS, REVERSED_ROWS = 2**21, 4096  # at a time: unpacked for torch, or multiplied by the kernel itself
 
 
 def vector_kernel() -> str | None:
@@ -56,13 +56,20 @@ def add_reversed(total: Tensor, x: Tensor, slab: Slab) -> None:
     if isinstance(slab, Tensor):
         _add_product(total, x, slab)
         return
-    start, compiled = 0, isinstance(slab, PackedWeight) and x.is_cpu and kernel_for(slab.scheme)
-    for piece in (
-        portable.pieces(slab, REVERSED_WEIGHTS) if isinstance(slab, PackedWeight) and compiled else _pieces(slab)
-    ):
-        values = native.dequantize(piece) if isinstance(piece, PackedWeight) and compiled else piece.dequantize()
-        _add_product(total, x[:, start : start + piece.rows], values)
-        start += piece.rows
+    start, kernel = 0, kernel_for(slab.scheme) if x.is_cpu else None
+    if not (isinstance(slab, PackedWeight) and kernel):
+        for piece in _pieces(slab):
+            _add_product(total, x[:, start : start + piece.rows], piece.dequantize())
+            start += piece.rows
+        return
+    # With AVX-512, torch's own product is as fast as the kernel's for AVX2.
+    whole = kernel == "avx2"
+    for part in portable.pieces(slab, REVERSED_ROWS * slab.cols if whole else REVERSED_WEIGHTS):
+        columns, start = x[:, start : start + part.rows], start + part.rows
+        if whole:
+            native.add_reversed(total, columns, part)
+        else:
+            _add_product(total, columns, native.dequantize(part))
 
 
 def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
@@ -92,6 +99,9 @@ def _trusted(instruction_set: str, scheme: Scheme) -> bool:
         found = torch.cat([native.matmul(part, weight, None, instruction_set) for part in (x[:1], x[1:])])
         fault = disagreement(found, portable.matmul(x, weight, None))  # one token and many take different paths
         fault = fault or disagreement(native.dequantize(weight), weight.dequantize())
+        if instruction_set == "avx2":
+            native.add_reversed(total := torch.zeros(7, 256, dtype=torch.float32, device="cpu"), x[:, :40], weight)
+            fault = fault or disagreement(total, x[:, :40] @ weight.dequantize())
     except Exception as error:
         fault = f"it raised {type(error).__name__}: {summarize(error)}"
     if fault:

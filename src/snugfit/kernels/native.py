@@ -132,6 +132,17 @@ def look_up(weight: Operand, ids: Tensor) -> Tensor:
     return rows
 
 
+def add_reversed(total: Tensor, x: Tensor, weight: PackedWeight) -> None:
+    """total += x @ weight, for float32 `total` of [tokens, cols]. It needs AVX2."""
+    x = x if x.dtype in DTYPES else x.float()
+    x = x if x.stride(1) == 1 else x.contiguous()
+    plain = total.dtype == torch.float32 and total.is_contiguous() and total.is_cpu and x.is_cpu
+    if not plain or (x.shape, total.shape) != ((len(x), weight.rows), (len(x), weight.cols)):
+        raise ValueError(f"cannot add {tuple(x.shape)} times a {weight.shape} weight to {tuple(total.shape)}")
+    call = x.data_ptr(), x.stride(0), total.data_ptr(), len(x), DTYPES[x.dtype], torch.get_num_threads()
+    _native.add_reversed(in_memory(weight, "").description, *call)
+
+
 def dequantize(weight: PackedWeight) -> Tensor:
     """As `weight.dequantize()`, but stored column by column, which is how a tile unpacks."""
     stride = (len(weight.codes) | 1) * TILE_ROWS  # an odd count of cache lines, so that columns share no cache set

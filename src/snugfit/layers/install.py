@@ -53,6 +53,10 @@ def attach(weight: StandIn, make: Callable[[torch.device], LowRank]) -> LowRank:
     return matrix.adapter
 
 
+def matrices_of(module: nn.Module) -> list[Matrix]:
+    return [tensor.matrix for tensor in module.parameters() if isinstance(tensor, StandIn)]
+
+
 def refuse_saving(module: nn.Module) -> None:
     """transformers would write a checkpoint without the stand-ins' values."""
     if hasattr(module, "save_pretrained"):

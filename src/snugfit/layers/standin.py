@@ -85,6 +85,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, added: Tensor | None, matrix: Matrix, flipped: bool, expert: int | None) -> Tensor:
         ctx.weight = matrix, not flipped, expert
+        if matrix.on_use:
+            matrix.on_use()
         y = matrix.multiply_reversed(x, expert) if flipped else matrix.multiply(x, None, expert)
         return y if added is None else y.add_(added)
 
@@ -103,7 +105,8 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     tracked = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
     # Before the product: a block that runs again stops at its last saved tensor, and so skips its last product.
     added = weight.matrix.branch(input, weight.flipped, weight.expert)
-    if not tracked and added is None and not weight.flipped and (bias is None or bias.shape == weight.shape[:1]):
+    plain = not (tracked or weight.flipped or weight.matrix.on_use) and added is None
+    if plain and (bias is None or bias.shape == weight.shape[:1]):
         return weight.matrix.multiply(input, bias, weight.expert)
     y = _Product.apply(input, added, weight.matrix, weight.flipped, weight.expert)
     if tracked and y.requires_grad and not weight.flipped:

@@ -36,7 +36,6 @@ SLOT_PADDING_BYTES = 8 * PAGE_BYTES  # reads past the page cache round both ends
 TILE_BYTES_PER_WEIGHT = 16  # while a tile is unpacked on an accelerator
 TILE_SHARE = 32  # of an accelerator's limit, one part goes to that
 TRAINING_GROWTH_BYTES = 16 * MIB  # more code, for the backward pass
-TRAINING_SLACK = 1.5  # the heap keeps that much for reuse, and is trimmed beyond it
 BLAS_THREAD_BYTES = 6 * MIB  # of panels that a large product is packed into
 UPDATE_PIECES = 6  # weights, gradient, two moments and two temporaries
 CONVEYOR_SLOTS = 2
@@ -94,7 +93,7 @@ def training_memory(
         runtime=runtime_bytes(anatomy, hardware) + growth + quantizing * QUANTIZER_RESIDUE_BYTES,
         weights=anatomy.weight_bytes + anatomy.buffer_bytes,
         cache=footprint.cache_bytes,
-        activations=int(TRAINING_SLACK * footprint.activation_bytes),
+        activations=footprint.activation_bytes + training.burst_bytes,
         logits=0,  # they exist while no block works, and count among the activations
         scratch=scratch,
         prefetch=0,

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from math import inf
 
 from snugfit.planner import memory as accounts
 from snugfit.planner.place import place, problem, unplaced
@@ -38,12 +39,14 @@ def search_training(request: Request) -> Plan:
         if request.anatomy.bits is not None:
             raise InputError("A quantized model cannot be tuned in full. Name the one that it was made from.")
         request = replace(request, bits="none")
-    leanest = next(_ladder(request, _Layout()))
-    choice, _ = most_precise(request, lambda choice: _lay_out(request, choice, leanest))
-    earlier = tuning.earlier
-    best = _first_fit(request, choice, _Layout(earlier.micro_batch, earlier.loss_tokens)) if earlier else None
+    least = _Layout(tuning.micro_batch or 1, kept_blocks=len(request.anatomy.blocks) * (tuning.recompute is False))
+    choice, _ = most_precise(request, lambda choice: _lay_out(request, choice, next(_ladder(request, least))))
+    best = None
+    if earlier := tuning.earlier:
+        same = replace(least, micro_batch=tuning.micro_batch or earlier.micro_batch, loss_tokens=earlier.loss_tokens)
+        best = _first_fit(request, choice, same)
     if best is None or not best[1].fits:
-        best = _fastest(request, choice)
+        best = _fastest(request, choice, least)
     plan = _recompute_less(request, choice, *best) if best[1].fits else best[1]
     return replace(plan, tokens_per_second=_speed(plan, plan.hardware.speeds))
 
@@ -81,13 +84,17 @@ def _first_fit(request: Request, choice: Choice, layout: _Layout) -> tuple[_Layo
     return tried[-1]
 
 
-def _fastest(request: Request, choice: Choice) -> tuple[_Layout, Plan]:
-    best, workload = _first_fit(request, choice, _Layout()), request.workload
+def _fastest(request: Request, choice: Choice, least: _Layout) -> tuple[_Layout, Plan]:
+    best, workload = _first_fit(request, choice, least), request.workload
     sizes = sorted({min(1 << power, workload.batch) for power in range(workload.batch.bit_length() + 1)})
-    for field, values in (("loss_tokens", LOSS_TOKENS[1:]), ("micro_batch", sizes[1:])):
+    for field, values in (
+        ("loss_tokens", LOSS_TOKENS[1:]),
+        ("micro_batch", () if _tuning(request).micro_batch else sizes[1:]),
+    ):
         for value in values if best[1].fits else ():
             other = _first_fit(request, choice, replace(best[0], **{field: value}))  # type: ignore[arg-type]
-            needed = OFFLOADING_GAIN if _offloads_more(other[1], best[1]) else GAIN
+            # Larger passes move what is offloaded less often. But a plan that offloads nothing stays so.
+            needed = GAIN if not _offloads_more(other[1], best[1]) else OFFLOADING_GAIN if best[1].offloaded_state else inf
             if not other[1].fits or _speed(other[1]) < needed * _speed(best[1]):
                 break
             # Memory also buys blocks that need not run twice, which may be worth more.
@@ -103,7 +110,8 @@ def _offloads_more(plan: Plan, other: Plan) -> bool:
 
 def _recompute_less(request: Request, choice: Choice, layout: _Layout, plan: Plan) -> Plan:
     """As many blocks keep their activations as can without anything more being offloaded."""
-    low, high, best = 0, len(plan.anatomy.blocks) * (layout.inputs == "device"), plan
+    free = layout.inputs == "device" and _tuning(request).recompute is None
+    low, high, best = 0, len(plan.anatomy.blocks) * free, plan
     while low < high:
         count = high if best is plan and high == len(plan.anatomy.blocks) else (low + high + 1) // 2
         other = _lay_out(request, choice, replace(layout, kept_blocks=count))
@@ -118,7 +126,8 @@ def _lay_out(request: Request, choice: Choice, layout: _Layout) -> Plan:
     workload, hardware, anatomy = request.workload, request.hardware, choice.anatomy
     state = State(anatomy, _tuning(request))
     training = _training(request, state, layout)
-    footprint, waiting_bytes = _footprint(request, training)
+    footprint, burst_bytes, waiting_bytes = _footprint(request, training)
+    training = replace(training, burst_bytes=burst_bytes)
     running = accounts.training_memory(anatomy, footprint, hardware, choice.quantizing, training, state.full)
     filling = state.full and layout.moments != "device"
     homes = {name: Homes("cpu", None, None) for name in _movable(state)} if filling else {}
@@ -166,8 +175,11 @@ def _training(request: Request, state: State, layout: _Layout) -> Training:
     )
 
 
-def _footprint(request: Request, training: Training) -> tuple[Footprint, int]:
-    """What blocks keep for the backward pass takes the place of a cache. Also the bytes of inputs that leave."""
+def _footprint(request: Request, training: Training) -> tuple[Footprint, int, int]:
+    """What blocks keep for the backward pass takes the place of a cache.
+
+    Also the bytes of a burst, and of the inputs that leave the device.
+    """
     workload, rows = request.workload, training.micro_batch
     assert request.rehearse is not None
     seen = request.rehearse(_tuning(request), workload.context, request.fusion)
@@ -186,7 +198,8 @@ def _footprint(request: Request, training: Training) -> tuple[Footprint, int]:
         carry_bytes=rows * seen.carry_bytes,
         block_caches={name: (nbytes, 0) for name, nbytes in kept.items()},
     )
-    return footprint, rows * sum(seen.inputs[name] for name in training.recomputed) * (not stays)
+    leaving = 0 if stays else rows * sum(seen.inputs[name] for name in training.recomputed)
+    return footprint, max(rows * seen.burst_bytes, loss), leaving
 
 
 def _without_state(plan: Plan, stored: dict[str, int], hosted: Memory) -> Plan:

@@ -17,6 +17,7 @@ class Rehearsal:
     carry_bytes: int  # alive between blocks: embeddings, masks and tables
     outer_bytes: int  # the most that the code around the blocks holds beyond that, without logits
     working_bytes: int  # the most that one block holds while it runs forward and backward
+    burst_bytes: int  # the most that is allocated between two products, freed or not
     inputs: Mapping[str, int]  # what a block keeps if it is to be computed again
     saved: Mapping[str, int]  # what it keeps otherwise
     loss_bytes: int  # for each position in a chunk of the loss
@@ -41,6 +42,7 @@ class Training:
     loss_tokens: int = LEAST_LOSS_TOKENS  # positions whose logits exist at a time
     piece_weights: int = 2**21  # multiplied, moved and updated at a time
     homes: Mapping[str, Homes] = field(default_factory=dict)  # by tensor; with LoRA, of the adapter on it
+    burst_bytes: int = 0  # by which the host's heap may grow between two products
     trained_count: int = 0  # of parameters
     host_bytes: int = 0  # of state and inputs that left the accelerators for the host's memory
     disk_bytes: int = 0  # the same, on disk

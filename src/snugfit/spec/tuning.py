@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from snugfit.spec.anatomy import OUTER, Anatomy, Param
 from snugfit.spec.errors import InputError
@@ -41,6 +42,8 @@ class Tuning:
     targets: tuple[str, ...] = ()  # patterns of the linear layers to adapt; empty for all in the blocks
     freeze: tuple[str, ...] = ()  # patterns of the tensors to leave alone
     offload: str = "auto"
+    micro_batch: int | None = None  # None leaves it to the plan
+    recompute: bool | None = None  # every block or none; None for as few as must be
     dtype: str = "float32"  # of activations, set once the devices are known
     earlier: Earlier | None = None
 
@@ -50,6 +53,10 @@ class Tuning:
         check_number("rank", self.rank, 1, MAX_RANK, whole=True)
         check_number("alpha", self.alpha, 1e-6, 1e6)
         check_number("dropout", self.dropout, 0, 0.99)
+        if self.micro_batch is not None:
+            check_number("micro-batch", self.micro_batch, 1, 2**16, whole=True)
+        if self.recompute not in (None, True, False):
+            raise InputError("recompute takes True, False or None.")
         if self.task == "full" and (self.targets or self.dropout):
             raise InputError("--targets and --dropout are for --task lora. To leave tensors alone, use --freeze.")
 
@@ -122,12 +129,12 @@ def lora_count(param: Param, rank: int) -> int:
 
 
 def parse_tuning(
-    task: str, rank: int, alpha: float | None, dropout: float, targets: Patterns, freeze: Patterns, offload: str
+    task: str, rank: int, alpha: float | None, dropout: float, targets: Patterns, freeze: Patterns, *memory: Any
 ) -> Tuning:
+    """`memory` is the offload, the micro-batch and whether to recompute."""
     check_number("rank", rank, 1, MAX_RANK, whole=True)
-    return Tuning(
-        task, rank, 2 * rank if alpha is None else alpha, dropout, _patterns(targets), _patterns(freeze), offload
-    )
+    scaled = 2 * rank if alpha is None else alpha
+    return Tuning(task, rank, scaled, dropout, _patterns(targets), _patterns(freeze), *memory)
 
 
 def _patterns(patterns: Patterns) -> tuple[str, ...]:

@@ -1,21 +1,19 @@
-"""Looks up from the work at every layer, in both passes: for a request to stop, and at the resident set."""
+"""Looks up from the work at every product, in both passes: for a request to stop, and at the resident set."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import psutil
-from torch import Tensor, nn
 
 from snugfit.devices import cpu
-from snugfit.hf.skeleton import Model, find_blocks
-from snugfit.planner.memory import TRAINING_SLACK
+from snugfit.hf.skeleton import Model
+from snugfit.layers.install import matrices_of
+from snugfit.planner.memory import SLAB_SCRATCH_BYTES
 from snugfit.spec.plan import Plan
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
-GROWTH_SHARE = 0.4  # of the activations' peak
 
 
 class StoppedError(Exception):
@@ -26,11 +24,10 @@ class Watch:
     def __init__(self, model: Model, plan: Plan) -> None:
         self.signal: int | None = None
         self._process = psutil.Process()
-        # The heap keeps what is freed. Between two looks it can grow by what one layer allocates.
-        margin = 0 if plan.stages else int(plan.memory.activations / TRAINING_SLACK * GROWTH_SHARE)
+        self._matrices = matrices_of(model)
+        # The heap keeps what is freed, and is trimmed while there is still room for all that may come before next time.
+        margin = (plan.training.burst_bytes if plan.training else 0) + SLAB_SCRATCH_BYTES
         self._ceiling_bytes = None if plan.stages else plan.memory.total - margin
-        layers = [module for module in model.modules() if any(p.dim() > 1 for p in module.parameters(recurse=False))]
-        self._modules = [*find_blocks(model).values()] if plan.stages else layers
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -39,8 +36,9 @@ class Watch:
             stack.callback(self._deliver)
             if self._ceiling_bytes:
                 stack.enter_context(cpu.reusing_heap())
-            for module in self._modules:
-                stack.callback(module.register_forward_hook(self._after).remove)
+            for matrix in self._matrices:
+                matrix.on_use = self._look
+                stack.callback(setattr, matrix, "on_use", None)
             own = threading.current_thread() is threading.main_thread()
             before = {number: signal.getsignal(number) for number in SIGNALS if own}
             self._before = {
@@ -51,16 +49,11 @@ class Watch:
                 signal.signal(number, self._note)
             yield
 
-    def look(self, *_: Any) -> None:
+    def _look(self) -> None:
         if self.signal:
             raise StoppedError
         if self._ceiling_bytes and self._process.memory_info().rss > self._ceiling_bytes:
             cpu.release_memory()
-
-    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        self.look()
-        if isinstance(output, Tensor) and output.requires_grad:
-            output.register_hook(self.look)
 
     def _note(self, number: int, frame: object) -> None:
         self.signal = number

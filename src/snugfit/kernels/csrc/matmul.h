@@ -33,6 +33,9 @@ int matmul(const InstructionSet& isa, const Matmul& call, Product* products, int
 // out[i] = W[ids[i]], for a weight in memory.
 void look_up(const Weight& w, const int64_t* ids, int64_t count, float* out);
 
+// y += x W, for x of [tokens, rows], float y and a weight in memory. It needs AVX2. Returns 0, or what went wrong.
+int add_reversed(const Weight& w, const Matmul& call, float* y);
+
 // out[col * stride + row] = W[row][col], for a weight in memory and its rows up to a whole tile.
 void dequantize(const Weight& w, float* out, int64_t stride, int threads);
 

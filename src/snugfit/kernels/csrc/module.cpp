@@ -133,6 +133,17 @@ PyObject* py_look_up(PyObject*, PyObject* args) {
   return without_gil([&] { return look_up(w, ids, count, out), 0; });
 }
 
+PyObject* py_add_reversed(PyObject*, PyObject* args) {
+  Weight w;
+  Matmul call;
+  float* y;
+  if (!PyArg_ParseTuple(args, "O&O&LO&Lii", unsealed<Weight>, &w, address, &call.x, &call.x_stride, address, &y,
+                        &call.tokens, &call.dtype, &call.threads))
+    return nullptr;
+  call.y_stride = w.cols;
+  return without_gil([&] { return add_reversed(w, call, y); });
+}
+
 PyObject* py_dequantize(PyObject*, PyObject* args) {
   Weight w;
   float* out;
@@ -190,6 +201,7 @@ PyMethodDef methods[] = {
     {"streamed", py_streamed, METH_VARARGS, "Describe a weight whose codes come from a stream."},
     {"matmul", py_matmul, METH_VARARGS, "Multiply activations by a weight."},
     {"look_up", py_look_up, METH_VARARGS, "Dequantize rows of a weight in memory."},
+    {"add_reversed", py_add_reversed, METH_VARARGS, "Add the product of gradients and a weight, with AVX2."},
     {"dequantize", py_dequantize, METH_VARARGS, "Dequantize all of a weight in memory, transposed."},
     {"block", py_block, METH_VARARGS, "Describe a decoder block."},
     {"run_block", py_run_block, METH_VARARGS, "Run some steps of a block."},

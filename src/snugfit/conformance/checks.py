@@ -1,44 +1,31 @@
-"""`snugfit devices --check`: whether each device computes and copies rightly, and how fast."""
+"""Runs every check. Those of kernels and copies are here."""
 
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from snugfit.backends.copies import peer_fault
 from snugfit.backends.registry import CPU, backend_for
-from snugfit.backends.survey import common_dtypes
-from snugfit.convert.calibration import built_in
-from snugfit.convert.job import Job
-from snugfit.convert.pipeline import convert
-from snugfit.hf.sample import write_sample
-from snugfit.hf.skeleton import quiet
-from snugfit.hf.source import open_source
+from snugfit.conformance.models import model_checks
+from snugfit.conformance.verdict import Check, WrongError, require
 from snugfit.kernels import native, portable
 from snugfit.kernels.device import Kernel
 from snugfit.kernels.dispatch import vector_kernel
-from snugfit.kernels.trust import disagreement, random_inputs, random_weight, relative_error
+from snugfit.kernels.trust import disagreement, random_inputs, random_weight
 from snugfit.offload.site import Site
-from snugfit.planner.stages import all_in_tier
-from snugfit.runtime.build import prepare
-from snugfit.runtime.planning import plan_here, require_fit
 from snugfit.spec.errors import summarize
-from snugfit.spec.fit import parse_fit
-from snugfit.spec.progress import QUIET, Progress
+from snugfit.spec.progress import Progress
 from snugfit.spec.scheme import WIDTHS, Scheme
-from snugfit.spec.settings import Recipe
 from snugfit.spec.sizes import MIB
 
 TIMED_SECONDS = 0.2
-MODEL_TOLERANCE = 0.05  # of the logits' norm, after eight blocks in 16 bits
-Check = Callable[[], str]  # gives a figure to report, or raises
 
 
 @dataclass(frozen=True)
@@ -49,15 +36,11 @@ class Result:
     detail: str
 
 
-class _WrongError(Exception):
-    pass
-
-
 def run_checks(names: Sequence[str], progress: Progress) -> list[Result]:
     accelerators = [torch.device(name) for name in names if name != str(CPU)]
     with tempfile.TemporaryDirectory() as folder:
         checks = [*_host_checks(), *(check for device in accelerators for check in _checks(device, accelerators))]
-        checks += _model_checks(Path(folder), accelerators)
+        checks += model_checks(Path(folder), accelerators)
         results = []
         with progress.task("Checking", len(checks)) as advance:
             for device, name, check in checks:
@@ -71,15 +54,10 @@ def _run(device: str, name: str, check: Check) -> Result:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the checks of kernels and copies report what these would
             return Result(device, name, True, check())
-    except _WrongError as error:
+    except WrongError as error:
         return Result(device, name, False, str(error))
     except Exception as error:
         return Result(device, name, False, f"{type(error).__name__}: {summarize(error)}")
-
-
-def _require(fault: str | None) -> None:
-    if fault:
-        raise _WrongError(fault)
 
 
 def _rate(work: Callable[[], object], device: torch.device) -> float:
@@ -103,7 +81,7 @@ def _host_checks() -> Iterator[tuple[str, str, Check]]:
 def _host_kernel(kernel: str) -> str:
     for bits in WIDTHS:
         weight, x = random_weight(Scheme(bits, channel_scales=True), 40, 448), random_inputs(19, 448)
-        _require(disagreement(native.matmul(x, weight, None, kernel), portable.matmul(x, weight, None)))
+        require(disagreement(native.matmul(x, weight, None, kernel), portable.matmul(x, weight, None)))
     weight, x = random_weight(Scheme(4), 4096, 4096), random_inputs(1, 4096)
     return f"every width; {1e6 / _rate(lambda: native.matmul(x, weight, None, kernel), CPU):,.0f} us for 4096 x 4096"
 
@@ -127,7 +105,7 @@ def _kernel(device: torch.device, kernel: Kernel, thorough: bool) -> str:
     cases = cases if thorough else cases[:1]
     for scheme, dtype in cases:
         if fault := site.trial(kernel, scheme, 2048, dtype):
-            raise _WrongError(f"at {scheme.bits} bits in {dtype}, {fault}")
+            raise WrongError(f"at {scheme.bits} bits in {dtype}, {fault}")
     scheme, dtype = cases[0]
     weight, x = site.copy_of(random_weight(scheme, 2048, 2048), kernel, dtype), random_inputs(1, 2048).to(device, dtype)
     widths = ", ".join(map(str, sorted({scheme.bits for scheme, _ in cases})))
@@ -144,12 +122,12 @@ def _uploads(device: torch.device) -> str:
     for seed in range(3):
         source.random_(generator=torch.Generator().manual_seed(seed))
         upload()
-        _require(None if torch.equal(target.cpu(), source) else "a copy arrived late or corrupted")
+        require(None if torch.equal(target.cpu(), source) else "a copy arrived late or corrupted")
     return f"{len(source) * _rate(upload, device) / 1e9:.1f} GB/s{'' if source.is_pinned() else ', not pinned'}"
 
 
 def _peers(device: torch.device, peers: Sequence[torch.device]) -> str:
-    _require("; ".join(f"to {peer}, {fault}" for peer in peers if (fault := peer_fault(device, peer))))
+    require("; ".join(f"to {peer}, {fault}" for peer in peers if (fault := peer_fault(device, peer))))
     data = torch.zeros(4 * MIB, dtype=torch.uint8, device=device)
     return f"{len(data) * _rate(lambda: data.to(peers[0]), peers[0]) / 1e9:.1f} GB/s to {peers[0]}"
 
@@ -158,45 +136,5 @@ def _random_state(device: torch.device) -> str:
     backend = backend_for(device)
     state, first = backend.rng_state(device), torch.rand(64, device=device).cpu()
     backend.set_rng_state(device, state)
-    _require(None if torch.equal(torch.rand(64, device=device).cpu(), first) else "a restored state gave other numbers")
+    require(None if torch.equal(torch.rand(64, device=device).cpu(), first) else "a restored state gave other numbers")
     return "restores"
-
-
-def _model_checks(folder: Path, devices: Sequence[torch.device]) -> Iterator[tuple[str, str, Check]]:
-    write_sample(folder / "dense")
-    job = Job(open_source(folder / "dense"), Recipe("rtn"), built_in().name, 4)
-    convert(job, built_in(), folder / "packed", CPU, 0, QUIET)
-    expected = _generate(folder / "packed", [], "float32", None)[0]
-    for group in ([], devices) if devices else ([],):
-        name = f"{group[0].type} x {len(group)}" if group else str(CPU)
-        for tier in (None, "pinned", "streamed") if group else (None, "streamed"):
-            label = {None: "resident", "pinned": "from host memory", "streamed": "from disk"}[tier]
-            yield name, f"tiny model, {label}", partial(_model, folder / "packed", group, tier, expected)
-
-
-def _model(folder: Path, devices: Sequence[torch.device], tier: str | None, expected: Tensor) -> str:
-    dtype = "bfloat16" if "bfloat16" in common_dtypes(devices) else "float16"
-    logits, speed = _generate(folder, devices, dtype, tier)
-    error = relative_error(logits, expected)
-    _require(None if error <= MODEL_TOLERANCE else f"its logits are off by {error:.1%}")
-    return f"{dtype}, within {error:.1%} of the host in float32; {speed:.0f} tokens/s"
-
-
-def _generate(folder: Path, devices: Sequence[torch.device], dtype: str, tier: str | None) -> tuple[Tensor, float]:
-    """The logits of a prompt and of fixed tokens after it, and the speed. Every matrix is in `tier`, if given."""
-    fit = parse_fit(device=list(devices) or CPU, context=128, dtype=dtype)
-    planned = plan_here(folder, fit)
-    plan = require_fit(planned.source.name, planned.plan)
-    plan = all_in_tier(plan, tier, slots=4) if tier else plan
-    model = prepare(replace(planned, plan=plan), QUIET)().model
-    ids, steps, start = torch.arange(3, 83, device=model.device)[None], 8, time.perf_counter()
-    with quiet():
-        result = model.generate(  # type: ignore[operator]
-            ids,
-            max_new_tokens=steps,
-            do_sample=False,
-            prefix_allowed_tokens_fn=lambda _, so_far: [len(so_far)],
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-    return torch.stack(result.logits).cpu(), steps / (time.perf_counter() - start)

@@ -1,0 +1,14 @@
+"""What a check is."""
+
+from collections.abc import Callable
+
+Check = Callable[[], str]  # gives a figure to report, or raises
+
+
+class WrongError(Exception):
+    pass
+
+
+def require(fault: str | None) -> None:
+    if fault:
+        raise WrongError(fault)

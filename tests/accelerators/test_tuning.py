@@ -1,0 +1,78 @@
+import pytest
+import torch
+from checks import logits, relative_error
+from tiny import save_tiny
+from tuning import DROPOUT, NO_DROPOUT, check_full, check_lora, gradients, metrics, train, within_plan, write_pairs
+
+import snugfit
+from snugfit.backends.registry import backend_for
+from snugfit.spec import anatomy
+from snugfit.spec.training import Homes
+
+SMALL_PIECES = {"piece_weights": 4000, "loss_tokens": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        ("llama", {"tie_word_embeddings": True}, {"offload": "none"}),
+        ("gpt2", NO_DROPOUT["gpt2"], {"offload": "cpu", "recompute": True}),
+        ("mixtral", {}, {"homes": Homes("disk", "disk", "disk"), "changes": SMALL_PIECES}),
+    ],
+    ids=["tied", "host", "disk"],
+)
+def test_full_tuning_over_every_device_follows_adamw(kind, tmp_path, pairs, family, changes, options):
+    save_tiny(tmp_path / "model", family, **changes)
+    result = check_full(tmp_path / "model", pairs, tmp_path / "out", device=kind, **options)
+    assert "homes" in options or within_plan(result)
+
+
+def test_lora_over_every_device_follows_peft(kind, tmp_path, llama, pairs):
+    assert within_plan(check_lora(llama, pairs, tmp_path / "out", device=kind, offload="cpu"))
+    found, expected = (snugfit.load(llama, adapter=tmp_path / "out", device=name, context=64) for name in (kind, "cpu"))
+    assert relative_error(logits(found), logits(expected)) < 1e-4
+
+
+def test_gradients_are_the_same_wherever_a_frozen_base_waits(kind, tmp_path, pairs, monkeypatch):
+    monkeypatch.setattr(anatomy, "SLAB_BYTES", 2048)
+    save_tiny(tmp_path / "dense", **DROPOUT["llama"], num_hidden_layers=2)
+    packed = snugfit.quantize(tmp_path / "dense", tmp_path / "packed", method="rtn", device="cpu").path
+    options = {"device": f"{kind}:0", "dropout": 0.3, "micro_batch": 3}
+    resident = gradients(packed, pairs, tmp_path / "0", recompute=False, **options)
+    for tier, inputs in (("pinned", "cpu"), ("streamed", "disk")):
+        found = gradients(
+            packed, pairs, tmp_path / tier, tier=tier, recompute=True, changes={"inputs": inputs}, **options
+        )
+        assert relative_error(found, resident) < 1e-4
+
+
+def test_gradients_are_the_same_wherever_the_state_waits(kind, tmp_path, pairs):
+    save_tiny(folder := tmp_path / "model", "gpt2", n_layer=2)
+    options = {"device": f"{kind}:0", "task": "full", "micro_batch": 1}
+    resident = gradients(folder, pairs, tmp_path / "0", recompute=False, changes=SMALL_PIECES, **options)
+    for index, homes in enumerate([Homes("cpu", "device", "cpu", copied=True), Homes("cpu", "cpu", "disk")]):
+        away = {"homes": homes, "recompute": True, "changes": SMALL_PIECES | {"inputs": "cpu"}}
+        assert relative_error(gradients(folder, pairs, tmp_path / f"away{index}", **away, **options), resident) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("task", "limit", "away"), [("lora", 9, "weights"), ("full", 14, "weights"), ("full", 40, "gradients")]
+)
+def test_a_tight_limit_holds(kind, tmp_path, eight_blocks, task, limit, away):
+    backend, data = backend_for(kind), write_pairs(tmp_path / "long.jsonl", [("a", "b" * 100)])
+    model = eight_blocks if task == "lora" else eight_blocks.with_name("dense")
+    spare = backend.allocated_bytes(torch.device(kind, 0)) + backend.workspace_bytes + backend.attention_bytes
+    options = {"device": f"{kind}:0", "memory": spare + limit * 2**20, "dtype": "auto", "steps": 2, "batch": 1}
+    result = train(model, data, tmp_path / "out", task=task, **options)
+    assert within_plan(result)
+    assert away in result.plan.offloaded_state
+    first, second = (line["loss"] for line in metrics(tmp_path / "out"))
+    assert second < first
+
+
+def test_a_device_without_bfloat16_scales_its_loss(kind, tmp_path, llama, pairs, monkeypatch):
+    monkeypatch.setattr(type(backend_for(kind)), "_has_bfloat16", lambda *_: False)
+    for name, options in (("half", {"device": f"{kind}:0", "dtype": "auto"}), ("single", {})):
+        train(llama, pairs, tmp_path / name, steps=2, **options)
+    for found, expected in zip(metrics(tmp_path / "half"), metrics(tmp_path / "single"), strict=True):
+        assert (found["loss_scale"] > 1, found["grad_norm"]) == (True, pytest.approx(expected["grad_norm"], rel=0.05))
