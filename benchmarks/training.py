@@ -6,15 +6,18 @@ python benchmarks/training.py TEXT TRAIN.jsonl HELD_OUT.jsonl [qlora] [full] [de
 import json
 import sys
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE, Popen
 from typing import Any
 
 from harness import LARGE, MEDIUM, MIB, SMALL, Scorecard, python
 
 HERE = Path(__file__).parent
 STEPS = 4  # the first is left out of every speed, since it takes its memory's pages
+COST_STEPS = 5
 QUALITY_STEPS, QUALITY_BATCH, HELD_OUT_ROWS = 60, 4, 100
 
 
@@ -78,14 +81,23 @@ def device(card: Scorecard, text: Path, *_: Path) -> None:
 
 
 def cost(card: Scorecard, text: Path, *_: Path) -> None:
-    """In the order ABBA, so that a drift in the machine's speed falls on both alike."""
-    options = "--task", "full", "--context", 512, "--batch", 8, "--micro-batch", 1, "--steps", STEPS, "--offload"
-    rates: dict[str, list[float]] = {"none": [], "disk": []}
-    for where in ("none", "disk", "disk", "none"):
-        run = train(SMALL, text, *options, where)
-        show(card, f"Full, 135M, 4,096 tokens a step, offload {where}", run)
-        rates[where] += run.rates
-    card.target("Time with / without offload to disk", median(rates["none"]) / median(rates["disk"]), most=1.026)
+    """The runs take turns, a pass each, so that a drift in the machine's speed falls on all alike."""
+    with ExitStack() as stack:
+        children, seconds = {}, {"none": 0.0, "disk": 0.0, "evicted": 0.0}
+        for where in seconds:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=Path.home()))
+            line = [sys.executable, HERE / "in_turns.py", SMALL, text, folder, str(COST_STEPS), where]
+            children[where] = stack.enter_context(Popen(line, stdin=PIPE, stdout=PIPE, text=True, bufsize=1))
+            children[where].stdout.readline()
+        for turn in range(8 * COST_STEPS):
+            for where in [*seconds][:: -1 if turn % 2 else 1]:
+                print(file=children[where].stdin)
+                # The first update, in the second step, takes the state's pages.
+                seconds[where] += float(children[where].stdout.readline()) * (turn >= 16)
+    for where, spent in seconds.items():
+        card.row(f"Full, 135M, 4,096 tokens a step, offload {where}", f"{4096 * (COST_STEPS - 2) / spent:.1f}", "", "")
+    card.target("Time with / without offload to disk", seconds["disk"] / seconds["none"], most=1.026)
+    card.target("The same, evicted from the page cache", seconds["evicted"] / seconds["none"])
 
 
 def quality(card: Scorecard, _: Path, examples: Path, held_out: Path) -> None:

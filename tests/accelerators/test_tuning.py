@@ -6,6 +6,7 @@ from tuning import DROPOUT, NO_DROPOUT, check_full, check_lora, gradients, metri
 
 import snugfit
 from snugfit.backends.registry import backend_for
+from snugfit.backends.survey import accelerator
 from snugfit.spec import anatomy
 from snugfit.spec.training import Homes
 
@@ -59,9 +60,9 @@ def test_gradients_are_the_same_wherever_the_state_waits(kind, tmp_path, pairs):
     ("task", "limit", "away"), [("lora", 9, "weights"), ("full", 14, "weights"), ("full", 40, "gradients")]
 )
 def test_a_tight_limit_holds(kind, tmp_path, eight_blocks, task, limit, away):
-    backend, data = backend_for(kind), write_pairs(tmp_path / "long.jsonl", [("a", "b" * 100)])
+    data = write_pairs(tmp_path / "long.jsonl", [("a", "b" * 100)])
     model = eight_blocks if task == "lora" else eight_blocks.with_name("dense")
-    spare = backend.allocated_bytes(torch.device(kind, 0)) + backend.workspace_bytes + backend.attention_bytes
+    spare = accelerator(torch.device(kind, 0), None, "bfloat16").held_bytes
     options = {"device": f"{kind}:0", "memory": spare + limit * 2**20, "dtype": "auto", "steps": 2, "batch": 1}
     result = train(model, data, tmp_path / "out", task=task, **options)
     assert within_plan(result)

@@ -48,6 +48,9 @@ def search_training(request: Request) -> Plan:
     if best is None or not best[1].fits:
         best = _fastest(request, choice, least)
     plan = _recompute_less(request, choice, *best) if best[1].fits else best[1]
+    if plan.fits and not plan.stages:  # with more room, the heap is trimmed less often
+        spare = min(plan.limit_bytes - plan.memory.total, plan.footprint.activation_bytes)
+        plan = replace(plan, memory=replace(plan.memory, activations=plan.memory.activations + spare))
     return replace(plan, tokens_per_second=_speed(plan, plan.hardware.speeds))
 
 
@@ -94,7 +97,9 @@ def _fastest(request: Request, choice: Choice, least: _Layout) -> tuple[_Layout,
         for value in values if best[1].fits else ():
             other = _first_fit(request, choice, replace(best[0], **{field: value}))  # type: ignore[arg-type]
             # Larger passes move what is offloaded less often. But a plan that offloads nothing stays so.
-            needed = GAIN if not _offloads_more(other[1], best[1]) else OFFLOADING_GAIN if best[1].offloaded_state else inf
+            needed = (
+                GAIN if not _offloads_more(other[1], best[1]) else OFFLOADING_GAIN if best[1].offloaded_state else inf
+            )
             if not other[1].fits or _speed(other[1]) < needed * _speed(best[1]):
                 break
             # Memory also buys blocks that need not run twice, which may be worth more.
