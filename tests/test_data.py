@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 from contextlib import ExitStack
+from datetime import datetime
 
 import pyarrow
 import pyarrow.parquet
@@ -17,6 +18,7 @@ from snugfit import InputError
 from snugfit.files import records
 from snugfit.files.spill import Spill
 from snugfit.hf import datasets
+from snugfit.hf.answers import Marker
 from snugfit.hf.datasets import open_data
 from snugfit.training.tokens import TokenizedData
 
@@ -67,6 +69,7 @@ FORMS = {
     "excel.csv": b"\xef\xbb\xbf"
     + ("sep=;\r\nMy data;\r\n;\r\n" + table(";", (" Prompt", "COMPLETION")) + ";\r\n").encode(),
     "titled.csv": "Text\n\n" + table(),
+    "described.csv": "Question, answer pairs\n" + table(";"),
     "joined.csv": table(pairs=PAIRS[:1]) + "\ufeff" + table(pairs=PAIRS[1:]),
     "tabs.tsv": table("\t"),
     "unicode.txt": table("\t").encode("utf-16"),
@@ -102,6 +105,7 @@ def test_other_columns_are_mapped(tmp_path):
     assert [example.text for example in open_data(path, {"text": "Antwort"})] == [answer for _, answer in PAIRS]
     quoted = saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"Hi" he said\tYes\n')
     assert messages(quoted)[0][0]["content"] == '"Hi" he said'
+    assert len(messages(saved(tmp_path, "b.tsv", 'prompt\tcompletion\n"open\ta\nb\tc\nsize 5"\td\n'))) == 3
     alpaca = saved(tmp_path, "a.jsonl", lines([{"system": "s", "instruction": "i", "input": "x", "output": "o"}]))
     assert [message["content"] for message in messages(alpaca)[0]] == ["s", "i\n\nx", "o"]
 
@@ -118,7 +122,7 @@ def test_other_columns_are_mapped(tmp_path):
         ("a.json", '[\n"a",\n 5]', "line 3, item 2 holds no prompt"),
         ("a.json", '[\n"a",\n{"text" 1}' + " " * 40, "line 3 is not valid JSON: Expecting ':'"),
         ("a.json", json.dumps(ROWS)[:-1], "ends early"),
-        ("a.json", '["a"]\n["b"]', "more data follows"),
+        ("a.json", '[\n"a"]\n["b"]', "more data follows"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.json", '["' + "a" * 2**22 + '"]', "longer than"),
         ("a.jsonl", '"' + "a" * 2**21 + '"', "longer than"),
@@ -127,9 +131,11 @@ def test_other_columns_are_mapped(tmp_path):
         ("a.csv", "frage,antwort\na,b\n", "no header.*frage,antwort"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns named prompt"),
         ("a.parquet", parquet(ROWS)[:-20], "cannot be read as Parquet"),
+        ("a.csv", b"prompt,completion\n\xe4\xe5\xeb\xe0,\xf5\xee\xf0\xee\xf8\xee", "line 2, is not valid utf-8"),
+        ("a.json", json.dumps(EXPECTED[0]), "is a single message"),
         ("a.xlsx", b"PK\x03\x04", "a workbook"),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_bad_files_are_explained(tmp_path, name, data, message):
     with pytest.raises(InputError, match=message):
@@ -143,7 +149,7 @@ def tokenized(path, context=64, raw=False, **changes):
         setattr(tokenizer, name, value)
     with ExitStack() as stack:
         data = TokenizedData("data", [stack.enter_context(Spill(path.parent)) for _ in range(2)], VOCAB, context)
-        data.fill(open_data(path), tokenizer, raw, lambda amount: None)
+        data.fill(open_data(path), tokenizer, Marker(tokenizer, raw, datetime(2001, 2, 3)), lambda amount: None)
         marked = [
             "".join(
                 f"[{tokenizer.decode(t)}]" if on else tokenizer.decode(t)
@@ -167,6 +173,17 @@ def test_only_answers_are_learned(tmp_path):
         tokenized(path, chat_template=rewriting)[0][0]
         == "<s>user:a</s> <s>assistant:[b</s>] <s>user:a</s> <s>assistant:[!b</s>]"
     )
+
+
+def test_a_template_that_dates_and_moves_the_system_message(tmp_path):
+    turns = [{"role": role, "content": text} for role, text in (("system", "s"), ("user", "4?"), ("assistant", "4"))]
+    template = "{{ strftime_now('%Y') }}{% for m in messages[1:] %}{% if m.role == 'user' %}<s>"
+    template += (
+        "{{ messages[0].content if loop.last }}{{ m.content }}:{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    assert tokenized(saved(tmp_path, "a.jsonl", lines([{"messages": turns}])), chat_template=template)[0] == [
+        "2001<s>4?:[4</s>]"
+    ]
 
 
 def test_what_is_cut_or_dropped_is_reported(tmp_path):

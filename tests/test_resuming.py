@@ -122,7 +122,7 @@ def test_a_folder_takes_only_its_own_run(tmp_path, llama, stored, pairs):
         ((stored, pairs), {}, "other weights"),
         ((llama, pairs), {"rank": 8}, "rank 16, not 8"),
         ((llama, pairs), {"steps": 2, "lr": 1}, "done 2 steps already"),
-        ((llama, pairs), {"bits": 4}, "bits none, not 4"),
+        ((llama, pairs), {"steps": 2, "bits": 4}, "bits none, not 4"),
     ]:
         with pytest.raises(InputError, match=message):
             train(*arguments, out, **options)

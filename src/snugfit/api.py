@@ -281,6 +281,7 @@ def train(
         raise InputError("The output folder has no name.")
     examples = open_data(data, columns, progress=progress)
     held_out = None if eval_data is None else open_data(eval_data, columns, ("validation", "test"), progress)
+    examples = examples.without(held_out) if held_out else examples
     devices = start_devices(fit)
     source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
     job = training.Job(source, fit, tuning, devices, examples, held_out, course, routine, raw, tensorboard)

@@ -57,7 +57,7 @@ def test_gradients_are_the_same_wherever_the_state_waits(kind, tmp_path, pairs):
 
 
 @pytest.mark.parametrize(
-    ("task", "limit", "away"), [("lora", 9, "weights"), ("full", 14, "weights"), ("full", 40, "gradients")]
+    ("task", "limit", "away"), [("lora", 12, "weights"), ("full", 14, "weights"), ("full", 40, "gradients")]
 )
 def test_a_tight_limit_holds(kind, tmp_path, eight_blocks, task, limit, away):
     data = write_pairs(tmp_path / "long.jsonl", [("a", "b" * 100)])

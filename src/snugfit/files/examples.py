@@ -1,6 +1,7 @@
 """Examples from rows, in whichever shape the rows have. Training, `run --input` and calibration all read these."""
 
 import json
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ COLUMNS = {
     "input": ("input", "context"),
     "system": ("system", "system_prompt"),
     "text": ("text", "content"),
+    "history": ("history",),
     "tools": ("tools",),
 }
 ROLES = {
@@ -46,7 +48,7 @@ class Example:
     def answers(self) -> list[int]:
         """Which messages there are to learn from."""
         spoken = ((i, m) for i, m in enumerate(self.messages) if i >= self.given and m["role"] == "assistant")
-        return [index for index, message in spoken if message["content"].strip() or message.get("tool_calls")]
+        return [i for i, m in spoken if (m["content"].strip() or m.get("tool_calls")) and m.get("weight") != 0]
 
     def prompt(self) -> list[Message]:
         """Without the answer at its end."""
@@ -80,11 +82,18 @@ def data_files(path: Path) -> list[Path]:
     """That file, or those in that folder."""
     if not path.is_dir():
         return [path]
-    visible = (each for each in path.rglob("*") if not any(p.startswith(".") for p in each.relative_to(path).parts))
-    files = sorted(each for each in visible if each.is_file() and kind_of(each) and each.stem.upper() != "README")
+    files = []
+    for folder, inner, names in os.walk(path):
+        # A run's output has JSON files too.
+        inner[:] = [name for name in inner if not name.startswith(".") and not Path(folder, name, ".lock").exists()]
+        files += [
+            Path(folder, name)
+            for name in names
+            if kind_of(Path(name)) and not name.upper().startswith((".", "README."))
+        ]
     if not files:
         raise InputError(f"The folder {path} holds no data files.")
-    return files
+    return sorted(files)
 
 
 class Data:
@@ -103,6 +112,12 @@ class Data:
             self._columns[part] = (self._mapped[part],) if part in self._mapped else usual
         self._only = DataFile(paths[0], self._usable) if len(paths) == 1 else None  # it may be a pipe
 
+    def without(self, other: "Data") -> "Data":
+        """Less the other's files, unless it has no more than those."""
+        theirs = {path.resolve() for path in other._paths}
+        rest = [path for path in self._paths if path.resolve() not in theirs]
+        return Data(self.name, rest, self._mapped) if 0 < len(rest) < len(self._paths) else self
+
     def files(self) -> Iterator[DataFile]:
         return iter([self._only]) if self._only else (DataFile(path, self._usable) for path in self._paths)
 
@@ -115,9 +130,10 @@ class Data:
             if not (isinstance(record.value, dict) and all(map(_is_blank, record.value.values()))):
                 yield self._example(record)
 
-    def _usable(self, names: Collection[str]) -> bool:
-        known = any(name in names for part in ("messages", "prompt", "text") for name in self._columns[part])
-        return known and all(name in names for name in self._mapped.values())
+    def _usable(self, names: Collection[str]) -> int:
+        parts = [part for part, columns in self._columns.items() if any(name in names for name in columns)]
+        enough = {"messages", "prompt", "text"} & {*parts} and all(name in names for name in self._mapped.values())
+        return len(parts) if enough else 0
 
     def _example(self, record: Record) -> Example:
         row, place = record.value, record.place
@@ -125,6 +141,8 @@ class Data:
             return Example(place, text=row)
         if isinstance(row, list):
             return Example(place, _messages(row, place))
+        if isinstance(row, dict) and "role" in row and "content" in row and not self._mapped:
+            raise InputError(f'{place} is a single message. Give each conversation as {{"messages": [...]}}.')
         if not isinstance(row, dict) or not self._usable(row):
             has = f"has the columns {', '.join(row)[:200]}, and " if isinstance(row, dict) else ""
             raise InputError(
@@ -160,12 +178,25 @@ def _shaped(parts: Mapping[str, Any], columns: Collection[str], place: str) -> E
         asked = _messages(prompt, place)
     else:
         given = (_text(parts[part], place) for part in ("prompt", "input") if part in parts)
-        asked = [{"role": "user", "content": "\n\n".join(given)}]
+        asked = [*_earlier(parts.get("history", []), place), {"role": "user", "content": "\n\n".join(given)}]
     if isinstance(completion, list) and isinstance(completion[0], dict):
         answered = _messages(completion, place)
     else:
         answered = [{"role": "assistant", "content": _text(completion, place)}] if "completion" in columns else []
     return Example(place, system + asked + answered, given=len(system + asked), tools=tools)
+
+
+def _earlier(history: Any, place: str) -> list[Message]:
+    """Pairs of a prompt and its answer, or messages."""
+    turns = _listed(history, place)
+    if not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        return _messages(turns, place)
+    spoken = (
+        {"role": role, "content": text}
+        for turn in turns
+        for role, text in zip(("user", "assistant"), turn, strict=True)
+    )
+    return _messages([*spoken], place)
 
 
 def _is_blank(value: Any) -> bool:
@@ -206,5 +237,7 @@ def _message(value: Any, place: str) -> Message:
         raise InputError(f"{place} has a message without a role and a content.")
     if column_name(speaker) not in ROLES:
         raise InputError(f"{place} has a message from {speaker[:40]!r}. Use system, user, assistant or tool.")
-    extras = {key: fields[key] for key in _KEPT if fields.get(key)}
+    extras = {key: fields[key] for key in _KEPT if fields.get(key)} | (
+        {"weight": 0} if fields.get("weight") == 0 else {}
+    )
     return {"role": ROLES[column_name(speaker)], "content": "" if content is None else _text(content, place), **extras}

@@ -28,7 +28,7 @@ _DELIMITERS = ",;\t|"
 _LIST = re.compile(r'\s*(\{\s*"(data|rows|train|test|examples|records|items)"\s*:\s*)?\[', re.IGNORECASE)
 _GAP = re.compile(r"[\s\ufeff]*")
 
-Usable = Callable[[Collection[str]], bool]  # whether a header with these columns would do
+Usable = Callable[[Collection[str]], int]  # how many of these columns are known, or 0 if they would not do
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class DataFile:
         if self.kind == "parquet":
             return
         self.text = TextFile(path, MAX_FILE_BYTES)
-        if self.kind is None or (self.kind == "text" and self._header("\t", least=2)):  # Excel's "Unicode Text"
+        if self.kind is None or (self.kind == "text" and self._header("\t", known=2)):  # Excel's "Unicode Text"
             braced = re.match(r'\s*(\{\s*"|\[\s*[{["])', next(self.text.pieces(), ""))
-            self.kind = "json" if braced else "table" if self._header(_DELIMITERS, least=2) else "text"
+            self.kind = "json" if braced else "table" if self._header(_DELIMITERS, known=2) else "text"
 
     def records(self) -> Iterator[Record]:
         """Of plain text, each line."""
@@ -82,13 +82,20 @@ class DataFile:
 
     def _json(self) -> Iterator[tuple[Any, str]]:
         start = next(self.text.pieces(), "")
-        listed = _LIST.match(start)
-        # A line of JSON Lines may itself be a list, of messages.
-        if listed and not re.match(r'\s*\[\s*\{[^\n]*"(role|from)"\s*:[^\n]*\]\s*\n\s*\[', start):
+        # Each line of JSON Lines may itself be a list, or start with one.
+        if (listed := _LIST.match(start)) and not self._is_by_lines():
             return self._streamed(listed.end(), "]")
         if re.match(r"\s*\{[ \t]*\n", start):
             return self._streamed(0, "")
         return ((self._parsed(line, place), place) for line, place in self._plain() if not line.startswith(("#", "//")))
+
+    def _is_by_lines(self) -> bool:
+        try:
+            (first, place), _ = islice(self._plain(), 2)
+            self._parsed(first, place)
+        except ValueError:  # only one line, or a first one that is too long or not whole
+            return False
+        return True
 
     def _parsed(self, line: str, place: str) -> Any:
         try:
@@ -138,16 +145,15 @@ class DataFile:
         cause = "it ends early" if endless else getattr(error, "msg", "it is nested too deeply")
         return InputError(f"{self._place(line + held.count(chr(10), at, position))} is not valid JSON: {cause}.")
 
-    def _header(self, delimiters: str, least: int = 1) -> tuple[int, str, list[str]] | None:
+    def _header(self, delimiters: str, known: int = 1) -> tuple[int, str, list[str]] | None:
         """The lines up to and with it, its delimiter and its cells."""
         found = []
         for number, line in enumerate(islice(self.text.lines(16 * KIB), TITLE_LINES), 1):
             for delimiter in delimiters:
                 cells = next(csv.reader([line.lstrip("\ufeff# ")], delimiter=delimiter, skipinitialspace=True), [])
-                if len(cells) >= least and self._usable([*map(column_name, cells)]):
-                    found.append((number, delimiter, cells))
-        # A title may be a single word that is also a column's name.
-        return next((each for each in found if sum(map(bool, each[2])) > 1), next(iter(found), None))
+                if (count := self._usable([*map(column_name, cells)])) >= known:
+                    found.append(((count, sum(map(bool, cells)) > 1), (number, delimiter, cells)))
+        return max(found, key=lambda pair: pair[0])[1] if found else None  # a title may have a column's name in it
 
     def _table(self) -> Iterator[tuple[dict[str, str], str]]:
         tabs_first = self.path.suffix.lower() in (".tsv", ".tab")
@@ -186,12 +192,15 @@ class DataFile:
                     f"{self._place(number)}, has a quote that is not closed or doubled: {error}."
                 ) from error
 
+        if delimiter != "\t":
+            return read(csv.QUOTE_MINIMAL)
+        # In TSV as programs write it a quote is only a character, and two stray ones would swallow the rows between.
         try:
-            for _ in read(csv.QUOTE_MINIMAL) if delimiter == "\t" else ():
-                pass
+            spanning = sum("\n" in cell for _, row in read(csv.QUOTE_MINIMAL) for cell in row) > 0
+            plain = spanning and len({len(row) for _, row in read(csv.QUOTE_NONE) if any(row)}) == 1
         except InputError:
-            return read(csv.QUOTE_NONE)  # TSV as programs write it, where a quote is only a character
-        return read(csv.QUOTE_MINIMAL)
+            plain = True
+        return read(csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL)
 
     def _parquet(self) -> Iterator[tuple[dict[str, Any], str]]:
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own allocator keeps what it frees

@@ -25,6 +25,7 @@ _FAULT, _MARK_FAULTS = "\ud800", "snugfit-mark"  # no decoder gives a lone surro
 codecs.register_error(_MARK_FAULTS, lambda error: (_FAULT, getattr(error, "end", 0)))
 
 _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+_HIGH_RUN = re.compile(rb"[\x80-\xff]{3,}")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -54,8 +55,11 @@ class TextFile:
         self._encoding = _marked(os.pread(self._descriptor, 4096, 0)) or "utf-8"
         # Windows-1252 next to never forms a UTF-8 sequence. A file that has some is damaged UTF-8.
         if (line := self._first_fault()) and self._encoding == "utf-8" and not self._has_utf8():
-            self._encoding = "cp1252"
-            line = self._first_fault()
+            start = os.pread(self._descriptor, SCAN_CHARS, 0)
+            # Other alphabets' code pages give runs of high bytes, and would come out as nonsense.
+            if sum(map(len, _HIGH_RUN.findall(start))) <= sum(byte > 127 for byte in start) // 2:
+                self._encoding = "cp1252"
+                line = self._first_fault()
         if line:
             raise InputError(f"{path}, line {line:,}, is not valid {self._encoding} text. Save it as UTF-8.")
 

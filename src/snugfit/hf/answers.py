@@ -1,6 +1,7 @@
 """A conversation as tokens, and which of them are the assistant's."""
 
 from bisect import bisect_left
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -15,7 +16,9 @@ Span = tuple[int, int]  # of characters
 class Marker:
     """With `raw`, or without a chat template, messages follow each other as they are, as in `run --raw`."""
 
-    def __init__(self, tokenizer: Tokenizer, raw: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, raw: bool, now: datetime) -> None:
+        """`now` is for templates that write the date."""
+        self._now = now
         self._tokenizer, self._templated = tokenizer, bool(tokenizer.chat_template) and not raw
         self.lead = leading_tokens(tokenizer)
         self.end = [tokenizer.eos_token_id] if isinstance(tokenizer.eos_token_id, int) else []
@@ -28,6 +31,10 @@ class Marker:
         learned = [False] * len(ids)
         for start, stop in spans:
             first, last = bisect_left(stops, start + 1), bisect_left(starts, stop)
+            if self._templated and first < last and stops[last - 1] > stop and ids[last - 1] in self._stops:
+                last -= 1  # the next turn's first token, which only began as the rendering's last did
+                while last > first + 1 and not text[starts[last - 1] : stops[last - 1]].strip():
+                    last -= 1
             if self._templated and first < last and ids[last - 1] not in self._stops:
                 closing = next((at for at in range(last, len(ids)) if text[starts[at] : stops[at]].strip()), None)
                 last = closing + 1 if closing is not None and ids[closing] in self._stops else last
@@ -51,12 +58,16 @@ class Marker:
         messages, spans = example.messages, list[Span]()
         text = self._render(messages, example, False)
         for index in example.answers:
-            start = len(_shared(self._render(messages[:index], example, True), text)) if index else 0
+            asked = self._render(messages[:index], example, True) if index else ""
+            start, exact = len(_shared(asked, text)), bool(asked) and text.startswith(asked)
+            if not exact and index:  # at least past the message before
+                before, floor = messages[index - 1]["content"].strip(), spans[-1][1] if spans else 0
+                start = max(start, at + len(before)) if (at := text.find(before, floor)) >= 0 else start
             upto = text if index + 1 == len(messages) else self._render(messages[: index + 1], example, False)
             stop = len(_shared(upto, text).rstrip())
             content = messages[index]["content"].rpartition("</think>")[2].strip()
-            found = text.find(content, max(start, spans[-1][1]) if spans else start)
-            if found >= 0 and content and (stop < found + len(content) or not index):
+            found = text.find(content, start)
+            if found >= 0 and content and (stop < found + len(content) or not exact):
                 start, stop = found, found + len(content)
             spans.append((start, max(start, stop)))
         return text, spans
@@ -64,7 +75,11 @@ class Marker:
     def _render(self, messages: list[Message], example: Example, inviting: bool) -> str:
         try:
             text: Any = self._tokenizer.apply_chat_template(
-                messages, tools=example.tools, add_generation_prompt=inviting, tokenize=False
+                messages,
+                tools=example.tools,
+                add_generation_prompt=inviting,
+                tokenize=False,
+                strftime_now=self._now.strftime,
             )
         except (TemplateError, ValueError, TypeError) as error:
             raise InputError(f"The model's chat template failed: {summarize(error)} --raw skips it.") from error

@@ -20,6 +20,7 @@ from snugfit.spec.scheme import ITEM_BYTES, cache_row_bytes
 from snugfit.spec.sizes import ceil_div
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_SCANS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")  # PEFT refuses an adapter on their out_proj
 _ACTIVE_EXPERT_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_selected_experts")
 
 
@@ -89,7 +90,7 @@ class Inspector:
             joined=_joined(units, owners.values()),
             borrowed=frozenset(name for name, shared in owners.items() if OUTER in shared and len(shared) > 1),
             buffers=frozenset(names.keys() - parameters),
-            linears=frozenset(f"{n}.weight" for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)),
+            linears=_adaptable(model),
             tied_head=len(names.get(head_name or "", ())) > 1,
             fusable=bool(probe.blocks) and all(map(block_shape, probe.blocks.values())),
             rewinds=cache is not None and all(map(can_rewind, cache.layers)),
@@ -151,6 +152,11 @@ class Inspector:
         """For a model with a cache of its own kind: room for one block's key and value per token."""
         widest = max((param.cols for param in self.anatomy.matrices if param.role == "head"), default=0)
         return 2 * batch * context * widest * ITEM_BYTES[self.anatomy.dtype]
+
+
+def _adaptable(model: Model) -> frozenset[str]:
+    names = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    return frozenset(name for name in names if not (model.config.model_type in _SCANS and ".out_proj." in name))
 
 
 def _describe(name: str, tensor: Tensor, probe: Probe) -> Param:

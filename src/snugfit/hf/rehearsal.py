@@ -64,10 +64,11 @@ class _Shapes(LearningMatrix):
         return torch.empty(len(ids), self.param.cols, device=META).to(dtype, copy=True)
 
     def add_outer(self, left: Tensor, right: Tensor, expert: int | None) -> None:
-        """A piece at a time, which the plan counts as scratch."""
+        """The gradient goes a piece at a time, which the plan counts as scratch."""
+        _widened = right.float(), left.float()
 
     def add_rows(self, ids: Tensor, rows: Tensor) -> None:
-        """The same."""
+        _chosen = rows.clone().float()
 
 
 def _dressed(model: Model, anatomy: Anatomy, tuning: Tuning) -> Model:

@@ -35,6 +35,7 @@ class Position:
     examples: int = 0
     scale: Scale = field(default_factory=Scale)
     loss: float | None = None  # of the last step
+    held_out: str | None = None  # a digest of the examples that the next two are for
     initial_eval_loss: float | None = None
     eval_loss: float | None = None  # the latest
 

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,10 @@ class RunFolder:
             raise InputError(f"{path / RUN_FILE} is damaged, or is not snugfit's. Name a new folder.")
         if not self.checkpoints.steps() and not self.record.get("result"):
             self.record = {}  # nothing came of that run, so any other may take its place
+        try:
+            self.started = datetime.fromisoformat(self.record["started"]) if self.record else datetime.now()
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path / RUN_FILE} is damaged: it has no valid start. Name a new folder.") from error
 
     def check(self, identity: Mapping[str, Any]) -> None:
         earlier = self.record.get("identity", identity)
@@ -43,7 +48,7 @@ class RunFolder:
         return [f"{key} from {earlier.get(key)} to {now}" for key, now in course.items() if earlier.get(key) != now]
 
     def update(self, **entries: Any) -> None:
-        self.record = {"format_version": FORMAT_VERSION} | self.record | entries
+        self.record = {"format_version": FORMAT_VERSION, "started": self.started.isoformat()} | self.record | entries
         write_json(self.path / RUN_FILE, self.record)
 
     def publish(self, write: Callable[[Path], None], key_file: str) -> None:
@@ -56,7 +61,8 @@ class RunFolder:
             files = sorted(
                 (path for path in draft.rglob("*") if path.is_file()), key=lambda path: path.name == key_file
             )
-            (self.path / key_file).unlink(missing_ok=True)
+            for stale in (self.path / key_file, *self.path.glob("model*.safetensors*")):
+                stale.unlink(missing_ok=True)
             for file in files:
                 sync(file)
                 (self.path / file.relative_to(draft)).parent.mkdir(exist_ok=True)

@@ -164,7 +164,8 @@ class _Homes:
             tuned.set_weights(piece, _finite(values, param).flatten())
         if device != CPU and device not in self.conveyors and homes.weights != "device":
             self.conveyors[device] = Conveyor(device, STATE_BYTES * self._training.piece_weights)
-        return TunedMatrix(param, tuned, dtype, self.conveyors.get(device))
+        tuned.conveyor = self.conveyors.get(device)
+        return TunedMatrix(param, tuned, dtype)
 
     def _add(self, name: str, owner: str, shape: tuple[int, ...], pieces: list[slice], device: torch.device) -> Tuned:
         homes, count = self._training.homes[owner], torch.Size(shape).numel()

@@ -92,7 +92,9 @@ class Loop:
 
         scale = replace(position.scale)  # an interrupted step leaves no trace
         loss, norm = take_step(self.learner, examples, self.course, rate, scale if self._scaled else None, begin)
-        self.position = replace(position, step=position.step + 1, examples=places.stop, scale=scale, loss=loss)
+        self.position = replace(
+            position, step=position.step + 1, examples=places.stop, scale=scale, loss=loss, eval_loss=None
+        )
         tokens = sum(len(example.ids) for example in examples)
         entry = {"step": self.position.step, "loss": loss, "tokens_per_second": tokens / (time.perf_counter() - start)}
         entry |= {"lr": rate, "grad_norm": norm, "tokens": tokens, "epoch": places.stop / len(self.data)}
@@ -100,7 +102,6 @@ class Loop:
         try:
             every = self.routine.eval_every
             if self.held_out and (self.position.step == steps or (every and not self.position.step % every)):
-                self.position.eval_loss = None
                 entry["eval_loss"] = self.position.eval_loss = self._evaluate()
         finally:
             self.metrics.add(entry)
@@ -138,6 +139,10 @@ class Loop:
         if steps and steps[-1] == self.position.step and len(steps) > 1:
             self.checkpoints.remove(steps.pop())  # these are the weights that failed
         kept = f"The checkpoint of step {steps[-1]:,} is intact." if steps else "There is no checkpoint yet."
+        if steps == [self.position.step]:
+            kept = (
+                f"The only checkpoint has these very weights: to start again, delete {self.checkpoints.path(steps[0])}."
+            )
         wider = " or --dtype float32" if self._scaled else ""
         return SnugfitError(
             f"{error} after {self.position.step:,} steps, so training stops. {kept} Try a lower --lr{wider}."

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from snugfit.backends.survey import common_dtypes, explaining_shortage, measured
 from snugfit.devices import cpu
 from snugfit.files.examples import Data
 from snugfit.files.spill import Spill
+from snugfit.hf.answers import Marker
+from snugfit.hf.checkpoint import Checkpoint
 from snugfit.hf.hub import CONFIG_FILE
 from snugfit.hf.saving import copy_companions, write_checkpoint
 from snugfit.hf.skeleton import quiet
@@ -25,7 +28,7 @@ from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError, SnugfitError
 from snugfit.spec.fit import Fit
 from snugfit.spec.plan import Plan
-from snugfit.spec.progress import Progress
+from snugfit.spec.progress import QUIET, Progress
 from snugfit.spec.tuning import Course, Earlier, Tuning
 from snugfit.store.adapter import ADAPTER_CONFIG, write_adapter
 from snugfit.training.checkpoints import Position
@@ -85,11 +88,11 @@ def train_into(output: Path, job: Job, progress: Progress) -> Trained:
         def spills() -> tuple[Spill, Spill]:
             return stack.enter_context(Spill(output)), stack.enter_context(Spill(output))
 
-        data, held_out = _tokenize(job, [spills(), spills()], progress)
+        data, held_out = _tokenize(job, folder.started, [spills(), spills()], progress)
         folder.check(identity := _identity(job, data))
-        position, changes = folder.checkpoints.position(), folder.changes(asdict(job.course))
+        position, changes = _position(job, folder, held_out), folder.changes(asdict(job.course))
         if (result := folder.record.get("result")) and not changes:
-            progress.note(f"{output} holds this run, finished.")
+            progress.note(f"{output} holds this run, finished. Nothing is trained or evaluated again.")
             return Trained(output, **result, data=data.report, plan=None, measured_peak_bytes=measured_peaks(()))
         _check_course(job, folder, position, changes, len(data), progress)
         planned = _plan(job, folder, [data, *filter(None, [held_out])])
@@ -113,14 +116,14 @@ def train_into(output: Path, job: Job, progress: Progress) -> Trained:
 
 
 def _tokenize(
-    job: Job, spills: list[tuple[Spill, Spill]], progress: Progress
+    job: Job, started: datetime, spills: list[tuple[Spill, Spill]], progress: Progress
 ) -> tuple[TokenizedData, TokenizedData | None]:
     anatomy, tokenizer = job.source.anatomy, require_tokenizer(job.source)
 
     def read(data: Data) -> TokenizedData:
         tokens = TokenizedData(data.name, spills.pop(), anatomy.vocab_size, job.fit.workload(anatomy).context)
         with progress.task(f"Reading {data.name}", data.file_count) as advance:
-            tokens.fill(data, tokenizer, job.raw, advance)
+            tokens.fill(data, tokenizer, Marker(tokenizer, job.raw, started), advance)
         report = tokens.report
         columns = f" from the columns {', '.join(report.columns)}" if report.columns else ""
         progress.note(
@@ -148,6 +151,16 @@ def _identity(job: Job, data: TokenizedData) -> dict[str, Any]:
     }
 
 
+def _position(job: Job, folder: RunFolder, held_out: TokenizedData | None) -> Position:
+    bits = folder.record["plan"].get("bits") or "none" if folder.record else job.fit.bits
+    if job.fit.bits not in ("auto", bits) and not job.source.stored:
+        raise InputError(f"{folder.path} holds a run with bits {bits}, not {job.fit.bits}. Name a new folder.")
+    position, digest = folder.checkpoints.position(), held_out.digest if held_out else None
+    if position.held_out != digest:  # losses on other examples cannot be compared
+        return replace(position, held_out=digest, initial_eval_loss=None, eval_loss=None)
+    return position
+
+
 def _check_course(
     job: Job, folder: RunFolder, position: Position, changes: list[str], examples: int, progress: Progress
 ) -> None:
@@ -172,8 +185,6 @@ def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData]) -> Planned
         earlier = Earlier(**folder.record["plan"]) if folder.record else None
     except TypeError as error:
         raise InputError(f"The record of the run in {folder.path} is damaged.") from error
-    if earlier and job.fit.bits != "auto" and job.fit.bits != (earlier.bits or "none") and not job.source.stored:
-        raise InputError(f"{folder.path} holds a run with bits {earlier.bits or 'none'}, not {job.fit.bits}.")
     context = max(data.report.longest for data in sets)
     fit = replace(job.fit, context=context, tuning=replace(job.tuning, earlier=earlier))
     fit = with_training_dtype(fit, bool(job.devices), common_dtypes(job.devices))
@@ -207,11 +218,11 @@ def _write_result(job: Job, learner: Learner, folder: Path) -> None:
     if job.tuning.task == "lora":
         write_adapter(folder, learner.adapters, job.tuning, origin.name, origin.commit)
         return
-    frozen = learner.model.state_dict()
+    original = Checkpoint(origin, job.source.skeleton(), anatomy, QUIET)
 
     def read(param: Param, expert: int | None) -> Iterator[Tensor]:
         if (tuned := learner.tuned.get(param.name)) is None:
-            return iter([frozen[param.name]])
+            return iter([original.read(param)])
         pieces = (tuned.weights.read(piece, tuned.buffers.weights) for piece in tuned.pieces_of(expert))
         return (piece.view(-1, param.cols) if param.is_matrix else piece for piece in pieces)
 

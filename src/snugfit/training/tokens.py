@@ -70,8 +70,7 @@ class TokenizedData:
     def digest(self) -> str:
         return self._digest.hexdigest()
 
-    def fill(self, data: Data, tokenizer: Tokenizer, raw: bool, advance: Advance) -> None:
-        marker = Marker(tokenizer, raw)
+    def fill(self, data: Data, tokenizer: Tokenizer, marker: Marker, advance: Advance) -> None:
         for file in data.files():
             if file.kind == "text":
                 self._add_text(marker, encode_long(tokenizer, _stripped(file.text.pieces())))

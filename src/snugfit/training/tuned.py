@@ -38,6 +38,7 @@ class Tuned:
     gradient: Values | None  # None if it is frozen
     moments: tuple[Values, ...]  # the running mean and variance
     copy: Tensor | None = None  # of the weights, in the dtype that is computed in
+    conveyor: Conveyor | None = None  # to its accelerator, if any of it is elsewhere
     decays: bool = False
     steps: int = 0
     # By the start of each piece that has a gradient in this step: its sum of squares, if that is known.
@@ -58,7 +59,9 @@ class Tuned:
     def set_weights(self, piece: slice, values: Tensor) -> None:
         self.weights.write(piece, values)
         if self.copy is not None:
-            self.copy[piece].copy_(values.to(self.copy.dtype))
+            # A plain copy from the host would wait for the device's work, and leave it idle during the next update.
+            sent = self.conveyor.upload(values, self.copy.dtype) if self.conveyor and values.is_cpu else values
+            self.copy[piece].copy_(sent.to(self.copy.dtype))
 
     def read_gradient(self, piece: slice) -> Tensor:
         assert self.gradient is not None
@@ -103,11 +106,9 @@ def matrix_pieces(param: Param, rows: int) -> list[slice]:
 
 
 class TunedMatrix(LearningMatrix):
-    """`conveyor` is for an accelerator whose weights or gradient are elsewhere."""
-
-    def __init__(self, param: Param, tuned: Tuned, dtype: torch.dtype, conveyor: Conveyor | None) -> None:
+    def __init__(self, param: Param, tuned: Tuned, dtype: torch.dtype) -> None:
         super().__init__(param, learns=tuned.gradient is not None)
-        self.tuned, self._dtype, self._conveyor = tuned, dtype, conveyor
+        self.tuned, self._dtype, self._conveyor = tuned, dtype, tuned.conveyor
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         tuned, pieces = self.tuned, self.tuned.pieces_of(expert)
