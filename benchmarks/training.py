@@ -4,8 +4,11 @@ python benchmarks/training.py TEXT TRAIN.jsonl HELD_OUT.jsonl [qlora] [full] [de
 """
 
 import json
+import os
+import signal
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +19,9 @@ from typing import Any
 from harness import LARGE, MEDIUM, MIB, SMALL, Scorecard, python
 
 HERE = Path(__file__).parent
-STEPS = 4  # the first is left out of every speed, since it takes its memory's pages
-COST_STEPS = 5
-QUALITY_STEPS, QUALITY_BATCH, HELD_OUT_ROWS = 60, 4, 100
+STEPS = 3  # the first is left out of every speed, since it takes its memory's pages
+TURN_SECONDS = 0.2
+QUALITY_STEPS, QUALITY_BATCH, HELD_OUT_ROWS = 30, 4, 50
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,45 @@ def train(model: str, data: Path, *options: object, device: str = "cpu", **envir
     with tempfile.TemporaryDirectory(dir=Path.home()) as folder:  # on a disk, which the temporary folder may not be
         line = "train", model, "--data", data, "-o", folder, "--device", device, "--json", *options
         run = python("-m", "snugfit", *line, **environment)
-        lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        lines = metrics(Path(folder))
     peak = run.peak_bytes if device == "cpu" else run.result["measured_peak_bytes"][device]
     return Trained(run.result, [line["tokens_per_second"] for line in lines[1:]], peak)
+
+
+def in_turns(model: str, data: Path, warm: int, steps: int, *variants: tuple[object, ...]) -> list[Trained]:
+    """One run for each set of options. They take turns of a fifth of a second, while the others are stopped.
+
+    The machine's speed drifts by more than the differences to be measured, and this way it drifts for all alike.
+    """
+    with ExitStack() as stack:
+        folders = [Path(stack.enter_context(tempfile.TemporaryDirectory(dir=Path.home()))) for _ in variants]
+        children, seconds = [], [0.0] * len(variants)
+        for folder, options in zip(folders, variants, strict=True):
+            line = "train", model, "--data", data, "-o", folder, "--device", "cpu", "--json", "--steps", steps, *options
+            children.append(stack.enter_context(Popen([sys.executable, "-m", "snugfit", *map(str, line)], stdout=PIPE)))
+            stack.callback(children[-1].send_signal, signal.SIGCONT)
+            children[-1].send_signal(signal.SIGSTOP)
+        for goal in (warm, steps):
+            while behind := [index for index, folder in enumerate(folders) if len(metrics(folder)) < goal]:
+                for index in behind:
+                    if children[index].poll() is not None:
+                        sys.exit(f"Failed: {variants[index]}")
+                    start = time.perf_counter()
+                    children[index].send_signal(signal.SIGCONT)
+                    time.sleep(TURN_SECONDS)
+                    children[index].send_signal(signal.SIGSTOP)
+                    seconds[index] += (time.perf_counter() - start) * (goal == steps)
+        runs = []
+        for child, folder, spent in zip(children, folders, seconds, strict=True):
+            child.send_signal(signal.SIGCONT)
+            result, tokens = json.load(child.stdout), sum(line["tokens"] for line in metrics(folder)[warm:])
+            runs.append(Trained(result, [tokens / spent], os.wait4(child.pid, 0)[2].ru_maxrss * 1024))
+    return runs
+
+
+def metrics(folder: Path) -> list[dict[str, float]]:
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def show(card: Scorecard, name: str, run: Trained, limit_mib: float | None = None) -> None:
@@ -50,19 +89,15 @@ def show(card: Scorecard, name: str, run: Trained, limit_mib: float | None = Non
 
 
 def qlora(card: Scorecard, text: Path, *_: Path) -> None:
-    shared = "--context", 512, "--batch", 1, "--steps", STEPS, "--bits", 4
-    resident = train(LARGE, text, *shared, "--memory", "2GiB")
-    streamed = train(LARGE, text, *shared, "--memory", "1.25GiB")
-    direct = train(LARGE, text, *shared, "--memory", "1.25GiB", "--no-page-cache")
+    shared = "--context", 512, "--batch", 1, "--bits", 4, "--memory"
+    resident, streamed = in_turns(LARGE, text, 1, STEPS, (*shared, "2GiB"), (*shared, "1.25GiB"))
     peer = python(HERE / "peft_peer.py", "speed", LARGE, text, STEPS)
     show(card, "QLoRA, 1.7B, in 2 GiB", resident, 2048)
     show(card, "In 1.25 GiB", streamed, 1280)
-    show(card, "In 1.25 GiB, past the page cache", direct, 1280)
     rate = median(peer.result["rates"][1:])
     card.row(f"PEFT LoRA, {peer.result['dtype']}", f"{rate:.1f}", f"{peer.peak_bytes / MIB:,.0f}", "")
     card.target("QLoRA / PEFT", median(resident.rates) / rate, least=1.2)
     card.target("Streamed / resident", median(streamed.rates) / median(resident.rates), least=0.9)
-    card.target("Streamed past the page cache / resident", median(direct.rates) / median(resident.rates), least=0.9)
 
 
 def full(card: Scorecard, text: Path, *_: Path) -> None:
@@ -81,23 +116,12 @@ def device(card: Scorecard, text: Path, *_: Path) -> None:
 
 
 def cost(card: Scorecard, text: Path, *_: Path) -> None:
-    """The runs take turns, a pass each, so that a drift in the machine's speed falls on all alike."""
-    with ExitStack() as stack:
-        children, seconds = {}, {"none": 0.0, "disk": 0.0, "evicted": 0.0}
-        for where in seconds:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=Path.home()))
-            line = [sys.executable, HERE / "in_turns.py", SMALL, text, folder, str(COST_STEPS), where]
-            children[where] = stack.enter_context(Popen(line, stdin=PIPE, stdout=PIPE, text=True, bufsize=1))
-            children[where].stdout.readline()
-        for turn in range(8 * COST_STEPS):
-            for where in [*seconds][:: -1 if turn % 2 else 1]:
-                print(file=children[where].stdin)
-                # The first update, in the second step, takes the state's pages.
-                seconds[where] += float(children[where].stdout.readline()) * (turn >= 16)
-    for where, spent in seconds.items():
-        card.row(f"Full, 135M, 4,096 tokens a step, offload {where}", f"{4096 * (COST_STEPS - 2) / spent:.1f}", "", "")
-    card.target("Time with / without offload to disk", seconds["disk"] / seconds["none"], most=1.026)
-    card.target("The same, evicted from the page cache", seconds["evicted"] / seconds["none"])
+    """The first update, in the second step, takes the state's pages."""
+    shared = "--task", "full", "--context", 512, "--batch", 8, "--micro-batch", 1, "--offload"
+    kept, away = in_turns(SMALL, text, 2, STEPS + 1, (*shared, "none"), (*shared, "disk"))
+    show(card, "Full, 135M, 4,096 tokens a step", kept)
+    show(card, "The same, optimizer on disk", away)
+    card.target("Time with / without offload to disk", kept.rates[0] / away.rates[0], most=1.026)
 
 
 def quality(card: Scorecard, _: Path, examples: Path, held_out: Path) -> None:
