@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNEL := setup.py $(wildcard src/snugfit/kernels/csrc/*)
 BESIDE := OMP_WAIT_POLICY=passive
-SLOW := tests/test_real_models.py tests/test_families.py tests/test_arm.py
+SLOW := tests/test_real_models.py tests/test_families.py tests/test_arm.py tests/test_parallel.py
 
 .PHONY: run test test-here test-simulated test-slow lint bench-setup
 

@@ -40,7 +40,7 @@ def train(model: str, data: Path, *options: object, device: str = "cpu", **envir
         line = "train", model, "--data", data, "-o", folder, "--device", device, "--json", *options
         run = python("-m", "snugfit", *line, **environment)
         lines = metrics(Path(folder))
-    peak = run.peak_bytes if device == "cpu" else run.result["measured_peak_bytes"][device]
+    peak = run.peak_bytes if device == "cpu" else next(iter(run.result["measured_peak_bytes"].values()))
     return Trained(run.result, [line["tokens_per_second"] for line in lines[1:]], peak)
 
 

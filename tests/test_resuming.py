@@ -94,14 +94,15 @@ def test_sigterm_saves_first(tmp_path, llama, pairs, cli):
 
 
 def test_divergence_leaves_the_last_good_checkpoint(tmp_path, llama, pairs):
-    out, real = tmp_path / "out", Objective.__call__
+    out, real = tmp_path / "out", Objective.loss
 
     def diverging(self, *arguments):
-        return real(self, *arguments) * (1 if len(metrics(out)) < 4 else float("nan"))
+        loss, gradient = real(self, *arguments)
+        return loss * (1 if len(metrics(out)) < 4 else float("nan")), gradient
 
     with (
         pytest.raises(SnugfitError, match=r"loss is nan after 4 steps.*step 2 is intact"),
-        mock.patch.object(Objective, "__call__", diverging),
+        mock.patch.object(Objective, "loss", diverging),
     ):
         train(llama, pairs, out, steps=6, save_every=2)
     assert not (out / "adapter_config.json").exists()
@@ -129,7 +130,7 @@ def test_a_folder_takes_only_its_own_run(tmp_path, llama, stored, pairs):
     assert contents(out) == before
     assert train(llama, pairs, out, steps=3).steps == len(metrics(out)) == 3
 
-    data = bytearray((file := out / "checkpoints" / "step-3" / "state.safetensors").read_bytes())
+    data = bytearray((file := out / "checkpoints" / "step-3" / "rank-0.safetensors").read_bytes())
     data[-5] ^= 1
     file.write_bytes(data)
     with pytest.raises(InputError, match="step-3 is damaged"):

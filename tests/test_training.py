@@ -16,7 +16,7 @@ from snugfit.spec import anatomy
 from snugfit.spec.scheme import WIDTHS, Scheme
 from snugfit.spec.training import Homes
 from snugfit.spec.tuning import Course
-from snugfit.training import step
+from snugfit.training import passes, step
 
 ON_DISK = Homes("disk", "disk", "disk")
 SMALL_PIECES = {"piece_weights": 2000, "loss_tokens": 7}
@@ -104,9 +104,9 @@ def test_the_kernels_backward_product_is_torchs(bits, tokens, rows, cols):
 def test_the_loss_is_the_same_however_a_step_is_cut(tmp_path, llama, monkeypatch):
     data = write_pairs(tmp_path / "uneven.jsonl", [("a", "bc"), ("d", "e" * 60), ("f" * 40, "g"), ("h", "ijk")])
     options = {"task": "full", "batch": 4, "steps": 1}
-    monkeypatch.setitem(step.PADDING_TOKENS, False, 100)
+    monkeypatch.setitem(passes.PADDING_TOKENS, False, 100)
     together = gradients(llama, data, tmp_path / "4", micro_batch=4, **options)
-    monkeypatch.setitem(step.PADDING_TOKENS, False, 0)
+    monkeypatch.setitem(passes.PADDING_TOKENS, False, 0)
     assert relative_error(gradients(llama, data, tmp_path / "1", micro_batch=1, **options), together) < 1e-5
     assert metrics(tmp_path / "1")[0]["loss"] == pytest.approx(metrics(tmp_path / "4")[0]["loss"], rel=1e-5)
 

@@ -50,7 +50,7 @@ def train(model, data, output, tier=None, homes=None, changes=None, **options):
         return replace(made, plan=replace(plan, training=replace(plan.training, homes=kept, **changes or {})))
 
     with mock.patch.object(run, "plan_for", planned):
-        return snugfit.train(model, data, output, **{"device": "cpu"} | SETTINGS | options)
+        return snugfit.train(model, data, output, **{"device": "cpu", "tp": 1, "pp": 1, "dp": 1} | SETTINGS | options)
 
 
 def gradients(*arguments, **options):

@@ -14,21 +14,23 @@ from snugfit.convert.calibration import built_in, from_data
 from snugfit.convert.job import Job
 from snugfit.convert.module import Calibrate, quantize_in_place
 from snugfit.convert.report import Report
-from snugfit.devices.cpu import tame_allocators
 from snugfit.files.paths import user_path
 from snugfit.files.text import TextFile
 from snugfit.hf.datasets import open_data
 from snugfit.hf.skeleton import Model
 from snugfit.hf.source import open_source
-from snugfit.runtime.build import prepare
+from snugfit.parallel.team import Team
 from snugfit.runtime.evaluation import MAX_TEXT_BYTES, Evaluation, evaluate_text
 from snugfit.runtime.generated import generated
-from snugfit.runtime.machine import other_machine, read_machine, this_machine
-from snugfit.runtime.planning import open_sources, plan_here, plan_on, require_fit, start_devices, with_training_dtype
-from snugfit.runtime.quantizing import quantize_within
+from snugfit.runtime.loading import load_model
+from snugfit.runtime.machine import other_machine, read_machine
+from snugfit.runtime.planning import open_sources, plan_here, plan_on, start_devices, with_training_dtype
+from snugfit.runtime.quantizing import quantize_within, quantizing_devices
+from snugfit.runtime.teamwork import lead, team_hardware
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import parse_fit
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
+from snugfit.spec.mesh import MAX_RANKS, Degrees
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress, check_listener
 from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Recipe, check_count, parse_width
@@ -37,6 +39,7 @@ from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, TASKS, Course, Pat
 from snugfit.training import run as training
 from snugfit.training.loop import Routine
 from snugfit.training.run import Trained
+from snugfit.training.watch import Signals
 
 __all__ = [
     "Evaluation",
@@ -71,6 +74,8 @@ def load(
     draft: PathLike | None = None,
     lookup: bool = False,
     adapter: PathLike | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
     method: str = "default",
     group_size: int = 64,
     dtype: str | torch.dtype = "auto",
@@ -83,15 +88,15 @@ def load(
     inputs and get all their logits, name their length as `forward_tokens`. With a `draft` model or `lookup`,
     `generate` guesses ahead, and its output's distribution stays the same.
 
+    With `tp` or `pp`, every rank that torchrun started calls this, and then uses its model with the same inputs and
+    the same seed.
+
     Raises DoesNotFitError, before any weights are downloaded, if no plan fits.
     """
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup, adapter)
+    fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup, adapter, None, Degrees(tp, pp))
     check_listener(progress)
-    planned = plan_here(model, fit)
-    require_fit(planned.source.name, planned.plan)
-    planned.source.origin.companions()
-    return prepare(planned, progress)().model
+    return load_model(model, fit, progress)
 
 
 def plan(
@@ -121,6 +126,10 @@ def plan(
     offload: str = "auto",
     micro_batch: int | None = None,
     recompute: bool | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    dp: int | None = None,
+    shard: bool | None = None,
 ) -> Plan:
     """What `load` would do, or `train` for a `task`, here or on `hardware`, from config.json alone. See `fits`."""
     check_choice("task", task, ("infer", *TASKS))
@@ -131,7 +140,9 @@ def plan(
     )
     batch = batch if batch is not None else DEFAULT_BATCH if tuning else 1
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup, adapter, tuning)
+    fit = parse_fit(
+        *basics, forward_tokens, cache_bits, page_cache, draft, lookup, adapter, tuning, Degrees(tp, pp, dp, shard)
+    )
     if hardware is None:
         return plan_here(model, fit).plan
     machine = read_machine(hardware)
@@ -155,7 +166,8 @@ def quantize(
     calibration: PathLike | None = None,
     columns: Columns = None,
     memory: str | int | None = None,
-    device: str | torch.device | None = "auto",
+    device: Devices | None = "auto",
+    ranks: int | None = None,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
     progress: Progress = QUIET,
@@ -175,16 +187,23 @@ def quantize(
         raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
     if not os.fspath(output):
         raise InputError("The output folder has no name.")
-    text = None if calibration is not None else built_in()
-    if calibration is not None and calibration != "generated":
-        text = from_data(open_data(calibration, columns, progress=progress))
-    tame_allocators()
-    devices = _one_device(device, limits)
-    source = open_source(model, str(dtype), trust_remote_code, common_dtypes(devices))
-    hardware = this_machine(limits, devices, source.anatomy.dtype)
-    text = text or generated(hardware)
-    job = Job(source, recipe, text.name, width, size_bytes=size_bytes)
-    return quantize_within(job, text, user_path(output).resolve(), hardware, progress)
+    names = parse_devices(device)
+    if ranks is not None:
+        check_count("ranks", ranks, 1, MAX_RANKS)
+
+    def work(team: Team) -> Report:
+        text = None if calibration is not None else built_in()
+        if calibration is not None and calibration != "generated":
+            text = from_data(open_data(calibration, columns, progress=progress))
+        devices = quantizing_devices(team, names, limits, ranks)
+        source = open_source(model, str(dtype), trust_remote_code, common_dtypes(devices))
+        hardware = team_hardware(team, limits, devices, source.anatomy.dtype)
+        text = text or generated(replace(hardware, accelerators=hardware.accelerators[:1], hosts=1, ranks=None))
+        job = Job(source, recipe, text.name, width, size_bytes=size_bytes)
+        count = team.size if team.size > 1 else ranks or max(len(devices), 1)
+        return quantize_within(job, text, user_path(output).resolve(), hardware, count, team)
+
+    return lead(work, names, limits, progress)
 
 
 def evaluate(
@@ -245,6 +264,10 @@ def train(
     offload: str = "auto",
     micro_batch: int | None = None,
     recompute: bool | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    dp: int | None = None,
+    shard: bool | None = None,
     seed: int = 0,
     save_every: int | None = None,
     eval_data: PathLike | None = None,
@@ -272,20 +295,26 @@ def train(
     check_listener(progress)
     tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute)
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, page_cache=page_cache, tuning=tuning)
+    fit = parse_fit(*basics, page_cache=page_cache, tuning=tuning, degrees=Degrees(tp, pp, dp, shard))
     course = Course(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)
     routine = Routine(seed, save_every, eval_every)
     if eval_every is not None and eval_data is None:
         raise InputError("--eval-every needs --eval-data.")
     if not os.fspath(output):
         raise InputError("The output folder has no name.")
-    examples = open_data(data, columns, progress=progress)
-    held_out = None if eval_data is None else open_data(eval_data, columns, ("validation", "test"), progress)
-    examples = examples.without(held_out) if held_out else examples
-    devices = start_devices(fit)
-    source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
-    job = training.Job(source, fit, tuning, devices, examples, held_out, course, routine, raw, tensorboard)
-    return training.train_into(user_path(output).resolve(), job, progress)
+    signals = Signals()
+
+    def work(team: Team) -> Trained:
+        examples = open_data(data, columns, progress=progress)
+        held_out = None if eval_data is None else open_data(eval_data, columns, ("validation", "test"), progress)
+        examples = examples.without(held_out) if held_out else examples
+        devices = start_devices(fit, team)
+        source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
+        job = training.Job(source, fit, tuning, devices, examples, held_out, course, routine, raw, tensorboard)
+        return training.train_into(user_path(output).resolve(), job, team, signals)
+
+    with signals, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        return lead(work, fit.devices, fit.limits, progress, following=signals.defer)
 
 
 def quantize_module(

@@ -16,6 +16,7 @@ from snugfit.spec.sizes import KIB, MIB
 
 class Backend:
     collective: str | None = None  # torch.distributed's backend
+    socket_variable = "GLOO_SOCKET_IFNAME"  # names the network interface that its collectives use
     visible_variable: str | None = None  # the environment variable that hides devices
     workspace_bytes = 256 * KIB  # of the allocator: its rounding, our checks, and what the vendor's libraries take
     shares_host_memory = False
@@ -109,6 +110,11 @@ class Backend:
         """torch keeps freed pinned buffers, and reuses each only for one of the same size."""
         # Not torch.accelerator's call, which crashes where a backend has no such cache.
         getattr(self.module, "host_empty_cache", lambda: None)()
+
+    def seed(self, seed: int) -> None:
+        """The host's generator and the current device's. torch.manual_seed does every kind, and takes far longer."""
+        torch.default_generator.manual_seed(seed)
+        getattr(self.module, "manual_seed", lambda seed: None)(seed)
 
     def rng_state(self, device: torch.device) -> Tensor:
         state: Tensor = self.module.get_rng_state(device)

@@ -19,6 +19,7 @@ AMPERE = (8, 0)  # the first with bfloat16 and tinygemm
 
 class Cuda(Backend):
     collective = "nccl"
+    socket_variable = "NCCL_SOCKET_IFNAME"
     fuses_adamw = True
     visible_variable = "CUDA_VISIBLE_DEVICES"
     workspace_bytes = 72 * MIB  # cuBLAS takes up to 32 MiB from the allocator, and cuBLASLt as much

@@ -28,6 +28,7 @@ MOST_COLS = 65535  # of one product. The limit on rows is the same, and DEVICE_R
 
 class Npu(Backend):
     collective = "hccl"
+    socket_variable = "HCCL_SOCKET_IFNAME"
     visible_variable = VISIBLE
     attention_bytes = 16 * MIB  # each causal call builds a mask of 2,048 x 2,048, and its triangle
 

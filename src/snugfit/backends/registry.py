@@ -43,10 +43,13 @@ def visible(backend: Backend) -> list[torch.device]:
     return [torch.device(backend.kind, index) for index in range(backend.count())]
 
 
-def open_devices(names: Sequence[str], limits: Limits, most: int | None = None) -> tuple[torch.device, ...]:
+def open_devices(
+    names: Sequence[str], limits: Limits, most: int | None = None, only: int | None = None
+) -> tuple[torch.device, ...]:
     """The accelerators to use, started. With none the host computes.
 
-    Without `names` they are those that `limits` names, or else all that work. `most` bounds how many are taken.
+    Without `names` they are those that `limits` names, or else all that work. `most` bounds how many are taken,
+    and `only` is the place among them of the one that a rank takes.
     """
     if tuple(names) == (HOST,):
         return ()
@@ -59,6 +62,12 @@ def open_devices(names: Sequence[str], limits: Limits, most: int | None = None) 
         for notice in backend.notices():
             if not kinds or backend.count() or notice != backend.absence():  # which the error below gives
                 warnings.warn(notice, stacklevel=1)
+    if only is not None:
+        offered = [device for name in names or limits.accelerators for device in _named(name)]
+        offered = [*dict.fromkeys(offered)] or next(filter(None, map(visible, backends)), list[torch.device]())
+        if offered and only >= len(offered):
+            raise InputError(f"There are more ranks on this host than its {len(offered)} devices.")
+        return tuple(map(_start, offered[only : only + 1]))
     if names or limits.accelerators:
         chosen = dict.fromkeys(device for name in names or limits.accelerators for device in _named(name))
         return tuple(map(_start, list(chosen)[:most]))

@@ -75,3 +75,12 @@ Recompute = Annotated[
         help="Run every block again in the backward pass, or none. Default: as few as fit.",
     ),
 ]
+Tp = Annotated[int | None, Option("--tp", metavar="N", help="Ranks that each matrix is cut among.")]
+Pp = Annotated[int | None, Option("--pp", metavar="N", help="Stages that the blocks are shared among.")]
+Dp = Annotated[int | None, Option("--dp", metavar="N", help="Replicas that the examples are shared among.")]
+Shard = Annotated[
+    bool | None,
+    Option(
+        "--shard/--no-shard", help="Each replica keeps only a share of the weights, as in ZeRO-3. Default: if need be."
+    ),
+]

@@ -22,7 +22,8 @@ def plan(
     ] = None,
     task: Annotated[str, Option(metavar="T", help="infer, or to train lora or full.")] = "infer",
     hardware: Annotated[
-        str | None, Option(metavar="SPEC|FILE", help="Another machine: named limits, or what `devices --json` wrote.")
+        str | None,
+        Option(metavar="SPEC|FILE", help="Another machine or cluster: named limits, or what `devices --json` wrote."),
     ] = None,
     cache_bits: options.CacheBits = "auto",
     page_cache: options.PageCache = None,
@@ -36,6 +37,10 @@ def plan(
     offload: options.Offload = "auto",
     micro_batch: options.MicroBatch = None,
     recompute: options.Recompute = None,
+    tp: options.Tp = None,
+    pp: options.Pp = None,
+    dp: options.Dp = None,
+    shard: options.Shard = None,
     method: options.Method = "default",
     group_size: options.GroupSize = 64,
     dtype: options.Dtype = "auto",
@@ -70,6 +75,10 @@ def plan(
         offload=offload,
         micro_batch=micro_batch,
         recompute=recompute,
+        tp=tp,
+        pp=pp,
+        dp=dp,
+        shard=shard,
     )
     if json:
         terminal.show_json(made.to_dict())

@@ -27,7 +27,10 @@ def quantize(
     ] = None,
     columns: options.Columns = None,
     memory: options.Memory = None,
-    device: Annotated[str, Option(metavar="D", help="The device that computes, a layer at a time.")] = "auto",
+    device: Annotated[str, Option(metavar="D", help="The devices that compute, a layer at a time.")] = "auto",
+    ranks: Annotated[
+        int | None, Option(metavar="N", help="Processes to share the blocks among. Default: one for each device named.")
+    ] = None,
     dtype: options.Dtype = "auto",
     trust_remote_code: options.Trust = False,
     json: options.Json = False,
@@ -45,6 +48,7 @@ def quantize(
         columns=columns,
         memory=memory,
         device=device,
+        ranks=ranks,
         dtype=dtype,
         trust_remote_code=trust_remote_code,
         progress=terminal.Watcher(),

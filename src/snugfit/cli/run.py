@@ -14,13 +14,14 @@ from snugfit.cli.startup import import_library
 from snugfit.cli.summary import describe_peaks, summarize
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import Fit, parse_fit
+from snugfit.spec.mesh import Degrees
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import Sampling
 
 if TYPE_CHECKING:
     from snugfit.hf.generate import Answer
-    from snugfit.runtime.batches import Prompts
-    from snugfit.runtime.chat import Chat
+    from snugfit.parallel.team import Team
+    from snugfit.runtime.chat import Conversation
 
 
 def run(
@@ -48,6 +49,9 @@ def run(
     page_cache: options.PageCache = None,
     draft: options.Draft = None,
     lookup: options.Lookup = False,
+    tp: options.Tp = None,
+    pp: options.Pp = None,
+    dp: options.Dp = None,
     method: options.Method = "default",
     group_size: options.GroupSize = 64,
     dtype: options.Dtype = "auto",
@@ -57,29 +61,38 @@ def run(
 ) -> None:
     """Answer a prompt or a file of them, or chat, within a memory limit."""
     basics = memory, device, bits, context, 1 if batch is None else batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, cache_bits=cache_bits, page_cache=page_cache, draft=draft, lookup=lookup, adapter=adapter)
+    fit = parse_fit(
+        *basics,
+        cache_bits=cache_bits,
+        page_cache=page_cache,
+        draft=draft,
+        lookup=lookup,
+        adapter=adapter,
+        degrees=Degrees(tp, pp, dp),
+    )
     sampling = Sampling(max_new_tokens, temperature, top_p, seed, ignore_eos)
     if prompt is not None and input_file is not None:
         raise InputError("Give either --prompt or --input, not both.")
 
     import_library()
-    if input_file is None:
-        _chat(model, fit, sampling, raw, prompt, json)
-    else:
-        from snugfit.hf.datasets import open_data
-        from snugfit.runtime.batches import Prompts
+    from snugfit.runtime.teamwork import lead
 
-        prompts = Prompts(open_data(input_file, columns, ("test", "validation", "train"), terminal.Watcher()))
-        _answer_file(model, fit, sampling, raw, prompts, batch, json)
+    def work(team: "Team") -> None:
+        if input_file is None:
+            _chat(team, model, fit, sampling, raw, prompt, json)
+        else:
+            _answer_file(team, model, fit, sampling, raw, (input_file, columns), batch, json)
+
+    lead(work, fit.devices, fit.limits, terminal.Watcher())
 
 
-def _chat(model: str, fit: Fit, sampling: Sampling, raw: bool, prompt: str | None, json: bool) -> None:
-    from snugfit.runtime.chat import open_chat
+def _chat(team: "Team", model: str, fit: Fit, sampling: Sampling, raw: bool, prompt: str | None, json: bool) -> None:
+    from snugfit.runtime.chat import Conversation
     from snugfit.runtime.planning import plan_here, require_fit
 
-    planned = plan_here(model, fit)
+    planned = plan_here(model, fit, team)
     terminal.tell(*summarize(require_fit(model, planned.plan)))
-    chat = open_chat(planned, sampling, raw, prompt, terminal.Watcher())
+    chat = Conversation(team, planned, sampling, raw, prompt)
     if prompt is not None:
         _answer(chat, prompt, json)
     elif sys.stdin.isatty():
@@ -89,10 +102,10 @@ def _chat(model: str, fit: Fit, sampling: Sampling, raw: bool, prompt: str | Non
             _answer(chat, line, json)
 
 
-def _converse(chat: "Chat", json: bool) -> None:
+def _converse(chat: "Conversation", json: bool) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() line editing and history)
-    terminal.tell("Ctrl-C stops an answer. Ctrl-D ends the chat.")
+    terminal.tell("Ctrl-C stops an answer. Ctrl-D ends the chat." if chat.team.size == 1 else "Ctrl-D ends the chat.")
     while True:
         try:
             if not sys.stdout.isatty():
@@ -105,6 +118,8 @@ def _converse(chat: "Chat", json: bool) -> None:
             if line.strip():
                 _answer(chat, line, json)
         except KeyboardInterrupt:
+            if chat.team.size > 1:  # the other ranks are in the middle of the answer
+                raise
             terminal.tell("")
         except InputError as error:
             terminal.tell(f"error: {error}")
@@ -122,9 +137,12 @@ def _piped_lines() -> Iterator[str]:
         raise InputError(f"Standard input is not {error.encoding} text.") from error
 
 
-def _answer(chat: "Chat", text: str, json: bool) -> None:
+def _answer(chat: "Conversation", text: str, json: bool) -> None:
+    from snugfit.runtime.teamwork import team_peaks
+
     answer = chat.reply(text, (lambda piece: None) if json else terminal.write)
-    _show(answer if json else replace(answer, text=""), chat.plan, json)  # the text is out already
+    peaks = team_peaks(chat.team, chat.plan)
+    _show(answer if json else replace(answer, text=""), chat.plan, peaks, json)  # the text is out already
     if answer.stop_reason == "context":
         terminal.tell(f"The answer stops here because the context of {chat.plan.workload.context:,} tokens is full.")
     guesses = f" {answer.accepted_tokens:,} of {answer.guessed_tokens:,} guesses were right." * bool(
@@ -132,42 +150,49 @@ def _answer(chat: "Chat", text: str, json: bool) -> None:
     )
     terminal.tell(
         f"Prompt {answer.prompt_tokens:,} tokens at {answer.prefill_tokens_per_second:.1f}/s, "
-        f"answer {len(answer.token_ids):,} at {answer.decode_tokens_per_second:.1f}/s.{guesses} {_peaks(chat.plan)}"
+        f"answer {len(answer.token_ids):,} at {answer.decode_tokens_per_second:.1f}/s.{guesses} "
+        + _described(peaks, chat.plan)
     )
 
 
 def _answer_file(
-    model: str, fit: Fit, sampling: Sampling, raw: bool, prompts: "Prompts", batch: int | None, json: bool
+    team: "Team",
+    model: str,
+    fit: Fit,
+    sampling: Sampling,
+    raw: bool,
+    data: tuple[str, str | None],
+    batch: int | None,
+    json: bool,
 ) -> None:
-    from snugfit.runtime.batches import Batches, plan_batches
+    from snugfit.hf.datasets import open_data
+    from snugfit.runtime.batches import Batches, Prompts, plan_batches
     from snugfit.runtime.planning import plan_here, require_fit
+    from snugfit.runtime.teamwork import team_peaks
 
-    planned = plan_batches(plan_here(model, replace(fit, batch=1)), prompts, sampling, raw, batch)
+    prompts = Prompts(open_data(*data, ("test", "validation", "train"), team.member.progress))
+    planned = plan_batches(plan_here(model, replace(fit, batch=1), team), prompts, sampling, raw, batch)
     terminal.tell(*summarize(require_fit(model, planned.plan)))
-    batches = Batches(planned, sampling, raw, terminal.Watcher())
-    plan, start, done, tokens, cut = batches.loaded.plan, time.perf_counter(), 0, 0, 0
+    batches = Batches(team, planned, sampling, raw)
+    plan, start, done, tokens, cut = batches.plan, time.perf_counter(), 0, 0, 0
     for answers in batches.answers(prompts):
+        peaks = team_peaks(team, plan)
         for answer in answers:
             done, tokens, cut = done + 1, tokens + len(answer.token_ids), cut + (answer.stop_reason == "context")
-            _show(answer if json else replace(answer, text=f"[{done}] {answer.text}\n"), plan, json)
+            _show(answer if json else replace(answer, text=f"[{done}] {answer.text}\n"), plan, peaks, json)
         speed = tokens / (time.perf_counter() - start)
         terminal.tell(f"{done:,} of {prompts.count:,} answered: {tokens:,} tokens at {speed:.1f}/s, prompts included.")
     if cut:
         terminal.tell(f"{cut:,} of the answers stop early because the context of {plan.workload.context:,} was full.")
-    terminal.tell(_peaks(plan))
+    terminal.tell(_described(peaks, plan))
 
 
-def _show(answer: "Answer", plan: Plan, json: bool) -> None:
-    from snugfit.backends.survey import measured_peaks
-
+def _show(answer: "Answer", plan: Plan, peaks: dict[str, int], json: bool) -> None:
     if json:
-        peaks = measured_peaks(plan.stage_peaks)
         terminal.show_json(asdict(answer) | {"plan": plan.to_dict(), "measured_peak_bytes": peaks})
     else:
         terminal.show(answer.text)
 
 
-def _peaks(plan: Plan) -> str:
-    from snugfit.backends.survey import measured_peaks
-
-    return describe_peaks(measured_peaks(plan.stage_peaks), {device.name: device.peak_bytes for device in plan.devices})
+def _described(peaks: dict[str, int], plan: Plan) -> str:
+    return describe_peaks(peaks, {device.name: device.peak_bytes for device in plan.devices})

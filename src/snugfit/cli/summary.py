@@ -1,10 +1,11 @@
 """The ways a plan is shown."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from snugfit.cli import terminal
 from snugfit.planner.speed import tokens_per_second
-from snugfit.spec.plan import Plan
+from snugfit.spec.hardware import HOST
+from snugfit.spec.plan import DevicePlan, Plan
 from snugfit.spec.sizes import format_size
 from snugfit.spec.training import Training
 
@@ -17,12 +18,29 @@ def summarize(made: Plan) -> list[str]:
     places = [f"{format_size(nbytes)} {place}" for place, nbytes in away.items() if nbytes] or ["all in memory"]
     peaks = [
         f"{format_size(d.peak_bytes)} of {format_size(d.limit_bytes)}{f' on {d.name}' if made.stages else ''}"
-        for d in made.devices
+        for d in _some(made)
     ]
     batch = f"{made.workload.batch} x " if made.workload.batch > 1 else ""
     context = f"context {batch}{made.workload.context:,}{_cache_precision(made)}"
     line = f"Plan: {_precision(made)}, {', '.join(places)}, {context}, peak {', '.join(peaks)}."
-    return [line, *([_training(made, made.training)] if made.training else []), *made.advice]
+    return [line, *_mesh(made), *([_training(made, made.training)] if made.training else []), *made.advice]
+
+
+def _some(made: Plan) -> Sequence[DevicePlan]:
+    """With several ranks, the first of each stage, whose others hold no more."""
+    step = made.mesh.tp * made.mesh.dp if made.shares else 1
+    return (*made.devices[: len(made.stages) : step], *made.devices[len(made.stages) :])
+
+
+def _mesh(made: Plan) -> list[str]:
+    mesh, hosts = made.mesh, f" on {made.hardware.hosts} hosts" * (made.hardware.hosts > 1)
+    if not made.shares:
+        return [f"Mesh: one process. {made.reason}"] if made.reason else []
+    blocks = " + ".join(str(len(share.anatomy.blocks)) for share in made.shares)
+    most = max(share.devices[0].weight_bytes for share in made.shares)
+    stages = f", with stages of {blocks} blocks" * (mesh.pp > 1)
+    line = f"Mesh: {mesh.options()}, {mesh.size} ranks{hosts}{stages}. Each holds up to {format_size(most)} of weights."
+    return [f"{line} {made.reason}".strip()]
 
 
 def _training(made: Plan, training: Training) -> str:
@@ -42,6 +60,9 @@ def _amount(count: int) -> str:
 
 
 def describe_peaks(measured: Mapping[str, int], planned: Mapping[str, int]) -> str:
+    if len(measured) > 9:
+        fullest = max(measured.keys() - {HOST}, key=measured.__getitem__)
+        measured = {name: measured[name] for name in (fullest, HOST)}
     parts = [
         format_size(peak)
         + (f" on {name}" if len(measured) > 1 else "")
@@ -58,6 +79,7 @@ def describe(model: str, made: Plan) -> list[str]:
         lines = [f"{model}: {amount} parameters, {_precision(made)}, {work}", "", *_device_table(made), ""]
     else:
         lines = [f"{model}: {amount} parameters, on cpu", "", *_host_table(made), ""]
+    lines += _mesh(made)
     if not made.fits:
         return [*lines, "Does not fit."]
     if made.training:
@@ -80,6 +102,8 @@ def _forecast(made: Plan) -> str:
     if made.training:
         return f"About {made.tokens_per_second:,.0f} tokens/s {basis}."
     work = " for each sequence" if made.workload.batch > 1 else " without guesses" if made.workload.guesses else ""
+    if made.shares:
+        return f"About {made.tokens_per_second:.3g} tokens/s{work} on typical hardware."
     full = tokens_per_second(made, made.workload.context)
     return f"About {made.tokens_per_second:.3g} tokens/s{work} {basis}, and {full:.3g} once the context is full."
 
@@ -126,7 +150,7 @@ def _device_table(made: Plan) -> list[str]:
     rows: list[tuple[str, ...]] = [
         ("Device", "Blocks", "Weights", "State" if made.training else "Cache", "Other", "Peak", "Limit", "", "")
     ]
-    for device in made.devices:
+    for device in _some(made):
         stage = stages.get(device.name)
         own, share = stage.memory if stage else made.memory, device.peak_bytes / max(device.limit_bytes, 1)
         cache = own.adapter + own.gradients + own.optimizer if made.training else own.cache

@@ -1,6 +1,7 @@
 """All that the command prints. Text from models and files is shown as text, never obeyed as markup or escapes."""
 
 import json
+import os
 import re
 import sys
 import time
@@ -18,6 +19,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 def write(text: str, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
+    # Under torchrun, results come from rank 0, and anything else once from each host.
+    if (
+        "TORCHELASTIC_RUN_ID" in os.environ
+        and os.environ.get("RANK" if stream is sys.stdout else "LOCAL_RANK", "0") != "0"
+    ):
+        return
     text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
     if stream.isatty():
         text = text.replace("\r", "")

@@ -55,6 +55,10 @@ def train(
     offload: options.Offload = "auto",
     micro_batch: options.MicroBatch = None,
     recompute: options.Recompute = None,
+    tp: options.Tp = None,
+    pp: options.Pp = None,
+    dp: options.Dp = None,
+    shard: options.Shard = None,
     seed: Annotated[int, Option(metavar="N", help="For the adapters, the data's order and dropout.")] = 0,
     save_every: Annotated[
         int | None, Option(metavar="N", help="Steps between checkpoints. Default: ten minutes.")

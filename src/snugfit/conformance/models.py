@@ -24,11 +24,13 @@ from snugfit.planner.stages import all_in_tier
 from snugfit.runtime.build import obtain_weights, prepare
 from snugfit.runtime.planning import plan_here, require_fit
 from snugfit.spec.fit import parse_fit
+from snugfit.spec.mesh import Degrees
 from snugfit.spec.progress import QUIET
 from snugfit.spec.settings import Recipe
 from snugfit.spec.tuning import Course, Tuning
 from snugfit.training.learner import assemble_learner
-from snugfit.training.step import Scale, take_step
+from snugfit.training.passes import deal
+from snugfit.training.step import Scale, Step, take_step
 from snugfit.training.tokens import Tokens
 
 MODEL_TOLERANCE = 0.05  # of the logits' norm, after eight blocks in 16 bits; and of a loss or a gradient's norm
@@ -60,13 +62,15 @@ def _training(folder: Path, devices: Sequence[torch.device], task: str) -> str:
 
 def _train(folder: Path, devices: Sequence[torch.device], dtype: str, tuning: Tuning) -> tuple[Tensor, str]:
     """Each step's loss and gradient norm, and the dtype."""
-    planned = plan_here(folder, parse_fit(device=list(devices) or CPU, context=16, dtype=dtype, tuning=tuning))
+    planned = plan_here(
+        folder, parse_fit(device=list(devices) or CPU, context=16, dtype=dtype, tuning=tuning, degrees=Degrees(1, 1, 1))
+    )
     weights, plan = obtain_weights(planned.source, planned.fit, require_fit(planned.source.name, planned.plan), QUIET)
     example, course = Tokens(torch.arange(3, 19), torch.ones(16, dtype=torch.bool)), Course(2, None, 2e-4)
     with Spill(folder) as state, Spill(folder) as inputs, quiet():
         learner = assemble_learner(planned.source, weights, plan, 0, (state, inputs), QUIET)
-        scale = Scale() if learner.training.dtype == "float16" else None
-        steps = [take_step(learner, [example], course, course.lr, scale, lambda: lambda _: None) for _ in range(2)]
+        step = Step(deal([example], plan), example.label_count, course, course.lr, 0, Scale())
+        steps = [take_step(learner, step)[:2] for _ in range(2)]
     return torch.tensor(steps), learner.training.dtype
 
 

@@ -38,6 +38,14 @@ def built_in() -> Calibration:
     return Calibration(f"built-in:{digest}", partial(_windows, None, text))
 
 
+def given(name: str, windows: Windows) -> Calibration:
+    return Calibration(name, partial(_same, windows))
+
+
+def _same(windows: Windows, *_: object) -> Windows:
+    return windows
+
+
 def from_data(data: Data) -> Calibration:
     step = ceil_div(sum(map(len, _pieces(data))), KEPT_PIECES * PIECE_CHARS) or 1
     text = "".join(islice(_pieces(data), 0, None, step)).strip()

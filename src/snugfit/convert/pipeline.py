@@ -18,6 +18,7 @@ from snugfit.devices.cpu import release_memory, shed_code
 from snugfit.files.safetensors import SafetensorsWriter
 from snugfit.files.spill import Spill
 from snugfit.hf.checkpoint import Checkpoint
+from snugfit.parallel.groups import SOLO, Crew
 from snugfit.quant.solver import Solver
 from snugfit.quant.statistics import Sample, Statistics
 from snugfit.spec.anatomy import Anatomy, Param
@@ -29,11 +30,41 @@ from snugfit.store.manifest import Entry, part_key
 
 
 def convert(
-    job: Job, calibration: Calibration, output: Path, device: torch.device, spare_bytes: int, progress: Progress
+    job: Job,
+    calibration: Calibration,
+    output: Path,
+    device: torch.device,
+    spare_bytes: int,
+    progress: Progress,
+    crew: Crew = SOLO,
 ) -> None:
-    """Does nothing if `output` is this model already. `spare_bytes` is what the plan leaves of the limit."""
+    """Does nothing if `output` is this model already. `spare_bytes` is what the plan leaves of the limit.
+
+    A crew's first rank calibrates and keeps the draft. Each then solves a run of blocks, from the same statistics.
+    """
+    if not crew.index:
+        _lead(job, calibration, output, device, spare_bytes, progress, crew)
+    elif (work := crew.share(None)) is not None:
+        checkpoint = Checkpoint(job.source.origin, job.source.skeleton(), job.source.anatomy, progress)
+        _write_units(job, checkpoint, *work, device, progress, crew)
+        crew.wait()
+    crew.wait()
+    release_memory(collect=True)
+    shed_code()
+
+
+def _lead(
+    job: Job,
+    calibration: Calibration,
+    output: Path,
+    device: torch.device,
+    spare_bytes: int,
+    progress: Progress,
+    crew: Crew,
+) -> None:
     with drafting(output, *job.identity(), progress) as draft:
         if draft is None:
+            crew.share(None)
             return
         if draft.free_bytes() < job.weight_bytes():
             raise SnugfitError(
@@ -46,10 +77,13 @@ def convert(
         checkpoint.check_room(source.anatomy, spare_bytes)
         anatomy = job.anatomy(_sensitivity(job, checkpoint, windows, draft, device, progress))
         release_memory(collect=True)
-        entries = _write_units(job, anatomy, checkpoint, windows, draft, device, progress)
-        draft.commit(source.origin, entries)
-    release_memory(collect=True)
-    shed_code()
+        files = {unit: f"weights-{place:05}.safetensors" for place, unit in enumerate(anatomy.units)}
+        left = {unit: filename for unit, filename in files.items() if draft.finished_entries(filename) is None}
+        if len(left) < len(files):
+            progress.note(f"Resuming with {len(files) - len(left)} of {len(files)} files finished.")
+        _write_units(job, checkpoint, *crew.share((anatomy, windows, draft, left)), device, progress, crew)
+        crew.wait()
+        draft.commit(source.origin, [entry for name in files.values() for entry in draft.finished_entries(name) or ()])
 
 
 def _windows(job: Job, calibration: Calibration, draft: Draft, progress: Progress) -> Windows:
@@ -76,39 +110,35 @@ def _sensitivity(
 
 def _write_units(
     job: Job,
-    anatomy: Anatomy,
     checkpoint: Checkpoint,
+    anatomy: Anatomy,
     windows: Windows,
     draft: Draft,
+    left: dict[str, str],
     device: torch.device,
     progress: Progress,
-) -> list[Entry]:
-    files = {unit: f"weights-{place:05}.safetensors" for place, unit in enumerate(anatomy.units)}
-    finished = {unit: draft.finished_entries(filename) for unit, filename in files.items()}
-    left = {unit for unit, entries in finished.items() if entries is None}
-    if len(left) < len(files):
-        progress.note(f"Resuming with {len(files) - len(left)} of {len(files)} files finished.")
-    entries = []
+    crew: Crew,
+) -> None:
+    """This rank's share of the files that are `left`, by unit."""
+    own = [*left][len(left) * crew.index // crew.count : len(left) * (crew.index + 1) // crew.count]
+    units = anatomy.units[: anatomy.units.index(own[-1]) + 1] if own else ()
     with (
         Spill(draft.folder) as spill,
-        _calibrating(job, checkpoint, windows, spill, device, left) as lockstep,
-        progress.task("Quantizing", len(files)) as advance,
+        _calibrating(job, checkpoint, windows, spill, device, set(own)) as lockstep,
+        progress.task("Quantizing", len(units)) as advance,
     ):
-        for unit, filename in files.items():
-            # Finished blocks run again too: the next ones need their outputs.
+        for unit in units:
+            # Other blocks run too: the next ones need their outputs.
             seen = lockstep.run_through(unit) if lockstep else _from_last_norm(anatomy, unit, checkpoint)
-            written = finished[unit]
-            if written is None:
+            if unit in own:
                 params = [param for param in anatomy.params if param.unit == unit]
-                written = _write_file(draft.folder / filename, params, checkpoint, seen, job.recipe.method, device)
-                draft.finish_file(filename, written)
-            entries += written
+                written = _write_file(draft.folder / left[unit], params, checkpoint, seen, job.recipe.method, device)
+                draft.finish_file(left[unit], written)
             del seen
             if lockstep and not lockstep.pending:
                 spill.clear()
             release_memory()
             advance(1)
-    return entries
 
 
 @contextmanager

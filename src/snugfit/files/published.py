@@ -35,15 +35,22 @@ class Published:
         rows, cols = self.data.shape[-2:]
         return self.data.read((matrix * rows + start) * cols, (stop - start) * cols).view(-1, cols)
 
-    def fill(self, out: Tensor, matrix: int, start: int) -> None:
-        """Puts stored rows from `start` on into `out`, without a copy if the dtypes agree."""
-        if type(self) is Published and out.dtype == getattr(torch, self.data.dtype) and out.is_contiguous():
-            self.data.read_into(out, (matrix * self.data.shape[-2] + start) * self.data.shape[-1])
+    def fill(self, out: Tensor, matrix: int, start: int, left: int = 0) -> None:
+        """Puts stored rows from `start` on and columns from `left` on into `out`, without a copy if it can."""
+        (rows, cols), width = self.stored_shape[-2:], out.shape[1]
+        first, plain = (matrix * rows + start) * cols + left, type(self) is Published
+        if plain and width == cols and out.dtype == getattr(torch, self.data.dtype) and out.is_contiguous():
+            self.data.read_into(out, first)
             return
         step = self.rows_per_read()
-        for first in range(0, len(out), step):
-            piece = out[first : first + step]
-            piece.copy_(self.stored_rows(matrix, start + first, start + first + len(piece)))
+        for top in range(0, len(out), step):
+            piece = out[top : top + step]
+            if plain and width < cols:  # the other columns are not read
+                piece.copy_(
+                    torch.stack([self.data.read(first + (top + row) * cols, width) for row in range(len(piece))])
+                )
+            else:
+                piece.copy_(self.stored_rows(matrix, start + top, start + top + len(piece))[:, left : left + width])
 
     def rows_per_read(self) -> int:
         return max(2**19 // max(self.stored_shape[-1], 1), 1)

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -20,8 +20,10 @@ from snugfit.spec.sizes import round_up
 class Arena:
     """The planned cache's bytes on each device, lent to one cache at a time. `window` is as in `is_plain`."""
 
-    def __init__(self, sizes: Mapping[str, int], narrow: bool = False, window: int | None = None) -> None:
-        self._narrow, self._window = narrow, window
+    def __init__(
+        self, sizes: Mapping[str, int], narrow: bool = False, window: int | None = None, absent: Container[int] = ()
+    ) -> None:
+        self._narrow, self._window, self._absent = narrow, window, absent
         self._sizes = {torch.device(name): nbytes for name, nbytes in sizes.items() if nbytes}
         self._buffers: dict[torch.device, Tensor] = {}
         self._used: dict[torch.device, int] = {}
@@ -53,7 +55,7 @@ class Arena:
         self.reserve()
         self._used = {}
         for index, layer in enumerate(cache.layers):
-            if is_plain(layer, self._window):
+            if is_plain(layer, self._window) and index not in self._absent:
                 cache.layers[index] = borrower = (Int8Layer if self._narrow else ArenaLayer)(self, capacity)
                 self._borrowers.add(borrower)
 

@@ -83,9 +83,11 @@ class Checkpoint:
         """The whole tensor, as the model holds it."""
         name, source = self._sources[param.name]
         dtype = getattr(torch, param.dtype)
-        if isinstance(source, Published) and not source.flipped:
+        if param.cut and not param.is_matrix:
+            return self.read(param.whole())[param.cut.start : param.cut.stop].clone()
+        if isinstance(source, Published) and not source.flipped and not param.cut:
             return source.read(dtype)
-        if isinstance(source, _Conversion) and not source.per_expert(param):
+        if isinstance(source, _Conversion) and not source.per_expert(param) and not param.cut:
             return source.run(self._model, dtype)[name].contiguous()
         out = torch.empty(param.shape, dtype=dtype)
         for expert in param.each_expert():
@@ -102,16 +104,18 @@ class Checkpoint:
         return out
 
     def _fill(self, out: Tensor, param: Param, expert: int | None, start: int) -> None:
-        source, stop = self._sources[param.name][1], start + len(out)
+        source, cut = self._sources[param.name][1], param.cut
+        top, left = (0, cut.start) if cut and cut.columns else (cut.start if cut else 0, 0)
+        rows, cols = slice(top + start, top + start + len(out)), slice(left, left + param.cols)
         if isinstance(source, _Conversion):
             matrix = self._converted(source, param, expert)
-            out.copy_((matrix.T if param.transposed else matrix)[start:stop])
+            out.copy_((matrix.T if param.transposed else matrix)[rows, cols])
         elif source.flipped == param.transposed:
-            source.fill(out, expert or 0, start)
+            source.fill(out, expert or 0, rows.start, left)
         else:  # our rows are the file's columns
             for first in range(0, param.cols, source.rows_per_read()):
                 last = min(first + source.rows_per_read(), param.cols)
-                out[:, first:last] = source.stored_rows(expert or 0, first, last)[:, start:stop].T
+                out[:, first:last] = source.stored_rows(expert or 0, left + first, left + last)[:, rows].T
 
     def _converted(self, source: _Conversion, param: Param, expert: int | None) -> Tensor:
         """The last result is kept, since a matrix's slabs are read one after another."""

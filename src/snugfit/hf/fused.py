@@ -18,6 +18,7 @@ from snugfit.kernels.dispatch import vector_kernel
 from snugfit.kernels.trust import disagreement, random_inputs
 from snugfit.layers.matrix import Matrix
 from snugfit.layers.standin import StandIn
+from snugfit.layers.wrapper import innermost
 from snugfit.spec.errors import SnugfitError, summarize
 
 # Keywords that mean nothing to the block. With any other set, transformers runs it.
@@ -29,7 +30,8 @@ External = list[tuple[int, Callable[[Tensor], Tensor]]]  # projections that Pyth
 
 def fuse(model: Model) -> None:
     """For a quantized model on the host. Each kind of block is first tried against its own forward."""
-    kernel, space, blocks = vector_kernel(), Workspace(), list(find_blocks(model).values())
+    kernel, space = vector_kernel(), Workspace()
+    blocks = [block for block in find_blocks(model).values() if "forward" not in vars(block)]  # or another stage has it
     faults: dict[object, str | None] = {}
     for block in blocks:
         if kernel and (shape := block_shape(block)):
@@ -212,4 +214,4 @@ def _plain_matrix(module: nn.Module) -> Matrix | None:
     """The matrix of a linear layer that only multiplies by it."""
     weight: Any = module._parameters.get("weight")
     plain = type(module) is nn.Linear and type(weight) is StandIn and not weight.flipped and not _is_intercepted(module)
-    return weight.matrix if plain and not weight.matrix.adapter else None
+    return weight.matrix if plain and not innermost(weight.matrix).adapter else None

@@ -51,7 +51,9 @@ class Guard:
         caches = plan.footprint.block_caches
         sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.stages}
         window = plan.workload.context if plan.anatomy.fusable else None
-        self.arena = Arena(sizes or {HOST: plan.footprint.full_attention_bytes}, plan.footprint.narrow, window)
+        blocks = find_blocks(model)
+        absent = {index for index, name in enumerate(blocks) if name not in plan.anatomy.blocks}  # on other stages
+        self.arena = Arena(sizes or {HOST: plan.footprint.full_attention_bytes}, plan.footprint.narrow, window, absent)
         # Attributes of the instance: the class, which other models share, stays as it is.
         vars(model)["_prepare_cache_for_generation"] = self._prepare_cache
         vars(model)["_prepare_generated_length"] = self._prepare_length
@@ -63,7 +65,7 @@ class Guard:
         if model.base_model is not model:
             model.base_model.register_forward_pre_hook(self._enter_body, with_kwargs=True)
         if plan.anatomy.dtype == "float16":
-            for name, block in [*find_blocks(model).items(), ("the output head", model)]:
+            for name, block in [*((name, blocks[name]) for name in plan.anatomy.blocks), ("the output head", model)]:
                 block.register_forward_hook(partial(_check_finite, name))
 
     def new_cache(self) -> DynamicCache | None:

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from snugfit.hf.cache import can_rewind, is_plain
 from snugfit.hf.probe import Log, Probe, ProbeMatrix, takes_cache
+from snugfit.hf.regions import find_regions
 from snugfit.hf.shape import block_shape
 from snugfit.hf.skeleton import Model
 from snugfit.layers.install import aliases, install, stand_in
@@ -91,6 +92,7 @@ class Inspector:
             borrowed=frozenset(name for name, shared in owners.items() if OUTER in shared and len(shared) > 1),
             buffers=frozenset(names.keys() - parameters),
             linears=_adaptable(model),
+            regions=find_regions(model, params),
             tied_head=len(names.get(head_name or "", ())) > 1,
             fusable=bool(probe.blocks) and all(map(block_shape, probe.blocks.values())),
             rewinds=cache is not None and all(map(can_rewind, cache.layers)),

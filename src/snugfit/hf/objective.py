@@ -32,24 +32,25 @@ class Objective:
         self._body: nn.Module | None = None
         self._wrap: Callable[[Tensor], Any] = lambda hidden: hidden
 
-    def __call__(self, ids: Tensor, labels: Tensor, chunk_tokens: int, weight: float | None = None) -> float:
-        """The sum of the losses, for [rows, tokens] on the host. `labels[i]` is what should follow `ids[i]`.
+    def loss(
+        self, hidden: Tensor, labels: Tensor, chunk_tokens: int, weight: float | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The sum over `labels` of [rows, tokens] on the host, each of which should follow its position.
 
-        With a `weight`, that sum times it is also backpropagated.
+        With a `weight`, that sum times it is backpropagated through the head, and the gradient of `hidden` comes too.
         """
-        with torch.set_grad_enabled(weight is not None):
-            hidden = self.hidden(ids)
-            flat, losses = hidden.detach().flatten(0, 1), []
-            gradient = None if weight is None else torch.zeros_like(flat)
-            for places in (labels.flatten() != IGNORED).nonzero()[:, 0].split(chunk_tokens):
-                targets, places = labels.flatten()[places].to(flat.device), places.to(flat.device)
-                loss, back = self.chunk(flat[places], targets, weight)
-                losses.append(loss)
-                if gradient is not None and back is not None:
-                    gradient[places] = back
-            if gradient is not None and hidden.requires_grad:
-                hidden.backward(gradient.view(hidden.shape))
-        return float(torch.stack(losses).sum())
+        flat, total = hidden.detach().flatten(0, 1), hidden.new_zeros((), dtype=torch.float32)
+        gradient, wanted = (
+            None if weight is None else torch.zeros_like(flat),
+            (labels.flatten() != IGNORED).nonzero()[:, 0],
+        )
+        for places in wanted.split(chunk_tokens) if len(wanted) else ():
+            targets, places = labels.flatten()[places].to(flat.device), places.to(flat.device)
+            loss, back = self.chunk(flat[places], targets, weight)
+            total += loss
+            if gradient is not None and back is not None:
+                gradient[places] = back
+        return total, None if gradient is None else gradient.view(hidden.shape)
 
     def hidden(self, ids: Tensor) -> Tensor:
         """What the body gives: the outermost module around the blocks that the model calls."""

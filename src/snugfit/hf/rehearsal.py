@@ -1,6 +1,6 @@
 """The memory that training takes, from both passes of each kind of block on shapes alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from snugfit.hf.calls import carried, hidden_of
 from snugfit.hf.dryrun import FusedAttention, LiveBytes
 from snugfit.hf.objective import Objective
 from snugfit.hf.probe import find_leaders
@@ -20,7 +21,7 @@ from snugfit.layers.standin import StandIn
 from snugfit.spec.anatomy import OUTER, Anatomy, Fusion, Param
 from snugfit.spec.errors import InputError, SnugfitError, summarize
 from snugfit.spec.sizes import ceil_div
-from snugfit.spec.training import LEAST_LOSS_TOKENS, Rehearsal
+from snugfit.spec.training import LEAST_LOSS_TOKENS, Handover, Rehearsal
 from snugfit.spec.tuning import Tuning
 
 META = torch.device("meta")
@@ -44,12 +45,6 @@ def rehearse(
                 f"snugfit cannot work out the memory to train a {anatomy.model_type} model, "
                 f"because its passes do not run on shapes alone: {summarize(error)}"
             ) from error
-
-
-def carried(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Of a block's arguments, those that are its own: the hidden states, and any others that gradients go back to."""
-    tensors = [value for value in (*args, *kwargs.values()) if type(value) is Tensor]
-    return [tensor for tensor in tensors if tensor.requires_grad or tensor is tensors[0]]
 
 
 class _Shapes(LearningMatrix):
@@ -106,6 +101,8 @@ class _Stage:
         self._leaders = find_leaders(blocks, model) if alone else {}
         self._live = LiveBytes(every_route=True)
         self._results: dict[str, Any] = {}
+        self._last: Any = None  # result of a block
+        self._forms: set[Handover | None] = set() if alone else {None}
         self._inputs, self._saved = dict.fromkeys(anatomy.blocks, 0), dict.fromkeys(anatomy.blocks, 0)
         self._working = self._carry = self._burst = self._allocated = 0
         for matrix in matrices_of(model):
@@ -127,6 +124,7 @@ class _Stage:
         # A table of positions gets its gradient whole, and labels and their places come with the tokens.
         table = max((4 * p.count for p in self._anatomy.params if p.unit == OUTER and not p.is_matrix), default=0)
         outer = max(live.series) - self._carry + hidden.nbytes + table + 32 * context
+        relay = next(iter(self._forms)) if len(self._forms) == 1 and hidden.dim() == 3 else None
         return Rehearsal(
             self._carry,
             outer,
@@ -135,12 +133,25 @@ class _Stage:
             self._inputs,
             self._saved,
             ceil_div(loss, tokens),
+            relay,
         )
 
     def _product(self) -> None:
         self._burst, self._allocated = max(self._burst, self._live.total - self._allocated), self._live.total
 
     def _block(self, name: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Notes whether it is handed its forerunner's hidden states, and nothing else that came from any weights."""
+        given = tree_leaves([dict(v) if isinstance(v, Mapping) else v for v in (*args, *kwargs.values())])
+        tracked = [leaf for leaf in given if isinstance(leaf, Tensor) and leaf.requires_grad]
+        handed = self._last is None or (len(tracked) == 1 and tracked[0] is hidden_of(self._last))
+        alone = handed and len(tracked) == 1 and tracked[0] is carried(args, kwargs)[0] and not self._inputs[name]
+        self._last = self._measured(name, real, args, kwargs)
+        hidden, length = hidden_of(self._last), len(self._last) if isinstance(self._last, tuple | list) else 0
+        plain = alone and hidden.shape == tracked[0].shape and hidden.dim() == 3 and hidden.shape[0] == 1
+        self._forms.add(Handover(hidden.shape[2], str(hidden.dtype).removeprefix("torch."), length) if plain else None)
+        return self._last
+
+    def _measured(self, name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         live, leader = self._live, self._leaders.get(name, name)
         own = carried(args, kwargs)
         self._inputs[name] += sum(tensor.nbytes for tensor in own)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -33,11 +33,15 @@ class Source:
     def name(self) -> str:
         return self.origin.name
 
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        """Another rank opens it for itself."""
+        return open_source, (self.name, self.anatomy.dtype, self.origin.trust_remote_code)
+
     def skeleton(self, dtype: str | None = None) -> Model:
         return build_skeleton(self.config, getattr(torch, dtype or self.anatomy.dtype), self.origin.trust_remote_code)
 
     def rehearse(self, tuning: Tuning, context: int, fusion: Fusion) -> Rehearsal:
-        key = replace(tuning, offload="auto", micro_batch=None, recompute=None, earlier=None), context, fusion
+        key = tuning.rehearsed(), context, fusion
         if key not in self._rehearsals:
             self._rehearsals[key] = rehearse(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
         return self._rehearsals[key]

@@ -11,6 +11,7 @@ from snugfit.layers.lora import LowRank
 from snugfit.layers.matrix import DenseMatrix, Matrix
 from snugfit.layers.routing import RemoteMatrix
 from snugfit.layers.standin import StandIn
+from snugfit.layers.wrapper import innermost
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import SnugfitError
 
@@ -46,15 +47,13 @@ def as_stand_in(tensor: Tensor, param: Param) -> StandIn:
 
 def attach(weight: StandIn, make: Callable[[torch.device], LowRank]) -> LowRank:
     """Puts an adapter on a matrix, on the device that multiplies by it."""
-    matrix, device = weight.matrix, weight.device
-    if isinstance(matrix, RemoteMatrix):
-        device, matrix = matrix.device, matrix.inner
-    matrix.adapter, matrix.branches = make(device), True
+    matrix = innermost(weight.matrix)
+    matrix.adapter = make(weight.matrix.device if isinstance(weight.matrix, RemoteMatrix) else weight.device)
     return matrix.adapter
 
 
 def matrices_of(module: nn.Module) -> list[Matrix]:
-    return [tensor.matrix for tensor in module.parameters() if isinstance(tensor, StandIn)]
+    return [innermost(tensor.matrix) for tensor in module.parameters() if isinstance(tensor, StandIn)]
 
 
 def refuse_saving(module: nn.Module) -> None:

@@ -14,7 +14,7 @@ from snugfit.spec.errors import SnugfitError
 class LearningMatrix(Matrix):
     def __init__(self, param: Param, learns: bool) -> None:
         super().__init__(param)
-        self._learns = self.branches = learns
+        self._learns = learns
 
     @abstractmethod
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
@@ -45,6 +45,14 @@ class LearningMatrix(Matrix):
 
     def _tracked(self) -> bool:
         return self._learns and torch.is_grad_enabled()
+
+
+def add_at(total: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """total[ids] += rows. Each of these adds in a fixed order only on its own kind of device."""
+    if total.is_cpu:
+        total.index_add_(0, ids, rows.to(total.dtype))
+    else:
+        total.index_put_((ids,), rows.to(total.dtype), accumulate=True)
 
 
 def _anchor(like: Tensor) -> Tensor:

@@ -23,7 +23,6 @@ class Matrix(ABC):
     operand: native.Operand | None = None  # where the CPU kernel can multiply by all of it in one call
     adapter: LowRank | None = None
     on_use: Callable[[], None] | None = None  # called before each product, in both passes
-    branches = False  # `branch` may give something
 
     def __init__(self, param: Param) -> None:
         self.param = param

@@ -1,6 +1,6 @@
 """Carries tensors between the devices that a model is split over."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from snugfit.backends.copies import move
-from snugfit.kernels.dispatch import Slab
 from snugfit.layers.matrix import Matrix
 from snugfit.layers.standin import StandIn
+from snugfit.layers.wrapper import Product, Wrapper
 
 _READ_ONLY = (
     "attention_mask",
@@ -20,29 +20,20 @@ _READ_ONLY = (
 )  # some models pass a dict of them, by kind of layer
 
 
-class RemoteMatrix(Matrix):
+class RemoteMatrix(Wrapper):
     """A matrix on `device` that is used from others. Inputs go to it, and results come back."""
+
+    inner: Matrix
 
     def __init__(self, inner: Matrix, device: torch.device, home: torch.device) -> None:
         super().__init__(inner.param)
         self.inner, self.device, self._home = inner, device, home
 
-    def slabs(self, expert: int | None) -> Iterator[Slab]:
-        return self.inner.slabs(expert)
-
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         return move(self.inner.lookup(move(ids, self.device), dtype), ids.device)
 
-    def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
-        bias = None if bias is None else move(bias, self.device)
-        return move(self.inner.multiply(move(x, self.device), bias, expert), x.device)
-
-    def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
-        return move(self.inner.multiply_reversed(move(x, self.device), expert), x.device)
-
-    def branch(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor | None:
-        added = self.inner.branch(move(x, self.device), flipped, expert) if self.inner.branches else None
-        return None if added is None else move(added, x.device)
+    def delegate(self, x: Tensor, product: Product) -> Tensor:
+        return move(product(self.inner, move(x, self.device)), x.device)
 
     def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:
         return move(self.inner.dense(expert, dtype), self._home)

@@ -5,6 +5,7 @@ any other operation sees a dense copy, so a model that reads `.weight` itself is
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from snugfit.layers.matrix import Matrix
+from snugfit.layers.wrapper import Wrapper, innermost
 from snugfit.spec.errors import SnugfitError
 
 aten = torch.ops.aten
@@ -57,7 +59,7 @@ class StandIn(Tensor):
             values = torch.stack([self.matrix.dense(e, self.dtype) for e in self.matrix.param.each_expert()])
         else:
             values = self.matrix.dense(self.expert, self.dtype)
-        if adapter := self.matrix.adapter:
+        if adapter := innermost(self.matrix).adapter:
             values = (values + adapter.dense().to(values.device)).to(self.dtype)
         return values.mT.contiguous() if self.flipped else values
 
@@ -102,15 +104,22 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         return NotImplemented
     if input.shape[-1] != weight.shape[-1]:
         raise RuntimeError(f"cannot multiply {tuple(input.shape)} by {weight!r}")
-    tracked = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+    return _product(weight.flipped, weight.expert, bias, weight.matrix, input)
+
+
+def _product(flipped: bool, expert: int | None, bias: Tensor | None, matrix: Matrix, x: Tensor) -> Tensor:
+    if isinstance(matrix, Wrapper):
+        y: Tensor = matrix.delegate(x, partial(_product, flipped, expert, None))
+        return y if bias is None else y + bias
+    tracked = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     # Before the product: a block that runs again stops at its last saved tensor, and so skips its last product.
-    added = weight.matrix.branch(input, weight.flipped, weight.expert)
-    plain = not (tracked or weight.flipped or weight.matrix.on_use) and added is None
-    if plain and (bias is None or bias.shape == weight.shape[:1]):
-        return weight.matrix.multiply(input, bias, weight.expert)
-    y = _Product.apply(input, added, weight.matrix, weight.flipped, weight.expert)
-    if tracked and y.requires_grad and not weight.flipped:
-        weight.matrix.watch(input, y, weight.expert)
+    added = matrix.branch(x, flipped, expert)
+    plain = not (tracked or flipped or matrix.on_use) and added is None
+    if plain and (bias is None or bias.shape == (matrix.param.rows,)):
+        return matrix.multiply(x, bias, expert)
+    y = _Product.apply(x, added, matrix, flipped, expert)
+    if tracked and y.requires_grad and not flipped:
+        matrix.watch(x, y, expert)
     return y if bias is None else y + bias
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from snugfit.planner.cluster import ranks_per_host
+from snugfit.planner.mesh import search_meshes as search
 from snugfit.planner.request import Request
-from snugfit.planner.search import search
 from snugfit.spec.hardware import DISK, HOST
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import Recipe
@@ -18,6 +19,8 @@ SHORTEST_CONTEXT = 64
 
 def make_plan(request: Request) -> Plan:
     plan = search(request)
+    if plan.fits and plan.shares:
+        return plan
     advise = _remedies if not plan.fits else _train_faster if plan.training else _faster
     return replace(plan, advice=tuple(advise(request, plan)))
 
@@ -38,6 +41,13 @@ def _raised_limits(request: Request, plan: Plan) -> Iterator[str]:
     """Each device's limit as it is, or raised to what the plan needs there."""
     hardware = request.hardware
     needs = {device.name: (device.peak_bytes, device.limit_bytes) for device in plan.devices}
+    if plan.shares:  # every rank is planned for the smallest device, and for an even share of the host
+        peak = max(stage.peak_bytes for stage in plan.stages)
+        hosted = ranks_per_host(hardware, plan.mesh) * (
+            max(share.peak_bytes for share in plan.shares) + LIMIT_STEP_BYTES
+        )
+        needs = {device.name: (peak, device.limit_bytes) for device in hardware.accelerators}
+        needs |= {HOST: (max(hosted, plan.peak_bytes), plan.limit_bytes)} if hardware.host_known else {}
     if hardware.disk_bytes is not None and plan.disk_bytes > hardware.disk_bytes:
         needs[HOST] = plan.peak_bytes + plan.disk_bytes * 17 // 16, plan.limit_bytes  # kernels' layouts are larger
     limits = {name: limit // MIB * MIB if peak <= limit else _roomy(peak) for name, (peak, limit) in needs.items()}
@@ -50,7 +60,10 @@ def _raised_limits(request: Request, plan: Plan) -> Iterator[str]:
 
 def _remedies(request: Request, plan: Plan) -> Iterator[str]:
     hardware, workload = request.hardware, request.workload
-    if plan.stages:
+    if plan.shares and not plan.stages:
+        needed = ranks_per_host(hardware, plan.mesh) * max(share.peak_bytes for share in plan.shares)
+        yield f"{memory_option(max(needed, plan.peak_bytes) + plan.mesh.size * LIMIT_STEP_BYTES)} would fit."
+    elif plan.stages:
         yield from _raised_limits(request, plan)
     elif hardware.disk_bytes is None:
         yield f"{memory_option(plan.peak_bytes)} would fit."

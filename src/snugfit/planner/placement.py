@@ -50,7 +50,7 @@ def evict_codes(matrices: Sequence[Param], room_bytes: int) -> list[Param] | Non
 
 def _spread(sizes: dict[str, int], room_bytes: int) -> list[str]:
     """As many as fit, spaced evenly in order of use, so that the others are read ahead while they compute."""
-    total = sum(sizes.values())
+    total = max(sum(sizes.values()), 1)
     kept, passed = [], []
     seen = used = 0
     for name, size in sizes.items():

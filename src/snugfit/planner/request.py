@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from snugfit.planner import widths
 from snugfit.spec.anatomy import Anatomy, Footprint, Fusion
 from snugfit.spec.hardware import Hardware
+from snugfit.spec.mesh import Degrees
 from snugfit.spec.plan import Plan
 from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import Bits, Recipe, Workload
@@ -32,7 +33,8 @@ class Request:
     cache_bits: Bits = "auto"
     page_cache: bool | None = None
     draft: Plan | None = None
-    rehearse: Rehearse | None = None  # needed to train
+    rehearse: Rehearse | None = None  # needed to train, or for a pipeline
+    degrees: Degrees = field(default_factory=Degrees)
 
     @property
     def fusion(self) -> Fusion:
@@ -55,7 +57,7 @@ class Choice:
 def choices(request: Request) -> Iterator[Choice]:
     """Most precise first."""
     anatomy, bits, tuning = request.anatomy, request.bits, request.workload.tuning
-    if tuning and tuning.earlier and anatomy.bits is None:
+    if tuning and tuning.earlier and anatomy.bits is None and request.workload.place is None:
         earlier = tuning.earlier
         dense = Choice(anatomy, None, anatomy.weight_bytes)
         yield dense if earlier.bits is None else _quantized(request, earlier.bits, earlier.mixed)

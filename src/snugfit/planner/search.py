@@ -69,4 +69,4 @@ def _footprint(request: Request, choice: Choice, chunk: int) -> Footprint:
         return footprint
     if not footprint.full_attention_bytes:
         raise InputError(f"A {request.anatomy.model_type} model has no plain keys and values to keep at 8 bits.")
-    return footprint.narrowed(in_place=fuses(choice.anatomy, choice.bits, hardware))
+    return footprint.narrowed(in_place=workload.mesh.tp == 1 and fuses(choice.anatomy, choice.bits, hardware))

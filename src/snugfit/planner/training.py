@@ -13,13 +13,13 @@ from snugfit.planner.state import State, fill, total
 from snugfit.spec.anatomy import Footprint
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Speeds
+from snugfit.spec.mesh import Place
 from snugfit.spec.plan import Memory, Plan
-from snugfit.spec.training import LEAST_LOSS_TOKENS, Homes, Tier, Training
+from snugfit.spec.training import LEAST_LOSS_TOKENS, ROUND_PASSES, Homes, Tier, Training
 from snugfit.spec.tuning import Tuning
 
 HOST_SLOTS, ACCELERATOR_SLOTS = (0, 4, 2), (0, 5, 2)
 LOSS_TOKENS = (LEAST_LOSS_TOKENS, 128, 512, 2048)
-PIECE_SHARE = 512  # an accelerator's limit in bytes, over the weights in a piece
 GAIN, OFFLOADING_GAIN = 1.01, 1.15  # in speed, for which it is worth taking more memory, and offloading more
 
 
@@ -56,7 +56,7 @@ def search_training(request: Request) -> Plan:
 
 def _speed(plan: Plan, speeds: Speeds | None = None) -> float:
     """Choices rest on typical speeds, so that a command trains the same way each time."""
-    return trained_per_second(plan, State(plan.anatomy, _tuning(plan)), speeds or Speeds())
+    return trained_per_second(plan, State(plan.anatomy, _tuning(plan), plan.mesh.shards), speeds or Speeds())
 
 
 def _tuning(holder: Request | Plan) -> Tuning:
@@ -72,7 +72,9 @@ def _ladder(request: Request, layout: _Layout) -> Iterator[_Layout]:
     slots = ACCELERATOR_SLOTS if accelerated else HOST_SLOTS
     inputs = {"none": every[:1], "cpu": every[:-1]}.get(tuning.offload, every)
     for tier, count, moments in product(
-        inputs, (0,) if tuning.task == "full" or tuning.offload == "none" else slots, named[tuning.offload]
+        inputs,
+        (0,) if tuning.task == "full" or request.workload.mesh.sharded or tuning.offload == "none" else slots,
+        named[tuning.offload],
     ):
         yield replace(layout, inputs=tier, slots=count, moments=moments)
 
@@ -89,7 +91,8 @@ def _first_fit(request: Request, choice: Choice, layout: _Layout) -> tuple[_Layo
 
 def _fastest(request: Request, choice: Choice, least: _Layout) -> tuple[_Layout, Plan]:
     best, workload = _first_fit(request, choice, least), request.workload
-    sizes = sorted({min(1 << power, workload.batch) for power in range(workload.batch.bit_length() + 1)})
+    most = workload.batch if workload.mesh.pp == 1 else max(workload.batch // (ROUND_PASSES * workload.mesh.pp), 1)
+    sizes = sorted({min(1 << power, most) for power in range(workload.batch.bit_length() + 1)})
     for field, values in (
         ("loss_tokens", LOSS_TOKENS[1:]),
         ("micro_batch", () if _tuning(request).micro_batch else sizes[1:]),
@@ -129,16 +132,17 @@ def _recompute_less(request: Request, choice: Choice, layout: _Layout, plan: Pla
 
 def _lay_out(request: Request, choice: Choice, layout: _Layout) -> Plan:
     workload, hardware, anatomy = request.workload, request.hardware, choice.anatomy
-    state = State(anatomy, _tuning(request))
+    state = State(anatomy, _tuning(request), workload.mesh.shards)
     training = _training(request, state, layout)
     footprint, burst_bytes, waiting_bytes = _footprint(request, training)
     training = replace(training, burst_bytes=burst_bytes)
     running = accounts.training_memory(anatomy, footprint, hardware, choice.quantizing, training, state.full)
+    running = replace(running, scratch=running.scratch + state.gathering_bytes())
     filling = state.full and layout.moments != "device"
-    homes = {name: Homes("cpu", None, None) for name in _movable(state)} if filling else {}
+    homes = {name: Homes("cpu", None, None, state.shards > 1) for name in _movable(state)} if filling else {}
     homes = state.homes(layout.moments) | homes
-    stored = {p.name: p.device_bytes() if hardware.accelerators else p.nbytes for p in state.params if state.movable(p)}
-    beside = {p.name: state.on_device(p, homes.get(p.name)).total - stored.get(p.name, 0) for p in state.params}
+    stored = {param.name: state.stored_bytes(param, bool(hardware.accelerators)) for param in state.params}
+    beside = {p.name: state.on_device(p, homes.get(p.name)).total - stored[p.name] for p in state.params}
 
     # The host's own share is set aside first, so that pinned weights get only what is left.
     waiting = Memory(0, 0, waiting_bytes * (layout.inputs == "cpu"), 0, 0, 0, 0)
@@ -166,16 +170,14 @@ def _movable(state: State) -> list[str]:
 
 
 def _training(request: Request, state: State, layout: _Layout) -> Training:
-    blocks, limits = request.anatomy.blocks, [device.limit_bytes for device in request.hardware.accelerators]
-    piece = min(max(1 << (min(limits) // PIECE_SHARE).bit_length() >> 1, 2**16), 2**24) if limits else 2**21
-    widest = max((param.cols for param in state.params if state.movable(param)), default=1)
+    blocks = request.anatomy.blocks
     return Training(
         dtype=_tuning(request).dtype,
         micro_batch=layout.micro_batch,
         recomputed=frozenset(blocks[: len(blocks) - layout.kept_blocks]),
         inputs=layout.inputs,
         loss_tokens=layout.loss_tokens,
-        piece_weights=max(min(piece, state.largest()), widest),
+        piece_weights=state.piece_weights(request.hardware),
         trained_count=sum(state.counts.values()),
     )
 
@@ -188,22 +190,27 @@ def _footprint(request: Request, training: Training) -> tuple[Footprint, int, in
     workload, rows = request.workload, training.micro_batch
     assert request.rehearse is not None
     seen = request.rehearse(_tuning(request), workload.context, request.fusion)
-    stays, tokens = training.inputs == "device", rows * workload.context
+    stays, tokens, stages = training.inputs == "device", rows * workload.context, workload.mesh.pp
+    # In a pipeline, a stage has a pass under way for each one from it on, and buffers for all those of a round.
+    flying, passes = stages - (workload.place or Place()).stage, min(max(workload.batch, stages), ROUND_PASSES * stages)
+    relayed = (2 * passes + 2 * stages + 2) * max(seen.inputs.values()) * (stages > 1)
     kept = {
-        name: rows * (seen.inputs[name] * stays if name in training.recomputed else seen.saved[name])
+        name: flying * rows * (seen.inputs[name] * stays if name in training.recomputed else seen.saved[name])
         for name in request.anatomy.blocks
     }
-    loss = min(training.loss_tokens, tokens) * seen.loss_bytes
+    loss = min(training.loss_tokens, tokens) * seen.loss_bytes * (flying == 1)
     footprint = Footprint(
         chunk=tokens,
         cache_bytes=sum(kept.values()),
         full_attention_bytes=0,
-        activation_bytes=rows * seen.carry_bytes + max(rows * seen.working_bytes, rows * seen.outer_bytes + loss),
+        activation_bytes=rows * (flying * seen.carry_bytes + relayed)
+        + max(rows * seen.working_bytes, rows * seen.outer_bytes + loss),
         logit_bytes=loss,
         carry_bytes=rows * seen.carry_bytes,
         block_caches={name: (nbytes, 0) for name, nbytes in kept.items()},
     )
-    leaving = 0 if stays else rows * sum(seen.inputs[name] for name in training.recomputed)
+    passes_parked = passes if stages > 1 and training.inputs == "disk" else flying
+    leaving = 0 if stays else passes_parked * rows * sum(seen.inputs[name] for name in training.recomputed)
     return footprint, max(rows * seen.burst_bytes, loss), leaving
 
 

@@ -9,15 +9,17 @@ from snugfit.files.examples import Data, Example
 from snugfit.hf.generate import Answer, seed_sampling, takes_padding
 from snugfit.hf.guard import check_prompt
 from snugfit.hf.tokenizer import Tokenizer
+from snugfit.parallel.team import Member, Team
+from snugfit.planner.mesh import search_meshes
 from snugfit.planner.request import CACHED_BITS_SLACK
-from snugfit.planner.search import search
-from snugfit.runtime.build import Loaded, prepare
-from snugfit.runtime.chat import encode_prompt, require_tokenizer
+from snugfit.runtime.build import prepare
+from snugfit.runtime.chat import alike, encode_prompt, require_tokenizer
 from snugfit.runtime.planning import Planned, plan_on, request_for
+from snugfit.runtime.teamwork import start_ranks
 from snugfit.spec.errors import InputError
 from snugfit.spec.plan import Plan
-from snugfit.spec.progress import Progress
 from snugfit.spec.settings import Sampling
+from snugfit.spec.sizes import ceil_div
 
 BATCHES = (32, 16, 8, 4, 2)  # to choose from. Past these the host's arithmetic is the limit, not its memory.
 FIXED_BITS = 16  # stands for a model that is not quantized
@@ -43,8 +45,8 @@ def plan_batches(single: Planned, prompts: Prompts, sampling: Sampling, raw: boo
         fit = replace(fit, context=min(longest + sampling.max_new_tokens, plan.workload.context))
     if batch is None and not plan.workload.guesses:
         best = 0.0
-        for size in dict.fromkeys(min(size, prompts.count) for size in (*BATCHES, 1)):
-            other = search(request_for(source, replace(fit, batch=size), plan.hardware))
+        for size in dict.fromkeys(min(size, ceil_div(prompts.count, plan.mesh.dp)) for size in (*BATCHES, 1)):
+            other = search_meshes(request_for(source, replace(fit, batch=size), plan.hardware))
             # A batch may cost memory and so speed, but not precision.
             precise = (other.bits or FIXED_BITS) >= (plan.bits or FIXED_BITS) - CACHED_BITS_SLACK
             if other.fits and precise and size * other.tokens_per_second > best:
@@ -56,20 +58,41 @@ def plan_batches(single: Planned, prompts: Prompts, sampling: Sampling, raw: boo
 
 
 class Batches:
-    def __init__(self, planned: Planned, sampling: Sampling, raw: bool, progress: Progress) -> None:
-        finish = prepare(planned, progress)
-        self._tokenizer, self._sampling, self._raw = require_tokenizer(planned.source), sampling, raw
-        self.loaded: Loaded = finish()
+    """Each replica answers batches of its own."""
+
+    def __init__(self, team: Team, planned: Planned, sampling: Sampling, raw: bool) -> None:
+        start_ranks(team, planned.plan)
+        team.call(_load, planned, alike(sampling, team))
+        self._team, self._raw = team, raw
+        self.plan: Plan = team.member.work[0].whole
 
     def answers(self, prompts: Prompts) -> Iterator[list[Answer]]:
-        """A batch at a time, in the file's order."""
-        plan, padded = self.loaded.plan, takes_padding(self.loaded.model)
-        encoded = (_encode(self._tokenizer, prompt, self._raw, plan) for prompt in prompts.data)
-        seed_sampling(self._sampling)
-        for _, alike in groupby(encoded, lambda ids: padded or len(ids)):
-            while batch := list(islice(alike, plan.workload.batch)):
-                room = plan.workload.context - max(map(len, batch))
-                yield self.loaded.answer(self._tokenizer, batch, self._sampling, room)
+        """Some at a time, in the file's order."""
+        (loaded, tokenizer, _), plan = self._team.member.work, self.plan
+        padded, encoded = (
+            takes_padding(loaded.model),
+            (_encode(tokenizer, each, self._raw, plan) for each in prompts.data),
+        )
+        for _, same in groupby(encoded, lambda ids: padded or len(ids)):
+            while some := list(islice(same, plan.workload.batch * plan.mesh.dp)):
+                size = ceil_div(len(some), plan.mesh.dp)
+                found = self._team.call(_answer, [some[start : start + size] for start in range(0, len(some), size)])
+                yield [answer for answers in found[: plan.mesh.tp * plan.mesh.dp : plan.mesh.tp] for answer in answers]
+
+
+def _load(member: Member, planned: Planned, sampling: Sampling) -> None:
+    finish = prepare(planned, member.progress, member.groups)
+    tokenizer = require_tokenizer(planned.source)
+    member.work = finish(), tokenizer, sampling
+    replica = member.groups.place.replica
+    seed_sampling(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed ^ replica))
+
+
+def _answer(member: Member, batches: list[list[list[int]]]) -> list[Answer]:
+    loaded, tokenizer, sampling = member.work
+    for batch in batches[member.groups.place.replica :][:1]:
+        return list(loaded.answer(tokenizer, batch, sampling, loaded.plan.workload.context - max(map(len, batch))))
+    return []
 
 
 def _encode(tokenizer: Tokenizer, prompt: Example, raw: bool, plan: Plan) -> list[int]:

@@ -24,6 +24,9 @@ from snugfit.hf.source import Source
 from snugfit.hf.tokenizer import encode
 from snugfit.kernels.dispatch import slow_path_notice
 from snugfit.layers.install import aliases, as_stand_in, attach, install, refuse_saving
+from snugfit.parallel.groups import ALONE, Groups
+from snugfit.parallel.spread import pass_along, relay_for, whole_again
+from snugfit.planner.shares import rank_plan
 from snugfit.runtime.accelerated import connect, declare_devices, on_accelerators
 from snugfit.runtime.host import Weights, on_host
 from snugfit.runtime.planning import Planned, cache_job, settle, stored_manifest
@@ -47,6 +50,12 @@ class Loaded:
     plan: Plan
     decoder: Decoder | None = None
 
+    @property
+    def whole(self) -> Plan:
+        """With several ranks, `plan` is only this one's."""
+        plan: Plan = vars(self.model)["snugfit_plan"]
+        return plan
+
     def answer(self, *args: Any) -> list[Answer]:
         """As `generate`, with the count of guesses."""
         answers = generate(self.model, *args)
@@ -56,16 +65,17 @@ class Loaded:
         return [replace(each, guessed_tokens=tally.guessed, accepted_tokens=tally.accepted) for each in answers]
 
 
-def prepare(planned: Planned, progress: Progress) -> Callable[[], Loaded]:
+def prepare(planned: Planned, progress: Progress, groups: Groups = ALONE) -> Callable[[], Loaded]:
     """Does all the downloading and quantizing, while nothing is loaded. The result loads the model and its draft."""
     if planned.draft:
         _check_tokenizers(planned.source, planned.draft.source)
-    weights, plan = obtain_weights(planned.source, planned.fit, planned.plan, progress)
+    weights, whole, plan = share_out(planned, progress, groups)
     load_draft = planned.draft and prepare(planned.draft, progress)
 
     def load() -> Loaded:
-        loaded = assemble(planned.source, weights, plan, progress)
-        if not (plan.workload.guesses or (plan.fused and plan.anatomy.rewinds)):
+        loaded = assemble(planned.source, weights, plan, progress, groups)
+        vars(loaded.model)["snugfit_plan"] = whole
+        if whole.shares or not (plan.workload.guesses or (plan.fused and plan.anatomy.rewinds)):
             return loaded
         return replace(loaded, decoder=Decoder(loaded.guard, load_draft().guard if load_draft else None))
 
@@ -85,9 +95,17 @@ def _check_tokenizers(source: Source, draft: Source) -> None:
         raise InputError(f"{draft.name} has another tokenizer than {source.name}, so it cannot be its draft.")
 
 
-def obtain_weights(source: Source, fit: Fit, plan: Plan, progress: Progress) -> tuple[Weights, Plan]:
+def share_out(planned: Planned, progress: Progress, groups: Groups) -> tuple[Weights, Plan, Plan]:
+    """As `obtain_weights`, and with this rank's own plan."""
+    weights, plan = obtain_weights(planned.source, planned.fit, planned.plan, progress, groups)
+    return weights, plan, rank_plan(plan, groups.rank, str(groups.device))
+
+
+def obtain_weights(
+    source: Source, fit: Fit, plan: Plan, progress: Progress, groups: Groups = ALONE
+) -> tuple[Weights, Plan]:
     """Downloads and quantizes if need be. The plan comes back with the widths that were really chosen."""
-    spare_bytes = plan.limit_bytes - plan.memory.total
+    spare_bytes = (plan.limit_bytes - plan.memory.total) // groups.crew.count
     if source.stored:
         return Store(source.origin, stored_manifest(source), progress), plan
     if plan.bits is None:
@@ -96,27 +114,32 @@ def obtain_weights(source: Source, fit: Fit, plan: Plan, progress: Progress) -> 
         return checkpoint, plan
     job, folder = cache_job(source, fit, plan.bits, plan.mixed)
     device = torch.device(next((stage.name for stage in plan.stages if stage.quantize_peak_bytes), HOST))
-    with explaining_shortage(plan.stage_peaks):
-        convert(job, built_in(), folder, device, plan.limit_bytes - plan.quantize_peak_bytes, progress)
+    if plan.shares and device.type != HOST:
+        device = groups.device
+    spare_bytes = (plan.limit_bytes - plan.quantize_peak_bytes) // groups.crew.count
+    with explaining_shortage(rank_plan(plan, groups.rank, str(groups.device)).stage_peaks):
+        convert(job, built_in(), folder, device, spare_bytes, progress, groups.crew)
     manifest = read_manifest(folder)
     store = Store(Origin(str(folder), folder, None), manifest, progress)
     return store, settle(source, plan, manifest.apply(source.anatomy, source.name))
 
 
-def assemble(source: Source, weights: Weights, plan: Plan, progress: Progress) -> Loaded:
+def assemble(source: Source, weights: Weights, plan: Plan, progress: Progress, groups: Groups = ALONE) -> Loaded:
     if plan.bits is not None and not plan.stages and (notice := slow_path_notice()):
         warnings.warn(notice, stacklevel=3)
     model = source.skeleton()
     compute_buffers(model)
     with explaining_shortage(plan.stage_peaks):
-        _load_weights(model, weights, plan, progress)
+        _load_weights(model, whole_again(placed(weights, plan, progress), source.anatomy, plan, groups), plan)
+        if plan.mesh.pp > 1:
+            pass_along(model, relay_for(model, source, plan), groups)
         if plan.stages:
             connect(model, plan)
         elif plan.fused:
             fuse(model)
         declare_devices(model, plan)
         adopt_generation_config(model, source.origin.fetch("generation_config.json"))
-        if plan.bits is not None or plan.streamed or plan.stages or plan.workload.adapter:
+        if plan.bits is not None or plan.streamed or plan.stages or plan.workload.adapter or plan.mesh.size > 1:
             refuse_saving(model)
         vars(model)["snugfit_plan"] = plan
         cpu.release_memory(collect=True)
@@ -125,13 +148,14 @@ def assemble(source: Source, weights: Weights, plan: Plan, progress: Progress) -
     return Loaded(model, guard, plan)
 
 
-def _load_weights(model: Model, weights: Weights, plan: Plan, progress: Progress) -> None:
+def _load_weights(model: Model, tensors: Iterator[tuple[Param, Tensor]], plan: Plan) -> None:
     names, adapter = aliases(model), plan.workload.adapter
     reader = adapter and AdapterReader(adapter)
-    for param, tensor in placed(weights, plan, progress):
-        if adapter and reader and param.name in adapter.layers:
+    held = {param.name for param in plan.anatomy.params}
+    for param, tensor in tensors:
+        if adapter and reader and param.name in adapter.layers and param.name in held:
             tensor = as_stand_in(tensor, param)
-            attach(tensor, partial(reader.read, param.name))
+            attach(tensor, partial(reader.read, param))
         install(model, names[param.name], tensor)
 
 

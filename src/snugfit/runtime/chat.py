@@ -1,6 +1,8 @@
 """Prompts and answers, with a conversation's history and its cache."""
 
+import secrets
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -12,8 +14,10 @@ from snugfit.hf.generate import Answer, seed_sampling
 from snugfit.hf.guard import check_prompt
 from snugfit.hf.source import Source
 from snugfit.hf.tokenizer import Tokenizer, encode, encode_chat, encode_long
+from snugfit.parallel.team import Member, Team
 from snugfit.runtime.build import Loaded, prepare
 from snugfit.runtime.planning import Planned
+from snugfit.runtime.teamwork import start_ranks
 from snugfit.spec.errors import InputError
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
@@ -49,19 +53,45 @@ def encode_prompt(
     return ids
 
 
-def open_chat(planned: Planned, sampling: Sampling, raw: bool, prompt: str | None, progress: Progress) -> "Chat":
-    """`prompt`, if it is known already, is checked before any weights are fetched."""
-    tokenizer: Tokenizer | None = require_tokenizer(planned.source)
-    if tokenizer is not None and prompt is not None:
-        ids = encode_prompt(tokenizer, [{"role": "user", "content": prompt}], raw, planned.plan)
-        check_prompt(len(ids), planned.plan)
-    if planned.plan.quantize_peak_bytes or planned.draft:
-        tokenizer = None  # calibration and the draft's check load their own, and the plan counts one
-        release_memory(collect=True)
-    finish = prepare(planned, progress)
-    if tokenizer is None:
-        tokenizer = require_tokenizer(planned.source)
-    return Chat(finish(), tokenizer, sampling, raw, progress)
+class Conversation:
+    """A `Chat` on every rank. `prompt`, if it is known already, is checked before any weights are fetched."""
+
+    def __init__(self, team: Team, planned: Planned, sampling: Sampling, raw: bool, prompt: str | None) -> None:
+        if planned.plan.mesh.dp > 1:
+            raise InputError(
+                "Replicas share the prompts of an --input file. For one prompt or a chat, use --tp or --pp."
+            )
+        tokenizer: Tokenizer | None = require_tokenizer(planned.source)
+        if tokenizer is not None and prompt is not None:
+            ids = encode_prompt(tokenizer, [{"role": "user", "content": prompt}], raw, planned.plan)
+            check_prompt(len(ids), planned.plan)
+        if planned.plan.quantize_peak_bytes or planned.draft:
+            tokenizer = None  # calibration and the draft's check load their own, and the plan counts one
+            release_memory(collect=True)
+        start_ranks(team, planned.plan)
+        team.call(_open_chat, planned, alike(sampling, team), raw, tokenizer=tokenizer)
+        self.team, self.plan = team, team.member.work.plan
+
+    def reply(self, text: str, on_text: Callable[[str], None]) -> Answer:
+        return self.team.call(_reply, text, shared=(InputError,), on_text=on_text)[0]
+
+
+def alike(sampling: Sampling, team: Team) -> Sampling:
+    """Every rank picks the tokens for itself, so all need the same random numbers."""
+    return replace(sampling, seed=secrets.randbits(62)) if team.size > 1 and sampling.seed is None else sampling
+
+
+def _open_chat(
+    member: Member, planned: Planned, sampling: Sampling, raw: bool, tokenizer: Tokenizer | None = None
+) -> None:
+    finish = prepare(planned, member.progress, member.groups)
+    tokenizer = require_tokenizer(planned.source) if tokenizer is None else tokenizer
+    member.work = Chat(finish(), tokenizer, sampling, raw, member.progress)
+
+
+def _reply(member: Member, text: str, on_text: Callable[[str], None] = lambda text: None) -> Answer:
+    answer: Answer = member.work.reply(text, on_text)
+    return answer
 
 
 class Chat:
@@ -74,7 +104,7 @@ class Chat:
 
     @property
     def plan(self) -> Plan:
-        return self._loaded.plan
+        return self._loaded.whole
 
     def reply(self, text: str, on_text: Callable[[str], None]) -> Answer:
         """If it raises, the conversation stays as it was."""

@@ -39,7 +39,7 @@ def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
     buffers = cpu.allocate_shares(sizes)  # their pages are not taken until they are written
     # Dense tensors are copied, and would count a second time in their mapped files.
     mapping = plan.page_cache and not streamed and sum(p.nbytes for p in params if not p.scheme) <= MAPPED_DENSE_BYTES
-    mapped = weights.map_files() if mapping else {}
+    mapped = weights.map_files() if mapping and plan.mesh.size == 1 else {}
 
     def read(param: Param) -> dict[str, Tensor] | None:
         if param.name in streamed:
@@ -61,7 +61,8 @@ def _streamed(weights: Weights, plan: Plan) -> dict[str, Matrix]:
     params = [param for param in plan.anatomy.params if param.name in plan.streamed]
     if not params:
         return {}
-    compiled = all(param.scheme and kernel_for(param.scheme) for param in params)
+    # The kernel reads whole rows.
+    compiled = all(p.scheme and kernel_for(p.scheme) and not (p.cut and p.cut.columns) for p in params)
     operands: Operands = {}
     if isinstance(weights, Store) and not plan.page_cache and _reads_direct(weights, params):
         cycled = [param for param in params if plan.kept_grids and param.cycled]

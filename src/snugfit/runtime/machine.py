@@ -1,6 +1,7 @@
 """The hardware that a plan is for: this machine as it is now, or one that a user describes."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +16,13 @@ from snugfit.files.text import read_json
 from snugfit.kernels.dispatch import vector_kernel
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import DISK, HOST, MAX_DEVICES, Accelerator, Hardware, Limits, kind_of, parse_limits
+from snugfit.spec.mesh import MAX_RANKS
+from snugfit.spec.settings import check_count
 from snugfit.spec.sizes import MAX_BYTES, MIB, round_up
 
 # The process's size varies a little between starts, and the plan should not.
 PROCESS_STEP_BYTES = 8 * MIB
+HOSTS = "hosts"  # in --hardware, how many such machines there are
 
 
 def this_machine(limits: Limits, devices: Sequence[torch.device] = (), dtype: str = "float32") -> Hardware:
@@ -51,6 +55,11 @@ def read_machine(spec: str | os.PathLike[str]) -> dict[str, int]:
     path = user_path(text)
     if isinstance(spec, os.PathLike) or os.path.exists(path) or text.lower().endswith(".json"):  # noqa: PTH110
         return _described_in(path)
+    hosts = re.search(r"(?:^|,)\s*hosts\s*=([^,]*)", text, re.IGNORECASE)
+    if hosts:
+        count = int(hosts[1]) if re.fullmatch(r"\s*\d{1,9}\s*", hosts[1], re.ASCII) else hosts[1]
+        check_count(HOSTS, count, 1, MAX_RANKS)  # type: ignore[arg-type]
+        return read_machine(text.replace(hosts[0], "", 1).strip(", ")) | {HOSTS: int(count)}
     limits = parse_limits(text)
     sizes = {HOST: limits.bare} if limits.bare is not None else limits.named
     return {name if ":" in name or name in (HOST, DISK) else f"{name}:0": size for name, size in sizes.items()}
@@ -70,7 +79,7 @@ def _described_in(path: Path) -> dict[str, int]:
 
 def other_machine(machine: dict[str, int], wanted: Sequence[str], limits: Limits, dtype: str) -> Hardware:
     """Its interpreter, libraries and threads are taken to be like this one's."""
-    names = _chosen([name for name in machine if name not in (HOST, DISK)], wanted or limits.accelerators)
+    names = _chosen([name for name in machine if name not in (HOST, DISK, HOSTS)], wanted or limits.accelerators)
     compute = names or [HOST]
     if not names and HOST not in machine:
         raise InputError("--hardware needs the machine's memory, as in cpu=16GiB.")
@@ -88,6 +97,7 @@ def other_machine(machine: dict[str, int], wanted: Sequence[str], limits: Limits
         process_bytes=here.process_bytes + backend.host_bytes,
         disk_bytes=least(DISK),
         native_kernel=True,
+        hosts=machine.get(HOSTS, 1),
         spare_bytes=max(machine.get(HOST, 0) - (host or 0), 0),
         accelerators=tuple(Accelerator(n, least(n) or 0, held, fused) for n in names),
     )

@@ -14,16 +14,19 @@ from snugfit.convert.calibration import built_in
 from snugfit.convert.job import Job
 from snugfit.devices import cpu
 from snugfit.hf.source import Source, open_source
+from snugfit.parallel.team import Team
 from snugfit.planner.advice import make_plan
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
 from snugfit.planner.request import Request
 from snugfit.planner.search import resident_plan
-from snugfit.runtime.machine import PROCESS_STEP_BYTES, this_machine
+from snugfit.runtime.machine import PROCESS_STEP_BYTES
 from snugfit.runtime.speeds import known_speeds, measure_speeds
+from snugfit.runtime.teamwork import team_hardware
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import DoesNotFitError, InputError
 from snugfit.spec.fit import Fit
 from snugfit.spec.hardware import HOST, Hardware
+from snugfit.spec.mesh import Degrees
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import MAX_CONTEXT, Bits, Recipe
 from snugfit.store.adapter import open_adapter
@@ -41,10 +44,11 @@ class Planned:
     draft: "Planned | None" = None
 
 
-def plan_here(model: str | os.PathLike[str], fit: Fit) -> Planned:
-    devices = start_devices(fit)
+def plan_here(model: str | os.PathLike[str], fit: Fit, team: Team | None = None) -> Planned:
+    team = team or Team()
+    devices = start_devices(fit, team)
     source, draft = open_sources(model, fit, common_dtypes(devices))
-    return plan_for(source, draft, with_training_dtype(fit, bool(devices), common_dtypes(devices)), devices)
+    return plan_for(source, draft, with_training_dtype(fit, bool(devices), common_dtypes(devices)), devices, team)
 
 
 def with_training_dtype(fit: Fit, accelerated: bool, dtypes: Collection[str]) -> Fit:
@@ -58,10 +62,10 @@ def with_training_dtype(fit: Fit, accelerated: bool, dtypes: Collection[str]) ->
 
 
 def plan_for(
-    source: Source, draft: Source | None, fit: Fit, devices: Sequence[torch.device], held_bytes: int = 0
+    source: Source, draft: Source | None, fit: Fit, devices: Sequence[torch.device], team: Team, held_bytes: int = 0
 ) -> Planned:
     """On this machine as it is now. `held_bytes` is the most that the process has held for the work so far."""
-    hardware = this_machine(fit.limits, devices, (fit.tuning or source.anatomy).dtype)
+    hardware = team_hardware(team, fit.limits, devices, (fit.tuning or source.anatomy).dtype)
     hardware = replace(hardware, startup_bytes=max(hardware.startup_bytes, held_bytes + 2 * PROCESS_STEP_BYTES))
     speeds = known_speeds()
     planned = plan_on(source, draft, fit, replace(hardware, speeds=speeds))
@@ -95,7 +99,9 @@ def _plan_draft(draft: Source, fit: Fit, request: Request, use_cache: bool) -> P
     return Planned(draft, own, plan)
 
 
-def start_devices(fit: Fit) -> tuple[torch.device, ...]:
+def start_devices(fit: Fit, team: Team | None = None) -> tuple[torch.device, ...]:
+    if team and team.size > 1:  # each of torchrun's ranks has opened its own
+        return (team.member.device,) if team.member.device.type != HOST else ()
     cpu.tame_allocators()
     devices = open_devices(fit.devices, fit.limits)
     fit.limits.of(HOST, [str(device) for device in devices] or [HOST])  # a wrong name is refused before any download
@@ -104,7 +110,7 @@ def start_devices(fit: Fit) -> tuple[torch.device, ...]:
 
 def settle(source: Source, plan: Plan, anatomy: Anatomy) -> Plan:
     """The plan for the widths that quantizing really chose. Until then a mixture's split was provisional."""
-    if not plan.stages and not plan.training:
+    if not plan.stages and not plan.training and not plan.shares:
         weights = anatomy.weight_bytes + anatomy.buffer_bytes - plan.disk_bytes
         return replace(plan, anatomy=anatomy, memory=replace(plan.memory, weights=weights))
     if not (plan.mixed and plan.quantize_peak_bytes):
@@ -118,7 +124,14 @@ def settle(source: Source, plan: Plan, anatomy: Anatomy) -> Plan:
 def again(source: Source, plan: Plan, hardware: Hardware) -> Request:
     """To place the plan's weights and cache, at the widths that it gave them."""
     request = Request(
-        plan.anatomy, source.measure, hardware, plan.workload, "none", draft=plan.draft, rehearse=source.rehearse
+        plan.anatomy,
+        source.measure,
+        hardware,
+        plan.workload,
+        "none",
+        draft=plan.draft,
+        rehearse=source.rehearse,
+        degrees=Degrees(1, 1, 1),
     )
     page_cache = None if plan.page_cache and not plan.streamed else plan.page_cache
     return replace(request, cache_bits=8 if plan.footprint.narrow else "none", page_cache=page_cache)
@@ -140,7 +153,9 @@ def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = 
     adapter = open_adapter(fit.adapter, source.anatomy) if fit.adapter else None
     workload = replace(fit.workload(source.anatomy), adapter=adapter)
     request = Request(source.anatomy, source.measure, hardware, workload, fit.bits, fit.recipe)
-    request = replace(request, cache_bits=fit.cache_bits, page_cache=fit.page_cache, rehearse=source.rehearse)
+    request = replace(
+        request, cache_bits=fit.cache_bits, page_cache=fit.page_cache, rehearse=source.rehearse, degrees=fit.degrees
+    )
     if not source.stored:
         return replace(request, cached=_cached(source, fit)) if use_cache else request
     manifest = stored_manifest(source)

@@ -1,51 +1,83 @@
 """Plans a conversion within the limit, runs it, and reports on it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from snugfit.backends.survey import explaining_shortage, measured_peaks
-from snugfit.convert.calibration import Calibration
+from snugfit.backends.registry import CPU, open_devices
+from snugfit.backends.survey import explaining_shortage
+from snugfit.convert.calibration import Calibration, given
 from snugfit.convert.job import Job
 from snugfit.convert.pipeline import convert
 from snugfit.convert.report import Report
+from snugfit.devices.cpu import tame_allocators
+from snugfit.parallel.team import Member, Team
 from snugfit.planner.advice import memory_option
+from snugfit.planner.cluster import rank_hardware, ranks_per_host
 from snugfit.planner.memory import solver_bytes
 from snugfit.planner.place import plan_quantize
 from snugfit.planner.request import Request
-from snugfit.spec.errors import DoesNotFitError
-from snugfit.spec.hardware import HOST, Hardware
-from snugfit.spec.progress import Progress
+from snugfit.runtime.teamwork import own_peaks
+from snugfit.spec.errors import DoesNotFitError, InputError
+from snugfit.spec.hardware import HOST, Hardware, Limits
+from snugfit.spec.mesh import Mesh
 from snugfit.spec.settings import Recipe, Workload
 from snugfit.spec.sizes import format_size
 from snugfit.store.manifest import read_manifest
 
 
-def quantize_within(job: Job, calibration: Calibration, output: Path, hardware: Hardware, progress: Progress) -> Report:
-    """On the hardware's accelerator, if it has one."""
+def quantizing_devices(team: Team, names: Sequence[str], limits: Limits, ranks: int | None) -> tuple[torch.device, ...]:
+    """The accelerators that are named one by one, or as many as `ranks`, or one."""
+    if team.size > 1:
+        return (team.member.device,) if team.member.device != CPU else ()
+    tame_allocators()
+    devices = open_devices(names, limits, most=ranks or max(len(names or limits.accelerators), 1))
+    if devices and ranks and len(devices) < ranks:
+        raise InputError(f"{ranks} ranks need as many devices, but there are {len(devices)}. Or use --device cpu.")
+    return devices
+
+
+def quantize_within(
+    job: Job, calibration: Calibration, output: Path, whole: Hardware, ranks: int, team: Team
+) -> Report:
+    """Each rank works on its own accelerator, if there are any."""
+    mesh = Mesh(dp=ranks)
+    hardware, count = (rank_hardware(whole, mesh), ranks_per_host(whole, mesh)) if ranks > 1 else (whole, 1)
     peak = _peak(job, job.recipe, hardware)
     if peak > hardware.limit_bytes:
-        remedies = [f"{memory_option(peak, named=bool(hardware.accelerators))} would fit."]
+        remedies = [f"{memory_option(count * peak, named=bool(hardware.accelerators))} would fit."]
         for method in ("default", "rtn"):
             if _peak(job, Recipe(method), hardware) <= hardware.limit_bytes:
                 remedies.append(f"--method {method} would fit, at a cost in quality.")
                 break
-        raise DoesNotFitError("\n".join([_overrun(job, peak, hardware.limit_bytes), *remedies]))
+        raise DoesNotFitError("\n".join([_overrun(job, count * peak, whole.limit_bytes), *remedies]))
     planned = {}
     for device in hardware.accelerators:
         needed = planned[device.name] = device.held_bytes + solver_bytes(job.source.anatomy, job.recipe)
         if needed > device.limit_bytes:
             remedy = f"{memory_option(needed)} would fit on {device.name}, and --device cpu needs none of it."
             raise DoesNotFitError(f"{_overrun(job, needed, device.limit_bytes)}\n{remedy}")
-    with explaining_shortage(planned):
-        convert(
-            job, calibration, output, torch.device(next(iter(planned), HOST)), hardware.limit_bytes - peak, progress
-        )
+    devices = [torch.device(device.name) for device in whole.accelerators] or [CPU] * ranks
+    if ranks > 1 and (job.recipe.calibrated or job.measures_sensitivity):  # the other ranks may not see its file
+        calibration = given(calibration.name, calibration.windows(job.source, job.recipe, team.member.progress))
+    team.member.device = devices[0]
+    team.start(mesh, devices[:ranks], hardware.threads)
+    team.call(_convert, job, calibration, output, hardware.limit_bytes - peak, max(planned.values(), default=0))
+    found = team.call(own_peaks)[:count]
+    measured = {str(device): own for device, (own, _) in zip(devices, found, strict=False) if device != CPU}
+    planned = dict.fromkeys(measured, max(planned.values(), default=0)) | {HOST: count * peak}
     entries = read_manifest(output).entries.values()
     errors = {entry.param.name: entry.error for entry in entries if entry.error is not None}
-    return Report(
-        tuple(entry.param for entry in entries), errors, output, measured_peaks(planned), planned | {HOST: peak}
-    )
+    measured[HOST] = sum(process for _, process in found)
+    return Report(tuple(entry.param for entry in entries), errors, output, measured, planned)
+
+
+def _convert(
+    member: Member, job: Job, calibration: Calibration, output: Path, spare_bytes: int, device_bytes: int
+) -> None:
+    with explaining_shortage({str(member.device): device_bytes} if device_bytes else {}):
+        convert(job, calibration, output, member.device, spare_bytes, member.progress, member.groups.crew)
 
 
 def _peak(job: Job, recipe: Recipe, hardware: Hardware) -> int:

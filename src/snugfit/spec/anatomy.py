@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import ceil, prod
 from typing import Literal
 
+from snugfit.spec.mesh import Cut, Region
 from snugfit.spec.scheme import DEVICE_ALIGNMENT, DEVICE_RUN_ROWS, ITEM_BYTES, TILE_ROWS, Layout, Scheme
 from snugfit.spec.sizes import MIB, ceil_div, round_up
 
@@ -30,6 +31,7 @@ class Param:
     reason: str = ""  # why it is not quantized
     transposed: bool = False  # the model holds it as [in, out]
     scheme: Scheme | None = None
+    cut: Cut | None = None  # `shape` is then that of one rank's part
 
     @property
     def is_matrix(self) -> bool:
@@ -74,6 +76,15 @@ class Param:
     def sketch_rank(self) -> int:
         """How many main directions of its inputs calibration keeps. Experts are many, and see few tokens each."""
         return 8 if self.experts else min(64, self.cols // 4)
+
+    def resized(self, size: int, columns: bool, cut: Cut | None) -> "Param":
+        """With that many rows or columns. A vector has only rows."""
+        shape = list(self.shape)
+        shape[-1 if len(shape) == 1 or columns != self.transposed else -2] = size
+        return replace(self, shape=tuple(shape), cut=cut)
+
+    def whole(self) -> "Param":
+        return self.resized(self.cut.bounds[-1], self.cut.columns, None) if self.cut else self
 
     def each_expert(self) -> Sequence[int | None]:
         return range(self.experts) or (None,)
@@ -124,6 +135,7 @@ class Anatomy:
     borrowed: frozenset[str] = frozenset()  # tensors that belong to both a block and the code around the blocks
     buffers: frozenset[str] = frozenset()  # tensors that are stored but never trained
     linears: frozenset[str] = frozenset()  # weights of the modules that PEFT can put an adapter on
+    regions: tuple[Region, ...] = ()
     tied_head: bool = False
     fusable: bool = False  # the CPU kernel has a fused form of every block
     rewinds: bool = False  # its cache can give back its last tokens, as checking guesses needs

@@ -1,11 +1,12 @@
 """The options that say how a model should fit."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
+from snugfit.spec.mesh import Degrees
 from snugfit.spec.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Bits, Recipe, Workload, parse_bits, parse_cache_bits
 from snugfit.spec.tuning import Tuning
 
@@ -27,6 +28,7 @@ class Fit:
     lookup: bool = False  # guesses come from the text so far
     adapter: str | None = None  # a folder
     tuning: Tuning | None = None
+    degrees: Degrees = field(default_factory=Degrees)
 
     def workload(self, anatomy: Anatomy) -> Workload:
         most = anatomy.max_context
@@ -60,6 +62,7 @@ def parse_fit(
     lookup: bool = False,
     adapter: str | os.PathLike[str] | None = None,
     tuning: Tuning | None = None,
+    degrees: Degrees | None = None,
 ) -> Fit:
     """Checks all that can be checked without the model."""
     Workload(MAX_CONTEXT if context is None else context, batch, chunk=forward_tokens)
@@ -73,6 +76,8 @@ def parse_fit(
         raise InputError("--draft, --lookup, --adapter, --cache-bits and forward_tokens are not for training.")
     if tuning and tuning.task == "full" and isinstance(parse_bits(bits), int):
         raise InputError("Quantized weights cannot be tuned in full. Leave out --bits, or use --task lora.")
+    if degrees and degrees.shard and not tuning:
+        raise InputError("--shard is for training. To run a model that no rank can hold, use --tp or --pp.")
     if (draft or lookup) and batch > 1:
         raise InputError("Guessing ahead works on one sequence at a time. Leave out --batch, or --draft and --lookup.")
     return Fit(
@@ -91,4 +96,5 @@ def parse_fit(
         lookup=lookup,
         adapter=None if adapter is None else os.fspath(adapter),
         tuning=tuning,
+        degrees=degrees or Degrees(),
     )

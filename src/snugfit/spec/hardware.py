@@ -76,6 +76,8 @@ class Hardware:
     host_known: bool = True  # else it is taken to have whatever memory the plan needs
     spare_bytes: int = 0  # of free memory beyond the limit, where the system can cache files
     speeds: Speeds = field(default_factory=Speeds)
+    hosts: int = 1  # alike
+    ranks: int | None = None  # on each host, if they have been started already
 
 
 def kind_of(name: str) -> str:
@@ -91,19 +93,25 @@ def parse_limits(spec: str | int | None) -> Limits:
     sizes: dict[str, int] = {}
     for item in filter(str.strip, str(spec).split(",")):
         name, equals, size = item.partition("=")
-        name = name.strip().lower()
-        if not equals or not _NAME.fullmatch(name):
+        names = _expanded(name.strip().lower())
+        if not equals or not names or not all(map(_NAME.fullmatch, names)):
             raise InputError(f"{item.strip()[:40]!r} is not a limit. Write limits like cpu=8GiB,disk=100GB.")
-        if name in sizes:
-            raise InputError(f"The limit for {name} is given twice.")
-        sizes[name] = parse_size(size)
+        if twice := sizes.keys() & names:
+            raise InputError(f"The limit for {min(twice)} is given twice.")
+        sizes |= dict.fromkeys(names, parse_size(size))
     return Limits(named=sizes)
+
+
+def _expanded(name: str) -> list[str]:
+    """`npu:0-3` is four devices."""
+    match = re.fullmatch(r"([a-z]+):(\d\d?)-(\d\d?)", name, re.ASCII)
+    return [f"{match[1]}:{index}" for index in range(int(match[2]), int(match[3]) + 1)] if match else [name]
 
 
 def parse_devices(spec: object) -> tuple[str, ...]:
     """Devices or kinds of device, from a list or from text with commas. Empty for `auto`."""
     items = spec if isinstance(spec, list | tuple) else str(spec or "auto").split(",")
-    names = tuple(name for item in items if (name := str(item).strip().lower()))
+    names = tuple(name for item in items for name in _expanded(str(item).strip().lower()) if name)
     if names == ("auto",):
         return ()
     if not names or len(names) > MAX_DEVICES or not all(map(_NAME.fullmatch, names)):

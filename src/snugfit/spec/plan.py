@@ -6,6 +6,7 @@ from typing import Any
 
 from snugfit.spec.anatomy import Anatomy, Footprint, Param
 from snugfit.spec.hardware import HOST, Hardware
+from snugfit.spec.mesh import Mesh
 from snugfit.spec.settings import Workload
 from snugfit.spec.training import Tier, Training
 
@@ -79,12 +80,18 @@ class Plan:
     kept_grids: bool = False  # of a matrix that every token reads, only the codes stream
     draft: "Plan | None" = None  # of the model that guesses ahead, on the same device as the first blocks
     training: Training | None = None
+    shares: tuple["Plan", ...] = ()  # with several ranks, for each stage the plan of its fullest rank
+    reason: str = ""  # for the mesh
     problem: str = ""  # why it does not fit
     advice: tuple[str, ...] = ()
 
     @property
     def fits(self) -> bool:
         return not self.problem
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.workload.mesh
 
     @property
     def limit_bytes(self) -> int:
@@ -114,7 +121,9 @@ class Plan:
 
     @property
     def disk_bytes(self) -> int:
-        """Of the weights that stream, and of what training keeps there."""
+        """Of the weights that stream, and of what training keeps there. With several hosts, of them all."""
+        if self.shares:
+            return sum(share.disk_bytes for share in self.shares) * self.mesh.tp * self.mesh.dp
         state = self.training.disk_bytes if self.training else 0
         return state + sum(self.away(p, p.nbytes) for p in self.anatomy.params if p.name in self.streamed)
 
@@ -128,12 +137,12 @@ class Plan:
     def speed_measured(self) -> bool:
         """Whether the forecast rests on a probe of this machine, and not on typical figures."""
         speeds = self.hardware.speeds
-        return speeds.measured and not self.stages and (speeds.disk_measured or not self.streamed)
+        return speeds.measured and not (self.stages or self.shares) and (speeds.disk_measured or not self.streamed)
 
     @property
     def fused(self) -> bool:
         """Whether the blocks run in the CPU kernel."""
-        return not self.training and fuses(self.anatomy, self.bits, self.hardware)
+        return not self.training and self.mesh.tp == 1 and fuses(self.anatomy, self.bits, self.hardware)
 
     @property
     def recomputed(self) -> frozenset[str] | None:
@@ -163,6 +172,14 @@ class Plan:
     def refusal(self, model: str) -> str:
         return "\n".join([f"{model} does not fit. {self.problem}", *self.advice])
 
+    def _rank(self, rank: int) -> dict[str, Any]:
+        """Its figures are those of its stage's fullest rank."""
+        place = self.mesh.place(rank)
+        share = self.shares[place.stage]
+        own, name = share.devices[0], self.stages[rank].name if self.stages else HOST
+        figures = {"blocks": len(share.anatomy.blocks), "weight_bytes": own.weight_bytes, "peak_bytes": own.peak_bytes}
+        return {"rank": rank, "device": name, **asdict(place), **figures}
+
     def to_dict(self) -> dict[str, Any]:
         details = {s.name: {"blocks": len(s.blocks), "memory_bytes": asdict(s.memory)} for s in self.stages}
         return {
@@ -181,6 +198,8 @@ class Plan:
             "streamed_bytes_per_token": self.streamed_bytes_per_token,
             "page_cache": self.page_cache,
             "draft": self.draft and {"bits": self.draft.bits, "weight_bytes": self.draft.anatomy.weight_bytes},
+            "mesh": asdict(self.mesh) | {"hosts": self.hardware.hosts, "reason": self.reason or None},
+            "ranks": [self._rank(rank) for rank in range(self.mesh.size if self.shares else 0)],
             "task": self.workload.tuning.task if self.workload.tuning else "infer",
             "training": self.training and _described(self.training, self.offloaded_state),
             "tokens_per_second": round(self.tokens_per_second, 3),

@@ -1,9 +1,10 @@
 """What the user asks for: the work to plan, and how to quantize. Each is checked once, here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from snugfit.spec.errors import InputError
+from snugfit.spec.mesh import Mesh, Place
 from snugfit.spec.scheme import WIDTHS, Scheme
 from snugfit.spec.tuning import Adapter, Tuning, check_number
 
@@ -31,6 +32,8 @@ class Workload:
     lookup: bool = False  # so does the text so far
     adapter: Adapter | None = None  # to run with
     tuning: Tuning | None = None  # to train, with `batch` examples a step
+    mesh: Mesh = field(default_factory=Mesh)
+    place: Place | None = None  # if this is the work of one rank
 
     def __post_init__(self) -> None:
         check_count("context", self.context, 2, MAX_CONTEXT)

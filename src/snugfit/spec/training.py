@@ -8,6 +8,16 @@ from typing import Literal
 Tier = Literal["device", "cpu", "disk"]
 STATE_BYTES = 4  # of one master weight, gradient or moment
 LEAST_LOSS_TOKENS = 32
+ROUND_PASSES = 8  # for each stage, that go through a pipeline before it drains. Each has buffers of its own.
+
+
+@dataclass(frozen=True)
+class Handover:
+    """The hidden states that one block gives the next."""
+
+    width: int
+    dtype: str
+    length: int  # of the tuple that they are first in, or 0 if they come alone
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class Rehearsal:
     inputs: Mapping[str, int]  # what a block keeps if it is to be computed again
     saved: Mapping[str, int]  # what it keeps otherwise
     loss_bytes: int  # for each position in a chunk of the loss
+    relay: Handover | None = None  # if blocks hand on nothing but their hidden states
 
 
 @dataclass(frozen=True)

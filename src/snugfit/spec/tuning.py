@@ -46,6 +46,8 @@ class Tuning:
     recompute: bool | None = None  # every block or none; None for as few as must be
     dtype: str = "float32"  # of activations, set once the devices are known
     earlier: Earlier | None = None
+    names: frozenset[str] | None = None  # what the patterns match in the whole model, for a rank that has less
+    piece_weights: int | None = None  # for ranks that must agree on it
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, TASKS)
@@ -60,8 +62,14 @@ class Tuning:
         if self.task == "full" and (self.targets or self.dropout):
             raise InputError("--targets and --dropout are for --task lora. To leave tensors alone, use --freeze.")
 
+    def rehearsed(self) -> "Tuning":
+        """With only what activations depend on."""
+        return Tuning(self.task, self.rank, 1, self.dropout, self.targets, self.freeze, dtype=self.dtype)
+
     def trained(self, anatomy: Anatomy) -> tuple[Param, ...]:
         """The matrices that get an adapter, or the tensors that change."""
+        if self.names is not None:
+            return tuple(param for param in anatomy.params if param.name in self.names)
         if self.task == "full":
             offered = [p for p in anatomy.params if p.name not in anatomy.buffers and "float" in p.dtype]
         else:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from snugfit.files.paths import user_path
 from snugfit.files.safetensors import SafetensorsWriter, open_safetensors
 from snugfit.files.tensors import FileTensor
 from snugfit.files.text import read_json, write_json
+from snugfit.hf.hub import Origin
 from snugfit.layers.lora import LowRank
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError
@@ -90,13 +91,22 @@ def _scale(config: Mapping[str, Any], module: str, rank: int, folder: Path) -> f
     return scale
 
 
+def cut_halves(param: Param, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """For a part of a matrix: the half that is on the side of the cut is cut too."""
+    if param.cut is None:
+        return down, up
+    own = slice(param.cut.start, param.cut.stop)
+    return (down[:, own].contiguous(), up) if param.cut.columns else (down, up[own].clone())
+
+
 class AdapterReader:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter, self._tensors = adapter, open_safetensors(adapter.path)
 
-    def read(self, name: str, device: torch.device) -> LowRank:
-        layer = self._adapter.layers[name]
-        down, up = (self._half(f"{layer.key}.lora_{half}.weight").to(device) for half in "AB")
+    def read(self, param: Param, device: torch.device) -> LowRank:
+        layer = self._adapter.layers[param.name]
+        halves = (self._half(f"{layer.key}.lora_{half}.weight") for half in "AB")
+        down, up = (half.to(device) for half in cut_halves(param, *halves))
         return LowRank(down, up, layer.scale)
 
     def _half(self, key: str) -> Tensor:
@@ -106,29 +116,35 @@ class AdapterReader:
         return values
 
 
+def half_names(param: Param) -> tuple[str, str]:
+    module = param.name.removesuffix(".weight")
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
 def write_adapter(
-    folder: Path, layers: Mapping[Param, LowRank], tuning: Tuning, base: str, revision: str | None
+    folder: Path, layers: Sequence[Param], read: Callable[[str, tuple[int, int]], Tensor], tuning: Tuning, base: Origin
 ) -> None:
-    modules = {param.name.removesuffix(".weight"): layer for param, layer in layers.items()}
-    tensors = {
-        f"{_PREFIX}{module}.lora_{half}.weight": tensor
-        for module, layer in modules.items()
-        for half, tensor in (("A", layer.down), ("B", layer.up))
+    """`read` gives the half of that name and shape."""
+    shapes = {
+        name: shape
+        for param in layers
+        for name, shape in zip(half_names(param), ((tuning.rank, param.cols), (param.rows, tuning.rank)), strict=True)
     }
-    layouts = {key: Layout(tuple(tensor.shape), "float32") for key, tensor in tensors.items()}
-    with SafetensorsWriter(folder / ADAPTER_WEIGHTS, layouts) as writer:
-        for key, tensor in tensors.items():
-            writer.append(key, tensor.detach())
+    with SafetensorsWriter(
+        folder / ADAPTER_WEIGHTS, {_PREFIX + n: Layout(s, "float32") for n, s in shapes.items()}
+    ) as writer:
+        for name, shape in shapes.items():
+            writer.append(_PREFIX + name, read(name, shape))
         writer.finish()
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": revision,
+        "base_model_name_or_path": base.name,
+        "revision": base.commit,
         "r": tuning.rank,
         "lora_alpha": tuning.alpha,
         "lora_dropout": tuning.dropout,
-        "target_modules": list(modules),
+        "target_modules": [param.name.removesuffix(".weight") for param in layers],
         "fan_in_fan_out": all(param.transposed for param in layers),
         "bias": "none",
         "inference_mode": True,

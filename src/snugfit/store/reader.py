@@ -12,11 +12,11 @@ from snugfit.devices.cpu import allocate_shares
 from snugfit.files.safetensors import open_safetensors
 from snugfit.files.tensors import FileTensor, OpenFile, raw_bytes
 from snugfit.hf.hub import Origin
-from snugfit.quant.packed import PackedWeight, carve
+from snugfit.quant.packed import PackedWeight, carve, expert_parts
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
-from snugfit.spec.scheme import ITEM_BYTES, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
+from snugfit.spec.scheme import CHUNK_COLS, ITEM_BYTES, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
 from snugfit.spec.sizes import MIB, PAGE_BYTES, ceil_div, round_up
 from snugfit.store.manifest import Manifest
 
@@ -43,11 +43,17 @@ class Store:
         found = self._parts[param.name]["values"]
         values = found.read()
         self._compare(param, "values", xxhash.xxh3_64_hexdigest(raw_bytes(values)))
-        return values.view(found.shape).to(getattr(torch, param.dtype))
+        values = values.view(found.shape).to(getattr(torch, param.dtype))
+        return values[param.cut.start : param.cut.stop].clone() if param.cut else values
 
     def read_packed(self, param: Param, buffer: Tensor, codes: bool = True) -> dict[str, Tensor]:
         """The parts of a whole matrix or stack, in the bytes of `buffer`."""
         parts = carve(buffer, {part: layout for part, layout in param.layouts().items() if codes or part != "codes"})
+        if param.cut:
+            self.verify(param)
+            for expert in param.each_expert():
+                self._fill(param, expert, 0, expert_parts(parts, expert))
+            return parts
         for part, tensor in parts.items():
             self._parts[param.name][part].read_into(tensor)
             self._compare(param, part, xxhash.xxh3_64_hexdigest(raw_bytes(tensor)))
@@ -71,7 +77,7 @@ class Store:
     def verify(self, param: Param) -> None:
         """For a matrix that will be read in slabs, which have no checksums of their own."""
         scratch = memoryview(bytearray(MIB))
-        for part, found in self._parts[param.name].items():
+        for part, found in self._parts[param.name].items() if not param.cut or param.cut.checks(param.name) else ():
             digest = xxhash.xxh3_64()
             for start in range(0, found.nbytes, MIB):
                 piece = scratch[: found.nbytes - start]
@@ -83,14 +89,31 @@ class Store:
         """Rows `start` to `stop` of one matrix, in the bytes of `buffer`."""
         assert param.scheme is not None
         parts = carve(buffer, _layouts(param.scheme, stop - start, param.cols))
-        file, offsets = self.locate(param, expert, start)
-        for part, tensor in parts.items():
-            file.read_into(raw_bytes(tensor), offsets[part])
+        self._fill(param, expert, start, parts)
         return PackedWeight(param.scheme, stop - start, param.cols, **parts)
+
+    def _fill(self, param: Param, expert: int | None, start: int, parts: Mapping[str, Tensor]) -> None:
+        assert param.scheme is not None
+        file, offsets = self.locate(param, expert, start)
+        if not (param.cut and param.cut.columns):
+            for part, tensor in parts.items():
+                file.read_into(raw_bytes(tensor), offsets[part])
+            return
+        first, group = param.cut.start, param.scheme.group_cols(param.whole().cols)
+        for part, tensor in parts.items():
+            found = self._parts[param.name][part]
+            if part == "channel_scales":
+                file.read_into(raw_bytes(tensor), offsets[part] + first * tensor.itemsize)
+                continue
+            # Within each tile, its chunks or groups are one run of bytes.
+            each, count = tensor[0, 0].nbytes, found.shape[2 if param.experts else 1]
+            skipped = first // (CHUNK_COLS if part == "codes" else group)
+            for index, tile in enumerate(tensor):
+                file.read_into(raw_bytes(tile), offsets[part] + (index * count + skipped) * each)
 
     def locate(self, param: Param, expert: int | None, start: int = 0) -> tuple[OpenFile, dict[str, int]]:
         """The file that holds one matrix, and where each of its parts is from row `start` on."""
-        offsets = {}
+        offsets, start = {}, start + (param.cut.start if param.cut and not param.cut.columns else 0)
         for part, found in self._parts[param.name].items():
             matrix = found.shape[1:] if param.experts else found.shape
             within = 0 if part == "channel_scales" else start // TILE_ROWS * prod(matrix[1:])

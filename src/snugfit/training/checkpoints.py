@@ -3,28 +3,21 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from torch import Tensor
 
-from snugfit.files.safetensors import SafetensorsWriter, open_safetensors
-from snugfit.files.tensors import raw_bytes
 from snugfit.files.text import read_json, sync, write_json
-from snugfit.offload.values import Values
 from snugfit.spec.errors import InputError, SnugfitError
-from snugfit.spec.scheme import Layout
 from snugfit.spec.sizes import format_size
 from snugfit.spec.training import STATE_BYTES
-from snugfit.training.optimizer import Optimizer
-from snugfit.training.step import NotFiniteError, Scale
-from snugfit.training.tuned import Tuned
+from snugfit.training.saved import PARTS, Entry, Saved
+from snugfit.training.step import Scale
 
-STATE_FILE, TENSOR_FILE = "state.json", "state.safetensors"
-PARTS = ("weights", "mean", "variance")
+STATE_FILE = "state.json"
 
 
 @dataclass
@@ -74,21 +67,16 @@ class Checkpoints:
                 f"but {format_size(free)} is free."
             )
 
-    def save(self, optimizer: Optimizer, position: Position) -> None:
-        optimizer.settle()
-        self.prune()
-        draft = self.folder / ".partial"
+    def save(self, position: Position, write: Callable[[Path], list[dict[str, Entry]]]) -> None:
+        """`write` has every rank put its share in a folder."""
+        draft, entries = self.folder / ".partial", dict[str, Entry]()
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        layouts = {f"{t.name}.{part}": Layout(t.shape, "float32") for t in optimizer.tensors for part in PARTS}
         try:
-            with SafetensorsWriter(draft / TENSOR_FILE, layouts) as writer:
-                for tuned, key, values in _parts(optimizer):
-                    for piece in tuned.pieces:
-                        writer.append(key, _finite(values.read(piece, tuned.buffers.weights), key))
-                checksums = writer.finish()
-            updates = {tuned.name: tuned.steps for tuned in optimizer.tensors}
-            content = {"position": asdict(position), "updates": updates, "checksums": checksums}
+            for share in write(draft):
+                for name, entry in share.items():
+                    entries.setdefault(name, entry)["files"] |= entry["files"]
+            content = {"position": asdict(position), "tensors": entries}
             write_json(draft / STATE_FILE, content | {"checksum": _checksum(content)})
             sync(draft)
             draft.rename(self.path(position.step))
@@ -96,19 +84,8 @@ class Checkpoints:
             shutil.rmtree(draft, ignore_errors=True)
         sync(self.folder)
 
-    def restore(self, optimizer: Optimizer, step: int) -> None:
-        state, tensors = self._state(step), open_safetensors(self.path(step) / TENSOR_FILE)
-        for tuned, key, values in _parts(optimizer):
-            found, digest = tensors.get(key), xxhash.xxh3_64()
-            if found is None or (found.shape, found.dtype) != (tuned.shape, "float32"):
-                raise self._damaged(step, f"it has no {key} of shape {tuned.shape}")
-            for piece in tuned.pieces:
-                found.read_into(buffer := tuned.buffers.weights[: piece.stop - piece.start], piece.start)
-                digest.update(raw_bytes(buffer))
-                (tuned.set_weights if values is tuned.weights else values.write)(piece, buffer)
-            if digest.hexdigest() != state["checksums"][key]:
-                raise self._damaged(step, f"{key} fails its checksum")
-            tuned.steps = state["updates"][tuned.name]
+    def open(self, step: int) -> Saved:
+        return Saved(self.path(step), self._state(step)["tensors"], *self._damage(step))
 
     def prune(self) -> None:
         """Keeps only the latest. Call it once a step from there has gone well."""
@@ -126,20 +103,11 @@ class Checkpoints:
         return state
 
     def _damaged(self, step: int, cause: str) -> InputError:
+        return InputError(f": {cause}. ".join(self._damage(step)))
+
+    def _damage(self, step: int) -> tuple[str, str]:
         back = "the one before" if len(self.steps()) > 1 else "the start"
-        return InputError(f"The checkpoint {self.path(step)} is damaged: {cause}. Delete it to go on from {back}.")
-
-
-def _parts(optimizer: Optimizer) -> Iterator[tuple[Tuned, str, Values]]:
-    for tuned in optimizer.tensors:
-        for part, values in zip(PARTS, (tuned.weights, *tuned.moments), strict=True):
-            yield tuned, f"{tuned.name}.{part}", values
-
-
-def _finite(values: Tensor, key: str) -> Tensor:
-    if not all(bound.isfinite() for bound in values.aminmax()):
-        raise NotFiniteError(f"{key} is not finite")
-    return values
+        return f"The checkpoint {self.path(step)} is damaged", f"Delete it to go on from {back}."
 
 
 def _checksum(content: dict[str, Any]) -> str:

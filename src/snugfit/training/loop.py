@@ -2,22 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-import torch
-
+from snugfit.parallel.team import Team
 from snugfit.spec.errors import SnugfitError
+from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Advance, Progress
 from snugfit.spec.settings import check_count
 from snugfit.spec.sizes import ceil_div
 from snugfit.spec.tuning import MAX_STEPS, Course
+from snugfit.training import orders
 from snugfit.training.checkpoints import Checkpoints, Position
-from snugfit.training.learner import Learner, derived_seed
+from snugfit.training.homes import derived_seed
 from snugfit.training.metrics import Metrics
-from snugfit.training.step import NotFiniteError, summed_loss, take_step
+from snugfit.training.passes import deal
+from snugfit.training.saved import Entry
+from snugfit.training.step import NotFiniteError, Step
 from snugfit.training.tokens import TokenizedData, shuffled
-from snugfit.training.watch import StoppedError
+from snugfit.training.watch import Signals, StoppedError
 
 SAVE_SECONDS, SAVE_SHARE = 600, 1 / 20  # without --save-every: that often, but for at most that share of the time
 EVAL_EXAMPLES = 64  # in memory at a time
@@ -46,7 +49,8 @@ def extent(course: Course, position: Position, examples: int, batch: int) -> tup
 
 @dataclass
 class Loop:
-    learner: Learner
+    team: Team
+    plan: Plan
     data: TokenizedData
     held_out: TokenizedData | None
     course: Course
@@ -54,44 +58,50 @@ class Loop:
     checkpoints: Checkpoints
     metrics: Metrics
     position: Position
-    progress: Progress
+    signals: Signals
 
     def run(self) -> None:
-        saved, due = self.position.step, time.monotonic() + SAVE_SECONDS
-        steps, total = extent(self.course, self.position, len(self.data), self.learner.plan.workload.batch)
+        self._saved, self._due = self.position.step, time.monotonic() + SAVE_SECONDS
+        steps, total = extent(self.course, self.position, len(self.data), self.plan.workload.batch)
         try:
             if self.held_out and not self.position.step:
                 self.position.initial_eval_loss = self._evaluate()
-            with self.progress.task("Training", total - self.position.examples) as advance:
+            with self._progress.task("Training", total - self.position.examples) as advance:
                 while self.position.step < steps:
+                    self.signals.check()
                     self._step(steps, total, advance)
                     self.checkpoints.prune()
-                    every = self.routine.save_every
-                    if self.position.step == steps or (
-                        not self.position.step % every if every else time.monotonic() > due
-                    ):
-                        start = time.monotonic()
-                        self.checkpoints.save(self.learner.optimizer, self.position)
-                        saved, now = self.position.step, time.monotonic()
-                        due = now + max(SAVE_SECONDS, (now - start) / SAVE_SHARE)
+                    every, step = self.routine.save_every, self.position.step
+                    if step == steps or (not step % every if every else time.monotonic() > self._due):
+                        self._save()
+            if self.held_out and self.position.eval_loss is None:  # it was stopped in its last evaluation
+                self.position.eval_loss = self._evaluate()
         except StoppedError:
-            self._stop(saved)
+            if self.position.step > self._saved:
+                self._progress.note(f"Saving step {self.position.step:,}. Another Ctrl-C stops without it.")
+                self._save()
+            self._progress.note(f"Stopped after step {self.position.step:,}. The same command goes on from there.")
             raise
         except NotFiniteError as error:
             raise self._diverged(error) from error
 
+    @property
+    def _progress(self) -> Progress:
+        return self.team.member.progress
+
+    @property
+    def _scaled(self) -> bool:
+        return bool(self.plan.training and self.plan.training.dtype == "float16")
+
     def _step(self, steps: int, total: int, advance: Advance) -> None:
         position, seed, start = self.position, self.routine.seed, time.perf_counter()
-        places = range(position.examples, min(position.examples + self.learner.plan.workload.batch, total))
+        places = range(position.examples, min(position.examples + self.plan.workload.batch, total))
         examples = [self.data[shuffled(place, len(self.data), seed)] for place in places]
-        rate, listeners = self.course.rate(position.step + 1, steps), iter([advance])
-
-        def begin() -> Callable[[int], None]:
-            torch.manual_seed(derived_seed(seed, position.step))
-            return next(listeners, lambda amount: None)
-
-        scale = replace(position.scale)  # an interrupted step leaves no trace
-        loss, norm = take_step(self.learner, examples, self.course, rate, scale if self._scaled else None, begin)
+        rate, count = self.course.rate(position.step + 1, steps), sum(example.label_count for example in examples)
+        step = Step(
+            deal(examples, self.plan), count, self.course, rate, derived_seed(seed, position.step), position.scale
+        )
+        loss, norm, scale = self.team.call(orders.step, step, shared=(NotFiniteError,), advance=advance)[0]
         self.position = replace(
             position, step=position.step + 1, examples=places.stop, scale=scale, loss=loss, eval_loss=None
         )
@@ -105,34 +115,34 @@ class Loop:
                 entry["eval_loss"] = self.position.eval_loss = self._evaluate()
         finally:
             self.metrics.add(entry)
-        self.progress.trained(entry, steps)
-
-    @property
-    def _scaled(self) -> bool:
-        return self.learner.training.dtype == "float16"
-
-    def finish(self) -> None:
-        """For a run that was stopped during its last evaluation."""
-        if self.held_out and self.position.eval_loss is None:
-            self.position.eval_loss = self._evaluate()
+        self._progress.trained(entry, steps)
 
     def _evaluate(self) -> float:
         data, total = self.held_out, 0.0
         assert data is not None
-        with self.progress.task("Evaluating", len(data)) as advance:
-            for start in range(0, len(data), EVAL_EXAMPLES):
-                examples = [data[index] for index in range(start, min(start + EVAL_EXAMPLES, len(data)))]
-                total += summed_loss(self.learner, examples, None, advance)
+        with self._progress.task("Evaluating", len(data)) as advance:
+            for start in range(
+                0, len(data), count := max(self.plan.workload.batch, EVAL_EXAMPLES * (self.plan.mesh.pp == 1))
+            ):
+                self.signals.check()
+                examples = [data[index] for index in range(start, min(start + count, len(data)))]
+                total += self.team.call(orders.evaluate, deal(examples, self.plan), advance=advance)[0]
         if not math.isfinite(total):
             raise NotFiniteError(f"The held-out loss is {total}")
         return total / data.report.learned_tokens
 
-    def _stop(self, saved: int) -> None:
-        if self.position.step > saved:
-            self.progress.note(f"Saving step {self.position.step:,}. Another Ctrl-C stops without it.")
-            self.learner.optimizer.discard()
-            self.checkpoints.save(self.learner.optimizer, self.position)
-        self.progress.note(f"Stopped after step {self.position.step:,}. The same command goes on from there.")
+    def _save(self) -> None:
+        def write(folder: Path) -> list[dict[str, Entry]]:
+            shares = self.team.call(orders.save, folder)
+            if faults := [share for share in shares if isinstance(share, str)]:
+                raise NotFiniteError(faults[0])
+            return [share for share in shares if not isinstance(share, str)]
+
+        start = time.monotonic()
+        self.checkpoints.prune()
+        self.checkpoints.save(self.position, write)
+        self._saved, now = self.position.step, time.monotonic()
+        self._due = now + max(SAVE_SECONDS, (now - start) / SAVE_SHARE)
 
     def _diverged(self, error: NotFiniteError) -> SnugfitError:
         steps = self.checkpoints.steps()

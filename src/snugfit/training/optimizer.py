@@ -9,6 +9,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -16,29 +17,48 @@ from torch.optim.adamw import adamw
 
 from snugfit.backends.registry import CPU, backend_for
 from snugfit.offload.conveyor import Conveyor
+from snugfit.parallel.groups import Axis, Groups
 from snugfit.training.tuned import Tuned
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
+AXES: tuple[Axis, ...] = ("tp", "dp", "pp", "ends")
 AHEAD_WEIGHTS = 2**24  # whose state is on its way from disk
 
 
 class Optimizer:
     """`matrices` are in order of use. Nothing sees the use of the `others` coming, so they are updated at once."""
 
-    def __init__(self, matrices: Sequence[Tuned], others: Sequence[Tuned], conveyors: Sequence[Conveyor]) -> None:
+    def __init__(
+        self, matrices: Sequence[Tuned], others: Sequence[Tuned], conveyors: Sequence[Conveyor], groups: Groups
+    ) -> None:
         self.tensors = [tuned for tuned in (*others, *matrices) if tuned.gradient is not None]
-        self._others, self._conveyors = others, conveyors
+        self._others, self._conveyors, self._groups = others, conveyors, groups
         self._unread: deque[tuple[Tuned, slice]] = deque()
         self._lead = 0  # weights asked for and not yet updated
 
-    def gradient_norm(self) -> float:
+    def combine(self) -> float:
+        """Adds up the shares of gradient that ranks have of the same tensors. Returns the norm of it all."""
         self._drain()
+        for axis in AXES:
+            shared = sorted(
+                (tuned for tuned in self.tensors if axis in tuned.holding.sums), key=lambda tuned: tuned.name
+            )
+            used = (
+                self._groups.add_up(torch.tensor([float(bool(t.summed)) for t in shared]), axis).tolist()
+                if shared
+                else []
+            )
+            for tuned in compress(shared, used):
+                for piece in tuned.pieces:
+                    with tuned.summing(piece) as total:
+                        self._groups.add_up(total, axis)
         squares: dict[torch.device, list[Tensor]] = defaultdict(list)
         for tuned in self.tensors:
-            for square in tuned.squares():
+            for square in tuned.squares() if tuned.holding.owned else ():
                 squares[square.device].append(square)
         values = [value for each in squares.values() for value in torch.stack(each).tolist()]
-        return math.sqrt(math.fsum(values)) if all(map(math.isfinite, values)) else math.inf
+        (summed,) = self._groups.totals([math.fsum(values) if all(map(math.isfinite, values)) else math.inf])
+        return math.sqrt(summed)
 
     def step(self, rate: float, weight_decay: float, factor: float) -> None:
         """With the gradient times `factor`. As in torch, a tensor that got none is left alone."""

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from snugfit.backends.registry import CPU, backend_for
 from snugfit.files.spill import Spill
-from snugfit.hf.rehearsal import carried
+from snugfit.hf.calls import detach_carried
 from snugfit.hf.skeleton import Model, find_blocks
 from snugfit.spec.training import Training
 
@@ -28,25 +28,10 @@ def recompute(model: Model, training: Training, spill: Spill) -> None:
 def _forward(real: Callable[..., Any], park: Callable[[Tensor], Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return real(*args, **kwargs)
-    own = carried(args, kwargs)
-    # `run` outlives this call, and must not keep alive what has been parked.
-    places = {id(tensor): _Place(index) for index, tensor in enumerate(own)}
-    positional = [places.get(id(value), value) for value in args]
-    named = {key: places.get(id(value), value) for key, value in kwargs.items()}
-
-    def run(*tensors: Tensor) -> Any:
-        def filled(value: Any) -> Any:
-            return tensors[value] if type(value) is _Place else value
-
-        return real(*map(filled, positional), **{key: filled(value) for key, value in named.items()})
-
+    own, run = detach_carried(real, args, kwargs)
     with saved_tensors_hooks(park, lambda fetch: fetch()) if park else nullcontext():
         replay = partial(_same_random_numbers, own[0].device)
         return checkpoint(run, *own, use_reentrant=False, preserve_rng_state=False, context_fn=replay)
-
-
-class _Place(int):
-    """Of a tensor among those that a block carries."""
 
 
 def _in_host_memory(tensor: Tensor) -> Callable[[], Tensor]:

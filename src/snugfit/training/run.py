@@ -1,6 +1,6 @@
 """A whole run: data first, then the plan, the weights, the loop and the result."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
@@ -9,35 +9,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from snugfit.backends.survey import common_dtypes, explaining_shortage, measured_peaks
+from snugfit.backends.survey import common_dtypes, measured_peaks
 from snugfit.devices import cpu
 from snugfit.files.examples import Data
 from snugfit.files.spill import Spill
 from snugfit.hf.answers import Marker
-from snugfit.hf.checkpoint import Checkpoint
 from snugfit.hf.hub import CONFIG_FILE
-from snugfit.hf.saving import copy_companions, write_checkpoint
-from snugfit.hf.skeleton import quiet
 from snugfit.hf.source import Source
-from snugfit.runtime.build import obtain_weights
+from snugfit.parallel.team import Team
 from snugfit.runtime.chat import require_tokenizer
 from snugfit.runtime.planning import Planned, plan_for, require_fit, with_training_dtype
-from snugfit.spec.anatomy import Param
-from snugfit.spec.errors import InputError, SnugfitError
+from snugfit.runtime.teamwork import start_ranks, team_peaks
+from snugfit.spec.errors import InputError
 from snugfit.spec.fit import Fit
 from snugfit.spec.plan import Plan
-from snugfit.spec.progress import QUIET, Progress
+from snugfit.spec.progress import Progress
 from snugfit.spec.tuning import Course, Earlier, Tuning
-from snugfit.store.adapter import ADAPTER_CONFIG, write_adapter
+from snugfit.store.adapter import ADAPTER_CONFIG
+from snugfit.training import orders
 from snugfit.training.checkpoints import Position
 from snugfit.training.folder import RunFolder, open_run
-from snugfit.training.learner import Learner, assemble_learner
 from snugfit.training.loop import Loop, Routine, extent
 from snugfit.training.metrics import Metrics, summary_writer, write_plot
+from snugfit.training.results import write_result
 from snugfit.training.tokens import DataReport, TokenizedData
-from snugfit.training.watch import StoppedError, Watch
+from snugfit.training.watch import Signals
 
 
 @dataclass(frozen=True)
@@ -75,44 +72,44 @@ class Trained:
         }
 
 
-def train_into(output: Path, job: Job, progress: Progress) -> Trained:
+def train_into(output: Path, job: Job, team: Team, signals: Signals) -> Trained:
+    progress = team.member.progress
     if job.tensorboard:
         summary_writer()  # before planning, which counts what it imports
-    with (
-        open_run(output) as folder,
-        ExitStack() as stack,
-        torch.inference_mode(False),
-        torch.random.fork_rng(devices=[]),
-    ):
-
-        def spills() -> tuple[Spill, Spill]:
-            return stack.enter_context(Spill(output)), stack.enter_context(Spill(output))
-
-        data, held_out = _tokenize(job, folder.started, [spills(), spills()], progress)
+    with open_run(output) as folder, ExitStack() as stack:
+        spills = [(stack.enter_context(Spill(output)), stack.enter_context(Spill(output))) for _ in range(2)]
+        data, held_out = _tokenize(job, folder.started, spills, progress)
         folder.check(identity := _identity(job, data))
         position, changes = _position(job, folder, held_out), folder.changes(asdict(job.course))
         if (result := folder.record.get("result")) and not changes:
             progress.note(f"{output} holds this run, finished. Nothing is trained or evaluated again.")
             return Trained(output, **result, data=data.report, plan=None, measured_peak_bytes=measured_peaks(()))
         _check_course(job, folder, position, changes, len(data), progress)
-        planned = _plan(job, folder, [data, *filter(None, [held_out])])
-        progress.planned(plan := planned.plan)
+        plan = _begin(
+            job, _plan(job, folder, [data, *filter(None, [held_out])], team), folder, position.step, team, signals
+        )
         assert plan.training is not None
-        written = plan.anatomy.weight_bytes * (job.tuning.task == "full")
-        folder.checkpoints.check_room(plan.training.trained_count, plan.training.disk_bytes + written)
-        weights, plan = obtain_weights(job.source, planned.fit, plan, progress)
-        with explaining_shortage(plan.stage_peaks), quiet():
-            learner = assemble_learner(job.source, weights, plan, job.routine.seed, spills(), progress)
-            if position.step:
-                folder.checkpoints.restore(learner.optimizer, position.step)
-            chosen = Earlier(plan.bits, plan.mixed, learner.training.micro_batch, learner.training.loss_tokens)
-            folder.update(identity=identity, course=asdict(job.course), plan=asdict(chosen), result=None)
-            metrics = stack.enter_context(closing(Metrics(output, position.step, job.tensorboard)))
-            loop = Loop(
-                learner, data, held_out, job.course, job.routine, folder.checkpoints, metrics, position, progress
-            )
-            result = _complete(job, folder, loop)
-    return Trained(output, **result, data=data.report, plan=plan, measured_peak_bytes=measured_peaks(plan.stage_peaks))
+        chosen = Earlier(plan.bits, plan.mixed, plan.training.micro_batch, plan.training.loss_tokens)
+        folder.update(identity=identity, course=asdict(job.course), plan=asdict(chosen), result=None)
+        metrics = stack.enter_context(closing(Metrics(output, position.step, job.tensorboard)))
+        loop = Loop(team, plan, data, held_out, job.course, job.routine, folder.checkpoints, metrics, position, signals)
+        signals.defer()
+        loop.run()
+        result = _conclude(job, plan, folder, loop.position)
+    return Trained(output, **result, data=data.report, plan=plan, measured_peak_bytes=team_peaks(team, plan))
+
+
+def _begin(job: Job, planned: Planned, folder: RunFolder, step: int, team: Team, signals: Signals) -> Plan:
+    team.member.progress.planned(plan := planned.plan)
+    assert plan.training is not None
+    written = plan.anatomy.weight_bytes * (job.tuning.task == "full")
+    folder.checkpoints.check_room(plan.training.trained_count, plan.training.disk_bytes + written)
+    start_ranks(team, plan)
+    # Ranks can only stop together, and so between steps.
+    stop = signals.check if team.size == 1 else None
+    settled = team.call(orders.begin, planned, job.routine.seed, folder.checkpoints, step, stop=stop)[0]
+    assert settled is not None
+    return settled
 
 
 def _tokenize(
@@ -179,7 +176,7 @@ def _check_course(
         progress.note(f"Resuming after step {position.step:,} of {steps:,}{changed}.")
 
 
-def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData]) -> Planned:
+def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData], team: Team) -> Planned:
     """For the longest example that there is."""
     try:
         earlier = Earlier(**folder.record["plan"]) if folder.record else None
@@ -188,42 +185,17 @@ def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData]) -> Planned
     context = max(data.report.longest for data in sets)
     fit = replace(job.fit, context=context, tuning=replace(job.tuning, earlier=earlier))
     fit = with_training_dtype(fit, bool(job.devices), common_dtypes(job.devices))
-    planned = plan_for(job.source, None, fit, job.devices, max(data.peak_bytes for data in sets))
+    planned = plan_for(job.source, None, fit, job.devices, team, max(data.peak_bytes for data in sets))
     require_fit(job.source.name, planned.plan)
     return planned
 
 
-def _complete(job: Job, folder: RunFolder, loop: Loop) -> dict[str, Any]:
-    try:
-        with Watch(loop.learner.model, loop.learner.plan).watching():
-            loop.run()
-            loop.finish()
-    except StoppedError as error:  # the signal's own handler raised nothing
-        raise SnugfitError(f"Training was stopped after step {loop.position.step:,}.") from error
+def _conclude(job: Job, plan: Plan, folder: RunFolder, position: Position) -> dict[str, Any]:
     cpu.release_memory()
-    position, full = loop.position, job.tuning.task == "full"
-    folder.publish(partial(_write_result, job, loop.learner), CONFIG_FILE if full else ADAPTER_CONFIG)
+    write = partial(write_result, job.source, plan.anatomy, job.tuning, folder.checkpoints.open(position.step))
+    folder.publish(write, CONFIG_FILE if job.tuning.task == "full" else ADAPTER_CONFIG)
     write_plot(folder.path, position.step, position.initial_eval_loss)
-    result = {"steps": position.step} | {
-        key: getattr(position, key) for key in ("loss", "initial_eval_loss", "eval_loss")
-    }
-    folder.update(result=result)
+    losses = {key: getattr(position, key) for key in ("loss", "initial_eval_loss", "eval_loss")}
+    folder.update(result=(result := {"steps": position.step} | losses))
     folder.checkpoints.prune()
     return result
-
-
-def _write_result(job: Job, learner: Learner, folder: Path) -> None:
-    origin, anatomy = job.source.origin, job.source.anatomy
-    copy_companions(origin, folder)
-    if job.tuning.task == "lora":
-        write_adapter(folder, learner.adapters, job.tuning, origin.name, origin.commit)
-        return
-    original = Checkpoint(origin, job.source.skeleton(), anatomy, QUIET)
-
-    def read(param: Param, expert: int | None) -> Iterator[Tensor]:
-        if (tuned := learner.tuned.get(param.name)) is None:
-            return iter([original.read(param)])
-        pieces = (tuned.weights.read(piece, tuned.buffers.weights) for piece in tuned.pieces_of(expert))
-        return (piece.view(-1, param.cols) if param.is_matrix else piece for piece in pieces)
-
-    write_checkpoint(folder, job.source.skeleton(), anatomy.params, anatomy.dtype, read)

@@ -1,28 +1,31 @@
-"""One optimizer step, and the loss on held-out examples."""
+"""One rank's part in an optimizer step, or in a loss on held-out examples."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from snugfit.hf.objective import IGNORED
+from snugfit.parallel.pipeline import run_pipeline
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.progress import Advance
+from snugfit.spec.sizes import ceil_div
+from snugfit.spec.training import ROUND_PASSES
 from snugfit.spec.tuning import Course
+from snugfit.training.homes import derived_seed
 from snugfit.training.learner import Learner
-from snugfit.training.tokens import Tokens
+from snugfit.training.passes import Pass
 
 FIRST_SCALE, GROWTH_STEPS = 2.0**16, 1000  # of float16's loss
-PADDING_TOKENS = {False: 32, True: 512}  # that cost less than another pass, by whether on an accelerator
 
 
 class NotFiniteError(SnugfitError):
     pass
 
 
-@dataclass
+@dataclass(frozen=True)
 class Scale:
     """What the loss is multiplied by, so that float16 gradients do not vanish."""
 
@@ -30,63 +33,110 @@ class Scale:
     good_steps: int = 0
 
 
-def passes(examples: Sequence[Tokens], learner: Learner) -> Iterator[tuple[Tensor, Tensor]]:
-    """Inputs and labels of [rows, tokens], grouped by length. Padding comes last, where a causal model never looks."""
-    plan, most = learner.plan, learner.training.micro_batch
-    ordered = sorted(examples, key=lambda example: -len(example.ids))
-    while ordered:
-        width = len(ordered[0].ids) - 1
-        # Recurrent layers take memory for each row, however short.
-        rows = max(most * plan.workload.context // width, 1) if plan.anatomy.rewinds else most
-        rows = sum(width + 1 - len(each.ids) <= PADDING_TOKENS[bool(plan.stages)] for each in ordered[:rows])
-        ids = torch.zeros(rows, width, dtype=torch.int64)
-        labels = torch.full_like(ids, IGNORED)
-        for row, example in enumerate(ordered[:rows]):
-            ids[row, : len(example.ids) - 1] = example.ids[:-1]
-            labels[row, : len(example.ids) - 1] = example.ids.where(example.learned, IGNORED)[1:]
-        ordered = ordered[rows:]
-        yield ids, labels
+@dataclass(frozen=True)
+class Step:
+    passes: list[list[Pass]]  # for each replica
+    label_count: int
+    course: Course
+    rate: float
+    seed: int
+    scale: Scale
 
 
-def summed_loss(learner: Learner, examples: Sequence[Tokens], weight: float | None, advance: Advance) -> float:
-    """With a `weight`, the gradient of that sum times it is added to the trained tensors'."""
-    total = 0.0
-    learner.model.train(weight is not None)
-    # One thread, since trained tensors on several devices share buffers.
-    with torch.autograd.set_multithreading_enabled(False):
-        for ids, labels in passes(examples, learner):
-            if (labels != IGNORED).any():
-                learner.inputs.clear()
-                total += learner.objective(ids, labels, learner.training.loss_tokens, weight)
-                learner.optimizer.settle()  # those that the pass did not use
-            advance(len(ids))
-    return total
-
-
-def take_step(
-    learner: Learner,
-    examples: Sequence[Tokens],
-    course: Course,
-    rate: float,
-    scale: Scale | None,
-    rewind: Callable[[], Advance],
-) -> tuple[float, float]:
-    """Returns the mean loss of the tokens, and the gradient's norm before clipping. `rewind` begins each attempt."""
-    count, optimizer = max(sum(example.label_count for example in examples), 1), learner.optimizer
+def take_step(learner: Learner, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
+    """Returns the mean loss of the tokens, the gradient's norm before clipping, and the next step's scale."""
+    optimizer, place, scale, scaled = (
+        learner.optimizer,
+        learner.groups.place,
+        step.scale,
+        learner.training.dtype == "float16",
+    )
     while True:
-        factor = scale.value if scale else 1.0
-        loss = summed_loss(learner, examples, factor / count, rewind()) / count
+        torch.manual_seed(derived_seed(step.seed, place.stage, place.replica))
+        factor = scale.value if scaled else 1.0
+        loss = summed_loss(learner, step.passes, factor / step.label_count, advance) / step.label_count
         if not math.isfinite(loss):
             raise NotFiniteError(f"The loss is {loss}")
-        if math.isfinite(norm := optimizer.gradient_norm() / factor):
+        if math.isfinite(norm := optimizer.combine() / factor):
             break
-        if scale is None or scale.value <= 1:
+        if factor <= 1:
             raise NotFiniteError("The gradient is not finite")
         optimizer.discard()  # and the same examples are tried again, so that none is skipped
-        scale.value, scale.good_steps = scale.value / 2, 0
-    if scale:
-        scale.good_steps = (scale.good_steps + 1) % GROWTH_STEPS
-        scale.value *= 1 if scale.good_steps else 2
-    clipping = min(course.clip / (norm + 1e-6), 1.0) if course.clip else 1.0
-    optimizer.step(rate, course.weight_decay, clipping / factor)
-    return loss, norm
+        scale, advance = Scale(scale.value / 2), lambda amount: None
+    clipping = min(step.course.clip / (norm + 1e-6), 1.0) if step.course.clip else 1.0
+    optimizer.step(step.rate, step.course.weight_decay, clipping / factor)
+    grows = scaled and scale.good_steps + 1 == GROWTH_STEPS
+    return loss, norm, Scale(2 * scale.value) if grows else replace(scale, good_steps=scale.good_steps + scaled)
+
+
+def summed_loss(
+    learner: Learner, dealt: list[list[Pass]], weight: float | None, advance: Advance = lambda amount: None
+) -> float:
+    """Over all replicas. With a `weight`, the gradient of that sum times it is added to the trained tensors'."""
+    groups, losses = learner.groups, list[Tensor]()
+    passes, stages = dealt[groups.place.replica], groups.mesh.pp
+    rounds = ceil_div(len(passes), ROUND_PASSES * stages if stages > 1 else 1)
+    learner.model.train(weight is not None)
+    # One thread, since trained tensors on several devices share buffers.
+    with torch.autograd.set_multithreading_enabled(False), torch.set_grad_enabled(weight is not None):
+        for index in range(rounds):
+            some = passes[index * len(passes) // rounds : (index + 1) * len(passes) // rounds]
+            learner.inputs.clear()
+            (_through_stages if stages > 1 else _at_once)(learner, some, weight, losses.append)
+            _collect(learner)
+            learner.optimizer.settle()  # those that no pass used
+            advance(sum(each.examples for each in some))
+    if others := sum(each.examples for hand in dealt if hand is not passes for each in hand):
+        advance(others)
+    if learner.shards:
+        learner.shards.release()
+    own = math.fsum(torch.stack(losses).nan_to_num(math.nan, math.nan, math.nan).tolist()) if losses else 0.0
+    return groups.totals([0.0 if groups.place.part else own])[0]
+
+
+def _forward(learner: Learner, work: Callable[[], Tensor]) -> Tensor:
+    return learner.shards.around(work) if learner.shards else work()
+
+
+def _collect(learner: Learner) -> None:
+    tuned = {each.name: each for each in learner.optimizer.tensors} if learner.shards else {}
+    for name, gradient in learner.shards.gradients() if learner.shards else ():
+        tuned[name].add_all(gradient)
+
+
+def _at_once(learner: Learner, passes: Sequence[Pass], weight: float | None, note: Callable[[Tensor], None]) -> None:
+    for ids, labels, _ in passes:
+        hidden = _forward(learner, partial(learner.objective.hidden, ids))
+        loss, gradient = learner.objective.loss(hidden, labels, learner.training.loss_tokens, weight)
+        note(loss)
+        if gradient is not None and hidden.requires_grad:
+            hidden.backward(gradient)
+
+
+def _through_stages(
+    learner: Learner, passes: Sequence[Pass], weight: float | None, note: Callable[[Tensor], None]
+) -> None:
+    relay, groups, objective = learner.relay, learner.groups, learner.objective
+    assert relay is not None
+    last = groups.place.stage == groups.mesh.pp - 1
+
+    def through_blocks(ids: Tensor, incoming: Tensor | None) -> Tensor:
+        results: list[Tensor] = []
+        relay.receive, relay.send = lambda like: like if incoming is None else incoming, results.append
+        results.append(objective.hidden(ids))
+        del relay.receive, relay.send
+        return results[0]
+
+    def forward(number: int, incoming: Tensor | None) -> Tensor:
+        ids, labels, _ = passes[number]
+        _collect(learner)
+        hidden = _forward(learner, partial(through_blocks, ids, incoming))
+        if not last:
+            return hidden
+        loss, gradient = objective.loss(hidden, labels, learner.training.loss_tokens, weight)
+        note(loss)
+        # The head's backward pass is done already. This has the gradient that it found.
+        return loss if gradient is None else (hidden * gradient).sum(dtype=torch.float32)
+
+    shapes = [torch.Size((*each.ids.shape, relay.form.width)) for each in passes]
+    run_pipeline(forward, shapes, getattr(torch, relay.form.dtype), groups)

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from snugfit.devices.cpu import allocate, multiplies_fast
 from snugfit.kernels.dispatch import Slab
-from snugfit.layers.learning import LearningMatrix
+from snugfit.layers.learning import LearningMatrix, add_at
 from snugfit.offload.conveyor import Conveyor
 from snugfit.offload.values import Values
+from snugfit.parallel.groups import Axis
 from snugfit.spec.anatomy import Param
 from snugfit.spec.training import STATE_BYTES
 
@@ -26,13 +29,31 @@ class Buffers:
         )
 
 
+class Box(NamedTuple):
+    """Part of a tensor seen as a matrix: a stack's experts lie one above another, and anything else is a column."""
+
+    top: int
+    left: int
+    rows: int
+    cols: int
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What this rank has of a tensor."""
+
+    shape: tuple[int, int]  # of the whole, seen as a matrix
+    boxes: list[Box]  # one for each piece, in the order that they are held
+    sums: tuple[Axis, ...] = ()  # along which ranks have other shares of the same gradient
+    owned: bool = True  # of the ranks that hold the same, this is the one that counts and saves it
+
+
 @dataclass(eq=False)
 class Tuned:
     """Everything is flat. A matrix is laid out as [experts, rows, cols], whichever way the model holds it."""
 
     name: str
-    shape: tuple[int, ...]
-    pieces: list[slice]
+    holding: Holding
     buffers: Buffers
     weights: Values
     gradient: Values | None  # None if it is frozen
@@ -50,11 +71,10 @@ class Tuned:
             update, self.update = self.update, None
             update()
 
-    def pieces_of(self, expert: int | None) -> list[slice]:
-        if expert is None:
-            return self.pieces
-        count = len(self.pieces) // self.shape[0]
-        return self.pieces[expert * count : (expert + 1) * count]
+    @cached_property
+    def pieces(self) -> list[slice]:
+        ends = accumulate((box.rows * box.cols for box in self.holding.boxes), initial=0)
+        return [slice(start, stop) for start, stop in pairwise(ends)]
 
     def set_weights(self, piece: slice, values: Tensor) -> None:
         self.weights.write(piece, values)
@@ -92,17 +112,16 @@ class Tuned:
                 found.append(torch.dot(values := self.read_gradient(piece), values) if known is None else known)
         return found
 
-    def collect(self, leaf: Tensor) -> None:
-        """Takes over the gradient that autograd has left on an ordinary tensor."""
-        assert leaf.grad is not None
-        flat, leaf.grad = leaf.grad.flatten(), None
+    def add_all(self, gradient: Tensor) -> None:
+        flat = gradient.flatten()
         for piece in self.pieces:
             self.add_gradient(piece, flat[piece])
 
-
-def matrix_pieces(param: Param, rows: int) -> list[slice]:
-    starts = (expert * param.rows for expert in range(param.experts or 1))
-    return [slice((at + a) * param.cols, (at + b) * param.cols) for at in starts for a, b in param.slabs(rows)]
+    def collect(self, leaf: Tensor) -> None:
+        """Takes over the gradient that autograd has left on an ordinary tensor."""
+        assert leaf.grad is not None
+        self.add_all(leaf.grad)
+        leaf.grad = None
 
 
 class TunedMatrix(LearningMatrix):
@@ -111,7 +130,7 @@ class TunedMatrix(LearningMatrix):
         self.tuned, self._dtype, self._conveyor = tuned, dtype, tuned.conveyor
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
-        tuned, pieces = self.tuned, self.tuned.pieces_of(expert)
+        tuned, pieces = self.tuned, [piece for piece, _ in self._pieces(expert)]
         tuned.settle()
         for piece, following in zip(pieces, [*pieces[1:], None], strict=True):
             if tuned.copy is not None:
@@ -163,14 +182,11 @@ class TunedMatrix(LearningMatrix):
                 continue
             index, addend = (ids[places] - span.start).to(rows.device), rows[places.to(rows.device)].float()
             with self.tuned.summing(piece) as total:
-                # Each of these adds in a fixed order only on its own kind of device.
-                if total.is_cpu:
-                    total.view(-1, self.param.cols).index_add_(0, index, addend)
-                else:
-                    total.view(-1, self.param.cols).index_put_((index,), addend, accumulate=True)
+                add_at(total.view(-1, self.param.cols), index, addend)
 
     def _pieces(self, expert: int | None) -> Iterator[tuple[slice, slice]]:
         """Those of one matrix, each with its rows."""
-        param, top = self.param, (expert or 0) * self.param.rows
-        for piece in self.tuned.pieces_of(expert):
+        param, count = self.param, len(self.tuned.pieces) // (self.param.experts or 1)
+        first, top = (expert or 0) * count, (expert or 0) * param.rows
+        for piece in self.tuned.pieces[first : first + count]:
             yield piece, slice(piece.start // param.cols - top, piece.stop // param.cols - top)

@@ -1,9 +1,10 @@
-"""Looks up from the work at every product, in both passes: for a request to stop, and at the resident set."""
+"""Looks up from the work: for a request to stop, and before each product at the resident set."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any, Self
 
 import psutil
 
@@ -11,58 +12,64 @@ from snugfit.devices import cpu
 from snugfit.hf.skeleton import Model
 from snugfit.layers.install import matrices_of
 from snugfit.planner.memory import SLAB_SCRATCH_BYTES
+from snugfit.spec.errors import SnugfitError
 from snugfit.spec.plan import Plan
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class StoppedError(Exception):
+class StoppedError(SnugfitError):
     """A signal came. The state is that of the last whole step."""
 
 
-class Watch:
-    def __init__(self, model: Model, plan: Plan) -> None:
-        self.signal: int | None = None
-        self._process = psutil.Process()
-        self._matrices = matrices_of(model)
-        # The heap keeps what is freed, and is trimmed while there is still room for all that may come before next time.
-        margin = (plan.training.burst_bytes if plan.training else 0) + SLAB_SCRATCH_BYTES
-        self._ceiling_bytes = None if plan.stages else plan.memory.total - margin
+class Signals:
+    """After `defer`, the first Ctrl-C or SIGTERM is put off until the end of this, and a second acts at once."""
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """The first Ctrl-C or SIGTERM is put off until the end of this, and a second acts at once."""
-        with ExitStack() as stack:
-            stack.callback(self._deliver)
-            if self._ceiling_bytes:
-                stack.enter_context(cpu.reusing_heap())
-            for matrix in self._matrices:
-                matrix.on_use = self._look
-                stack.callback(setattr, matrix, "on_use", None)
-            own = threading.current_thread() is threading.main_thread()
-            before = {number: signal.getsignal(number) for number in SIGNALS if own}
-            self._before = {
-                number: handler for number, handler in before.items() if handler not in (None, signal.SIG_IGN)
-            }
-            stack.callback(self._restore)
-            for number in self._before:
-                signal.signal(number, self._note)
-            yield
+    def __init__(self) -> None:
+        self._came: int | None = None
+        self._before: dict[Any, Any] = {}
 
-    def _look(self) -> None:
-        if self.signal:
-            raise StoppedError
-        if self._ceiling_bytes and self._process.memory_info().rss > self._ceiling_bytes:
-            cpu.release_memory()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._restore()
+        if self._came:
+            signal.raise_signal(self._came)
+
+    def defer(self) -> None:
+        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                self._before[number] = signal.signal(number, self._note)
+
+    def check(self) -> None:
+        if self._came:
+            raise StoppedError("Training was stopped by a signal.")
 
     def _note(self, number: int, frame: object) -> None:
-        self.signal = number
+        self._came = number
         self._restore()
 
     def _restore(self) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
+        while self._before:
+            signal.signal(*self._before.popitem())
 
-    def _deliver(self) -> None:
-        if self.signal:
-            signal.raise_signal(self.signal)
+
+@contextmanager
+def watching(model: Model, plan: Plan, stop: Callable[[], None] | None) -> Iterator[None]:
+    """The host's heap keeps what is freed, and is trimmed while there is still room for all that may come next."""
+    assert plan.training is not None
+    process, ceiling = psutil.Process(), plan.memory.total - plan.training.burst_bytes - SLAB_SCRATCH_BYTES
+
+    def look() -> None:
+        if stop:
+            stop()
+        if not plan.stages and process.memory_info().rss > ceiling:
+            cpu.release_memory()
+
+    with ExitStack() as stack:
+        if not plan.stages:
+            stack.enter_context(cpu.reusing_heap())
+        for matrix in matrices_of(model):
+            matrix.on_use = look
+        yield

@@ -14,12 +14,13 @@ from types import ModuleType, SimpleNamespace
 import torch
 from filelock import FileLock
 
+from torch_npu import collectives
 from torch_npu.operators import npu_convert_weight_to_int4pack, npu_weight_quant_batchmatmul
 
 __all__ = ["npu", "npu_convert_weight_to_int4pack", "npu_fusion_attention", "npu_weight_quant_batchmatmul"]
 __version__ = torch.__version__.partition("+")[0]
 
-INSTALLED = 4
+INSTALLED = int(os.environ.get("SIMULATED_DEVICES", 4))
 
 
 def _library():
@@ -81,3 +82,4 @@ torch.utils.rename_privateuse1_backend("npu")
 torch.utils.generate_methods_for_privateuse1_backend()
 npu = _device_module(_visible())
 torch._register_device_module("npu", npu)
+collectives.register()

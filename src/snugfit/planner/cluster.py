@@ -1,0 +1,132 @@
+"""The hardware as one rank sees it, and the plans of a mesh's stages as the hosts see them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES, solver_bytes
+from snugfit.planner.place import plan_quantize, problem
+from snugfit.planner.request import Choice, Request
+from snugfit.planner.state import State, total
+from snugfit.spec.anatomy import OUTER
+from snugfit.spec.hardware import Hardware
+from snugfit.spec.mesh import Mesh
+from snugfit.spec.plan import Plan, Stage
+from snugfit.spec.scheme import ITEM_BYTES
+from snugfit.spec.sizes import MIB, ceil_div
+
+RANK_BYTES = 40 * MIB  # of torch.distributed's code, threads and buffers
+# Typical figures for collectives: bytes a second, and seconds for each.
+BETWEEN_DEVICES, BETWEEN_PROCESSES, BETWEEN_HOSTS = (100e9, 30e-6), (2e9, 200e-6), (12e9, 60e-6)
+
+
+def ranks_per_host(hardware: Hardware, mesh: Mesh) -> int:
+    return hardware.ranks or ceil_div(mesh.size, hardware.hosts)
+
+
+def rank_hardware(hardware: Hardware, mesh: Mesh, quantizing: bool = False) -> Hardware:
+    """Ranks on one host share its memory, disk and cores evenly. Each is taken to have the smallest device."""
+    count = ranks_per_host(hardware, mesh)
+    devices = hardware.accelerators[:count]
+    return replace(
+        hardware,
+        limit_bytes=hardware.limit_bytes // count,
+        process_bytes=hardware.process_bytes + RANK_BYTES + quantizing * QUANTIZER_RESIDUE_BYTES,
+        threads=max(hardware.threads // count, 1),
+        disk_bytes=None if hardware.disk_bytes is None else hardware.disk_bytes // count,
+        spare_bytes=hardware.spare_bytes // count,
+        accelerators=tuple(sorted(devices, key=lambda device: device.limit_bytes - device.held_bytes)[:1]),
+    )
+
+
+def device_name(hardware: Hardware, mesh: Mesh, rank: int) -> str:
+    """Those of other hosts than the first have its number before them."""
+    host, local = divmod(rank, ranks_per_host(hardware, mesh))
+    return f"{f'{host}/' if host else ''}{hardware.accelerators[local].name}"
+
+
+def combined(request: Request, choice: Choice, shares: Sequence[Plan]) -> Plan:
+    """The host's figures are those of the fullest."""
+    first, hardware = shares[0], request.hardware
+    mesh = first.mesh
+    count, ranks = ranks_per_host(hardware, mesh), [shares[mesh.place(rank).stage] for rank in range(mesh.size)]
+    hosts = [ranks[start : start + count] for start in range(0, mesh.size, count)]
+    quantizing = (
+        plan_quantize(replace(request, hardware=rank_hardware(hardware, mesh)), choice.mixed)
+        if choice.quantizing
+        else 0
+    )
+    training = first.training and replace(
+        first.training,
+        recomputed=frozenset(block for share in shares for block in share.recomputed or ()),
+        inputs=next((s.training.inputs for s in shares if s.training and s.training.inputs != "device"), "device"),
+        homes={name: homes for share in shares if share.training for name, homes in share.training.homes.items()},
+        trained_count=_trained_count(request, choice),
+        host_bytes=max(sum(share.training.host_bytes for share in host if share.training) for host in hosts),
+        disk_bytes=sum(share.training.disk_bytes for share in ranks if share.training),
+    )
+    plan = replace(
+        first,
+        anatomy=choice.anatomy,
+        workload=replace(request.workload, mesh=mesh),
+        bits=choice.bits,
+        mixed=choice.mixed,
+        hardware=hardware,
+        memory=max((total([share.memory for share in host]) for host in hosts), key=lambda memory: memory.total),
+        quantize_peak_bytes=count * quantizing,
+        startup_peak_bytes=count * first.startup_peak_bytes,
+        stages=tuple(_device(request, choice, share, rank) for rank, share in enumerate(ranks) if share.stages),
+        streamed=frozenset(name for share in shares for name in share.streamed),
+        pinned=frozenset(name for share in shares for name in share.pinned),
+        training=training,
+        shares=tuple(shares),
+    )
+    # Each rank has an even share of its host, so one may not fit though their sum does.
+    faults = (f"On each rank of stage {stage}: {share.problem}" for stage, share in enumerate(shares) if share.problem)
+    whole = problem(replace(plan, hardware=replace(hardware, disk_bytes=None)))
+    return replace(plan, tokens_per_second=_speed(plan), problem=whole or next(faults, ""))
+
+
+def _trained_count(request: Request, choice: Choice) -> int:
+    assert request.workload.tuning is not None
+    return sum(State(choice.anatomy, request.workload.tuning).counts.values())
+
+
+def _device(request: Request, choice: Choice, share: Plan, rank: int) -> Stage:
+    hardware, (stage,) = request.hardware, share.stages
+    limit = hardware.accelerators[rank % ranks_per_host(hardware, share.mesh)].limit_bytes
+    solving = (stage.memory.runtime + solver_bytes(request.anatomy, request.recipe)) * choice.quantizing
+    name = device_name(hardware, share.mesh, rank)
+    return replace(stage, name=name, limit_bytes=limit, quantize_peak_bytes=solving * (solving <= stage.limit_bytes))
+
+
+def _speed(plan: Plan) -> float:
+    """A stage's own forecast leaves out the talk between ranks, and on the host that they share its cores."""
+    mesh, workload, count = plan.mesh, plan.workload, ranks_per_host(plan.hardware, plan.mesh)
+    crowd = 1 if plan.stages else count if plan.training else min(mesh.tp * mesh.dp, count)
+    width = max((param.cols for param in plan.anatomy.matrices if param.unit == OUTER), default=0)
+    item = ITEM_BYTES[(plan.training or plan.anatomy).dtype]
+
+    def talk(nbytes: float, calls: float, ranks: int, span: int) -> float:
+        """Of all-reduces among `ranks` that are up to `span` apart."""
+        rate, delay = BETWEEN_HOSTS if span > count else BETWEEN_DEVICES if plan.stages else BETWEEN_PROCESSES
+        return 2 * nbytes * (ranks - 1) / ranks / rate + calls * delay * (ranks > 1)
+
+    if not plan.training:
+        calls = 2 * len(plan.anatomy.blocks)
+        between = talk(calls * workload.batch * width * item, calls, mesh.tp, mesh.tp) + talk(
+            0, mesh.pp, mesh.pp, mesh.size
+        )
+        return 1 / (crowd * sum(1 / share.tokens_per_second for share in plan.shares) + between)
+    slowest, tokens = 0.0, plan.shares[0].workload.batch * workload.context
+    passes = ceil_div(plan.shares[0].workload.batch, plan.training.micro_batch)
+    for share in plan.shares:
+        assert share.training is not None
+        calls = 4 * len(share.anatomy.blocks) + 2 * len(share.training.recomputed)
+        seconds = crowd * tokens / share.tokens_per_second + talk(
+            calls * tokens * width * item, calls * passes, mesh.tp, mesh.tp
+        )
+        trained, whole = share.training.trained_count, bool(workload.tuning and workload.tuning.task == "full")
+        # Sharded weights are gathered twice in each pass, and their gradient scattered once.
+        moved = passes * (share.anatomy.weight_bytes + 2 * trained * whole) if mesh.sharded else 4 * trained
+        slowest = max(slowest, seconds + talk(moved, len(share.anatomy.params), mesh.dp, mesh.tp * mesh.dp))
+    return workload.batch * workload.context / (slowest * (passes + mesh.pp - 1) / passes)

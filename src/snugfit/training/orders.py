@@ -1,0 +1,69 @@
+"""What the leader has every rank do. With one process it is just a call."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from snugfit.backends.survey import explaining_shortage
+from snugfit.files.spill import Spill
+from snugfit.hf.skeleton import quiet
+from snugfit.parallel.team import Member
+from snugfit.runtime.build import share_out
+from snugfit.runtime.planning import Planned
+from snugfit.spec.errors import InputError
+from snugfit.spec.plan import Plan
+from snugfit.spec.progress import Advance
+from snugfit.training.checkpoints import Checkpoints
+from snugfit.training.folder import LOCK_FILE
+from snugfit.training.learner import assemble_learner
+from snugfit.training.passes import Pass
+from snugfit.training.saved import Entry, write_share
+from snugfit.training.step import NotFiniteError, Scale, Step, summed_loss, take_step
+from snugfit.training.watch import watching
+
+
+def begin(
+    member: Member,
+    planned: Planned,
+    seed: int,
+    checkpoints: Checkpoints,
+    step: int,
+    stop: Callable[[], None] | None = None,
+) -> Plan | None:
+    """Loads the model, and the checkpoint of `step` if there is one. `stop` is asked before each product.
+
+    The leader's result is the plan, with the widths that quantizing chose.
+    """
+    folder, groups, stack = checkpoints.folder.parent, member.groups, member.stack
+    if not (folder / LOCK_FILE).exists():
+        raise InputError(f"It does not see {folder}. The output must be on a file system that all hosts share.")
+    weights, plan, own = share_out(planned, member.progress, groups)
+    spills = stack.enter_context(Spill(folder)), stack.enter_context(Spill(folder))
+    stack.enter_context(quiet())
+    with explaining_shortage(own.stage_peaks):
+        member.work = learner = assemble_learner(planned.source, weights, own, seed, spills, member.progress, groups)
+        if step:
+            saved = checkpoints.open(step)
+            saved.verify(groups.rank, groups.mesh.size)
+            for tuned in learner.optimizer.tensors:
+                saved.restore(tuned)
+    stack.enter_context(watching(learner.model, own, stop))
+    return None if groups.rank else plan
+
+
+def step(member: Member, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
+    with explaining_shortage(member.work.plan.stage_peaks):
+        return take_step(member.work, step, advance)
+
+
+def evaluate(member: Member, passes: list[list[Pass]], advance: Advance = lambda amount: None) -> float:
+    with explaining_shortage(member.work.plan.stage_peaks):
+        return summed_loss(member.work, passes, None, advance)
+
+
+def save(member: Member, folder: Path) -> dict[str, Entry] | str:
+    """Any gradients of a step that was abandoned are dropped. Says which tensor is not finite, if one is."""
+    member.work.optimizer.discard()
+    try:
+        return write_share(folder / f"rank-{member.groups.rank}.safetensors", member.work.optimizer.tensors)
+    except NotFiniteError as error:
+        return str(error)

@@ -1,0 +1,47 @@
+"""Jobs for a mesh, and how each is compared with one process."""
+
+import json
+from functools import cache
+
+import torch
+from checks import relative_error
+from ranks import generated
+from tuning import SETTINGS, check_figures, metrics, train, weights
+
+import snugfit
+
+MESHES = {"tp": {"tp": 2}, "pp": {"pp": 2}, "dp": {"dp": 2, "shard": False}, "shard": {"dp": 2, "shard": True}}
+OPTIONS = SETTINGS | {"steps": 3, "rank": 4}
+
+
+def training_job(model, data, output, **options):
+    return {"verb": "train", "model": model, "data": data, "eval_data": data, "output": output} | OPTIONS | options
+
+
+@cache
+def _alone(model, data, output, task, device):
+    options = OPTIONS | {"task": task, "device": device, "tp": 1, "pp": 1, "dp": 1}
+    train(model, data, start := output.with_name(f"{output.name}-start"), **options | {"steps": 1, "lr": 1e-12})
+    return train(model, data, output, eval_data=data, **options), weights(start)
+
+
+def check_training(job, tolerance=1e-4, device="cpu"):
+    """Losses, gradient norms and updated weights. Returns the job's result."""
+    output, task = job["output"], job.get("task", "lora")
+    reference = output.with_name(f"alone-{job['model'].name}-{task}")
+    alone, start = _alone(job["model"], job["data"], reference, task, device)
+    result = json.loads(output.with_name(f"{output.name}-1.json").read_text())
+    check_figures(output, [(line["loss"], line["grad_norm"]) for line in metrics(reference)], tolerance)
+    torch.testing.assert_close(result["eval_loss"], alone.eval_loss, rtol=tolerance, atol=0)
+    assert relative_error(weights(output) - start, weights(reference) - start) < 100 * tolerance
+    listed = [sorted(path.name for path in folder.iterdir()) for folder in (output, reference)]
+    assert listed[0] == listed[1]
+    return result
+
+
+def check_logits(job, count, tolerance=1e-4):
+    """Every rank has them."""
+    options = {key: value for key, value in job.items() if key not in ("verb", "model", "output", "tp", "pp")}
+    expected = generated(snugfit.load(job["model"], **options))
+    for rank in range(count):
+        assert relative_error(torch.load(f"{job['output']}-{rank}.pt"), expected) < tolerance

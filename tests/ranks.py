@@ -1,0 +1,59 @@
+"""Runs jobs on real processes under torchrun, many to one start, since starting takes longer than they do."""
+
+import json
+import os
+import subprocess
+import sys
+
+import torch
+from tiny import token_ids
+
+import snugfit
+
+
+def torchrun(count, *arguments, **options):
+    line = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        count,
+        *arguments,
+    ]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "SIMULATED_DEVICES": str(max(count, 4))}
+    return subprocess.run([*map(str, line)], capture_output=True, text=True, env=environment, timeout=600, **options)
+
+
+def on_ranks(count, jobs):
+    """Each job has a `verb`, a `model`, an `output` and keywords. The result of `train` is put beside its output."""
+    done = torchrun(count, __file__, json.dumps(jobs, default=str))
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
+def generated(model):
+    """The logits of a prompt, and of tokens after it through the cache."""
+    ids = token_ids(2, 12).to(model.device)
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(
+        model.generate(ids, attention_mask=torch.ones_like(ids), eos_token_id=None, **options).logits
+    ).cpu()
+
+
+def run(verb, model, output, **options):
+    if verb == "load":
+        torch.save(generated(snugfit.load(model, **options)), f"{output}-{os.environ['RANK']}.pt")
+    elif verb == "quantize":
+        snugfit.quantize(model, output, **options)
+    else:
+        result = snugfit.train(model, output=output, **options)
+        with open(f"{output}-{os.environ['RANK']}.json", "w") as file:  # noqa: PTH123
+            json.dump(result.to_dict(), file)
+
+
+if __name__ == "__main__":
+    for job in json.loads(sys.argv[1]):
+        print(job, file=sys.stderr, flush=True)
+        run(**job)

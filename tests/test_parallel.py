@@ -1,0 +1,167 @@
+"""Real processes over gloo, against one process."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+import torch
+from checks import command, contents
+from meshes import MESHES, OPTIONS, check_logits, check_training, training_job
+from ranks import on_ranks
+from tiny import save_tiny
+from tuning import DROPOUT, NO_DROPOUT, metrics, train
+
+import snugfit
+
+# Three key heads and an odd vocabulary, so that parts are uneven.
+UNEVEN = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 32, "tie_word_embeddings": True}
+# A packed base rounds its inputs to int8, which turns a last bit's difference in a sum into a whole step.
+PACKED_TOLERANCE = 2e-3
+TRAINED = [f"{base}-{mesh}" for base in ("full", "lora", "packed") for mesh in MESHES]
+TRAINED += ["experts-tp", "experts-shard", "gpt2-tp", "gpt2-pp"]
+LOADED = ["lora-tp", "lora-pp", "packed-tp", "packed-pp", "experts-tp", "gpt2-pp"]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    save_tiny(folder / "dense", "qwen3", **UNEVEN, attention_bias=True, intermediate_size=160)
+    save_tiny(folder / "experts", "mixtral", num_hidden_layers=2)
+    save_tiny(folder / "gpt2", "gpt2", **NO_DROPOUT["gpt2"], n_layer=2)
+    save_tiny(folder / "noisy", **DROPOUT["llama"], num_hidden_layers=2)
+    snugfit.quantize(folder / "dense", folder / "packed", device="cpu")
+    return {"full": folder / "dense", "lora": folder / "dense"} | {path.name: path for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def jobs(models, pairs, tmp_path_factory):
+    """Done by two ranks, in this order."""
+    folder, found = tmp_path_factory.mktemp("two"), {}
+    for name in TRAINED:
+        base, mesh = name.split("-")
+        task = "lora" if base in ("lora", "packed") else "full"
+        found[name] = training_job(
+            models[base], pairs, folder / name, task=task, recompute=mesh != "dp", device="cpu", **MESHES[mesh]
+        )
+    for name in LOADED:
+        base, mesh = name.split("-")
+        adapter = {"adapter": folder / "lora-dp"} if base in ("lora", "packed") else {}
+        job = {"verb": "load", "model": models[base], "output": folder / f"logits-{name}", "context": 64, "batch": 2}
+        found[f"logits-{name}"] = job | {"device": "cpu"} | adapter | MESHES[mesh]
+    for steps, mesh in enumerate(("tp", "shard", "pp"), 1):
+        options = {"task": "full", "steps": steps, "warmup": 0, "schedule": "constant", "device": "cpu"}
+        found[f"resumed-{mesh}"] = training_job(models["full"], pairs, folder / "resumed", **options, **MESHES[mesh])
+    for recompute in (True, False):
+        options = {"dropout": 0.2, "recompute": recompute, "tp": 2, "device": "cpu"}
+        found[f"noisy-{recompute}"] = training_job(models["noisy"], pairs, folder / f"noisy-{recompute}", **options)
+    found["quantized"] = {"verb": "quantize", "model": models["full"], "output": folder / "quantized", "device": "cpu"}
+    on_ranks(2, [*found.values()])
+    return found
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_training_on_each_axis_follows_one_process(jobs, name):
+    plan = check_training(jobs[name], PACKED_TOLERANCE if "packed" in name else 1e-4)["plan"]
+    assert len(plan["ranks"]) == 2
+    assert plan["mesh"][name.split("-")[1].replace("shard", "sharded")] in (2, True)
+
+
+@pytest.mark.parametrize("name", LOADED)
+def test_logits_equal_one_process(jobs, name):
+    check_logits(jobs[f"logits-{name}"], 2, 10 * PACKED_TOLERANCE if "packed" in name else 1e-5)
+
+
+def test_a_checkpoint_resumes_on_any_mesh(jobs, tmp_path):
+    job = jobs["resumed-pp"]
+    options = OPTIONS | {"task": "full", "steps": 4, "warmup": 0, "schedule": "constant"}
+    for output in (job["output"], tmp_path / "unbroken"):
+        train(job["model"], job["data"], output, **options)
+    found, expected = ([line["loss"] for line in metrics(folder)] for folder in (job["output"], tmp_path / "unbroken"))
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_parts_draw_the_same_dropout_when_they_run_again(jobs):
+    found, expected = (
+        [line["grad_norm"] for line in metrics(jobs[f"noisy-{each}"]["output"])] for each in (True, False)
+    )
+    assert found == expected
+
+
+def test_ranks_quantize_as_one_process_does(jobs, models, tmp_path):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        alone = snugfit.quantize(models["full"], tmp_path / "alone").path
+    finally:
+        torch.set_num_threads(threads)
+    assert contents(jobs["quantized"]["output"]) == contents(alone)
+
+
+def test_all_three_with_offload_on_eight_ranks(models, pairs, tmp_path):
+    mesh = {"tp": 2, "pp": 2, "dp": 2, "offload": "disk", "device": "cpu"}
+    full = training_job(models["full"], pairs, tmp_path / "full", task="full", shard=True, **mesh)
+    lora = training_job(models["lora"], pairs, tmp_path / "lora", shard=False, **mesh)
+    on_ranks(8, [full, lora])
+    for job in (full, lora):
+        plan = check_training(job)["plan"]
+        assert (len(plan["ranks"]), plan["training"]["offloaded"]["optimizer"]) == (8, ["disk"])
+
+
+def test_run_starts_its_own_ranks(cli, models, tmp_path):
+    (file := tmp_path / "prompts.txt").write_text("a\nWhy is the sky blue?\nb\n")
+    line = "run", models["full"], "--input", file, "--max-new-tokens", 4, "--temperature", 0, "--json"
+    alone, together = (cli(*line, *mesh) for mesh in ((), ("--dp", 2)))
+    assert together.code == 0, together.err
+    found, expected = ([json.loads(line) for line in each.out.splitlines()] for each in (together, alone))
+    assert [answer["token_ids"] for answer in found] == [answer["token_ids"] for answer in expected]
+    line = "run", models["full"], "--prompt", "a", "--max-new-tokens", 4, "--temperature", 1, "--seed", 3, "--json"
+    assert cli(*line, "--tp", 2).json["token_ids"] == cli(*line).json["token_ids"]
+    assert not psutil.Process().children()
+
+
+def test_a_dead_rank_stops_all_and_the_rerun_resumes(models, pairs, tmp_path):
+    out = tmp_path / "out"
+    line = (
+        "train",
+        models["lora"],
+        "--data",
+        pairs,
+        "-o",
+        out,
+        "--batch",
+        2,
+        "--pp",
+        2,
+        "--save-every",
+        1,
+        "--memory",
+        "1200MiB",
+    )
+
+    def interrupted(step, interrupt):
+        with subprocess.Popen(command(*line, "--steps", 10**6), stderr=subprocess.PIPE, text=True) as leader:
+            while leader.poll() is None and not ((out / "metrics.jsonl").exists() and len(metrics(out)) > step):
+                time.sleep(0.05)
+            (other,) = psutil.Process(leader.pid).children()
+            interrupt(leader, other)
+            said = leader.communicate(timeout=30)[1]
+        assert not other.is_running() or other.status() == psutil.STATUS_ZOMBIE
+        return leader.returncode, re.findall("error.*", said), said
+
+    code, errors, _ = interrupted(2, lambda leader, other: other.kill())
+    assert (code, errors) == (
+        1,
+        ["error: Rank 1 failed, so all have stopped: it was killed by SIGKILL, perhaps for lack of memory."],
+    )
+    _, errors, said = interrupted(len(metrics(out)) + 1, lambda leader, other: leader.kill())
+    assert (errors, "Resuming after step" in said) == (
+        ["error: Rank 0 failed, so all have stopped: it was killed."],
+        True,
+    )
+    code, errors, said = interrupted(len(metrics(out)) + 1, lambda leader, other: os.kill(leader.pid, signal.SIGTERM))
+    assert (code, errors, f"Stopped after step {len(metrics(out))}" in said) == (-signal.SIGTERM, [], True)
