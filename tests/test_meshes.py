@@ -79,3 +79,10 @@ def test_blocks_that_share_more_than_hidden_states_form_no_pipeline(tmp_path):
     tiny_config("gemma3n_text").save_pretrained(tmp_path)
     with pytest.raises(InputError, match="share more than their hidden states"):
         snugfit.plan(tmp_path, pp=2, context=64)
+    tiny_config(
+        "gemma3n_text",
+        num_kv_shared_layers=2,
+        layer_types=["full_attention"] * 4,
+        activation_sparsity_pattern=[0.9] * 4,
+    ).save_pretrained(tmp_path)
+    assert not snugfit.plan(tmp_path, tp=2, context=64).anatomy.regions

@@ -14,7 +14,7 @@ from checks import command, contents
 from meshes import MESHES, OPTIONS, check_logits, check_training, training_job
 from ranks import on_ranks
 from tiny import save_tiny
-from tuning import DROPOUT, NO_DROPOUT, metrics, train
+from tuning import DROPOUT, NO_DROPOUT, check_figures, metrics, train
 
 import snugfit
 
@@ -59,6 +59,8 @@ def jobs(models, pairs, tmp_path_factory):
     for recompute in (True, False):
         options = {"dropout": 0.2, "recompute": recompute, "tp": 2, "device": "cpu"}
         found[f"noisy-{recompute}"] = training_job(models["noisy"], pairs, folder / f"noisy-{recompute}", **options)
+    options = {"task": "full", "steps": None, "epochs": 7 / 6, "device": "cpu"}  # the last step has one example
+    found["short"] = training_job(models["full"], pairs, folder / "short", **options, **MESHES["dp"])
     found["quantized"] = {"verb": "quantize", "model": models["full"], "output": folder / "quantized", "device": "cpu"}
     on_ranks(2, [*found.values()])
     return found
@@ -83,6 +85,12 @@ def test_a_checkpoint_resumes_on_any_mesh(jobs, tmp_path):
         train(job["model"], job["data"], output, **options)
     found, expected = ([line["loss"] for line in metrics(folder)] for folder in (job["output"], tmp_path / "unbroken"))
     assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_replica_without_examples_adds_nothing(jobs, tmp_path):
+    job = jobs["short"]
+    train(job["model"], job["data"], tmp_path / "alone", task="full", steps=None, epochs=7 / 6)
+    check_figures(job["output"], [(line["loss"], line["grad_norm"]) for line in metrics(tmp_path / "alone")])
 
 
 def test_parts_draw_the_same_dropout_when_they_run_again(jobs):

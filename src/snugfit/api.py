@@ -314,7 +314,7 @@ def train(
         return training.train_into(user_path(output).resolve(), job, team, signals)
 
     with signals, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-        return lead(work, fit.devices, fit.limits, progress, following=signals.defer)
+        return lead(work, fit.devices, fit.limits, progress, following=signals.follow)
 
 
 def quantize_module(

@@ -55,7 +55,9 @@ class Arena:
         self.reserve()
         self._used = {}
         for index, layer in enumerate(cache.layers):
-            if is_plain(layer, self._window) and index not in self._absent:
+            if is_plain(layer, self._window) and index in self._absent:
+                cache.layers[index] = DynamicLayer()  # so that every stage can cut its cache back alike
+            elif is_plain(layer, self._window):
                 cache.layers[index] = borrower = (Int8Layer if self._narrow else ArenaLayer)(self, capacity)
                 self._borrowers.add(borrower)
 

@@ -22,7 +22,10 @@ def find_regions(model: Model, params: Sequence[Param]) -> tuple[Region, ...]:
         if style := next(alike, None):
             members[name.rpartition(".")[0]][name] = style
     by_name = {param.name: param for param in params}
-    return tuple(filter(None, (_region(model, parent, found, by_name) for parent, found in members.items())))
+    regions = [*filter(None, (_region(model, parent, found, by_name) for parent, found in members.items()))]
+    # Attention without a key and a value of its own takes another block's, and could not be cut as that one is.
+    borrowing = any(region.attention and len(region.opening) < 3 for region in regions)
+    return tuple(region for region in regions if not (borrowing and region.attention))
 
 
 def _region(model: Model, parent: str, styles: dict[str, str], params: dict[str, Param]) -> Region | None:
@@ -33,7 +36,8 @@ def _region(model: Model, parent: str, styles: dict[str, str], params: dict[str,
     if not opening or len(closing) != 1 or len(matrices) != len(opening) + 1:
         return None
     owners = {f"{parent}.{name}": styles.get(f"{parent}.{name}".rpartition(".")[0]) for name in module.state_dict()}
-    if not set(owners.values()) <= {OPENS, CLOSES, SHARED}:
+    # Gemma 3n's sparsity takes its threshold from all the channels.
+    if not set(owners.values()) <= {OPENS, CLOSES, SHARED} or vars(module).get("activation_sparsity"):
         return None
     *first, last = matrices
     size = getattr(module, "head_dim", None)

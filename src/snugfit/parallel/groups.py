@@ -1,6 +1,7 @@
 """One rank's place among the others, and the collectives that it takes part in."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -76,5 +77,8 @@ def form_groups(mesh: Mesh, device: torch.device, per_host: int, timeout: Any) -
     devices = init_device_mesh(device.type, (mesh.pp, mesh.dp, mesh.tp), mesh_dim_names=("pp", "dp", "tp"))
     pairs = [[first, first + (mesh.pp - 1) * width] for first in range(width)]
     ends = dist.new_subgroups_by_enumeration(pairs)[0] if mesh.pp > 1 else None
+    for group in (*devices.get_all_groups(), *([] if ends is None else [ends])):
+        with suppress(RuntimeError, AttributeError):  # not every backend can change it
+            group.set_timeout(timeout)
     host = dist.new_subgroups(per_host, timeout=timeout, backend="gloo")[0]
     return Groups(mesh, rank, device, Crew(rank % per_host, per_host, host), devices, ends)

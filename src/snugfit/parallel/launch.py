@@ -58,6 +58,8 @@ def joined(seat: Seat, device: torch.device) -> Iterator[Sentry]:
     if not dist.is_initialized():
         _init_group(device)
         atexit.register(_leave)
+    if "cpu:" not in dist.get_backend_config():
+        raise InputError('This program\'s process group has no backend for the host. Make it with "cpu:gloo,..." too.')
     own = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=60))
     prefix = f"snugfit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINS)}"
 
@@ -68,6 +70,7 @@ def joined(seat: Seat, device: torch.device) -> Iterator[Sentry]:
 
     sentry = Sentry(dist.PrefixStore(prefix, own), seat.rank, speaks)
     dist.all_reduce(torch.zeros(1))  # so that none listens before all are there
+    sentry.unblock = None if device == CPU else _abort
     sentry.start(watched=(seat.rank + 1) % seat.size)
     try:
         yield sentry
@@ -100,6 +103,7 @@ def started(devices: Sequence[torch.device], threads: int) -> Iterator[Sentry]:
                 own = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
                 # In a session of its own, so that Ctrl-C reaches the leader alone. It ends when its input does.
                 children.append(Popen(line, stdin=PIPE, stdout=DEVNULL, env=os.environ | own, start_new_session=True))
+            sentry.unblock = None if devices[0] == CPU else _abort
             sentry.start()
             while not sentry.failure and not store.check([f"ready/{rank}" for rank in range(1, len(devices))]):
                 time.sleep(POLL_SECONDS / 5)
@@ -112,18 +116,22 @@ def started(devices: Sequence[torch.device], threads: int) -> Iterator[Sentry]:
             for child in children:
                 child.kill()
                 child.communicate()
-            _leave(abort=devices[0] != CPU)
+            if sentry.unblock:
+                sentry.unblock()
+            _leave()
 
 
 def meet(store: dist.Store, seat: Seat, device: torch.device) -> None:
     _init_group(device, store=dist.PrefixStore("group", store), rank=seat.rank, world_size=seat.size)
 
 
-def _leave(abort: bool = False) -> None:
-    """A device's communicators would wait for ranks that are gone, unless they are aborted."""
+def _abort() -> None:
+    """A device's communicators would wait for ranks that are gone."""
     with suppress(Exception):
-        if abort and dist.is_initialized():
-            dist.distributed_c10d._abort_process_group()
+        dist.distributed_c10d._abort_process_group()
+
+
+def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 

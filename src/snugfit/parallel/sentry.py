@@ -16,7 +16,7 @@ from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError, summa
 
 POLL_SECONDS = 0.25
 SILENCE_SECONDS = 15  # after which a rank that torchrun started counts as dead
-GRACE_SECONDS = 6  # for the leader to leave by an exception, before it is ended
+GRACE_SECONDS = 10  # for the leader to leave by an exception, before it is ended
 _ERRORS = {kind.exit_code: kind for kind in (SnugfitError, InputError, DoesNotFitError)}
 _COLLECTIVE_WORDS = ("gloo", "ccl", "connection", "broken pipe", "socket", "tcpstore")
 
@@ -38,6 +38,7 @@ class Sentry:
         self, store: Any, rank: int, speaks: Callable[[Failure], bool], children: Sequence[Popen[bytes]] = ()
     ) -> None:
         self.failure: Failure | None = None
+        self.unblock: Callable[[], None] | None = None  # ends a wait that the other ranks' going would not
         self._store, self._rank, self._speaks, self._children = store, rank, speaks, children
         self._over, self._failed, self._heard = threading.Event(), threading.Event(), time.monotonic()
         self._beats: tuple[int, int, float] | None = None  # the rank that is watched, its count, and when that rose
@@ -53,7 +54,7 @@ class Sentry:
 
     def blame(self, error: BaseException) -> Failure:
         """For an error in this rank's work. A collective's is an echo of another rank's, unless none owns up."""
-        echo = not isinstance(error, SnugfitError) and any(word in str(error).lower() for word in _COLLECTIVE_WORDS)
+        echo = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _COLLECTIVE_WORDS)
         if not self._failed.wait(SILENCE_SECONDS + 4 if echo else 0):
             ours = isinstance(error, SnugfitError)
             cause = str(error) if ours else f"{type(error).__name__}: {summarize(error)}"
@@ -99,6 +100,8 @@ class Sentry:
                 self._settle(Failure(0, f"its machine has not answered for {SILENCE_SECONDS} seconds."))
         for child in self._children:
             child.kill()  # which also ends any collective that the leader waits in
+        if self.unblock and not self._rank:
+            threading.Thread(target=self.unblock, daemon=True).start()
         assert self.failure is not None
         # The others stay a moment, so that every sentry has read the cause before its collective breaks.
         if not self._over.wait(4 * POLL_SECONDS if self._rank else GRACE_SECONDS):

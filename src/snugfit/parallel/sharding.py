@@ -7,6 +7,7 @@ are the matrices' bytes and whose forward runs the block.
 from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
 from typing import Any
+from zlib import crc32
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ from snugfit.parallel.groups import Groups
 from snugfit.planner.memory import slot_bytes
 from snugfit.quant.packed import PackedWeight
 from snugfit.spec.anatomy import OUTER, Param
+from snugfit.spec.mesh import MAX_RANKS
 from snugfit.spec.plan import Plan
 from snugfit.spec.scheme import TILE_ROWS
 from snugfit.spec.sizes import ceil_div, round_up
@@ -93,7 +95,11 @@ class Shards:
         """A frozen matrix. Each replica reads its own shard."""
         (span, local), units, rows = self.own(param), _units(param), TILE_ROWS if param.scheme else 1
         staging, step = allocate(slot_bytes([param])), ceil_div(param.slab_rows(), rows)
-        if isinstance(weights, Store) and span.start == 0:
+        replicas = self._groups.mesh.dp  # a checksum covers a whole matrix, so they take turns to verify
+        if (
+            isinstance(weights, Store)
+            and crc32(param.name.encode()) // MAX_RANKS % replicas == self._groups.place.replica
+        ):
             weights.verify(param)
         for expert, start, stop in runs(span, units, step):
             slab = weights.read_slab(
@@ -171,7 +177,8 @@ class ShardedMatrix(LearningMatrix):
         return dispatch.dense(self._whole(None), dtype, ids)
 
     def add_outer(self, left: Tensor, right: Tensor, expert: int | None) -> None:
-        self._gradient(expert).addmm_(left.T, right)
+        total = self._gradient(expert)
+        total.addmm_(left.T.to(total.dtype), right.to(total.dtype))
 
     def add_rows(self, ids: Tensor, rows: Tensor) -> None:
         add_at(self._gradient(None), ids, rows)

@@ -31,6 +31,7 @@ class Member:
     progress: Progress = QUIET
     groups: Groups = ALONE
     work: Any = None
+    signalled: Callable[[], bool] = lambda: False  # whether this rank has been asked to stop
     stack: ExitStack = field(default_factory=ExitStack)  # closed when the team breaks up
 
 

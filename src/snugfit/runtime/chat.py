@@ -27,6 +27,10 @@ MAX_PROMPT_CHARS = 2**21
 ANSWER_SHARE = 4  # old turns are dropped until a quarter of the context is free
 
 
+class _PromptError(InputError):
+    """Every rank finds it, before any has begun to answer."""
+
+
 def require_tokenizer(source: Source) -> Tokenizer:
     tokenizer = source.tokenizer()
     if tokenizer is None:
@@ -73,7 +77,7 @@ class Conversation:
         self.team, self.plan = team, team.member.work.plan
 
     def reply(self, text: str, on_text: Callable[[str], None]) -> Answer:
-        return self.team.call(_reply, text, shared=(InputError,), on_text=on_text)[0]
+        return self.team.call(_reply, text, shared=(_PromptError,), on_text=on_text)[0]
 
 
 def alike(sampling: Sampling, team: Team) -> Sampling:
@@ -108,8 +112,11 @@ class Chat:
 
     def reply(self, text: str, on_text: Callable[[str], None]) -> Answer:
         """If it raises, the conversation stays as it was."""
-        messages, prompt = self._fitted([*self._messages, {"role": "user", "content": text}])
-        room = check_prompt(len(prompt), self._loaded.plan) - len(prompt)
+        try:
+            messages, prompt = self._fitted([*self._messages, {"role": "user", "content": text}])
+            room = check_prompt(len(prompt), self._loaded.plan) - len(prompt)
+        except InputError as error:
+            raise _PromptError(str(error)) from error
         self._reuse_cache(prompt)
         seed_sampling(self._sampling)
         (answer,) = self._loaded.answer(self._tokenizer, [prompt], self._sampling, room, on_text, self._cache)

@@ -68,7 +68,8 @@ def plan_for(
     hardware = team_hardware(team, fit.limits, devices, (fit.tuning or source.anatomy).dtype)
     hardware = replace(hardware, startup_bytes=max(hardware.startup_bytes, held_bytes + 2 * PROCESS_STEP_BYTES))
     speeds = known_speeds()
-    planned = plan_on(source, draft, fit, replace(hardware, speeds=speeds))
+    # Another host may lack what this one has in its cache.
+    planned = plan_on(source, draft, fit, replace(hardware, speeds=speeds), use_cache=hardware.hosts == 1)
     if (measured := measure_speeds(planned.plan, speeds)) is speeds:
         return planned
     return plan_on(source, draft, fit, replace(hardware, speeds=measured))

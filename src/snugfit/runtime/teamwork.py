@@ -25,7 +25,7 @@ def lead(
     names: Sequence[str],
     limits: Limits,
     progress: Progress,
-    following: Callable[[], None] | None = None,
+    following: Callable[[Member], None] | None = None,
 ) -> T:
     """Does `work` in this process. Under torchrun rank 0 does, and the others follow it to the same result."""
     with Team(progress) as team:
@@ -35,7 +35,7 @@ def lead(
         if not team.member.seat.rank:
             return team.conclude(work(team))
         if following:
-            following()
+            following(team.member)
         result: T = team.follow()
         return result
 

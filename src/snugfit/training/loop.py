@@ -69,6 +69,8 @@ class Loop:
             with self._progress.task("Training", total - self.position.examples) as advance:
                 while self.position.step < steps:
                     self.signals.check()
+                    if any(self.team.call(orders.signalled)):
+                        raise StoppedError("Training was stopped by a signal to another rank.")
                     self._step(steps, total, advance)
                     self.checkpoints.prune()
                     every, step = self.routine.save_every, self.position.step

@@ -67,3 +67,7 @@ def save(member: Member, folder: Path) -> dict[str, Entry] | str:
         return write_share(folder / f"rank-{member.groups.rank}.safetensors", member.work.optimizer.tensors)
     except NotFiniteError as error:
         return str(error)
+
+
+def signalled(member: Member) -> bool:
+    return member.signalled()

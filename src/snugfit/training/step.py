@@ -86,6 +86,7 @@ def summed_loss(
             _collect(learner)
             learner.optimizer.settle()  # those that no pass used
             advance(sum(each.examples for each in some))
+    learner.optimizer.settle()  # a replica may have had no pass at all
     if others := sum(each.examples for hand in dealt if hand is not passes for each in hand):
         advance(others)
     if learner.shards:

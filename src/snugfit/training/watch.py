@@ -11,6 +11,7 @@ import psutil
 from snugfit.devices import cpu
 from snugfit.hf.skeleton import Model
 from snugfit.layers.install import matrices_of
+from snugfit.parallel.team import Member
 from snugfit.planner.memory import SLAB_SCRATCH_BYTES
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.plan import Plan
@@ -41,6 +42,11 @@ class Signals:
         for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if signal.getsignal(number) not in (None, signal.SIG_IGN):
                 self._before[number] = signal.signal(number, self._note)
+
+    def follow(self, member: Member) -> None:
+        """On a rank that leaves it to the leader to stop."""
+        self.defer()
+        member.signalled = lambda: bool(self._came)
 
     def check(self) -> None:
         if self._came:
