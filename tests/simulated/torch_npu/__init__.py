@@ -72,6 +72,15 @@ def _device_module(count):
     return module
 
 
+def _product(left, right):
+    """Through float32, since many CPUs emulate 16 bits a hundred times slower."""
+    if (left.device, left.dtype) != (right.device, right.dtype):
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device and of one dtype: {left.device}, {right.device}"
+        )
+    return (left.cpu().float() @ right.cpu().float()).to(left.dtype).to(left.device)
+
+
 def npu_fusion_attention(*args, **kwargs):
     raise NotImplementedError("transformers imports this name, and calls it only for flash attention")
 
@@ -83,3 +92,6 @@ torch.utils.generate_methods_for_privateuse1_backend()
 npu = _device_module(_visible())
 torch._register_device_module("npu", npu)
 collectives.register()
+_library_of_products = torch.library.Library("aten", "IMPL")
+for _name in ("mm", "bmm"):
+    _library_of_products.impl(_name, _product, "PrivateUse1")
