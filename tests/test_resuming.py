@@ -50,6 +50,14 @@ def on_call(owner, name, count, action):
     return mock.patch.object(owner, name, patched)
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell has its background jobs ignore SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def kill():
     raise Killed
 

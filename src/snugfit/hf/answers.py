@@ -1,5 +1,7 @@
 """A conversation as tokens, and which of them are the assistant's."""
 
+import json
+import re
 from bisect import bisect_left
 from datetime import datetime
 from typing import Any
@@ -10,6 +12,7 @@ from snugfit.files.examples import Example, Message
 from snugfit.hf.tokenizer import Tokenizer, check_unicode, encode, leading_tokens
 from snugfit.spec.errors import InputError, summarize
 
+_DATE = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")  # a template's call for today's date
 Span = tuple[int, int]  # of characters
 
 
@@ -74,12 +77,10 @@ class Marker:
 
     def _render(self, messages: list[Message], example: Example, inviting: bool) -> str:
         try:
+            template = self._tokenizer.get_chat_template(tools=example.tools)
+            dated = _DATE.sub(lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False), template)
             text: Any = self._tokenizer.apply_chat_template(
-                messages,
-                tools=example.tools,
-                add_generation_prompt=inviting,
-                tokenize=False,
-                strftime_now=self._now.strftime,
+                messages, tools=example.tools, chat_template=dated, add_generation_prompt=inviting, tokenize=False
             )
         except (TemplateError, ValueError, TypeError) as error:
             raise InputError(f"The model's chat template failed: {summarize(error)} --raw skips it.") from error

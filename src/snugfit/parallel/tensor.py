@@ -1,4 +1,4 @@
-"""Tensor parallelism (arXiv 1909.08053) on plain collectives, since Ascend lacks torch's `parallelize_module`."""
+"""Tensor parallelism (arXiv 1909.08053) on plain collectives, since not every device has `parallelize_module`."""
 
 from itertools import pairwise
 from typing import Any

@@ -103,7 +103,7 @@ def parse_limits(spec: str | int | None) -> Limits:
 
 
 def _expanded(name: str) -> list[str]:
-    """`npu:0-3` is four devices."""
+    """A range such as `:0-3` is four devices."""
     match = re.fullmatch(r"([a-z]+):(\d\d?)-(\d\d?)", name, re.ASCII)
     return [f"{match[1]}:{index}" for index in range(int(match[2]), int(match[3]) + 1)] if match else [name]
 
