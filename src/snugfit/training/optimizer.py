@@ -9,7 +9,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress
+from itertools import accumulate, compress, pairwise, takewhile
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from snugfit.training.tuned import Tuned
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 AXES: tuple[Axis, ...] = ("tp", "dp", "pp", "ends")
+HOST_BUCKET_WEIGHTS = 2**20
 AHEAD_WEIGHTS = 2**24  # whose state is on its way from disk
 
 
@@ -48,10 +49,7 @@ class Optimizer:
                 if shared
                 else []
             )
-            for tuned in compress(shared, used):
-                for piece in tuned.pieces:
-                    with tuned.summing(piece) as total:
-                        self._groups.add_up(total, axis)
+            self._add_up([(tuned, piece) for tuned in compress(shared, used) for piece in tuned.pieces], axis)
         squares: dict[torch.device, list[Tensor]] = defaultdict(list)
         for tuned in self.tensors:
             for square in tuned.squares() if tuned.holding.owned else ():
@@ -59,6 +57,20 @@ class Optimizer:
         values = [value for each in squares.values() for value in torch.stack(each).tolist()]
         (summed,) = self._groups.totals([math.fsum(values) if all(map(math.isfinite, values)) else math.inf])
         return math.sqrt(summed)
+
+    def _add_up(self, pieces: list[tuple[Tuned, slice]], axis: Axis) -> None:
+        """Small pieces go together, since each collective has a price. A bucket fits in the update's scratch."""
+        while pieces:
+            room = max(2 * len(pieces[0][0].buffers.gradient), HOST_BUCKET_WEIGHTS * (self._groups.device == CPU))
+            ends = [*takewhile(room.__ge__, accumulate((piece.stop - piece.start for _, piece in pieces), initial=0))]
+            bucket = torch.empty(ends[-1], dtype=torch.float32, device=self._groups.device)
+            parts, pieces = [*zip(pieces, pairwise(ends), strict=False)], pieces[len(ends) - 1 :]
+            for (tuned, piece), (start, stop) in parts:
+                bucket[start:stop].copy_(tuned.read_gradient(piece))
+            self._groups.add_up(bucket, axis)
+            for (tuned, piece), (start, stop) in parts:
+                with tuned.summing(piece) as total:
+                    total.copy_(bucket[start:stop])
 
     def step(self, rate: float, weight_decay: float, factor: float) -> None:
         """With the gradient times `factor`. As in torch, a tensor that got none is left alone."""
