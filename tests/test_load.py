@@ -99,10 +99,8 @@ def test_scores_past_the_limit_are_refused(tmp_path):
         model.generate(token_ids(), max_new_tokens=200, **options)
 
 
-def test_what_cannot_work_is_refused(stored, tmp_path):
+def test_what_cannot_work_is_refused(stored):
     model = snugfit.load(stored)
-    with pytest.raises(SnugfitError, match="quantize writes"):
-        model.save_pretrained(tmp_path)
     with pytest.raises(SnugfitError, match="cannot be changed"):
         model.lm_head.weight.mul_(2)
     with pytest.raises(SnugfitError, match="stays where"):

@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -8,12 +9,12 @@ import torch
 from checks import command, contents, edit_json, load_with, logits
 from safetensors.torch import load_file
 from tiny import save_tiny
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import snugfit
 from snugfit import InputError, SnugfitError
+from snugfit.files.draft import draft_folder, draft_lock
 from snugfit.store.cache import list_entries
-from snugfit.store.draft import draft_folder, draft_lock
 
 BLOCK_FILE = "weights-00001.safetensors"
 
@@ -32,8 +33,9 @@ def test_the_tokenizer_and_its_template_come_along(llama, stored):
 
 
 def test_stock_transformers_fails_loudly(stored):
-    with pytest.raises(OSError, match="no file named"):
-        AutoModelForCausalLM.from_pretrained(stored)
+    script = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
+    result = subprocess.run([sys.executable, "-c", script, stored], capture_output=True, text=True, check=False)
+    assert "OSError: Error no file named" in result.stderr
 
 
 def test_a_stored_model_needs_nothing_else(llama, own, tmp_path):

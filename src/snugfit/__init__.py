@@ -3,30 +3,50 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from snugfit import plugin
 from snugfit.backends.startup import import_torch
 from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.spec.progress import Progress
 
 if TYPE_CHECKING:
-    from snugfit.api import Evaluation, Plan, Report, Trained, evaluate, load, plan, quantize, quantize_module, train
+    from snugfit.api import (
+        Evaluation,
+        Exported,
+        Plan,
+        Report,
+        SnugfitConfig,
+        Trained,
+        evaluate,
+        export,
+        load,
+        plan,
+        quantize,
+        quantize_module,
+        train,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "DoesNotFitError",
     "Evaluation",
+    "Exported",
     "InputError",
     "Plan",
     "Progress",
     "Report",
+    "SnugfitConfig",
     "SnugfitError",
     "Trained",
     "evaluate",
+    "export",
     "load",
     "plan",
     "quantize",
     "quantize_module",
     "train",
 ]
+
+plugin.install()
 
 
 def __getattr__(name: str) -> Any:

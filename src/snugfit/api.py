@@ -1,6 +1,7 @@
 """The Python interface. Keywords mean what the command's options of the same name do: see docs/use.md."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -14,9 +15,12 @@ from snugfit.convert.calibration import built_in, from_data
 from snugfit.convert.job import Job
 from snugfit.convert.module import Calibrate, quantize_in_place
 from snugfit.convert.report import Report
-from snugfit.files.paths import user_path
+from snugfit.convert.targets import recipe_for
+from snugfit.exporting.report import Exported
+from snugfit.files.paths import output_path, user_path
 from snugfit.files.text import TextFile
 from snugfit.hf.datasets import open_data
+from snugfit.hf.quantizer import SnugfitConfig
 from snugfit.hf.skeleton import Model
 from snugfit.hf.source import open_source
 from snugfit.parallel.team import Team
@@ -35,6 +39,7 @@ from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress, check_listener
 from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Recipe, check_count, parse_width
 from snugfit.spec.sizes import parse_size
+from snugfit.spec.targets import FORMATS, parse_target
 from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, TASKS, Course, Patterns, check_choice, parse_tuning
 from snugfit.training import run as training
 from snugfit.training.loop import Routine
@@ -43,10 +48,13 @@ from snugfit.training.watch import Signals
 
 __all__ = [
     "Evaluation",
+    "Exported",
     "Plan",
     "Report",
+    "SnugfitConfig",
     "Trained",
     "evaluate",
+    "export",
     "load",
     "plan",
     "quantize",
@@ -161,8 +169,9 @@ def quantize(
     *,
     bits: int | str | None = None,
     size: str | int | None = None,
-    group_size: int = 64,
+    group_size: int | None = None,
     method: str = "default",
+    target: str | None = None,
     calibration: PathLike | None = None,
     columns: Columns = None,
     memory: str | int | None = None,
@@ -175,19 +184,21 @@ def quantize(
     """Writes a folder that `load` opens, at `bits` (4 if neither is given) or in `size` bytes of weights.
 
     `calibration` is data as `train` takes it, or "generated" for text that the model writes. An interrupted call
-    continues from its last finished block when it is made again.
+    continues from its last finished block when it is made again. `target` is the command's `--for`.
     """
     check_listener(progress)
     if bits is not None and size is not None:
         raise InputError("Give either bits or a size, not both.")
-    width = None if size is not None else parse_width(4 if bits is None else bits)
+    runtime = parse_target(target)
+    usual = runtime.widths[0] if runtime else 4
+    width = None if size is not None else parse_width(usual if bits is None else bits)
     size_bytes = None if size is None else parse_size(size)
-    recipe, limits = Recipe(method, group_size), parse_limits(memory)
+    recipe, limits = Recipe(method, group_size or 0), parse_limits(memory)
+    if runtime:
+        runtime.check_options(width, method, group_size)
     if calibration is not None and not recipe.calibrated and size is None:
         raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
-    if not os.fspath(output):
-        raise InputError("The output folder has no name.")
-    names = parse_devices(device)
+    folder, names = output_path(output), parse_devices(device)
     if ranks is not None:
         check_count("ranks", ranks, 1, MAX_RANKS)
 
@@ -199,9 +210,9 @@ def quantize(
         source = open_source(model, str(dtype), trust_remote_code, common_dtypes(devices))
         hardware = team_hardware(team, limits, devices, source.anatomy.dtype)
         text = text or generated(replace(hardware, accelerators=hardware.accelerators[:1], hosts=1, ranks=None))
-        job = Job(source, recipe, text.name, width, size_bytes=size_bytes)
+        job = Job(source, recipe_for(source, runtime, method, group_size), text.name, width, False, size_bytes, runtime)
         count = team.size if team.size > 1 else ranks or max(len(devices), 1)
-        return quantize_within(job, text, user_path(output).resolve(), hardware, count, team)
+        return quantize_within(job, text, folder, hardware, count, team)
 
     return lead(work, names, limits, progress)
 
@@ -300,9 +311,7 @@ def train(
     routine = Routine(seed, save_every, eval_every)
     if eval_every is not None and eval_data is None:
         raise InputError("--eval-every needs --eval-data.")
-    if not os.fspath(output):
-        raise InputError("The output folder has no name.")
-    signals = Signals()
+    folder, signals = output_path(output), Signals()
 
     def work(team: Team) -> Trained:
         examples = open_data(data, columns, progress=progress)
@@ -311,10 +320,41 @@ def train(
         devices = start_devices(fit, team)
         source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
         job = training.Job(source, fit, tuning, devices, examples, held_out, course, routine, raw, tensorboard)
-        return training.train_into(user_path(output).resolve(), job, team, signals)
+        return training.train_into(folder, job, team, signals)
 
     with signals, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
         return lead(work, fit.devices, fit.limits, progress, following=signals.follow)
+
+
+def export(
+    model: PathLike,
+    output: PathLike,
+    format: str,
+    *,
+    adapter: PathLike | None = None,
+    target: str | None = None,
+    bits: int | str | None = None,
+    memory: str | int | None = None,
+    dtype: str | torch.dtype = "auto",
+    trust_remote_code: bool = False,
+    progress: Progress = QUIET,
+) -> Exported:
+    """Writes the model as `hf`, `gguf` or `compressed-tensors`, within `memory`, with any `adapter` merged.
+
+    The result's `changes` say what was not written exactly, and what that cost. With the default `progress` each
+    is also a warning. `target` is the command's `--for`.
+    """
+    from snugfit.exporting.run import export_within, open_job  # no other verb's limit should pay for gguf
+
+    check_listener(progress)
+    check_choice("format", format, FORMATS)
+    path, fit = output_path(output), parse_fit(memory, adapter=adapter)
+    width = None if bits is None else parse_width(bits)
+    job = open_job(model, format, parse_target(target), width, fit.adapter, str(dtype), trust_remote_code)
+    result = export_within(job, format, path, fit.limits, progress)
+    for change in result.changes if progress is QUIET else ():
+        warnings.warn(str(change), stacklevel=2)
+    return result
 
 
 def quantize_module(

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from snugfit import __version__
-from snugfit.cli import cache, devices, evaluate, plan, quantize, run, terminal, train
+from snugfit.cli import cache, devices, evaluate, export, plan, quantize, run, terminal, train
 from snugfit.cli.options import Verbose
 from snugfit.spec.errors import SnugfitError, summarize
 
@@ -19,6 +19,7 @@ app.command("plan")(plan.plan)
 app.command("quantize")(quantize.quantize)
 app.command("eval")(evaluate.evaluate)
 app.command("train")(train.train)
+app.command("export")(export.export)
 app.command("devices")(devices.devices)
 app.add_typer(cache.app, name="cache")
 

@@ -20,7 +20,13 @@ def quantize(
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
     bits: Annotated[str | None, Option(metavar="B", help="2, 3, 4, 5, 6 or 8. Default: 4.")] = None,
     size: Annotated[str | None, Option("--size", metavar="SIZE", help="Mix widths to meet a size, as 900MiB.")] = None,
-    group_size: options.GroupSize = 64,
+    target: Annotated[
+        str | None, Option("--for", metavar="TARGET", help="gguf, vllm or vllm-ascend, to export to it exactly.")
+    ] = None,
+    group_size: Annotated[
+        int | None,
+        Option(metavar="G", help="Weights to a scale: a multiple of 32, or 0 for a row. Default: 64, or the target's."),
+    ] = None,
     method: options.Method = "default",
     calibration: Annotated[
         str | None, Option(metavar="FILE", help="A text file, or `generated`. Default: a built-in text.")
@@ -44,6 +50,7 @@ def quantize(
         size=size,
         group_size=group_size,
         method=method,
+        target=target,
         calibration=calibration,
         columns=columns,
         memory=memory,

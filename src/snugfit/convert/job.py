@@ -1,8 +1,10 @@
 """What to make of a checkpoint. Two jobs with the same identity write the same model."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from snugfit.convert.targets import restrict
 from snugfit.hf.source import Source
 from snugfit.planner import widths
 from snugfit.spec.anatomy import Anatomy
@@ -10,6 +12,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import Recipe
 from snugfit.spec.sizes import MIB, ceil_div, format_size
+from snugfit.spec.targets import Target
 
 HEADER_BYTES = 640  # at most, for one tensor in its file's header
 FILE_BYTES = 4096  # of padding in each file
@@ -25,16 +28,17 @@ class Job:
     bits: float | None = None
     mixed: bool = False  # `bits` is the mean
     size_bytes: int | None = None  # of the weight files
+    target: Target | None = None  # another runtime, which must hold the result exactly
 
     def __post_init__(self) -> None:
         if self.source.stored:
             raise InputError(f"{self.source.name} is quantized already. Name the model that it was made from.")
         if self.size_bytes is not None:
-            least = widths.smallest_size(self.source.anatomy, WIDTHS[0], self.recipe) + self._overhead()
+            least = widths.smallest_size(self._unquantized, self._widths[0], self.recipe) + self._overhead()
             if self.size_bytes < least:
                 raise InputError(
                     f"{self.source.name} cannot be made {format_size(self.size_bytes)}. "
-                    f"At {WIDTHS[0]} bits it needs --size {ceil_div(least, MIB)}MiB."
+                    f"At {self._widths[0]} bits it needs --size {ceil_div(least, MIB)}MiB."
                 )
 
     @property
@@ -51,25 +55,42 @@ class Job:
             "group_size": self.recipe.group_size,
             "dtype": self.source.anatomy.dtype,
             "calibration": self.calibration if self.recipe.calibrated or self.measures_sensitivity else None,
-        }
+        } | ({"target": self.target.name} if self.target else {})
         return {"model": self.source.name, "revision": self.source.origin.revision()}, settings
 
     def weight_bytes(self) -> int:
         """At most."""
         if self.size_bytes is None:
             assert self.bits is not None
-            return widths.size_at(self.source.anatomy, self.bits, self.recipe)
-        widest = widths.smallest_size(self.source.anatomy, WIDTHS[-1], self.recipe)
+            return widths.size_at(self._unquantized, self.bits, self.recipe)
+        widest = widths.smallest_size(self._unquantized, WIDTHS[-1], self.recipe)
         return min(self.size_bytes - self._overhead(), widest)
 
     def anatomy(self, sensitivity: dict[str, float]) -> Anatomy:
         """With a scheme for every matrix."""
-        anatomy = self.source.anatomy
-        if not self.measures_sensitivity:
+        if self.measures_sensitivity:
+            choices = widths.AUTO_WIDTHS if self.size_bytes is None else self._widths
+            anatomy = widths.allocate(self._unquantized, sensitivity, self.weight_bytes(), choices, self.recipe)
+        else:
             assert self.bits is not None
-            return widths.uniform(anatomy, int(self.bits), self.recipe)
-        choices = widths.AUTO_WIDTHS if self.size_bytes is None else WIDTHS
-        return widths.allocate(anatomy, sensitivity, self.weight_bytes(), choices, self.recipe)
+            anatomy = widths.uniform(self._unquantized, int(self.bits), self.recipe)
+        if self.target is None:
+            return anatomy
+        experts, schemes = any(param.experts for param in anatomy.matrices), {}
+        for param in anatomy.matrices:
+            assert param.scheme is not None
+            # As in llama.cpp's own files, an embedding that is not the head too is no wider than the rest.
+            bits = int(self.bits) if self.bits and param.role == "embedding" else param.scheme.bits
+            schemes[param.name] = self.target.scheme(bits, self.recipe.group_size, experts)
+        return anatomy.with_schemes(schemes)
+
+    @cached_property
+    def _unquantized(self) -> Anatomy:
+        return restrict(self.source, self.target) if self.target else self.source.anatomy
+
+    @property
+    def _widths(self) -> tuple[int, ...]:
+        return self.target.widths if self.target else WIDTHS
 
     def _overhead(self) -> int:
         anatomy = self.source.anatomy

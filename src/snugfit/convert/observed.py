@@ -61,7 +61,20 @@ def observed_model(source: Source, checkpoint: Checkpoint, observer: Callable[[P
 
 
 def read_dense(checkpoint: Checkpoint, param: Param) -> Tensor:
-    values = checkpoint.read(param)
+    return _checked(param, checkpoint.read(param))
+
+
+def dense_pieces(checkpoint: Checkpoint, param: Param) -> Iterator[Tensor]:
+    """The same in runs of rows, if it has any: a matrix that is left dense may be the model's largest."""
+    if len(param.shape) not in (2, 3) or not param.count:
+        yield read_dense(checkpoint, param)
+        return
+    for expert in param.each_expert():
+        for start, stop in param.runs(range(param.rows)):
+            yield _checked(param, checkpoint.read_rows(param, expert, start, stop))
+
+
+def _checked(param: Param, values: Tensor) -> Tensor:
     if values.is_floating_point() and values.isnan().any():
         raise InputError(f"{param.name} holds NaN in the checkpoint.")
     return values

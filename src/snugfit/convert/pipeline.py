@@ -12,21 +12,19 @@ from torch import Tensor
 from snugfit.convert.calibration import Calibration, Windows
 from snugfit.convert.job import Job
 from snugfit.convert.lockstep import Key, Lockstep
-from snugfit.convert.observed import read_dense
+from snugfit.convert.observed import dense_pieces, read_dense
 from snugfit.convert.sensitivity import measure_sensitivity
 from snugfit.devices.cpu import release_memory, shed_code
-from snugfit.files.safetensors import SafetensorsWriter
+from snugfit.files.draft import Draft
 from snugfit.files.spill import Spill
 from snugfit.hf.checkpoint import Checkpoint
 from snugfit.parallel.groups import SOLO, Crew
 from snugfit.quant.solver import Solver
 from snugfit.quant.statistics import Sample, Statistics
 from snugfit.spec.anatomy import Anatomy, Param
-from snugfit.spec.errors import SnugfitError
 from snugfit.spec.progress import Progress
-from snugfit.spec.sizes import format_size
-from snugfit.store.draft import Draft, drafting
-from snugfit.store.manifest import Entry, part_key
+from snugfit.store.manifest import Entry, Manifest
+from snugfit.store.writer import complete, drafting_store, finished_entries, unit_files, write_file
 
 
 def convert(
@@ -62,28 +60,26 @@ def _lead(
     progress: Progress,
     crew: Crew,
 ) -> None:
-    with drafting(output, *job.identity(), progress) as draft:
+    with drafting_store(output, *job.identity(), progress) as draft:
         if draft is None:
             crew.share(None)
             return
-        if draft.free_bytes() < job.weight_bytes():
-            raise SnugfitError(
-                f"The quantized model needs {format_size(job.weight_bytes())} in {output.parent}, "
-                f"which has {format_size(draft.free_bytes())} free."
-            )
+        draft.require_room("The quantized model", job.weight_bytes())
         source = job.source
         windows = _windows(job, calibration, draft, progress)
         checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
         checkpoint.check_room(source.anatomy, spare_bytes)
         anatomy = job.anatomy(_sensitivity(job, checkpoint, windows, draft, device, progress))
         release_memory(collect=True)
-        files = {unit: f"weights-{place:05}.safetensors" for place, unit in enumerate(anatomy.units)}
-        left = {unit: filename for unit, filename in files.items() if draft.finished_entries(filename) is None}
+        files = unit_files(anatomy)
+        left = {unit: filename for unit, filename in files.items() if finished_entries(draft, filename) is None}
         if len(left) < len(files):
             progress.note(f"Resuming with {len(files) - len(left)} of {len(files)} files finished.")
         _write_units(job, checkpoint, *crew.share((anatomy, windows, draft, left)), device, progress, crew)
         crew.wait()
-        draft.commit(source.origin, [entry for name in files.values() for entry in draft.finished_entries(name) or ()])
+        entries = {e.param.name: e for name in files.values() for e in finished_entries(draft, name) or ()}
+        complete(draft.folder, source.origin, Manifest(*job.identity(), entries))
+        draft.commit()
 
 
 def _windows(job: Job, calibration: Calibration, draft: Draft, progress: Progress) -> Windows:
@@ -91,7 +87,7 @@ def _windows(job: Job, calibration: Calibration, draft: Draft, progress: Progres
         return []
     if (note := draft.recall("calibration")) is None:
         note = {"windows": calibration.windows(job.source, job.recipe, progress)}
-        draft.remember("calibration", note)
+        draft.remember("calibration", note, finished=False)
         release_memory(collect=True)
     return list(note["windows"])
 
@@ -133,7 +129,7 @@ def _write_units(
             if unit in own:
                 params = [param for param in anatomy.params if param.unit == unit]
                 written = _write_file(draft.folder / left[unit], params, checkpoint, seen, job.recipe.method, device)
-                draft.finish_file(left[unit], written)
+                draft.remember(left[unit], {entry.param.name: entry.to_dict() for entry in written})
             del seen
             if lockstep and not lockstep.pending:
                 spill.clear()
@@ -174,26 +170,16 @@ def _write_file(
     method: str,
     device: torch.device,
 ) -> list[Entry]:
-    layouts = {part_key(param, part): layout for param in params for part, layout in param.layouts().items()}
-    errors = {}
-    with SafetensorsWriter(path, layouts) as writer, torch.no_grad():
-        for param in params:
-            if param.scheme is None:
-                writer.append(param.name, read_dense(checkpoint, param))
-                continue
-            solver = Solver(param, method, device)
-            for expert in param.each_expert():
-                read = partial(_read_rows, checkpoint, replace(param, scheme=None), expert)
-                for part, piece in solver.solve(read, seen.get((param.name, expert))):
-                    writer.append(part_key(param, part), piece)
-            errors[param.name] = solver.error
-        checksums = writer.finish()
-    return [
-        Entry(p, path.name, {part: checksums[part_key(p, part)] for part in p.layouts()}, errors.get(p.name))
-        for p in params
-    ]
+    solvers = {param.name: Solver(param, method, device) for param in params if param.scheme}
 
+    def pieces(param: Param) -> Iterator[tuple[str, Tensor]]:
+        if param.scheme is None:
+            yield from (("values", piece) for piece in dense_pieces(checkpoint, param))
+            return
+        for expert in param.each_expert():
+            read = partial(checkpoint.read_rows, param, expert)
+            yield from solvers[param.name].solve(read, seen.get((param.name, expert)))
 
-def _read_rows(checkpoint: Checkpoint, param: Param, expert: int | None, start: int, stop: int) -> Tensor:
-    buffer = torch.empty(param.slab_bytes(stop - start), dtype=torch.uint8)
-    return checkpoint.read_slab(param, expert, start, stop, buffer)
+    with torch.no_grad():
+        entries = write_file(path, params, pieces)
+    return [replace(e, error=solvers[e.param.name].error) if e.param.scheme else e for e in entries]

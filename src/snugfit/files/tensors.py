@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +12,12 @@ from math import prod
 from pathlib import Path
 
 import torch
+import xxhash
 from torch import Tensor
 
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import ITEM_BYTES
-from snugfit.spec.sizes import PAGE_BYTES, round_up
+from snugfit.spec.sizes import MIB, PAGE_BYTES, round_up
 
 _MADV_POPULATE_READ = 22  # from linux/mman.h
 
@@ -108,6 +110,19 @@ class FileTensor:
         out = torch.empty(prod(self.shape) - first if count is None else count, dtype=getattr(torch, self.dtype))
         self.read_into(out, first)
         return out
+
+    def pieces(self) -> Iterator[Tensor]:
+        """All of it, flat, a MiB at a time."""
+        count, step = prod(self.shape), MIB // ITEM_BYTES[self.dtype]
+        return (self.read(first, min(step, count - first)) for first in range(0, count, step))
+
+    def checksum(self) -> str:
+        """XXH3-64."""
+        digest, scratch = xxhash.xxh3_64(), memoryview(bytearray(min(MIB, self.nbytes)))
+        for start in range(0, self.nbytes, MIB):
+            self.file.read_into(piece := scratch[: self.nbytes - start], self.offset + start)
+            digest.update(piece)
+        return digest.hexdigest()
 
     def read_into(self, out: Tensor, first: int = 0) -> None:
         self.file.read_into(raw_bytes(out), self.offset + first * ITEM_BYTES[self.dtype])

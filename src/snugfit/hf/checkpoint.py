@@ -103,6 +103,12 @@ class Checkpoint:
         self._fill(out, param, expert, start)
         return out
 
+    def read_rows(self, param: Param, expert: int | None, start: int, stop: int) -> Tensor:
+        """The same in a tensor of their own, also for a dense tensor of two or three dimensions."""
+        out = torch.empty(stop - start, param.cols, dtype=getattr(torch, param.dtype))
+        self._fill(out, param, expert, start)
+        return out
+
     def _fill(self, out: Tensor, param: Param, expert: int | None, start: int) -> None:
         source, cut = self._sources[param.name][1], param.cut
         top, left = (0, cut.start) if cut and cut.columns else (cut.start if cut else 0, 0)

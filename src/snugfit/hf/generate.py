@@ -67,7 +67,7 @@ def generate(
     cache: Any = None,
 ) -> list[Answer]:
     """`room` is how many tokens the context has left after the longest prompt. `cache` may hold a prefix."""
-    stops, longest = [] if sampling.ignore_eos else _stop_tokens(model, tokenizer), max(map(len, prompts))
+    stops, longest = [] if sampling.ignore_eos else stop_tokens(model, tokenizer), max(map(len, prompts))
     options = _sampling_options(model, sampling) | ({} if cache is None else {"cache": cache})
     cached = 0 if cache is None else int(cache.get_seq_length())
     # Padding repeats a prompt's first token, which a repetition penalty would count anyway.
@@ -114,7 +114,7 @@ def continue_freely(model: Model, openings: Tensor, length: int) -> list[list[in
     return list(rows.tolist())
 
 
-def _stop_tokens(model: Model, tokenizer: Tokenizer) -> list[int]:
+def stop_tokens(model: Model, tokenizer: Tokenizer) -> list[int]:
     configured = model.generation_config.eos_token_id
     stops = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
     return [token for token in dict.fromkeys(stops) if isinstance(token, int)]

@@ -99,6 +99,19 @@ def locate(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Or
     return Origin(name, snapshot, snapshot.name, trust_remote_code)
 
 
+def download(name: str, subfolder: str, options: dict[str, Any]) -> Path:
+    """All of a model's files at once, with the Hub client's own `options`, such as a revision or a token."""
+    names = CONFIG_FILE, "snugfit.json", "*.safetensors", "*.index.json", *COMPANIONS, *CODE
+    with _hub_errors(name), download_bar("", QUIET) as bar:
+
+        def fetch(*patterns: str) -> Path:
+            within = [str(Path(subfolder, pattern)) for pattern in patterns]
+            return Path(snapshot_download(name, allow_patterns=within, tqdm_class=bar, **options), subfolder)
+
+        folder = fetch(*names)
+        return folder if any(folder.glob("*.safetensors")) else fetch("pytorch_model*.bin")
+
+
 @contextmanager
 def _hub_errors(name: str) -> Iterator[None]:
     unknown = f"There is no folder {name}, and the Hugging Face Hub has no such model that you may read."

@@ -1,9 +1,13 @@
 """Writes a checkpoint that stock transformers loads, a run of rows at a time."""
 
 import copy
+import json
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,54 +15,98 @@ from torch import Tensor
 from snugfit.files.safetensors import SafetensorsWriter
 from snugfit.files.text import write_json
 from snugfit.hf.hub import CONFIG_FILE, Origin
+from snugfit.hf.naming import Part, published_names
 from snugfit.hf.skeleton import Model
 from snugfit.spec.anatomy import SLAB_BYTES, Param
 from snugfit.spec.scheme import ITEM_BYTES, Layout
 
 SHARD_BYTES = 5 * 10**9
-# Of a matrix, or of one of its experts, runs of rows from top to bottom. Of any other tensor, all of it.
-Read = Callable[[Param, int | None], Iterator[Tensor]]
+# Of a config, those that a caller may change: the plan and the weights depend on none of them.
+FREE_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id", "output_hidden_states", "return_dict")
+# Some rows of a matrix, or of one of its experts, in runs from top to bottom. Of any other tensor, all of it.
+Read = Callable[[Param, int | None, range], Iterable[Tensor]]
 
 
-def copy_companions(origin: Origin, folder: Path) -> list[Path]:
+@dataclass(frozen=True)
+class Bundle:
+    """Tensors of a checkpoint that are written together."""
+
+    layouts: Mapping[str, Layout]
+    pieces: Callable[[], Iterable[tuple[str, Tensor]]]  # each tensor's in order
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layout.nbytes for layout in self.layouts.values())
+
+
+def copy_companions(origin: Origin, folder: Path) -> None:
     """The tokenizer, chat template, generation config and licence."""
-    copies = {path: folder / path.relative_to(origin.folder) for path in origin.companions()}
-    for path, target in copies.items():
+    for path in origin.companions():
+        target = folder / path.relative_to(origin.folder)
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, target)
-    return [*copies.values()]
 
 
 def write_checkpoint(folder: Path, model: Model, params: Sequence[Param], dtype: str, read: Read) -> None:
-    """Under the names that `model` has for them, which transformers takes as well as those it converts."""
-    shards: list[list[Param]] = [[]]
-    for param in params:
-        if shards[-1] and sum(each.dense_bytes for each in (*shards[-1], param)) > SHARD_BYTES:
-            shards.append([])
-        shards[-1].append(param)
-    files: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        with SafetensorsWriter(folder / name, {p.name: Layout(p.shape, p.dtype) for p in shard}) as writer:
-            for param in shard:
-                for piece in _pieces(param, read):
-                    writer.append(param.name, piece.cpu().to(getattr(torch, param.dtype)))
-            writer.finish()
-        files |= {param.name: name for param in shard}
+    names = published_names(model, params)
+    shards = into_shards([dense_bundle(param, part, read) for param in params for part in names[param.name]])
+    for filename, bundles in shards.items():
+        write_shard(folder / filename, bundles)
+    write_description(folder, shards, model, dtype)
+
+
+def dense_bundle(param: Param, part: Part, read: Read) -> Bundle:
+    shape = param.shape if part.rows is None else (len(part.rows), param.cols)
+    return Bundle({part.name: Layout(shape, param.dtype)}, partial(_dense_pieces, param, part, read))
+
+
+def into_shards(bundles: Sequence[Bundle]) -> dict[str, list[Bundle]]:
+    """By file name."""
+    shards, held = [list[Bundle]()], 0
+    for bundle in bundles:
+        if held and held + bundle.nbytes > SHARD_BYTES:
+            shards, held = [*shards, []], 0
+        shards[-1].append(bundle)
+        held += bundle.nbytes
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+
+
+def write_shard(path: Path, bundles: Sequence[Bundle]) -> None:
+    with SafetensorsWriter(path, {name: layout for each in bundles for name, layout in each.layouts.items()}) as writer:
+        for bundle in bundles:
+            for name, piece in bundle.pieces():
+                writer.append(name, piece)
+        writer.finish()
+
+
+def write_description(
+    folder: Path,
+    shards: Mapping[str, Sequence[Bundle]],
+    model: Model,
+    dtype: str,
+    quantization: Mapping[str, Any] | None = None,
+) -> None:
+    """The index and the config."""
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(param.dense_bytes for param in params)}, "weight_map": files}
-        write_json(folder / "model.safetensors.index.json", index)
+        files = {name: file for file, bundles in shards.items() for bundle in bundles for name in bundle.layouts}
+        total = sum(bundle.nbytes for bundles in shards.values() for bundle in bundles)
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = getattr(torch, dtype), [type(model).__name__]
-    (folder / CONFIG_FILE).write_text(config.to_json_string(), encoding="utf-8")
+    extra = {"quantization_config": quantization} if quantization else {}
+    write_json(folder / CONFIG_FILE, json.loads(config.to_json_string()) | extra)
 
 
-def _pieces(param: Param, read: Read) -> Iterator[Tensor]:
+def _dense_pieces(param: Param, part: Part, read: Read) -> Iterator[tuple[str, Tensor]]:
     """In the order of the file, where a transposed matrix goes by columns."""
-    for expert in param.each_expert() if param.is_matrix else (None,):
-        if not (param.is_matrix and param.transposed):
-            yield from read(param, expert)
+    dtype, whole = getattr(torch, param.dtype), param.is_matrix and part.rows is None
+    for expert in param.each_expert() if whole else (part.expert,):
+        runs = partial(read, param, expert, range(param.rows) if whole else part.rows or range(0))
+        if not (whole and param.transposed):
+            yield from ((part.name, run.cpu().to(dtype)) for run in runs())
             continue
-        step, dtype = max(SLAB_BYTES // ITEM_BYTES[param.dtype] // param.rows, 1), getattr(torch, param.dtype)
+        step = max(2 * SLAB_BYTES // ITEM_BYTES[param.dtype] // param.rows, 1)
         for start in range(0, param.cols, step):
-            yield torch.cat([run[:, start : start + step].to("cpu", dtype, copy=True) for run in read(param, expert)]).T
+            yield part.name, torch.cat([run[:, start : start + step].to("cpu", dtype, copy=True) for run in runs()]).T

@@ -44,8 +44,8 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(before)
 
 
-def read_config(origin: Origin) -> Config:
-    """The config of the text model."""
+def read_config(origin: Origin, text_only: bool = True) -> Config:
+    """Of the text model, or else as it was published."""
     path = origin.folder / CONFIG_FILE
     raw = read_json(path)
     _check_counts(raw, origin.name)
@@ -67,7 +67,7 @@ def read_config(origin: Origin) -> Config:
     except Exception as error:
         raise InputError(f"{path} is not a valid config: {summarize(error)}") from error
     config.name_or_path = str(origin.folder)
-    return config if remote and origin.trust_remote_code else _text_model(config, origin.name)
+    return _text_model(config, origin.name) if text_only and not (remote and origin.trust_remote_code) else config
 
 
 def _check_counts(raw: dict[str, Any], name: str) -> None:

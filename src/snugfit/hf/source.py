@@ -7,7 +7,8 @@ from functools import partial
 
 import torch
 
-from snugfit.hf.hub import Origin, locate
+from snugfit.files.text import read_json
+from snugfit.hf.hub import CONFIG_FILE, Origin, locate
 from snugfit.hf.inspect import Inspector
 from snugfit.hf.rehearsal import rehearse
 from snugfit.hf.shards import quantization_of
@@ -32,6 +33,11 @@ class Source:
     @property
     def name(self) -> str:
         return self.origin.name
+
+    @property
+    def multimodal(self) -> bool:
+        """Whether `config` is only the text model's part of the one that was published."""
+        return "text_config" in read_json(self.origin.folder / CONFIG_FILE) and not hasattr(self.config, "text_config")
 
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
         """Another rank opens it for itself."""

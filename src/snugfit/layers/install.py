@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -56,6 +57,21 @@ def matrices_of(module: nn.Module) -> list[Matrix]:
     return [innermost(tensor.matrix) for tensor in module.parameters() if isinstance(tensor, StandIn)]
 
 
+def hold_in_place(module: nn.Module) -> None:
+    """Has `to`, `cpu` and their like refuse another device before they have moved any tensor."""
+    vars(module)["_apply"] = partial(_apply_in_place, module)
+
+
+def _apply_in_place(module: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    for device in {tensor.device for tensor in module.parameters()}:
+        if (wanted := change(torch.empty(0, device=device)).device) != device:
+            raise SnugfitError(
+                f"This model stays where snugfit put it, and cannot move from {device} to {wanted}. "
+                "Load it again, and name the device."
+            )
+    return type(module)._apply(module, change, recurse)
+
+
 def refuse_saving(module: nn.Module) -> None:
     """transformers would write a checkpoint without the stand-ins' values."""
     if hasattr(module, "save_pretrained"):
@@ -63,6 +79,4 @@ def refuse_saving(module: nn.Module) -> None:
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise SnugfitError(
-        "snugfit holds this model's weights in its own form. snugfit.quantize writes a folder that loads."
-    )
+    raise SnugfitError("A module that was quantized in place cannot be saved. snugfit.quantize writes a folder.")

@@ -76,7 +76,7 @@ class StandIn(Tensor):
             return args[0].view_of(args[0].flipped, args[0].expert)
         written = args[0] if func._schema.is_mutable else None
         if isinstance(written, StandIn):
-            raise SnugfitError(f"{written.matrix.param.name} is quantized or on disk, and cannot be changed.")
+            _refuse_change(written)
         args, kwargs = tree_map_only(StandIn, StandIn.dequantize, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -181,6 +181,20 @@ def _to(weight: Tensor, *args: Any, **options: Any) -> Any:
     return StandIn(weight.matrix, wanted.dtype, weight.device, weight.flipped, weight.expert)
 
 
+def _set_data(weight: Tensor, data: Tensor) -> Any:
+    """Only its dtype may change so. torch would take other values' shape, and keep our matrix."""
+    if isinstance(weight, StandIn) and not (isinstance(data, StandIn) and data.matrix is weight.matrix):
+        _refuse_change(weight)
+    return NotImplemented
+
+
+def _refuse_change(weight: StandIn) -> NoReturn:
+    raise SnugfitError(
+        f"{weight.matrix.param.name} is quantized or on disk, and cannot be changed. "
+        "To merge an adapter, save it and pass it to snugfit.export."
+    )
+
+
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
@@ -190,6 +204,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _getitem,
     **dict.fromkeys((Tensor.t, Tensor.T.__get__, Tensor.transpose, torch.transpose), _transpose),  # type: ignore[attr-defined]
     Tensor.mT.__get__: _transposed,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.to: _to,
     Tensor.float: lambda weight: _to(weight, torch.float32),
     Tensor.half: lambda weight: _to(weight, torch.float16),

@@ -39,6 +39,8 @@ TRAINING_GROWTH_BYTES = 16 * MIB  # more code, for the backward pass
 BLAS_THREAD_BYTES = 6 * MIB  # of panels that a large product is packed into
 UPDATE_PIECES = 6  # weights, gradient, two moments and two temporaries
 CONVEYOR_SLOTS = 2
+EXPORT_RUN_WEIGHTS = 2**18  # converted at a time
+GGUF_BYTES_PER_ENTRY = 2048  # while a tokenizer's pieces and merges are Python objects
 PINNED_STEP_BYTES, PINNED_CHUNK_BYTES = MIB, 256 * MIB
 
 
@@ -182,6 +184,18 @@ def quantize_peak(anatomy: Anatomy, window: Footprint, recipe: Recipe, hardware:
         peak += anatomy.buffer_bytes + sum(param.nbytes for param in anatomy.params if not param.is_matrix)
     peak += max(_solving_bytes(anatomy, window, recipe), _sensitivity_bytes(anatomy, window) if mixed else 0)
     return max(peak, startup_peak(anatomy, hardware))
+
+
+def export_peak(anatomy: Anatomy, hardware: Hardware, adapter: Adapter | None, gguf: bool) -> int:
+    """Everything is read in float32. A run has at least one head's rows, and a tensor without rows comes whole."""
+    runs = (128 * p.cols if len(p.shape) in (2, 3) else p.count for p in anatomy.params)
+    converting = SOLVER_BYTES["rtn"] + 32 * max(runs) + 2 * conversion_bytes(anatomy)
+    converting += 3 * max(adapter_bytes(anatomy, adapter).values(), default=0)
+    objects = TENSOR_BYTES * len(anatomy.params) + 8 * KIB * sum(param.experts for param in anatomy.params)
+    peak = (
+        runtime_bytes(anatomy, hardware) + objects + max(converting, gguf * GGUF_BYTES_PER_ENTRY * anatomy.vocab_size)
+    )
+    return max(peak, hardware.startup_bytes)
 
 
 def sensitivity_positions(vocab_size: int) -> int:

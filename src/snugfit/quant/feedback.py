@@ -92,7 +92,7 @@ def _polish_panel(weight: Tensor, panel: Panel, grid: Grid, scheme: Scheme) -> f
     steps = grid.codes.T[panel.cols] - zeros
     for last in (False, True):
         if width <= FEEDBACK_COLS:
-            grid.scales[:, groups] = refit_scales(own, steps.T, grid.scales[:, groups], panel.gram, width)
+            grid.scales[:, groups] = refit_scales(own, steps.T, grid.scales[:, groups], panel.gram, width, scheme)
         if not last:
             descend(own.T, steps, grid.scales.T[group_of], zeros, panel.gram, scheme.max_code)
     grid.codes.T[panel.cols] = (steps + zeros).to(torch.uint8)

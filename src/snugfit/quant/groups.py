@@ -22,15 +22,20 @@ def extent(groups: Tensor) -> tuple[Tensor, Tensor]:
     return groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
 
 
-def storable(scales: Tensor) -> Tensor:
+def storable(scales: Tensor, scheme: Scheme) -> Tensor:
     """Rounded as the store will round them, so that codes are chosen for the scales that will be used."""
-    return scales.clamp(min=SMALLEST_SCALE).half().float()
+    scales = scales.clamp(min=SMALLEST_SCALE)
+    return (scales.bfloat16() if scheme.short_scales else scales).half().float()
 
 
 def cover(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """The scale and integer zero-point of the grid from `low` to `high`."""
-    scales = storable((high - low) / scheme.max_code)
-    return scales, (-low / scales).round_().clamp_(0, scheme.max_code)
+    if scheme.symmetry == "none":
+        scales = storable((high - low) / scheme.max_code, scheme)
+        return scales, (-low / scales).round_().clamp_(0, scheme.max_code)
+    # One side has a step more than the other. A signed grid gives it to the side that reaches further.
+    zeros = scheme.middle_code - ((high > -low) & (scheme.symmetry == "signed")).float()
+    return storable(torch.maximum(-low / zeros, high / (scheme.max_code - zeros)), scheme), zeros
 
 
 def snap(groups: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme, cols: int) -> Grid:

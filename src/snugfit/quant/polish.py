@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from snugfit.quant.groups import storable
-from snugfit.spec.scheme import CHUNK_COLS
+from snugfit.spec.scheme import CHUNK_COLS, Scheme
 
 
-def refit_scales(weight: Tensor, steps: Tensor, scales: Tensor, gram: Tensor, group_cols: int) -> Tensor:
+def refit_scales(
+    weight: Tensor, steps: Tensor, scales: Tensor, gram: Tensor, group_cols: int, scheme: Scheme
+) -> Tensor:
     """Each row's least-squares scales, [rows, groups], for its `steps`: codes minus zero-points, [rows, cols]."""
     member = torch.arange(len(gram), device=gram.device)[:, None] // group_cols
     member = (member == torch.arange(scales.shape[1], device=gram.device)).float()  # [cols, groups]
@@ -17,7 +19,7 @@ def refit_scales(weight: Tensor, steps: Tensor, scales: Tensor, gram: Tensor, gr
     # A slight pull towards the old scales settles groups whose steps are all zero.
     pull = 1e-6 * normal.diagonal(dim1=1, dim2=2) + 1e-20
     fitted = torch.linalg.solve_ex(normal + pull.diag_embed(), target + pull * scales.cpu())[0].to(scales.device)
-    return storable(torch.where((fitted > 0).all(1, keepdim=True), fitted, scales))
+    return storable(torch.where((fitted > 0).all(1, keepdim=True), fitted, scales), scheme)
 
 
 def descend(weight: Tensor, steps: Tensor, scales: Tensor, zeros: Tensor, gram: Tensor, max_code: int) -> None:

@@ -36,7 +36,7 @@ def search_ranges(
         tried.append((overlap * fitted, fitted, zeros))
     scores, scales, zeros = (torch.cat(column, dim=-1) for column in zip(*tried, strict=True))
     best = scores.argmax(-1, keepdim=True)
-    return storable(scales.gather(-1, best)), zeros.gather(-1, best)
+    return storable(scales.gather(-1, best), scheme), zeros.gather(-1, best)
 
 
 def _steps(groups: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:

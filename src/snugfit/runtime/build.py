@@ -19,17 +19,19 @@ from snugfit.hf.fused import fuse
 from snugfit.hf.generate import Answer, adopt_generation_config, generate
 from snugfit.hf.guard import Guard
 from snugfit.hf.hub import Origin
+from snugfit.hf.quantizer import declare_quantized
 from snugfit.hf.skeleton import Model, compute_buffers
 from snugfit.hf.source import Source
 from snugfit.hf.tokenizer import encode
 from snugfit.kernels.dispatch import slow_path_notice
-from snugfit.layers.install import aliases, as_stand_in, attach, install, refuse_saving
+from snugfit.layers.install import aliases, as_stand_in, attach, hold_in_place, install
 from snugfit.parallel.groups import ALONE, Groups
 from snugfit.parallel.spread import pass_along, relay_for, whole_again
 from snugfit.planner.shares import rank_plan
 from snugfit.runtime.accelerated import connect, declare_devices, on_accelerators
 from snugfit.runtime.host import Weights, on_host
 from snugfit.runtime.planning import Planned, cache_job, settle, stored_manifest
+from snugfit.runtime.saving import Saver
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import Fit
@@ -73,8 +75,7 @@ def prepare(planned: Planned, progress: Progress, groups: Groups = ALONE) -> Cal
     load_draft = planned.draft and prepare(planned.draft, progress)
 
     def load() -> Loaded:
-        loaded = assemble(planned.source, weights, plan, progress, groups)
-        vars(loaded.model)["snugfit_plan"] = whole
+        loaded = assemble(planned.source, weights, plan, progress, groups, whole)
         if whole.shares or not (plan.workload.guesses or (plan.fused and plan.anatomy.rewinds)):
             return loaded
         return replace(loaded, decoder=Decoder(loaded.guard, load_draft().guard if load_draft else None))
@@ -124,7 +125,10 @@ def obtain_weights(
     return store, settle(source, plan, manifest.apply(source.anatomy, source.name))
 
 
-def assemble(source: Source, weights: Weights, plan: Plan, progress: Progress, groups: Groups = ALONE) -> Loaded:
+def assemble(
+    source: Source, weights: Weights, plan: Plan, progress: Progress, groups: Groups = ALONE, whole: Plan | None = None
+) -> Loaded:
+    """With several ranks, `plan` is this one's share of the `whole`."""
     if plan.bits is not None and not plan.stages and (notice := slow_path_notice()):
         warnings.warn(notice, stacklevel=3)
     model = source.skeleton()
@@ -140,8 +144,12 @@ def assemble(source: Source, weights: Weights, plan: Plan, progress: Progress, g
         declare_devices(model, plan)
         adopt_generation_config(model, source.origin.fetch("generation_config.json"))
         if plan.bits is not None or plan.streamed or plan.stages or plan.workload.adapter or plan.mesh.size > 1:
-            refuse_saving(model)
-        vars(model)["snugfit_plan"] = plan
+            vars(model)["save_pretrained"] = Saver(model, source, weights, plan)
+            hold_in_place(model)
+        if plan.bits is not None:
+            declare_quantized(model)
+        model.name_or_path = model.config.name_or_path = source.name  # which PEFT writes into an adapter
+        vars(model)["snugfit_plan"] = whole or plan
         cpu.release_memory(collect=True)
         guard = Guard(model, plan)
         guard.arena.reserve()

@@ -1,6 +1,6 @@
 """What a model is made of, and the memory its forward pass takes. No weights are needed to know either."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, prod
 from typing import Literal
@@ -114,6 +114,11 @@ class Param:
         """Row ranges of nearly equal size, or of `step` rows, that cover one matrix. Each starts on a tile."""
         step = step or self.slab_rows()
         return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+
+    def runs(self, rows: range) -> Iterator[tuple[int, int]]:
+        """Ranges that cover those rows, of at most a slab each in float32."""
+        step = max(SLAB_BYTES // 4 // self.cols, 1)
+        return ((start, min(start + step, rows.stop)) for start in rows[::step])
 
     def slab_rows(self) -> int:
         count = ceil_div(self.slab_bytes(self.rows), SLAB_BYTES)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
+from typing import Literal, get_args
 
 from snugfit.spec.errors import InputError
 from snugfit.spec.sizes import ceil_div, round_up
@@ -16,6 +17,10 @@ DEVICE_ALIGNMENT = 512  # bytes, as accelerators' allocators give and their kern
 DEVICE_RUN_ROWS = 65520  # the most whole tiles that every vendor's kernel takes in one call
 CACHE_SCALE_COLS = 32  # values of an 8-bit cache that share a float32 scale
 VENDOR_WIDTHS = (4, 8)  # vendors' kernels take these, with zero-points of two bytes
+
+# What zero-points may be. none: any code. strict: the middle one, 2^(bits - 1). signed: that or the one below, which is
+# the same grid mirrored, as with a negative scale.
+Symmetry = Literal["none", "signed", "strict"]
 
 ITEM_BYTES = {
     "bool": 1,
@@ -53,6 +58,9 @@ class Scheme:
     group_size: int = 64
     float_zeros: bool = False
     channel_scales: bool = False
+    # These two only narrow what the solvers may choose, for the sake of other runtimes.
+    symmetry: Symmetry = "none"
+    short_scales: bool = False  # exact in bfloat16 too
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or self.bits not in WIDTHS:
@@ -62,10 +70,16 @@ class Scheme:
                 f"A group size of {self.group_size!r} will not do. "
                 f"Use a multiple of {CHUNK_COLS}, or {WHOLE_ROW} for one group per row."
             )
+        if self.symmetry not in get_args(Symmetry):
+            raise InputError(f"{self.symmetry!r} is not a kind of symmetry.")
 
     @property
     def max_code(self) -> int:
         return (1 << self.bits) - 1
+
+    @property
+    def middle_code(self) -> int:
+        return 1 << self.bits - 1
 
     def group_cols(self, cols: int) -> int:
         """Columns in each group but the last, which may be shorter."""

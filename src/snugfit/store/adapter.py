@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
 from snugfit.files.paths import user_path
@@ -89,6 +90,12 @@ def _scale(config: Mapping[str, Any], module: str, rank: int, folder: Path) -> f
     if not math.isfinite(scale):
         raise InputError(f"{folder / ADAPTER_CONFIG} has no valid lora_alpha or alpha_pattern.")
     return scale
+
+
+def fingerprint(adapter: Adapter) -> str:
+    """Changes with its weights and its scales."""
+    checksums = {key: tensor.checksum() for key, tensor in open_safetensors(adapter.path).items()}
+    return xxhash.xxh3_64_hexdigest(repr((sorted(checksums.items()), sorted(adapter.layers.items()))).encode())
 
 
 def cut_halves(param: Param, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,10 +14,10 @@ from typing import Any
 from filelock import Timeout
 from platformdirs import user_cache_path
 
+from snugfit.files.draft import JOB_FILE, draft_folder, draft_lock
 from snugfit.files.paths import user_path
 from snugfit.files.text import read_json
 from snugfit.spec.errors import InputError, SnugfitError
-from snugfit.store.draft import draft_folder, draft_lock
 from snugfit.store.manifest import MANIFEST_FILE
 
 # Only folders named like this are ever listed or removed, wherever the cache has been pointed.
@@ -84,7 +84,7 @@ def _describe(folder: Path, entry_id: str) -> CacheEntry:
     with suppress(OSError):  # a writer may finish meanwhile
         nbytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     try:
-        raw = read_json(folder / ("job.json" if partial else MANIFEST_FILE))
+        raw = read_json(folder / (JOB_FILE if partial else MANIFEST_FILE))
         model, settings = str(raw["source"]["model"]), dict(raw["settings"])
     except (InputError, KeyError, TypeError, ValueError):
         return CacheEntry(entry_id, "", {}, nbytes, "partial" if partial else "damaged", folder)

@@ -9,6 +9,7 @@ import xxhash
 from torch import Tensor
 
 from snugfit.devices.cpu import allocate_shares
+from snugfit.files.published import Published
 from snugfit.files.safetensors import open_safetensors
 from snugfit.files.tensors import FileTensor, OpenFile, raw_bytes
 from snugfit.hf.hub import Origin
@@ -17,13 +18,13 @@ from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
 from snugfit.spec.scheme import CHUNK_COLS, ITEM_BYTES, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
-from snugfit.spec.sizes import MIB, PAGE_BYTES, ceil_div, round_up
+from snugfit.spec.sizes import PAGE_BYTES, ceil_div, round_up
 from snugfit.store.manifest import Manifest
 
 
 class Store:
     def __init__(self, origin: Origin, manifest: Manifest, progress: Progress) -> None:
-        self._entries = manifest.entries
+        self.manifest, self._entries = manifest, manifest.entries
         files = {}
         for filename in dict.fromkeys(entry.file for entry in manifest.entries.values()):
             path = origin.fetch(filename, progress)
@@ -41,9 +42,8 @@ class Store:
     def read(self, param: Param) -> Tensor:
         """A tensor that was left dense."""
         found = self._parts[param.name]["values"]
-        values = found.read()
-        self._compare(param, "values", xxhash.xxh3_64_hexdigest(raw_bytes(values)))
-        values = values.view(found.shape).to(getattr(torch, param.dtype))
+        self._compare(param, "values", found.checksum())
+        values = Published(found).read(getattr(torch, param.dtype))
         return values[param.cut.start : param.cut.stop].clone() if param.cut else values
 
     def read_packed(self, param: Param, buffer: Tensor, codes: bool = True) -> dict[str, Tensor]:
@@ -76,14 +76,12 @@ class Store:
 
     def verify(self, param: Param) -> None:
         """For a matrix that will be read in slabs, which have no checksums of their own."""
-        scratch = memoryview(bytearray(MIB))
         for part, found in self._parts[param.name].items() if not param.cut or param.cut.checks(param.name) else ():
-            digest = xxhash.xxh3_64()
-            for start in range(0, found.nbytes, MIB):
-                piece = scratch[: found.nbytes - start]
-                found.file.read_into(piece, found.offset + start)
-                digest.update(piece)
-            self._compare(param, part, digest.hexdigest())
+            self._compare(param, part, found.checksum())
+
+    def parts(self, param: Param) -> Mapping[str, FileTensor]:
+        """As they are in their file, unchecked."""
+        return self._parts[param.name]
 
     def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> PackedWeight:
         """Rows `start` to `stop` of one matrix, in the bytes of `buffer`."""

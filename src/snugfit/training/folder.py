@@ -1,7 +1,6 @@
-"""A run's output folder: whose it is, whether a command may go on in it, and how results appear."""
+"""A run's output folder: whose it is, and whether a command may go on in it."""
 
-import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from snugfit.files.text import read_json, sync, write_json
-from snugfit.spec.errors import InputError, SnugfitError
+from snugfit.files.draft import writing
+from snugfit.files.text import read_json, write_json
+from snugfit.spec.errors import InputError
 from snugfit.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
@@ -51,31 +51,11 @@ class RunFolder:
         self.record = {"format_version": FORMAT_VERSION, "started": self.started.isoformat()} | self.record | entries
         write_json(self.path / RUN_FILE, self.record)
 
-    def publish(self, write: Callable[[Path], None], key_file: str) -> None:
-        """Nothing loads without `key_file`, so it goes first and comes last, and no mixture ever loads."""
-        draft = self.path / ".partial"
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        try:
-            write(draft)
-            files = sorted(
-                (path for path in draft.rglob("*") if path.is_file()), key=lambda path: path.name == key_file
-            )
-            for stale in (self.path / key_file, *self.path.glob("model*.safetensors*")):
-                stale.unlink(missing_ok=True)
-            for file in files:
-                sync(file)
-                (self.path / file.relative_to(draft)).parent.mkdir(exist_ok=True)
-                file.replace(self.path / file.relative_to(draft))
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        sync(self.path)
-
 
 @contextmanager
 def open_run(path: Path) -> Iterator[RunFolder]:
     """If nothing comes to be written in a folder that this made, it is removed again."""
-    try:
+    with writing(path):
         made = not path.exists()
         ours = made or (path / RUN_FILE).exists()
         if not ours and not (
@@ -83,7 +63,11 @@ def open_run(path: Path) -> Iterator[RunFolder]:
         ):
             raise InputError(f"{path} already exists and is not an empty folder. Name a new one.")
         path.mkdir(parents=True, exist_ok=True)
-        with FileLock(path / LOCK_FILE, timeout=0):
+        try:
+            locked = FileLock(path / LOCK_FILE).acquire(timeout=0)
+        except Timeout as error:
+            raise InputError(f"Another process is training in {path}.") from error
+        with locked:
             try:
                 yield RunFolder(path)
             finally:
@@ -91,8 +75,3 @@ def open_run(path: Path) -> Iterator[RunFolder]:
                     with suppress(OSError):
                         (path / LOCK_FILE).unlink()
                         path.rmdir()
-    except Timeout as error:
-        raise InputError(f"Another process is training in {path}.") from error
-    except OSError as error:
-        kind = InputError if isinstance(error, NotADirectoryError | FileExistsError) else SnugfitError
-        raise kind(f"Cannot write {path}: {error.strerror or error}.") from error

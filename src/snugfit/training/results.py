@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from snugfit.hf.checkpoint import Checkpoint
@@ -19,6 +18,7 @@ from snugfit.training.tuned import Box
 
 def write_result(source: Source, anatomy: Anatomy, tuning: Tuning, saved: Saved, folder: Path) -> None:
     origin, trained = source.origin, tuning.trained(anatomy)
+    saved.verify()
     copy_companions(origin, folder)
     if tuning.task == "lora":
         write_adapter(
@@ -28,21 +28,14 @@ def write_result(source: Source, anatomy: Anatomy, tuning: Tuning, saved: Saved,
     model, names = source.skeleton(), {param.name for param in trained}
     original = Checkpoint(origin, model, anatomy, QUIET)
 
-    def read(param: Param, expert: int | None) -> Iterator[Tensor]:
+    def read(param: Param, expert: int | None, rows: range) -> Iterator[Tensor]:
+        tuned = param.name in names
         if not param.is_matrix:
-            yield (
-                saved.read(param.name, "weights", Box(0, 0, param.count, 1))
-                if param.name in names
-                else original.read(param)
-            )
-        for start, stop in param.slabs() if param.is_matrix else ():
-            if param.name in names:
-                yield saved.read(
-                    param.name, "weights", Box((expert or 0) * param.rows + start, 0, stop - start, param.cols)
-                )
-            else:
-                yield original.read_slab(
-                    param, expert, start, stop, torch.empty(param.slab_bytes(stop - start), dtype=torch.uint8)
-                )
+            whole = saved.read(param.name, "weights", Box(0, 0, param.count, 1)) if tuned else original.read(param)
+            yield whole if expert is None else whole.view(param.shape)[expert, rows.start : rows.stop]
+            return
+        for start, stop in param.runs(rows):
+            box = Box((expert or 0) * param.rows + start, 0, stop - start, param.cols)
+            yield saved.read(param.name, "weights", box) if tuned else original.read_rows(param, expert, start, stop)
 
     write_checkpoint(folder, model, anatomy.params, anatomy.dtype, read)

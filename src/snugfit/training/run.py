@@ -12,6 +12,7 @@ import torch
 
 from snugfit.backends.survey import common_dtypes, measured_peaks
 from snugfit.devices import cpu
+from snugfit.files.draft import publish
 from snugfit.files.examples import Data
 from snugfit.files.spill import Spill
 from snugfit.hf.answers import Marker
@@ -193,7 +194,7 @@ def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData], team: Team
 def _conclude(job: Job, plan: Plan, folder: RunFolder, position: Position) -> dict[str, Any]:
     cpu.release_memory()
     write = partial(write_result, job.source, plan.anatomy, job.tuning, folder.checkpoints.open(position.step))
-    folder.publish(write, CONFIG_FILE if job.tuning.task == "full" else ADAPTER_CONFIG)
+    publish(folder.path, write, CONFIG_FILE if job.tuning.task == "full" else ADAPTER_CONFIG, "model*.safetensors*")
     write_plot(folder.path, position.step, position.initial_eval_loss)
     losses = {key: getattr(position, key) for key in ("loss", "initial_eval_loss", "eval_loss")}
     folder.update(result=(result := {"steps": position.step} | losses))

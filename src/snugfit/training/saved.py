@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from snugfit.files.safetensors import SafetensorsWriter, open_safetensors
@@ -17,7 +16,6 @@ from snugfit.files.tensors import FileTensor
 from snugfit.offload.values import Values
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import Layout
-from snugfit.spec.sizes import MIB
 from snugfit.training.step import NotFiniteError
 from snugfit.training.tuned import Box, Tuned
 
@@ -73,17 +71,12 @@ class Saved:
         except InputError as error:
             raise self._fault(str(error).rstrip(".")) from error
 
-    def verify(self, share: int, shares: int) -> None:
+    def verify(self, share: int = 0, shares: int = 1) -> None:
         """One in every `shares` of its tensors."""
-        scratch = memoryview(bytearray(MIB))
         for name, entry in [*self._entries.items()][share::shares]:
             for file, held in entry["files"].items():
                 for part, checksum in zip(PARTS, held["checksums"], strict=True):
-                    found, digest = self._find(file, name, part), xxhash.xxh3_64()
-                    for start in range(0, found.nbytes, MIB):
-                        found.file.read_into(piece := scratch[: found.nbytes - start], found.offset + start)
-                        digest.update(piece)
-                    if digest.hexdigest() != checksum:
+                    if self._find(file, name, part).checksum() != checksum:
                         raise self._fault(f"{name}.{part} fails its checksum")
 
     def restore(self, tuned: Tuned) -> None:

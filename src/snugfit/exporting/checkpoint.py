@@ -1,0 +1,51 @@
+"""Folders for transformers: dense, or with the linear layers in compressed-tensors' forms."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from snugfit.exporting.compressed import Compression
+from snugfit.exporting.job import Job
+from snugfit.exporting.weights import Weights
+from snugfit.files.draft import Draft, require_vacant
+from snugfit.files.text import read_json, write_json
+from snugfit.hf.naming import Part, published_names
+from snugfit.hf.saving import Bundle, copy_companions, dense_bundle, into_shards, write_description, write_shard
+from snugfit.spec.anatomy import Param
+
+RECORD_FILE = "snugfit-export.json"
+
+
+def read_record(output: Path) -> dict[str, Any] | None:
+    """Of the export that is there, or None if there is nothing. Raises if it is something else."""
+    if (output / RECORD_FILE).is_file():
+        return read_json(output / RECORD_FILE)
+    require_vacant(output)
+    return None
+
+
+class CheckpointWriter:
+    def __init__(self, job: Job) -> None:
+        self._job, self._model = job, job.source.skeleton()
+        self._names = published_names(self._model, job.params)
+        self._compression = job.target and Compression(job, job.target, self._model, self._names)
+        self.notes = self._compression.notes if self._compression else []
+        bundles = [self._bundle(param, part) for param in job.params for part in self._names[param.name]]
+        self._shards, self.nbytes = into_shards(bundles), sum(bundle.nbytes for bundle in bundles)
+
+    def steps(self, draft: Draft, weights: Weights) -> Sequence[Callable[[], None]]:
+        self._weights = weights
+        return [partial(write_shard, draft.folder / name, bundles) for name, bundles in self._shards.items()]
+
+    def commit(self, draft: Draft, record: dict[str, Any]) -> None:
+        source, settings = self._job.source, self._compression.settings() if self._compression else None
+        copy_companions(source.origin, draft.folder)
+        write_description(draft.folder, self._shards, self._model, source.anatomy.dtype, settings)
+        write_json(draft.folder / RECORD_FILE, record)
+        draft.commit()
+
+    def _bundle(self, param: Param, part: Part) -> Bundle:
+        if self._compression and param.name in self._compression.matrices:
+            return self._compression.bundle(param, part, lambda *where: self._weights.grids(*where))
+        return dense_bundle(param, part, lambda *where: self._weights.dense(*where))

@@ -1,0 +1,106 @@
+"""Turns the arguments of `from_pretrained` into those of `snugfit.load`. What has no counterpart is refused."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PreTrainedConfig
+
+from snugfit.hf.hub import Origin, download, locate
+from snugfit.hf.quantizer import SnugfitConfig
+from snugfit.hf.saving import FREE_SETTINGS
+from snugfit.hf.shards import quantization_of
+from snugfit.hf.skeleton import Model, read_config
+from snugfit.spec.errors import InputError
+
+_HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download")
+# These change nothing about what is loaded, or say how transformers' own loader should go about it.
+_IDLE = (
+    *("name_or_path", "low_cpu_mem_usage", "use_safetensors", "weights_only", "offload_folder", "offload_state_dict"),
+    *("offload_buffers", "disable_mmap", "tqdm_class", "adapter_name"),
+)
+_AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
+_NOT_COMPARED = ("_name_or_path", "quantization_config", "dtype", "transformers_version", "tie_word_embeddings")
+
+
+def load_pretrained(
+    load: Callable[..., Model], kind: type, name: str | os.PathLike[str], arguments: Mapping[str, Any]
+) -> Any:
+    """`kind` is the class whose `from_pretrained` was called."""
+    given = {key: value for key, value in arguments.items() if value is not None and not key.startswith("_")}
+    trusted = bool(given.pop("trust_remote_code", False))
+    origin = _locate(name, {key: given.pop(key) for key in _HUB_OPTIONS if key in given}, trusted)
+    settings = _settings(kind, origin, given)
+    config = given.pop("quantization_config", SnugfitConfig())
+    config = SnugfitConfig.from_dict(config) if isinstance(config, dict) else config
+    keywords = config.keywords(stored=quantization_of(origin).get("quant_method") == config.quant_method)
+    if "max_memory" in given:
+        if keywords["memory"] is not None:
+            raise InputError("Give either max_memory or the SnugfitConfig's memory, not both.")
+        keywords["memory"] = ",".join(f"{_device(key)}={size}" for key, size in given.pop("max_memory").items())
+    keywords["dtype"] = given.pop("dtype", given.pop("torch_dtype", "auto"))
+    keywords["device"] = _devices(given.pop("device_map", "auto"))
+    keywords["adapter"] = given.pop("adapter_kwargs", {}).get("_adapter_model_path")
+    generation, reporting = given.pop("generation_config", None), given.pop("output_loading_info", False)
+    if given.get("attn_implementation") == "sdpa":
+        del given["attn_implementation"]
+    if unknown := [key for key, value in given.items() if key not in _IDLE and value is not False]:
+        raise InputError(f"snugfit loads this model by its own plan, which has no place for {unknown[0]}.")
+    model = load(origin.name, trust_remote_code=trusted, **keywords)
+    model.config.update(settings)
+    if generation is not None:
+        model.generation_config = GenerationConfig.from_dict(generation.to_dict())
+    nothing_amiss: dict[str, Any] = {
+        key: [] for key in ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")
+    }
+    return (model, nothing_amiss) if reporting else model
+
+
+def _locate(name: str | os.PathLike[str], options: dict[str, Any], trusted: bool) -> Origin:
+    subfolder = options.pop("subfolder", "")
+    if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        return locate(os.path.join(name, subfolder), trusted)  # noqa: PTH118
+    if subfolder or any(value not in (False, "main") for value in options.values()):
+        return locate(download(os.fspath(name), subfolder, options), trusted)
+    return locate(name, trusted)
+
+
+def _settings(kind: type, origin: Origin, given: dict[str, Any]) -> dict[str, Any]:
+    """Takes the config, and any of its settings, out of `given`. Returns those that differ from the folder's."""
+    own, passed = read_config(origin, text_only=False), given.pop("config", None)
+    classes: list[object] = [
+        MODEL_FOR_CAUSAL_LM_MAPPING.get(type(each), None) for each in (own, own.get_text_config(decoder=True))
+    ]
+    if kind not in classes and not (origin.trust_remote_code and kind.__name__.endswith("CausalLM")):
+        raise InputError(
+            f"snugfit loads causal language models, and {kind.__name__} is not that of {origin.name}. "
+            "Use AutoModelForCausalLM, or load it as usual and call snugfit.quantize_module."
+        )
+    settings = {key: given.pop(key) for key in FREE_SETTINGS if key in given}
+    if passed is None:
+        return settings
+    if not isinstance(passed, PreTrainedConfig):
+        raise InputError("snugfit takes the config from the model's own folder.")
+    expected = (own if type(own) is type(passed) else own.get_text_config(decoder=True)).to_dict()
+    changed = {k: v for k, v in passed.to_dict().items() if v != expected.get(k) and k not in _NOT_COMPARED}
+    if fixed := sorted(changed.keys() - FREE_SETTINGS):
+        raise InputError(f"snugfit builds the model as its config.json says. Change {fixed[0]} there.")
+    return changed | settings
+
+
+def _devices(device_map: Any) -> str:
+    if isinstance(device_map, Mapping):
+        if device_map.keys() != {""}:
+            raise InputError('snugfit places the layers itself. Pass device_map="auto" or one device, and max_memory.')
+        device_map = device_map[""]
+    return "auto" if device_map in _AUTOMATIC else _device(device_map)
+
+
+def _device(key: object) -> str:
+    """A number means that accelerator."""
+    if not isinstance(key, int):
+        return str(key)
+    if (kind := torch.accelerator.current_accelerator()) is None:
+        raise InputError(f"There is no accelerator {key} here.")
+    return f"{kind.type}:{key}"

@@ -1,0 +1,78 @@
+"""Writes a stored model: a file for each block, and then the files that make it whole."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from snugfit.files.draft import Draft, drafting, require_vacant
+from snugfit.files.safetensors import SafetensorsWriter
+from snugfit.files.text import read_json, write_json
+from snugfit.hf.hub import CONFIG_FILE, Origin
+from snugfit.hf.saving import copy_companions
+from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.spec.errors import InputError
+from snugfit.spec.progress import Progress
+from snugfit.store.manifest import (
+    FORMAT_VERSION,
+    MANIFEST_FILE,
+    Entry,
+    Manifest,
+    part_key,
+    read_manifest,
+    write_manifest,
+)
+
+Pieces = Callable[[Param], Iterable[tuple[str, Tensor]]]  # of each part of a tensor, in order
+
+
+def drafting_store(
+    output: Path, source: Mapping[str, Any], settings: Mapping[str, Any], progress: Progress
+) -> AbstractContextManager[Draft | None]:
+    job = {"format_version": FORMAT_VERSION, "source": dict(source), "settings": dict(settings)}
+    return drafting(output, job, partial(_is_finished, output, source, settings), progress)
+
+
+def _is_finished(output: Path, source: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
+    """Whether `output` is this very model. Raises if it is something else that writing would destroy."""
+    if not (output / MANIFEST_FILE).exists():
+        require_vacant(output)
+        return False
+    manifest = read_manifest(output)
+    if (manifest.source, manifest.settings) != (source, settings):
+        raise InputError(
+            f"{output} holds a model quantized from another source or with other settings. Name a new folder."
+        )
+    return True
+
+
+def unit_files(anatomy: Anatomy) -> dict[str, str]:
+    return {unit: f"weights-{place:05}.safetensors" for place, unit in enumerate(anatomy.units)}
+
+
+def write_file(path: Path, params: Sequence[Param], pieces: Pieces) -> list[Entry]:
+    layouts = {part_key(param, part): layout for param in params for part, layout in param.layouts().items()}
+    with SafetensorsWriter(path, layouts) as writer:
+        for param in params:
+            for part, piece in pieces(param):
+                writer.append(part_key(param, part), piece)
+        checksums = writer.finish()
+    return [Entry(p, path.name, {part: checksums[part_key(p, part)] for part in p.layouts()}) for p in params]
+
+
+def finished_entries(draft: Draft, filename: str) -> list[Entry] | None:
+    note = draft.recall(filename)
+    if note is None or not (draft.folder / filename).exists():
+        return None
+    return [Entry.from_dict(name, entry) for name, entry in note.items()]
+
+
+def complete(folder: Path, origin: Origin, manifest: Manifest) -> None:
+    """Adds all but the weights."""
+    copy_companions(origin, folder)
+    marker = {"quant_method": "snugfit", "format_version": FORMAT_VERSION, "dtype": manifest.settings["dtype"]}
+    write_json(folder / CONFIG_FILE, read_json(origin.folder / CONFIG_FILE) | {"quantization_config": marker})
+    write_manifest(folder, manifest)
