@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNEL := setup.py $(wildcard src/snugfit/kernels/csrc/*)
 BESIDE := OMP_WAIT_POLICY=passive
-SLOW := tests/test_real_models.py tests/test_families.py tests/test_arm.py tests/test_parallel.py
+SLOW := tests/test_real_models.py tests/test_families.py tests/test_arm.py tests/test_parallel.py tests/test_faults.py
 
 .PHONY: run test test-here test-simulated test-slow lint bench-setup
 
@@ -33,7 +33,7 @@ lint: .venv/installed
 
 # hqq's build imports torch, so it cannot be isolated. llama.cpp is compiled for this processor, which takes minutes.
 bench-setup: .venv/installed
-	$(INSTALL) setuptools wheel accelerate bitsandbytes gguf llama-cpp-python
+	$(INSTALL) setuptools wheel accelerate bitsandbytes llama-cpp-python
 	$(INSTALL) --no-build-isolation hqq
 
 .venv/installed: pyproject.toml constraints.txt $(KERNEL)

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import pty
+import select
 import subprocess
 import sys
 
@@ -134,3 +135,21 @@ def test_an_unknown_model(cli, tmp_path):
 def test_text_is_never_obeyed(capsys):
     terminal.show("[bold]\x1b]0;title\x07")
     assert capsys.readouterr().out == "[bold]\\x1b]0;title\\x07\n"
+
+
+def test_names_and_data_reach_a_terminal_as_text(llama, tmp_path):
+    """Through the plan's summary, notes, progress bars and an error."""
+    hostile = "[blink]\x1b]0;title\x07[link=x]"
+    (data := tmp_path / f"{hostile}.csv").write_text(f"{hostile},b\nHi,Yo\n")
+    screen, line = pty.openpty()
+    train = "train", llama, "--data", data, "--steps", 1, "-o", tmp_path / hostile
+    shown = b""
+    for options in ((), ("--columns", "text=b")):
+        with subprocess.Popen(command(*train, *options), stdout=line, stderr=line) as process:
+            while process.poll() is None or select.select([screen], [], [], 0)[0]:
+                shown += os.read(screen, 2**16) if select.select([screen], [], [], 0.1)[0] else b""
+    os.close(screen)
+    os.close(line)
+    assert b"Trained 1 steps" in shown
+    assert shown.count(b"[blink]\\x1b]0;title\\x07[link=x]") > 3
+    assert not any(escape in shown for escape in (b"\x1b]", b"\x07", b"\x1b[5m"))

@@ -228,3 +228,23 @@ def test_a_folder_and_a_dataset_on_the_hub(tmp_path, monkeypatch):
             open_data(name)
     with pytest.raises(InputError, match=r"Cannot read absent/a\.jsonl"):
         open_data("absent/a.jsonl")
+
+
+@given(st.sampled_from(["a.jsonl", "a.json", "a.csv", "a.tsv", "a.txt", "a.parquet", "a.jsonl.gz"]), st.data())
+def test_a_mangled_file_gives_examples_or_a_message_that_names_it(tmp_path_factory, name, data):
+    path = tmp_path_factory.mktemp("mangled") / name
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), path)
+    texts = {"a.json": json.dumps(ROWS), "a.csv": table(), "a.tsv": table("\t")}
+    whole = path.read_bytes() if name == "a.parquet" else texts.get(name, lines(ROWS)).encode()
+    whole = gzip.compress(whole, mtime=0) if name.endswith("gz") else whole
+    start, cut = data.draw(st.integers(0, len(whole))), data.draw(st.integers(0, 8) | st.just(len(whole)))
+    added = data.draw(
+        st.binary(max_size=4) | st.sampled_from([b"null", b"[", b"{}", b'"', b"\n", b"1e999", b"\\ud800"])
+    )
+    path.write_bytes(whole[:start] + added + whole[start + cut :])
+    try:
+        examples = list(open_data(path))
+    except InputError as error:
+        assert str(path) in str(error)  # noqa: PT017
+    else:
+        assert all(isinstance(message["content"], str) for example in examples for message in example.messages)

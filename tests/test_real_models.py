@@ -4,9 +4,13 @@ import json
 import subprocess
 
 import pytest
-from checks import command
+from checks import command, logits
+from exports import llama_cpp_predictions, llama_cpp_tokens, needs_llama_cpp
 from tiny import save_tiny
+from transformers import AutoTokenizer
 
+import snugfit
+from snugfit.convert.calibration import BUILT_IN
 from snugfit.spec.sizes import MIB
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,3 +66,17 @@ def test_a_full_context_with_a_large_vocabulary_stays_within_the_plan(tmp_path):
     )
     assert result["prompt_tokens"] > 8150
     assert within_its_plan(result)
+
+
+@needs_llama_cpp
+def test_smollm_goes_to_llama_cpp_within_the_limit(tmp_path):
+    stored, path = tmp_path / "stored", tmp_path / "out.gguf"
+    result_of("quantize", SMOL, "-o", stored, "--for", "gguf", "--method", "rtn")
+    result = result_of("export", stored, "-o", path, "--format", "gguf", "--memory", "600MiB")
+    assert result["exact"]
+    assert result["measured_peak_bytes"]["cpu"] <= result["planned_peak_bytes"]["cpu"] <= 600 * MIB
+    text = BUILT_IN.read_text(encoding="utf-8") + "<|im_start|>user\n  12  345<|im_end|>"
+    assert llama_cpp_tokens(path, text) == AutoTokenizer.from_pretrained(SMOL)(text, verbose=False).input_ids
+    ids, theirs = llama_cpp_predictions(path, 3 * PROSE, 64)
+    ours = logits(snugfit.load(stored, dtype="float32"), ids)[0, 32:-1].log_softmax(-1)
+    assert (ours.exp() * (ours - theirs)).sum(-1).mean() < 0.01

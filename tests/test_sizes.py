@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -56,3 +58,19 @@ def test_named_limits():
 def test_bad_limits_are_refused(spec, cause):
     with pytest.raises(InputError, match=cause):
         parse_limits(spec)
+
+
+@given(st.text() | st.text("0123456789.,=:- kKmMgGtTiIbBcpunda", max_size=24))
+def test_any_text_is_a_size_or_a_limit_or_is_refused(text):
+    with suppress(InputError):
+        assert 0 <= parse_size(text) <= 2**60
+    with suppress(InputError):
+        limits = parse_limits(text)
+        assert all(0 <= size <= 2**60 for size in (limits.bare or 0, *limits.named.values()))
+
+
+@given(st.integers(0, 10**5), st.integers(0, 999), st.integers(1, 4), st.sampled_from(["", "B", "iB"]), st.booleans())
+def test_a_size_is_exact_in_any_spelling(whole, thousandths, power, unit, lower):
+    text = f"{whole}.{thousandths:03} {' KMGT'[power]}{unit}"
+    expected = (1000 * whole + thousandths) * (1024 if unit == "iB" else 1000) ** power // 1000
+    assert parse_size(text.lower().replace(" ", "") if lower else text) == expected

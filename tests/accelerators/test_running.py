@@ -2,7 +2,7 @@ import pytest
 import torch
 from checks import check_split, generated_logits, load_with, logits, relative_error, within_plan
 from tiny import save_tiny, token_ids
-from transformers import AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import snugfit
 from snugfit.backends.registry import backend_for
@@ -140,3 +140,15 @@ def test_a_draft_and_an_eight_bit_cache_stay_within_the_plan(stored, kind):
     found = model.generate(ids, **options).cpu()
     assert within_plan(model.snugfit_plan)
     assert torch.equal(found, type(model).generate(model, ids, **options).cpu())
+
+
+@pytest.mark.parametrize(("bits", "tier"), [(4, "pinned"), (None, None), (None, "pinned")])
+def test_a_model_on_devices_stays_there_and_is_saved_whole(kind, llama, tmp_path, bits, tier):
+    model = load_with(llama, tier, device=kind, bits=bits, method="rtn", context=64)
+    with pytest.raises(snugfit.SnugfitError, match="cannot move"):
+        model.cpu()
+    model.save_pretrained(tmp_path / "saved")
+    config, limits = snugfit.SnugfitConfig("auto", context=64), {0: "1GiB"}
+    again = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", quantization_config=config, max_memory=limits)
+    assert [(stage.name, stage.limit_bytes) for stage in again.snugfit_plan.stages] == [(f"{kind}:0", 2**30)]
+    assert relative_error(logits(again.to(f"{kind}:0")), logits(model)) < 1e-4

@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from snugfit.files.text import read_json, sync, write_json
-from snugfit.spec.errors import InputError, SnugfitError
+from snugfit.spec.errors import InputError, WriteError
 from snugfit.spec.progress import Progress
 from snugfit.spec.sizes import format_size
 
@@ -41,7 +41,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind = InputError if isinstance(error, NotADirectoryError | FileExistsError) else SnugfitError
+        kind = InputError if isinstance(error, NotADirectoryError | FileExistsError) else WriteError
         raise kind(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
@@ -68,7 +68,7 @@ class Draft:
     def require_room(self, what: str, nbytes: int) -> None:
         free = shutil.disk_usage(self.folder).free + sum(path.stat().st_size for path in self.folder.iterdir())
         if free < nbytes:
-            raise SnugfitError(
+            raise WriteError(
                 f"{what} needs {format_size(nbytes)} in {self.output.parent}, which has {format_size(free)} free."
             )
 

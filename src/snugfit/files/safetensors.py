@@ -14,6 +14,7 @@ from snugfit.spec.errors import InputError, SnugfitError
 from snugfit.spec.scheme import ITEM_BYTES, Layout
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_DIMENSIONS = 64  # torch's
 DATA_ALIGNMENT = 4096
 
 _CODES = {
@@ -55,7 +56,7 @@ def _entry(file: OpenFile, data_start: int, name: str, entry: dict[str, Any]) ->
     if entry["dtype"] not in _DTYPES:
         raise InputError(f"{name} in {file.path} has the dtype {entry['dtype']}, which snugfit cannot read.")
     (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
-    if any(type(number) is not int or number < 0 for number in (start, stop, *shape)):
+    if len(shape) > MAX_DIMENSIONS or any(type(number) is not int or number < 0 for number in (start, stop, *shape)):
         raise ValueError(name)
     tensor = FileTensor(file, data_start + start, shape, _DTYPES[entry["dtype"]])
     if tensor.nbytes != stop - start:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from snugfit.files.tensors import raw_bytes
-from snugfit.spec.errors import SnugfitError
+from snugfit.spec.errors import WriteError
 from snugfit.spec.sizes import PAGE_BYTES, round_up
 
 
@@ -88,5 +88,5 @@ class Spill:
     def clear(self) -> None:
         self.nbytes = 0
 
-    def _failure(self, error: OSError) -> SnugfitError:
-        return SnugfitError(f"Cannot write a working file in {self._folder}: {error.strerror}.")
+    def _failure(self, error: OSError) -> WriteError:
+        return WriteError(f"Cannot write a working file in {self._folder}: {error.strerror}.")

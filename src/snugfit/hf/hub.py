@@ -10,7 +10,14 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    _CACHED_NO_EXIST,
+    constants,
+    errors,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from snugfit.files.paths import user_path
 from snugfit.spec.errors import InputError, SnugfitError, summarize
@@ -57,15 +64,20 @@ class Origin:
 
     def fetch(self, filename: str, progress: Progress = QUIET) -> Path | None:
         """The file's local path, or None if the model has no such file."""
-        if Path(filename).is_absolute() or ".." in Path(filename).parts:
+        if Path(filename).is_absolute() or ".." in Path(filename).parts or "\0" in filename:
             raise InputError(f"{self.name} names the file {filename!r}, which is outside its folder.")
         path = self.folder / filename
         if self.commit and not path.exists():
+            if try_to_load_from_cache(self.name, filename, revision=self.commit) is _CACHED_NO_EXIST:
+                return None
             with _hub_errors(self.name), download_bar(filename, progress) as bar:
                 try:
                     hf_hub_download(self.name, filename, revision=self.commit, tqdm_class=bar)
                 except errors.RemoteEntryNotFoundError:
                     return None
+                except errors.LocalEntryNotFoundError:
+                    if filename not in COMPANIONS or not self._has_companions:
+                        raise
         return path if path.exists() else None
 
     def companions(self) -> list[Path]:
@@ -76,10 +88,15 @@ class Origin:
                 try:
                     snapshot_download(self.name, revision=self.commit, allow_patterns=patterns, tqdm_class=bar)
                 except errors.LocalEntryNotFoundError:
-                    if not (self.folder / "tokenizer_config.json").exists():  # offline, and never fetched
+                    if not self._has_companions:
                         raise
         found = {path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()}
         return sorted(path for path in found if not fnmatch(path.name, "*.safetensors"))
+
+    @property
+    def _has_companions(self) -> bool:
+        """Offline, those that are not here are then taken not to exist."""
+        return (self.folder / "tokenizer_config.json").exists()
 
 
 def locate(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Origin:

@@ -11,7 +11,7 @@ from snugfit.hf.hub import Origin, download, locate
 from snugfit.hf.quantizer import SnugfitConfig
 from snugfit.hf.saving import FREE_SETTINGS
 from snugfit.hf.shards import quantization_of
-from snugfit.hf.skeleton import Model, read_config
+from snugfit.hf.skeleton import Model, read_config, required_attention
 from snugfit.spec.errors import InputError
 
 _HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download")
@@ -21,7 +21,7 @@ _IDLE = (
     *("offload_buffers", "disable_mmap", "tqdm_class", "adapter_name"),
 )
 _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
-_NOT_COMPARED = ("_name_or_path", "quantization_config", "dtype", "transformers_version", "tie_word_embeddings")
+_NOT_COMPARED = ("_name_or_path", "quantization_config", "dtype", "transformers_version")
 
 
 def load_pretrained(
@@ -43,8 +43,6 @@ def load_pretrained(
     keywords["device"] = _devices(given.pop("device_map", "auto"))
     keywords["adapter"] = given.pop("adapter_kwargs", {}).get("_adapter_model_path")
     generation, reporting = given.pop("generation_config", None), given.pop("output_loading_info", False)
-    if given.get("attn_implementation") == "sdpa":
-        del given["attn_implementation"]
     if unknown := [key for key, value in given.items() if key not in _IDLE and value is not False]:
         raise InputError(f"snugfit loads this model by its own plan, which has no place for {unknown[0]}.")
     model = load(origin.name, trust_remote_code=trusted, **keywords)
@@ -77,6 +75,9 @@ def _settings(kind: type, origin: Origin, given: dict[str, Any]) -> dict[str, An
             f"snugfit loads causal language models, and {kind.__name__} is not that of {origin.name}. "
             "Use AutoModelForCausalLM, or load it as usual and call snugfit.quantize_module."
         )
+    attention = given.pop("attn_implementation", getattr(passed, "_attn_implementation", None))
+    if attention not in (None, "sdpa", required_attention(own.get_text_config(decoder=True))):
+        raise InputError(f"snugfit's plan counts on sdpa, and has no place for attn_implementation={attention!r:.40}.")
     settings = {key: given.pop(key) for key in FREE_SETTINGS if key in given}
     if passed is None:
         return settings

@@ -30,7 +30,14 @@ Model = PreTrainedModel
 Config = PreTrainedConfig
 
 # Far beyond any published model. A typo past these would hang while its modules are built.
-MAX_COUNTS = {r"(n|num)_\w*(layers?|blocks)": 2048, r"(n|num)_\w*experts": 2**20, r"\w*(_size|_dim|n_embd)": 2**32}
+MAX_COUNTS = {
+    r"(n|num)_\w*(layers?|blocks)": 2048,
+    r"(n|num)_\w*(experts|heads?)": 2**20,
+    r"hidden_size|\w*intermediate_size|\w*head_dim|n_embd|d_model": 2**20,
+    r"vocab_size": 2**24,
+    r"\w*(_size|_dim)": 2**32,
+}
+_POSITIVE = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 
 
 @contextmanager
@@ -49,6 +56,8 @@ def read_config(origin: Origin, text_only: bool = True) -> Config:
     path = origin.folder / CONFIG_FILE
     raw = read_json(path)
     _check_counts(raw, origin.name)
+    if empty := [key for key in _POSITIVE if isinstance(raw.get(key), int) and raw[key] < 1]:
+        raise InputError(f"The config of {origin.name} sets {empty[0]} to {raw[empty[0]]}. It must be at least 1.")
     kind = raw.get("model_type")
     known = isinstance(kind, str) and kind in CONFIG_MAPPING
     remote = "AutoConfig" in (raw.get("auto_map") or ())
@@ -110,14 +119,18 @@ def resolve_dtype(config: Config, asked: str, usual: str | None, supported: Coll
     return dtype
 
 
+def required_attention(config: Config) -> str | None:
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None  # sdpa has no soft cap
+
+
 def build_skeleton(config: Config, dtype: torch.dtype, trust_remote_code: bool = False) -> Model:
     """Every tensor is on the meta device."""
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
     # Eager experts multiply one expert at a time, which is what a packed or streamed stack can do.
     options = {"dtype": dtype, "experts_implementation": "eager", "trust_remote_code": trust_remote_code}
-    if getattr(config, "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # sdpa has no soft cap
+    if attention := required_attention(config):
+        options["attn_implementation"] = attention
     try:
         with torch.device("meta"), quiet():
             model: Model = AutoModelForCausalLM.from_config(config, **options)

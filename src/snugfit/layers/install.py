@@ -1,7 +1,7 @@
 """Puts tensors into a module tree, keeping ties."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
@@ -58,8 +58,15 @@ def matrices_of(module: nn.Module) -> list[Matrix]:
 
 
 def hold_in_place(module: nn.Module) -> None:
-    """Has `to`, `cpu` and their like refuse another device before they have moved any tensor."""
+    """Has `to` and its like refuse another device, and `load_state_dict` new matrices, before anything changes."""
     vars(module)["_apply"] = partial(_apply_in_place, module)
+    module.register_load_state_dict_pre_hook(_check_state)
+
+
+def _check_state(module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    for name, tensor in module.named_parameters(remove_duplicate=False):
+        if isinstance(tensor, StandIn) and not tensor.is_same(state.get(prefix + name, tensor)):
+            tensor.refuse_change()
 
 
 def _apply_in_place(module: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

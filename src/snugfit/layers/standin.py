@@ -53,6 +53,17 @@ class StandIn(Tensor):
     def view_of(self, flipped: bool, expert: int | None) -> "StandIn":
         return StandIn(self.matrix, self.dtype, self.device, flipped, expert)
 
+    def is_same(self, other: object) -> bool:
+        """Apart from its dtype."""
+        view = self.matrix, self.flipped, self.expert
+        return isinstance(other, StandIn) and (other.matrix, other.flipped, other.expert) == view
+
+    def refuse_change(self) -> NoReturn:
+        raise SnugfitError(
+            f"{self.matrix.param.name} is quantized or on disk, and cannot be changed. "
+            "To merge an adapter, save it and pass it to snugfit.export."
+        )
+
     def dequantize(self) -> Tensor:
         """The weights as a plain tensor."""
         if self.stacked:
@@ -76,7 +87,9 @@ class StandIn(Tensor):
             return args[0].view_of(args[0].flipped, args[0].expert)
         written = args[0] if func._schema.is_mutable else None
         if isinstance(written, StandIn):
-            _refuse_change(written)
+            if func is aten.copy_.default and written.is_same(args[1]):
+                return written
+            written.refuse_change()
         args, kwargs = tree_map_only(StandIn, StandIn.dequantize, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -183,16 +196,9 @@ def _to(weight: Tensor, *args: Any, **options: Any) -> Any:
 
 def _set_data(weight: Tensor, data: Tensor) -> Any:
     """Only its dtype may change so. torch would take other values' shape, and keep our matrix."""
-    if isinstance(weight, StandIn) and not (isinstance(data, StandIn) and data.matrix is weight.matrix):
-        _refuse_change(weight)
+    if isinstance(weight, StandIn) and not weight.is_same(data):
+        weight.refuse_change()
     return NotImplemented
-
-
-def _refuse_change(weight: StandIn) -> NoReturn:
-    raise SnugfitError(
-        f"{weight.matrix.param.name} is quantized or on disk, and cannot be changed. "
-        "To merge an adapter, save it and pass it to snugfit.export."
-    )
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {

@@ -39,6 +39,7 @@ from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.store.adapter import AdapterReader
+from snugfit.store.cache import writing_cache
 from snugfit.store.manifest import read_manifest
 from snugfit.store.reader import Store
 
@@ -118,7 +119,7 @@ def obtain_weights(
     if plan.shares and device.type != HOST:
         device = groups.device
     spare_bytes = (plan.limit_bytes - plan.quantize_peak_bytes) // groups.crew.count
-    with explaining_shortage(rank_plan(plan, groups.rank, str(groups.device)).stage_peaks):
+    with explaining_shortage(rank_plan(plan, groups.rank, str(groups.device)).stage_peaks), writing_cache():
         convert(job, built_in(), folder, device, spare_bytes, progress, groups.crew)
     manifest = read_manifest(folder)
     store = Store(Origin(str(folder), folder, None), manifest, progress)

@@ -19,7 +19,13 @@ class DoesNotFitError(SnugfitError):
     exit_code = 3
 
 
+class WriteError(SnugfitError):
+    """A disk is full or read-only."""
+
+
 def summarize(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
+    if len(lines) > 1 and lines[0].endswith(":"):  # it only introduces the cause
+        return f"{lines[0]} {lines[1].strip()}"[:300]
     return lines[0][:300] if lines else type(error).__name__

@@ -5,8 +5,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from platformdirs import user_cache_path
 from snugfit.files.draft import JOB_FILE, draft_folder, draft_lock
 from snugfit.files.paths import user_path
 from snugfit.files.text import read_json
-from snugfit.spec.errors import InputError, SnugfitError
+from snugfit.spec.errors import InputError, SnugfitError, WriteError
 from snugfit.store.manifest import MANIFEST_FILE
 
 # Only folders named like this are ever listed or removed, wherever the cache has been pointed.
@@ -40,6 +40,15 @@ def cache_root() -> Path:
 
 def cache_path(source: Mapping[str, Any], settings: Mapping[str, Any]) -> Path:
     return cache_root() / f"{_prefix(source)}-{_digest(settings)}"
+
+
+@contextmanager
+def writing_cache() -> Iterator[None]:
+    """Says how to get round a cache that is full or read-only."""
+    try:
+        yield
+    except WriteError as error:
+        raise WriteError(f"{error} Set SNUGFIT_CACHE to another folder.") from error
 
 
 def cached_variants(source: Mapping[str, Any]) -> list[Path]:

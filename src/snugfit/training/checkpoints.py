@@ -91,6 +91,7 @@ class Checkpoints:
         """Keeps only the latest. Call it once a step from there has gone well."""
         for step in self.steps()[:-1]:
             self.remove(step)
+        shutil.rmtree(self.folder / ".removed", ignore_errors=True)  # what a kill left
 
     def remove(self, step: int) -> None:
         shutil.rmtree(self.folder / ".removed", ignore_errors=True)

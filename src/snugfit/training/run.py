@@ -84,6 +84,7 @@ def train_into(output: Path, job: Job, team: Team, signals: Signals) -> Trained:
         position, changes = _position(job, folder, held_out), folder.changes(asdict(job.course))
         if (result := folder.record.get("result")) and not changes:
             progress.note(f"{output} holds this run, finished. Nothing is trained or evaluated again.")
+            folder.checkpoints.prune()
             return Trained(output, **result, data=data.report, plan=None, measured_peak_bytes=measured_peaks(()))
         _check_course(job, folder, position, changes, len(data), progress)
         plan = _begin(
