@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from tiny import tiny_config, tiny_model, token_ids
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 import snugfit
 from snugfit.backends.survey import measured_peaks
@@ -89,6 +89,18 @@ def check_family(family, folder, original=None):
         assert (error := relative_error(found, run(dense))) < 2e-3, f"{run.__name__} differ from dense by {error:.2g}"
         assert torch.equal(run(streamed), found), f"{run.__name__} differ when streamed"
     return report
+
+
+def check_export(folder):
+    """Of what `check_family` stored: stock transformers loads the same weights, and gets the same logits."""
+    snugfit.export(folder / "stored", folder / "exported", "hf")
+    stock, problems = AutoModelForCausalLM.from_pretrained(folder / "exported", output_loading_info=True)
+    assert not any(problems.values()), f"exported, it has {problems}"
+    own = load_with(folder / "stored", device="cpu", context=64, forward_tokens=8)
+    expected = stock.state_dict()
+    for name, tensor in dense_state(own).items():
+        assert relative_error(tensor, expected[name]) < 1e-6, f"{name} is exported wrongly"
+    assert (error := relative_error(logits(own), logits(stock))) < 2e-3, f"exported, it is off by {error:.2g}"
 
 
 def check_split(stored, kind):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from checks import check_family, generated_logits
+from checks import check_export, check_family, generated_logits
 from tiny import tiny_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -44,6 +44,7 @@ def sweep(family, verbose):
             generated_logits(model)
             original = model
             report = check_family(family, Path(folder), original)
+            check_export(Path(folder))
             share = sum(report.weights_by_bits.values()) / sum(param.count for param in report.params)
             size = report.size_bytes + 2**20
             snugfit.quantize(Path(folder, "original"), Path(folder, "mixed"), size=size, method="rtn", device="cpu")

@@ -27,20 +27,20 @@ from snugfit.parallel.team import Team
 from snugfit.runtime.evaluation import MAX_TEXT_BYTES, Evaluation, evaluate_text
 from snugfit.runtime.generated import generated
 from snugfit.runtime.loading import load_model
-from snugfit.runtime.machine import other_machine, read_machine
-from snugfit.runtime.planning import open_sources, plan_here, plan_on, start_devices, with_training_dtype
+from snugfit.runtime.planning import plan_elsewhere, plan_here, start_devices
 from snugfit.runtime.quantizing import quantize_within, quantizing_devices
 from snugfit.runtime.teamwork import lead, team_hardware
+from snugfit.spec.checks import check_choice, check_count
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import parse_fit
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
 from snugfit.spec.mesh import MAX_RANKS, Degrees
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress, check_listener
-from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Recipe, check_count, parse_width
+from snugfit.spec.settings import MAX_CONTEXT, Recipe, parse_width
 from snugfit.spec.sizes import parse_size
 from snugfit.spec.targets import FORMATS, parse_target
-from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, TASKS, Course, Patterns, check_choice, parse_tuning
+from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, TASKS, Course, Patterns, parse_tuning
 from snugfit.training import run as training
 from snugfit.training.loop import Routine
 from snugfit.training.run import Trained
@@ -102,7 +102,16 @@ def load(
     Raises DoesNotFitError, before any weights are downloaded, if no plan fits.
     """
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, forward_tokens, cache_bits, page_cache, draft, lookup, adapter, None, Degrees(tp, pp))
+    fit = parse_fit(
+        *basics,
+        forward_tokens=forward_tokens,
+        cache_bits=cache_bits,
+        page_cache=page_cache,
+        draft=draft,
+        lookup=lookup,
+        adapter=adapter,
+        degrees=Degrees(tp, pp),
+    )
     check_listener(progress)
     return load_model(model, fit, progress)
 
@@ -141,23 +150,25 @@ def plan(
 ) -> Plan:
     """What `load` would do, or `train` for a `task`, here or on `hardware`, from config.json alone. See `fits`."""
     check_choice("task", task, ("infer", *TASKS))
-    tuning = (
-        None
-        if task == "infer"
-        else parse_tuning(task, rank, None, dropout, targets, freeze, offload, micro_batch, recompute)
-    )
+    tuning = None
+    if task != "infer":
+        tuning = parse_tuning(task, rank, None, dropout, targets, freeze, offload, micro_batch, recompute)
     batch = batch if batch is not None else DEFAULT_BATCH if tuning else 1
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
     fit = parse_fit(
-        *basics, forward_tokens, cache_bits, page_cache, draft, lookup, adapter, tuning, Degrees(tp, pp, dp, shard)
+        *basics,
+        forward_tokens=forward_tokens,
+        cache_bits=cache_bits,
+        page_cache=page_cache,
+        draft=draft,
+        lookup=lookup,
+        adapter=adapter,
+        tuning=tuning,
+        degrees=Degrees(tp, pp, dp, shard),
     )
     if hardware is None:
         return plan_here(model, fit).plan
-    machine = read_machine(hardware)
-    source, guesser = open_sources(model, fit, DTYPES)
-    fit = with_training_dtype(fit, bool(other_machine(machine, fit.devices, fit.limits, "").accelerators), DTYPES)
-    described = other_machine(machine, fit.devices, fit.limits, (fit.tuning or source.anatomy).dtype)
-    made = plan_on(source, guesser, fit, described, use_cache=False).plan
+    made = plan_elsewhere(model, fit, hardware)
     if memory is not None:
         return made
     return replace(made, advice=tuple(line.replace("--memory ", "--hardware ") for line in made.advice))
@@ -248,9 +259,9 @@ def evaluate(
     content = TextFile(user_path(text), MAX_TEXT_BYTES)
     devices = start_devices(fit)
     source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
-    original = (
-        None if reference is None else open_source(reference, fit.dtype, trust_remote_code, common_dtypes(devices))
-    )
+    original = None
+    if reference is not None:
+        original = open_source(reference, fit.dtype, trust_remote_code, common_dtypes(devices))
     return evaluate_text(source, original, fit, devices, content, max_tokens, progress)
 
 
@@ -376,14 +387,9 @@ def quantize_module(
     if not isinstance(module, nn.Module):
         raise InputError(f"quantize_module takes an nn.Module, not a {type(module).__name__}.")
     width, recipe = parse_width(bits), Recipe(method, group_size)
-    (compute,) = _one_device(device or CPU, Limits()) or (CPU,)
+    names = parse_devices(device or CPU)
+    if len(names or ()) > 1:
+        raise InputError(f"Quantizing uses one device, not {', '.join(names or ())}.")
+    (compute,) = open_devices(names, Limits(), most=1) or (CPU,)
     vars(module)["snugfit_report"] = quantize_in_place(module, width, recipe, compute, calibrate, progress)
     return module
-
-
-def _one_device(device: object, limits: Limits) -> tuple[torch.device, ...]:
-    """The accelerator to quantize on, or none."""
-    names = parse_devices(device)
-    if len(names or limits.accelerators) > 1:
-        raise InputError(f"Quantizing uses one device, not {', '.join(names or limits.accelerators)}.")
-    return open_devices(names, limits, most=1)

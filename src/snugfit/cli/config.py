@@ -52,8 +52,6 @@ def _text(value: object) -> str:
     """As it would be typed."""
     if isinstance(value, dict):
         return ",".join(f"{key}={each}" for key, each in value.items() if isinstance(each, str | int))
-    return (
-        ",".join(f"{each!s:.200}" for each in value[:1000] if not isinstance(each, list | dict))
-        if isinstance(value, list)
-        else str(value)
-    )
+    if isinstance(value, list):
+        return ",".join(f"{each!s:.200}" for each in value[:1000] if not isinstance(each, list | dict))
+    return str(value)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import snugfit
 from snugfit.cli import options, terminal
@@ -10,6 +10,7 @@ from snugfit.cli.summary import describe_peaks, summarize
 
 
 def evaluate(
+    invocation: Context,
     model: options.Model,
     text: Annotated[str, Option(metavar="FILE", help="The text to predict.")],
     reference: Annotated[str | None, Option(metavar="MODEL", help="Also measure the distance from this model.")] = None,
@@ -29,24 +30,7 @@ def evaluate(
     verbose: options.Verbose = False,
 ) -> None:
     """Measure perplexity, and KL divergence from a reference."""
-    result = snugfit.evaluate(
-        model,
-        text,
-        reference=reference,
-        adapter=adapter,
-        max_tokens=max_tokens,
-        memory=memory,
-        bits=bits,
-        context=context,
-        device=device,
-        cache_bits=cache_bits,
-        page_cache=page_cache,
-        method=method,
-        group_size=group_size,
-        dtype=dtype,
-        trust_remote_code=trust_remote_code,
-        progress=terminal.Watcher(),
-    )
+    result = snugfit.evaluate(**options.keywords(invocation), progress=terminal.Watcher())
     terminal.tell(summarize(result.plan)[0], describe_peaks(result.measured_peak_bytes, {}))
     if json:
         terminal.show_json(result.to_dict())

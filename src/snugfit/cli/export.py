@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import snugfit
 from snugfit.cli import options, terminal
@@ -12,6 +12,7 @@ from snugfit.spec.sizes import format_size
 
 
 def export(
+    invocation: Context,
     model: options.Model,
     output: Annotated[
         str, Option("--output", "-o", metavar="PATH", help="A new file for gguf, and else a new or empty folder.")
@@ -40,18 +41,7 @@ def export(
 ) -> None:
     """Write a model for transformers, llama.cpp or vLLM."""
     import_library()
-    result = snugfit.export(
-        model,
-        output,
-        format=format,
-        adapter=adapter,
-        target=target,
-        bits=bits,
-        memory=memory,
-        dtype=dtype,
-        trust_remote_code=trust_remote_code,
-        progress=terminal.Watcher(),
-    )
+    result = snugfit.export(**options.keywords(invocation), progress=terminal.Watcher())
     terminal.tell(describe_peaks(result.measured_peak_bytes, result.planned_peak_bytes))
     if json:
         terminal.show_json(result.to_dict())

@@ -1,7 +1,8 @@
-"""Arguments that several verbs share."""
+"""Arguments that several verbs share, and their way to the Python interface."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
+import typer
 from typer import Argument, Option
 
 Model = Annotated[
@@ -84,3 +85,8 @@ Shard = Annotated[
         "--shard/--no-shard", help="Each replica keeps only a share of the weights, as in ZeRO-3. Default: if need be."
     ),
 ]
+
+
+def keywords(invocation: typer.Context) -> dict[str, Any]:
+    """A verb's arguments for the function of the same name, which calls them the same."""
+    return {name: value for name, value in invocation.params.items() if name not in ("config", "json", "verbose")}

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import snugfit
 from snugfit.cli import options, terminal
@@ -12,6 +12,7 @@ from snugfit.spec.errors import DoesNotFitError
 
 
 def plan(
+    invocation: Context,
     model: options.Model,
     memory: options.Memory = None,
     device: options.Device = "auto",
@@ -50,36 +51,7 @@ def plan(
 ) -> None:
     """Show how a model would fit. Downloads no weights."""
     import_library()
-    made = snugfit.plan(
-        model,
-        memory=memory,
-        bits=bits,
-        context=context,
-        device=device,
-        batch=batch,
-        cache_bits=cache_bits,
-        page_cache=page_cache,
-        draft=draft,
-        lookup=lookup,
-        method=method,
-        group_size=group_size,
-        dtype=dtype,
-        trust_remote_code=trust_remote_code,
-        hardware=hardware,
-        adapter=adapter,
-        task=task,
-        rank=rank,
-        dropout=dropout,
-        targets=targets,
-        freeze=freeze,
-        offload=offload,
-        micro_batch=micro_batch,
-        recompute=recompute,
-        tp=tp,
-        pp=pp,
-        dp=dp,
-        shard=shard,
-    )
+    made = snugfit.plan(**options.keywords(invocation))
     if json:
         terminal.show_json(made.to_dict())
     else:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import snugfit
 from snugfit.cli import options, terminal
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def quantize(
+    invocation: Context,
     model: options.Model,
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
     bits: Annotated[str | None, Option(metavar="B", help="2, 3, 4, 5, 6 or 8. Default: 4.")] = None,
@@ -43,23 +44,7 @@ def quantize(
     verbose: options.Verbose = False,
 ) -> None:
     """Write a quantized copy of a model, a block at a time."""
-    report = snugfit.quantize(
-        model,
-        output,
-        bits=bits,
-        size=size,
-        group_size=group_size,
-        method=method,
-        target=target,
-        calibration=calibration,
-        columns=columns,
-        memory=memory,
-        device=device,
-        ranks=ranks,
-        dtype=dtype,
-        trust_remote_code=trust_remote_code,
-        progress=terminal.Watcher(),
-    )
+    report = snugfit.quantize(**options.keywords(invocation), progress=terminal.Watcher())
     if json:
         terminal.show_json(report.to_dict())
     else:

@@ -85,12 +85,8 @@ def train(
     verbose: options.Verbose = False,
 ) -> None:
     """Fine-tune within a memory limit."""
-    keywords = {name: value for name, value in invocation.params.items() if name not in ("config", "json", "verbose")}
-    if (
-        steps is not None
-        and epochs is not None
-        and (filed := {"steps", "epochs"} & (invocation.default_map or {}).keys())
-    ):
+    keywords, filed = options.keywords(invocation), {"steps", "epochs"} & set(invocation.default_map or ())
+    if steps is not None and epochs is not None and filed:
         if len(filed) > 1:
             raise InputError("The config gives both steps and epochs.")
         keywords[filed.pop()] = None  # the other is on the command line

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -32,6 +32,7 @@ class Calibration:
     windows: Callable[[Source, Recipe, Progress], Windows]
 
 
+@cache
 def built_in() -> Calibration:
     text = BUILT_IN.read_text(encoding="utf-8").strip()
     digest = hashlib.sha256(text.encode() + MORE_BUILT_IN.read_bytes()).hexdigest()[:16]

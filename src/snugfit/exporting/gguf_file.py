@@ -189,13 +189,14 @@ class GgufWriter:
         param, form, family = tensor.param, tensor.form, self._architecture.family
         paired = family.paired_rotation and tensor.name.split(".")[-2] in ("attn_q", "attn_k")
         head_size = self._architecture.head_size if paired else 1
+        runs: Iterator[Tensor]
         for expert in param.each_expert():
             if form:
                 runs = (
                     encode(grid, form.scheme) for grid in weights.grids(param, expert, tensor.rows, form, head_size)
                 )
             else:
-                runs = (run for run in weights.dense(param, expert, tensor.rows, head_size))
+                runs = weights.dense(param, expert, tensor.rows, head_size)
             for run in runs:
                 if paired:
                     run = run.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)

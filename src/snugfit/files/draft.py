@@ -45,6 +45,17 @@ def writing(path: Path) -> Iterator[None]:
         raise kind(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+@contextmanager
+def alone(lock_file: Path, refusal: str) -> Iterator[None]:
+    """Raises at once if another process holds the lock."""
+    try:
+        held = FileLock(lock_file).acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(refusal) from error
+    with held:
+        yield
+
+
 class Draft:
     """Work in `folder`. It and the notes about it outlive the process, until another `job` takes their place."""
 

@@ -40,10 +40,8 @@ class Objective:
         With a `weight`, that sum times it is backpropagated through the head, and the gradient of `hidden` comes too.
         """
         flat, total = hidden.detach().flatten(0, 1), hidden.new_zeros((), dtype=torch.float32)
-        gradient, wanted = (
-            None if weight is None else torch.zeros_like(flat),
-            (labels.flatten() != IGNORED).nonzero()[:, 0],
-        )
+        gradient = None if weight is None else torch.zeros_like(flat)
+        wanted = (labels.flatten() != IGNORED).nonzero()[:, 0]
         for places in wanted.split(chunk_tokens) if len(wanted) else ():
             targets, places = labels.flatten()[places].to(flat.device), places.to(flat.device)
             loss, back = self.chunk(flat[places], targets, weight)

@@ -105,10 +105,8 @@ class Shards:
             slab = weights.read_slab(
                 param, expert if param.experts else None, start * rows, min(stop * rows, param.rows), staging
             )
-            parts, at = (
-                slab.parts() if isinstance(slab, PackedWeight) else {"values": slab},
-                expert * units + start - span.start,
-            )
+            parts = slab.parts() if isinstance(slab, PackedWeight) else {"values": slab}
+            at = expert * units + start - span.start
             for part, target in local.items():
                 target[at : at + stop - start].copy_(parts[part].flatten(1).view(target.dtype))
         for each in param.each_expert() if param.scheme and param.scheme.channel_scales else ():
@@ -192,10 +190,8 @@ class ShardedMatrix(LearningMatrix):
         return gradient
 
     def _whole(self, expert: int | None) -> Slab:
-        param, held = (
-            self.param,
-            {part: getattr(self.holder, key).detach()[self._span(expert)] for part, key in self.keys.items()},
-        )
+        param = self.param
+        held = {part: getattr(self.holder, key).detach()[self._span(expert)] for part, key in self.keys.items()}
         if param.scheme is None:
             values: Tensor = held["values"]
             return values

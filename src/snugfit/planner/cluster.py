@@ -6,11 +6,11 @@ from dataclasses import replace
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES, solver_bytes
 from snugfit.planner.place import plan_quantize, problem
 from snugfit.planner.request import Choice, Request
-from snugfit.planner.state import State, total
+from snugfit.planner.state import State
 from snugfit.spec.anatomy import OUTER
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.mesh import Mesh
-from snugfit.spec.plan import Plan, Stage
+from snugfit.spec.plan import Memory, Plan, Stage
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import MIB, ceil_div
 
@@ -71,7 +71,9 @@ def combined(request: Request, choice: Choice, shares: Sequence[Plan]) -> Plan:
         bits=choice.bits,
         mixed=choice.mixed,
         hardware=hardware,
-        memory=max((total([share.memory for share in host]) for host in hosts), key=lambda memory: memory.total),
+        memory=max(
+            (sum((share.memory for share in host), Memory()) for host in hosts), key=lambda memory: memory.total
+        ),
         quantize_peak_bytes=count * quantizing,
         startup_peak_bytes=count * first.startup_peak_bytes,
         stages=tuple(_device(request, choice, share, rank) for rank, share in enumerate(ranks) if share.stages),

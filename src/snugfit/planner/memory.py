@@ -74,7 +74,6 @@ def run_memory(
         activations=HEAP_SLACK * footprint.activation_bytes,
         logits=logit_bytes(footprint, workload) + workload.batch * sampling,
         scratch=max(SLAB_SCRATCH_BYTES if portable else NATIVE_SCRATCH_BYTES, loading),
-        prefetch=0,
     )
 
 
@@ -98,7 +97,6 @@ def training_memory(
         activations=footprint.activation_bytes + training.burst_bytes,
         logits=0,  # they exist while no block works, and count among the activations
         scratch=scratch,
-        prefetch=0,
     )
 
 
@@ -106,7 +104,7 @@ def conveying_memory(training: Training, full: bool) -> Memory:
     """On the host of accelerators: the buffers that state is updated in, and the pinned ones that it passes through."""
     piece = STATE_BYTES * training.piece_weights
     pinned = full * 2 * CONVEYOR_SLOTS * (1 << (piece - 1).bit_length())
-    return Memory(0, 0, 0, 0, 0, UPDATE_PIECES * piece + pinned, 0)
+    return Memory(scratch=UPDATE_PIECES * piece + pinned)
 
 
 def logit_bytes(footprint: Footprint, workload: Workload) -> int:

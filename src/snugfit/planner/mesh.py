@@ -158,13 +158,11 @@ def _plan(request: Request, choice: Choice, mesh: Mesh, rough: bool) -> Plan:
     if tuning and rough:
         tuning = replace(tuning, micro_batch=tuning.micro_batch or 1, recompute=tuning.recompute is not False)
     if mesh.size == 1:
-        bits = (
-            int(choice.bits)
-            if rough and choice.quantizing and choice.bits
-            else request.bits
-            if choice.bits or not rough
-            else "none"
-        )
+        bits = request.bits
+        if rough and not choice.bits:
+            bits = "none"
+        elif rough and choice.bits and choice.quantizing:
+            bits = int(choice.bits)
         return search(replace(request, bits=bits, workload=replace(request.workload, tuning=tuning)))
     costs = {param.name: param.nbytes for param in anatomy.params}
     if tuning:
@@ -179,12 +177,11 @@ def _plan(request: Request, choice: Choice, mesh: Mesh, rough: bool) -> Plan:
             names=frozenset(state.counts),
             piece_weights=state.piece_weights(rank_hardware(request.hardware, mesh)),
         )
-    caches = (
-        {}
-        if tuning
-        else request.measure(request.workload.context, request.workload.batch, 16, request.fusion).block_caches
-    )
-    runs = stage_blocks(anatomy, mesh.pp, costs, {name: sizes[0] for name, sizes in caches.items()})
+    caches = {}
+    if not tuning:
+        footprint = request.measure(request.workload.context, request.workload.batch, 16, request.fusion)
+        caches = {name: sizes[0] for name, sizes in footprint.block_caches.items()}
+    runs = stage_blocks(anatomy, mesh.pp, costs, caches)
     whole = replace(request, anatomy=anatomy, workload=replace(request.workload, tuning=tuning, mesh=mesh))
     longest = max(range(mesh.pp), key=lambda stage: len(runs[stage]))
     stages = sorted({0, longest, mesh.pp - 1}) if rough else range(mesh.pp)

@@ -47,7 +47,7 @@ def spread(plan: Plan, beside: Mapping[str, int]) -> Plan:
     for piece in chain.from_iterable(arrangements):
         piece.beside_bytes = sum(beside.get(param.name, 0) for param in piece.params)
     stages = min((_split(plan, pieces, "nbytes") for pieces in arrangements), key=_fullest)
-    host = Memory(plan.memory.runtime, 0, 0, 0, 0, memory.staging_bytes(plan.anatomy), 0)
+    host = Memory(plan.memory.runtime, scratch=memory.staging_bytes(plan.anatomy))
     if not plan.slots:
         return replace(plan, stages=stages, memory=host)
     offloaded = _offload(plan, stages, host)
@@ -119,7 +119,7 @@ def _overhead(plan: Plan, device: Accelerator, leeway_bytes: int) -> Memory:
     scratch += plan.memory.scratch if plan.training else 0
     activations = int(memory.DEVICE_SLACK * plan.footprint.activation_bytes)
     draft = plan.memory.draft if device is plan.hardware.accelerators[0] else 0
-    return Memory(device.held_bytes, plan.anatomy.buffer_bytes, 0, activations, 0, scratch, 0, draft)
+    return Memory(device.held_bytes, plan.anatomy.buffer_bytes, activations=activations, scratch=scratch, draft=draft)
 
 
 def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) -> Stage:
@@ -133,7 +133,7 @@ def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) 
     return Stage(
         name=device.name,
         limit_bytes=device.limit_bytes,
-        memory=used if pieces else Memory(min(device.held_bytes, device.limit_bytes), 0, 0, 0, 0, 0, 0, base.draft),
+        memory=used if pieces else Memory(min(device.held_bytes, device.limit_bytes), draft=base.draft),
         blocks=tuple(chain.from_iterable(piece.blocks for piece in pieces)),
         params=frozenset(param.name for piece in pieces for param in piece.params),
         tile_weights=memory.tile_weights(device),

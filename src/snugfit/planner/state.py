@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from snugfit.planner.placement import choose_evicted
 from snugfit.spec.anatomy import OUTER, Anatomy, Param
@@ -81,7 +82,7 @@ class State:
         """Beyond the tensor's bytes as it is stored, which a movable one does not take."""
         widened = 0 if param.is_matrix else param.count * max(self._item - ITEM_BYTES[param.dtype], 0)
         shard = self._shard_bytes(param) if self.shards > 1 and param.is_matrix and not self.full else 0
-        memory = Memory(0, widened + shard, 0, 0, 0, 0, 0)
+        memory = Memory(weights=widened + shard)
         if homes is None:
             return memory
         weights, gradient, moments = (self.size(k, param) * (getattr(homes, k) == "device") for k in KINDS)
@@ -93,7 +94,7 @@ class State:
         return replace(memory, optimizer=moments + weights)
 
     def device_total(self, params: Sequence[Param], homes: Mapping[str, Homes]) -> Memory:
-        return total([self.on_device(param, homes.get(param.name)) for param in params])
+        return sum((self.on_device(param, homes.get(param.name)) for param in params), Memory())
 
     def region_bytes(self, params: Sequence[Param], homes: Mapping[str, Homes], tier: Tier) -> int:
         """Of all the state of `params` in that tier, with the copies of matrices."""
@@ -106,11 +107,7 @@ class State:
     def in_tier(self, tier: Tier, homes: Mapping[str, Homes]) -> Memory:
         placed = [(param, homes[param.name]) for param in self.params if param.name in homes]
         weights, gradients, moments = (sum(self.size(k, p) for p, h in placed if getattr(h, k) == tier) for k in KINDS)
-        return Memory(0, 0, 0, 0, 0, 0, 0, gradients=gradients, optimizer=weights + moments)
-
-
-def total(accounts: Sequence[Memory]) -> Memory:
-    return Memory(*map(sum, zip((0,) * 11, *(vars(each).values() for each in accounts), strict=True)))
+        return Memory(gradients=gradients, optimizer=weights + moments)
 
 
 def fill(plan: Plan, state: State, offload: str) -> dict[str, Homes]:
@@ -157,14 +154,14 @@ def _keep(state: State, homes: dict[str, Homes], params: Sequence[Param], room: 
     for kind in KINDS:
         bound = [p for p in params if p.name in homes and (state.movable(p) or kind == "moments")]
         bound = [p for p in bound if getattr(homes[p.name], kind) in (tier, "disk")]
-        sent = [
-            p
-            for p in bound
-            if offload == "disk" and (kind == "moments" or (kind == "weights" and homes[p.name].copied))
-        ]
-        kept, room = _fitting([p for p in bound if p not in sent], room, lambda p: state.size(kind, p))  # noqa: B023
+        free = [p for p in bound if offload != "disk" or not _used_once_a_step(kind, homes[p.name])]
+        kept, room = _fitting(free, room, partial(state.size, kind))
         for param in bound:
             homes[param.name] = replace(homes[param.name], **{kind: tier if param.name in kept else "disk"})  # type: ignore[arg-type]
+
+
+def _used_once_a_step(kind: str, homes: Homes) -> bool:
+    return kind == "moments" or (kind == "weights" and homes.copied)
 
 
 def moved_bytes(state: State, training: Training, tier: Tier) -> tuple[int, int]:

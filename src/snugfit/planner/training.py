@@ -9,7 +9,7 @@ from snugfit.planner import memory as accounts
 from snugfit.planner.place import place, problem, unplaced
 from snugfit.planner.request import Choice, Request, most_precise
 from snugfit.planner.speed import trained_per_second
-from snugfit.planner.state import State, fill, total
+from snugfit.planner.state import State, fill
 from snugfit.spec.anatomy import Footprint
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Speeds
@@ -100,9 +100,9 @@ def _fastest(request: Request, choice: Choice, least: _Layout) -> tuple[_Layout,
         for value in values if best[1].fits else ():
             other = _first_fit(request, choice, replace(best[0], **{field: value}))  # type: ignore[arg-type]
             # Larger passes move what is offloaded less often. But a plan that offloads nothing stays so.
-            needed = (
-                GAIN if not _offloads_more(other[1], best[1]) else OFFLOADING_GAIN if best[1].offloaded_state else inf
-            )
+            needed = GAIN
+            if _offloads_more(other[1], best[1]):
+                needed = OFFLOADING_GAIN if best[1].offloaded_state else inf
             if not other[1].fits or _speed(other[1]) < needed * _speed(best[1]):
                 break
             # Memory also buys blocks that need not run twice, which may be worth more.
@@ -145,8 +145,8 @@ def _lay_out(request: Request, choice: Choice, layout: _Layout) -> Plan:
     beside = {p.name: state.on_device(p, homes.get(p.name)).total - stored[p.name] for p in state.params}
 
     # The host's own share is set aside first, so that pinned weights get only what is left.
-    waiting = Memory(0, 0, waiting_bytes * (layout.inputs == "cpu"), 0, 0, 0, 0)
-    hosted = total([waiting, accounts.conveying_memory(training, state.full)] if hardware.accelerators else [])
+    waiting = Memory(cache=waiting_bytes * (layout.inputs == "cpu"))
+    hosted = waiting + accounts.conveying_memory(training, state.full) if hardware.accelerators else Memory()
     reserved = hosted.total + (0 if filling else state.in_tier("cpu", homes).total)
     one = replace(request, workload=replace(workload, batch=1))
     one = replace(one, hardware=replace(hardware, limit_bytes=hardware.limit_bytes - reserved))
@@ -222,13 +222,13 @@ def _without_state(plan: Plan, stored: dict[str, int], hosted: Memory) -> Plan:
         return replace(memory, weights=memory.weights - gone, adapter=0)
 
     stages = tuple(replace(stage, memory=cleared(stage.memory, stage.params)) for stage in plan.stages)
-    return replace(plan, stages=stages, memory=total([plan.memory, hosted]) if stages else cleared(plan.memory, stored))
+    return replace(plan, stages=stages, memory=plan.memory + hosted if stages else cleared(plan.memory, stored))
 
 
 def _with_state(plan: Plan, state: State, homes: dict[str, Homes], fixed: bool = False) -> Plan:
     """With `fixed`, only the state that cannot move is counted."""
     if not plan.stages:
-        return replace(plan, memory=total([plan.memory, state.device_total(state.params, homes)]))
+        return replace(plan, memory=plan.memory + state.device_total(state.params, homes))
     shares = [state.device_total([p for p in state.params if p.name in stage.params], homes) for stage in plan.stages]
-    stages = tuple(replace(s, memory=total([s.memory, own])) for s, own in zip(plan.stages, shares, strict=True))
-    return replace(plan, stages=stages, memory=total([plan.memory, *([] if fixed else [state.in_tier("cpu", homes)])]))
+    stages = tuple(replace(s, memory=s.memory + own) for s, own in zip(plan.stages, shares, strict=True))
+    return replace(plan, stages=stages, memory=plan.memory if fixed else plan.memory + state.in_tier("cpu", homes))

@@ -69,10 +69,8 @@ class Batches:
     def answers(self, prompts: Prompts) -> Iterator[list[Answer]]:
         """Some at a time, in the file's order."""
         (loaded, tokenizer, _), plan = self._team.member.work, self.plan
-        padded, encoded = (
-            takes_padding(loaded.model),
-            (_encode(tokenizer, each, self._raw, plan) for each in prompts.data),
-        )
+        padded = takes_padding(loaded.model)
+        encoded = (_encode(tokenizer, each, self._raw, plan) for each in prompts.data)
         for _, same in groupby(encoded, lambda ids: padded or len(ids)):
             while some := list(islice(same, plan.workload.batch * plan.mesh.dp)):
                 size = ceil_div(len(some), plan.mesh.dp)

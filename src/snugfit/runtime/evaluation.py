@@ -101,11 +101,8 @@ def evaluate_text(
     if running.quantize_peak_bytes:
         hardware = replace(hardware, process_bytes=hardware.process_bytes + QUANTIZER_RESIDUE_BYTES)
         _scoring_plan(source, running, hardware)
-    original = (
-        _running_plan(reference, replace(fit, bits="none", recipe=Recipe(), cache_bits="none", adapter=None), hardware)
-        if reference
-        else None
-    )
+    unchanged = replace(fit, bits="none", recipe=Recipe(), cache_bits="none", adapter=None)
+    original = _running_plan(reference, unchanged, hardware) if reference else None
     subject = _subject(source, fit, running, hardware, progress)
     sums, tokens = _Sums(), _predicted(windows)
     if reference and original:

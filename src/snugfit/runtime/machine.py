@@ -14,10 +14,10 @@ from snugfit.devices import cpu
 from snugfit.files.paths import user_path
 from snugfit.files.text import read_json
 from snugfit.kernels.dispatch import vector_kernel
+from snugfit.spec.checks import check_count
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import DISK, HOST, MAX_DEVICES, Accelerator, Hardware, Limits, kind_of, parse_limits
 from snugfit.spec.mesh import MAX_RANKS
-from snugfit.spec.settings import check_count
 from snugfit.spec.sizes import MAX_BYTES, MIB, round_up
 
 # The process's size varies a little between starts, and the plan should not.

@@ -19,7 +19,7 @@ from snugfit.planner.advice import make_plan
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
 from snugfit.planner.request import Request
 from snugfit.planner.search import resident_plan
-from snugfit.runtime.machine import PROCESS_STEP_BYTES
+from snugfit.runtime.machine import PROCESS_STEP_BYTES, other_machine, read_machine
 from snugfit.runtime.speeds import known_speeds, measure_speeds
 from snugfit.runtime.teamwork import team_hardware
 from snugfit.spec.anatomy import Anatomy
@@ -28,7 +28,7 @@ from snugfit.spec.fit import Fit
 from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.mesh import Degrees
 from snugfit.spec.plan import Plan
-from snugfit.spec.settings import MAX_CONTEXT, Bits, Recipe
+from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Bits, Recipe
 from snugfit.store.adapter import open_adapter
 from snugfit.store.cache import cache_path, cached_variants
 from snugfit.store.manifest import MANIFEST_FILE, Manifest, read_manifest
@@ -49,6 +49,15 @@ def plan_here(model: str | os.PathLike[str], fit: Fit, team: Team | None = None)
     devices = start_devices(fit, team)
     source, draft = open_sources(model, fit, common_dtypes(devices))
     return plan_for(source, draft, with_training_dtype(fit, bool(devices), common_dtypes(devices)), devices, team)
+
+
+def plan_elsewhere(model: str | os.PathLike[str], fit: Fit, hardware: str | os.PathLike[str]) -> Plan:
+    """On the machine that `--hardware` describes."""
+    machine = read_machine(hardware)
+    source, draft = open_sources(model, fit, DTYPES)
+    fit = with_training_dtype(fit, bool(other_machine(machine, fit.devices, fit.limits, "").accelerators), DTYPES)
+    described = other_machine(machine, fit.devices, fit.limits, (fit.tuning or source.anatomy).dtype)
+    return plan_on(source, draft, fit, described, use_cache=False).plan
 
 
 def with_training_dtype(fit: Fit, accelerated: bool, dtypes: Collection[str]) -> Fit:

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
-from snugfit.files.draft import publish, writing
+from snugfit.files.draft import alone, publish, writing
 from snugfit.files.paths import output_path
 from snugfit.files.text import read_json, write_json
 from snugfit.hf.hub import CONFIG_FILE
@@ -55,11 +54,8 @@ class Saver:
         folder = output_path(save_directory)
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            try:
-                with FileLock(folder / _LOCK_FILE, timeout=0):
-                    self._publish(folder)
-            except Timeout as error:
-                raise InputError(f"Another process is saving a model in {folder}.") from error
+            with alone(folder / _LOCK_FILE, f"Another process is saving a model in {folder}."):
+                self._publish(folder)
 
     def _check(self, options: dict[str, Any]) -> None:
         if unknown := [key for key, value in options.items() if key not in _IDLE and value not in (None, False)]:

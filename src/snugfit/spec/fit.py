@@ -55,6 +55,7 @@ def parse_fit(
     group_size: int = 64,
     dtype: object = "auto",
     trust_remote_code: bool = False,
+    *,
     forward_tokens: int | None = None,
     cache_bits: int | str | None = "auto",
     page_cache: bool | None = None,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from zlib import crc32
 
+from snugfit.spec.checks import check_count
 from snugfit.spec.errors import InputError
 
 MAX_RANKS = 4096
@@ -19,8 +20,8 @@ class Degrees:
 
     def __post_init__(self) -> None:
         for name, degree in (("tp", self.tp), ("pp", self.pp), ("dp", self.dp)):
-            if degree is not None and not (type(degree) is int and 1 <= degree <= MAX_RANKS):
-                raise InputError(f"{name} must be a whole number from 1 to {MAX_RANKS:,}, not {degree!r:.40}.")
+            if degree is not None:
+                check_count(name, degree, 1, MAX_RANKS)
         if self.shard not in (None, True, False):
             raise InputError("shard takes True, False or None.")
 

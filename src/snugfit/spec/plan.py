@@ -15,13 +15,13 @@ from snugfit.spec.training import Tier, Training
 class Memory:
     """Bytes of one device's peak, by use."""
 
-    runtime: int
-    weights: int
-    cache: int
-    activations: int
-    logits: int
-    scratch: int
-    prefetch: int
+    runtime: int = 0
+    weights: int = 0
+    cache: int = 0
+    activations: int = 0
+    logits: int = 0
+    scratch: int = 0
+    prefetch: int = 0
     draft: int = 0  # all that a draft model takes
     adapter: int = 0
     gradients: int = 0
@@ -30,6 +30,9 @@ class Memory:
     @property
     def total(self) -> int:
         return sum(vars(self).values())
+
+    def __add__(self, other: "Memory") -> "Memory":
+        return Memory(**{use: nbytes + getattr(other, use) for use, nbytes in vars(self).items()})
 
 
 @dataclass(frozen=True)

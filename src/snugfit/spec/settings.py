@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from snugfit.spec.checks import check_count
 from snugfit.spec.errors import InputError
 from snugfit.spec.mesh import Mesh, Place
 from snugfit.spec.scheme import WIDTHS, Scheme
-from snugfit.spec.tuning import Adapter, Tuning, check_number
+from snugfit.spec.tuning import Adapter, Tuning
 
 METHODS = ("default", "best", "hqq", "rtn")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -94,10 +95,6 @@ class Sampling:
             raise InputError(f"temperature must be from 0 (greedy) to 1,000, not {self.temperature}.")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
-
-
-def check_count(name: str, count: int, least: int, most: int) -> None:
-    check_number(name, count, least, most, whole=True)
 
 
 def parse_bits(bits: int | str | None) -> Bits:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from snugfit.spec.checks import check_choice
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import WHOLE_ROW, Scheme, Symmetry
-from snugfit.spec.tuning import check_choice
 
 HF, GGUF, COMPRESSED = FORMATS = ("hf", "gguf", "compressed-tensors")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from snugfit.spec.anatomy import OUTER, Anatomy, Param
+from snugfit.spec.checks import check_choice, check_count, check_number
 from snugfit.spec.errors import InputError
 
 TASKS = ("lora", "full")
@@ -52,11 +52,11 @@ class Tuning:
     def __post_init__(self) -> None:
         check_choice("task", self.task, TASKS)
         check_choice("offload", self.offload, OFFLOADS)
-        check_number("rank", self.rank, 1, MAX_RANK, whole=True)
+        check_count("rank", self.rank, 1, MAX_RANK)
         check_number("alpha", self.alpha, 1e-6, 1e6)
         check_number("dropout", self.dropout, 0, 0.99)
         if self.micro_batch is not None:
-            check_number("micro-batch", self.micro_batch, 1, 2**16, whole=True)
+            check_count("micro-batch", self.micro_batch, 1, 2**16)
         if self.recompute not in (None, True, False):
             raise InputError("recompute takes True, False or None.")
         if self.task == "full" and (self.targets or self.dropout):
@@ -97,7 +97,7 @@ class Course:
         if self.steps is not None and self.epochs is not None:
             raise InputError("Give either --steps or --epochs, not both.")
         if self.steps is not None:
-            check_number("steps", self.steps, 1, MAX_STEPS, whole=True)
+            check_count("steps", self.steps, 1, MAX_STEPS)
         if self.epochs is not None:
             check_number("epochs", self.epochs, 1e-6, 10**6)
         check_number("lr", self.lr, 1e-12, 1e6)
@@ -112,9 +112,8 @@ class Course:
         if step <= rising:
             return self.lr * step / rising
         done = (step - rising - 1) / (steps - rising)
-        return (
-            self.lr * {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[self.schedule]
-        )
+        shares = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+        return self.lr * shares[self.schedule]
 
 
 @dataclass(frozen=True)
@@ -137,12 +136,19 @@ def lora_count(param: Param, rank: int) -> int:
 
 
 def parse_tuning(
-    task: str, rank: int, alpha: float | None, dropout: float, targets: Patterns, freeze: Patterns, *memory: Any
+    task: str,
+    rank: int,
+    alpha: float | None,
+    dropout: float,
+    targets: Patterns,
+    freeze: Patterns,
+    offload: str,
+    micro_batch: int | None,
+    recompute: bool | None,
 ) -> Tuning:
-    """`memory` is the offload, the micro-batch and whether to recompute."""
-    check_number("rank", rank, 1, MAX_RANK, whole=True)
+    check_count("rank", rank, 1, MAX_RANK)
     scaled = 2 * rank if alpha is None else alpha
-    return Tuning(task, rank, scaled, dropout, _patterns(targets), _patterns(freeze), *memory)
+    return Tuning(task, rank, scaled, dropout, _patterns(targets), _patterns(freeze), offload, micro_batch, recompute)
 
 
 def _patterns(patterns: Patterns) -> tuple[str, ...]:
@@ -160,14 +166,3 @@ def _matching(params: Sequence[Param], patterns: Sequence[str], option: str) -> 
             raise InputError(f"{option} {pattern[:80]} matches nothing. This model has {', '.join(kinds) or 'none'}.")
         found |= names
     return found
-
-
-def check_choice(name: str, choice: object, choices: Sequence[str]) -> None:
-    if choice not in choices:
-        raise InputError(f"{str(choice)[:40]!r} is not a choice of {name}. Choose {', '.join(choices)}.")
-
-
-def check_number(name: str, number: float, least: float, most: float, whole: bool = False) -> None:
-    if type(number) is bool or not isinstance(number, int if whole else int | float) or not least <= number <= most:
-        kind = "whole number" if whole else "number"
-        raise InputError(f"{name} must be a {kind} from {least:,} to {most:,}, not {number!r:.40}.")

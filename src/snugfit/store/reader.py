@@ -139,10 +139,8 @@ class DirectReader:
     def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> PackedWeight:
         """`buffer` starts on a page, and has two to spare for each part."""
         assert param.scheme is not None
-        (file, offsets), tiles = (
-            self._store.locate(param, expert, start),
-            slice(start // TILE_ROWS, ceil_div(stop, TILE_ROWS)),
-        )
+        file, offsets = self._store.locate(param, expert, start)
+        tiles = slice(start // TILE_ROWS, ceil_div(stop, TILE_ROWS))
         kept = self.grids.get(param.name, {})
         parts = {part: held if part == "channel_scales" else held[tiles] for part, held in kept.items()}
         for part, layout in _layouts(param.scheme, stop - start, param.cols).items():

@@ -57,10 +57,8 @@ class Checkpoints:
     def check_room(self, count: int, other_bytes: int) -> None:
         """For two checkpoints of `count` parameters, since the last stays until the next has proved good."""
         held = sum(path.stat().st_size for path in self.folder.glob("*/*"))
-        needed, free = (
-            2 * len(PARTS) * STATE_BYTES * count + other_bytes - held,
-            shutil.disk_usage(self.folder.parent).free,
-        )
+        needed = 2 * len(PARTS) * STATE_BYTES * count + other_bytes - held
+        free = shutil.disk_usage(self.folder.parent).free
         if needed > free:
             raise SnugfitError(
                 f"Checkpoints, the result and offloaded state need {format_size(needed)} in {self.folder.parent}, "

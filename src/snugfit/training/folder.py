@@ -6,9 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from snugfit.files.draft import writing
+from snugfit.files.draft import alone, writing
 from snugfit.files.text import read_json, write_json
 from snugfit.spec.errors import InputError
 from snugfit.training.checkpoints import Checkpoints
@@ -63,11 +61,7 @@ def open_run(path: Path) -> Iterator[RunFolder]:
         ):
             raise InputError(f"{path} already exists and is not an empty folder. Name a new one.")
         path.mkdir(parents=True, exist_ok=True)
-        try:
-            locked = FileLock(path / LOCK_FILE).acquire(timeout=0)
-        except Timeout as error:
-            raise InputError(f"Another process is training in {path}.") from error
-        with locked:
+        with alone(path / LOCK_FILE, f"Another process is training in {path}."):
             try:
                 yield RunFolder(path)
             finally:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snugfit.parallel.team import Team
+from snugfit.spec.checks import check_count
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Advance, Progress
-from snugfit.spec.settings import check_count
 from snugfit.spec.sizes import ceil_div
 from snugfit.spec.tuning import MAX_STEPS, Course
 from snugfit.training import orders

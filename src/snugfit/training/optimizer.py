@@ -10,6 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, compress, pairwise, takewhile
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -41,14 +42,10 @@ class Optimizer:
         """Adds up the shares of gradient that ranks have of the same tensors. Returns the norm of it all."""
         self._drain()
         for axis in AXES:
-            shared = sorted(
-                (tuned for tuned in self.tensors if axis in tuned.holding.sums), key=lambda tuned: tuned.name
-            )
-            used = (
-                self._groups.add_up(torch.tensor([float(bool(t.summed)) for t in shared]), axis).tolist()
-                if shared
-                else []
-            )
+            shared = sorted((tuned for tuned in self.tensors if axis in tuned.holding.sums), key=attrgetter("name"))
+            if not shared:
+                continue
+            used = self._groups.add_up(torch.tensor([float(bool(tuned.summed)) for tuned in shared]), axis).tolist()
             self._add_up([(tuned, piece) for tuned in compress(shared, used) for piece in tuned.pieces], axis)
         squares: dict[torch.device, list[Tensor]] = defaultdict(list)
         for tuned in self.tensors:

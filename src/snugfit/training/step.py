@@ -45,12 +45,8 @@ class Step:
 
 def take_step(learner: Learner, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
     """Returns the mean loss of the tokens, the gradient's norm before clipping, and the next step's scale."""
-    optimizer, place, scale, scaled = (
-        learner.optimizer,
-        learner.groups.place,
-        step.scale,
-        learner.training.dtype == "float16",
-    )
+    optimizer, place = learner.optimizer, learner.groups.place
+    scale, scaled = step.scale, learner.training.dtype == "float16"
     while True:
         torch.manual_seed(derived_seed(step.seed, place.stage, place.replica))
         factor = scale.value if scaled else 1.0

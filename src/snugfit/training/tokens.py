@@ -121,10 +121,8 @@ class TokenizedData:
         report.examples, report.tokens = report.examples + 1, report.tokens + len(stored)
         report.learned_tokens += sum(token >= 0 for token in stored[1:])
         if len(stored) > report.longest or not report.examples % 256:
-            report.longest, self.peak_bytes = (
-                max(report.longest, len(stored)),
-                max(self.peak_bytes, cpu.resident_bytes()),
-            )
+            report.longest = max(report.longest, len(stored))
+            self.peak_bytes = max(self.peak_bytes, cpu.resident_bytes())
         self._ends.put(torch.tensor([report.tokens]))
 
     def _trouble(self, reason: str, place: str) -> None:
