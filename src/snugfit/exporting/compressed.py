@@ -43,7 +43,7 @@ class Compression:
         self._ignored = sorted(name.removesuffix(".weight") for name in dense)
         self.notes = [f"{target.name} also rounds each token's activations to int8, which costs more."] * self._int8
         if self._int8 and any(param.experts for param in anatomy.matrices):
-            self.notes.append("transformers cannot load experts in this form. vLLM and vllm-ascend can.")
+            self.notes.append("transformers cannot load experts in this form.")
 
     def settings(self) -> dict[str, Any]:
         """The config's `quantization_config`."""
