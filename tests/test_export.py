@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import gguf
 import pytest
 import torch
 from checks import contents, edit_json, logits, relative_error
@@ -73,6 +74,43 @@ def test_the_template_and_stop_tokens_survive(llama, own, tmp_path, format):
     output = export(stored, tmp_path / "out", format, adapter=save_adapter(llama, tmp_path / "adapter")).path
     assert AutoTokenizer.from_pretrained(output).chat_template == tiny_tokenizer().chat_template
     assert GenerationConfig.from_pretrained(output).eos_token_id == [1, 7]
+
+
+@pytest.mark.parametrize("format", ["hf", "gguf"])
+def test_an_adapters_own_template_and_stop_token_come_along(cli, llama, tmp_path, format):
+    adapter, tokenizer = save_adapter(llama, tmp_path / "adapter"), tiny_tokenizer()
+    tokenizer.chat_template, tokenizer.eos_token = "four", tokenizer.convert_ids_to_tokens(7)
+    tokenizer.save_pretrained(adapter)
+    result = export(llama, tmp_path / "out", format, adapter=adapter)
+    assert any("saved with the adapter" in note for note in result.notes)
+    if format == "hf":
+        assert AutoTokenizer.from_pretrained(result.path).chat_template == "four"
+        assert 7 in GenerationConfig.from_pretrained(result.path).eos_token_id
+    else:
+        fields = gguf.GGUFReader(result.path).fields
+        assert [fields[f"tokenizer.{key}"].contents() for key in ("chat_template", "ggml.eos_token_id")] == ["four", 7]
+        asked = "--prompt", "a longer prompt", "--max-new-tokens", 1, "--json"
+        assert cli("run", llama, "--adapter", adapter, *asked).json["prompt_tokens"] == 4
+
+
+def test_what_an_adapter_has_for_images_is_passed_over(llama, tmp_path):
+    adapter = save_adapter(llama, tmp_path / "adapter")
+    expected = logits(stock(export(llama, tmp_path / "before", "hf", adapter=adapter).path))
+    seeing = {f"base_model.model.model.vision_tower.q_proj.lora_{half}.weight": torch.ones(4, 4) for half in "AB"}
+    save_file(load_file(path := adapter / "adapter_model.safetensors") | seeing, path)
+    assert torch.equal(logits(stock(export(llama, tmp_path / "after", "hf", adapter=adapter).path)), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_the_keys_that_older_readers_need_stay(tmp_path, family):
+    save_tiny(dense := tmp_path / "dense", family)
+    old = {"rope_theta": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    config = json.loads((dense / "config.json").read_text())
+    del config["rope_parameters"]
+    (dense / "config.json").write_text(json.dumps(config | old))
+    output = snugfit.export(dense, tmp_path / "out", "hf").path
+    assert json.loads((output / "config.json").read_text()).items() >= (old | {"torch_dtype": "float32"}).items()
+    assert torch.equal(logits(stock(output)), logits(stock(dense)))
 
 
 def test_rounding_is_measured_and_never_silent(llama, stored, tmp_path):

@@ -1,6 +1,8 @@
 """GGUF files, judged by the gguf library's reader and by a real llama.cpp."""
 
 import json
+import os
+from unittest import mock
 
 import gguf
 import pytest
@@ -74,7 +76,7 @@ def test_blocks_decode_to_the_grid_that_was_stored(bits, group_size, symmetry, f
         ("mistral", {"sliding_window": None}),
         ("mixtral", {"sliding_window": None}),
         ("qwen2", {}),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | ROPE}),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0, "beta_fast": 32, "beta_slow": 1} | ROPE}),
         ("qwen3", {}),
         ("qwen3_moe", {"norm_topk_prob": True}),
         ("gemma", {}),
@@ -148,6 +150,37 @@ def test_the_template_stop_tokens_and_sampling_survive(llama, own, tmp_path):
     assert "[9]" in result.notes[0]
 
 
+def test_a_turn_ends_with_the_stop_token_that_the_template_has(llama, own, tmp_path):
+    tokenizer, source = tiny_tokenizer(), own(llama)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|endoftext|>", "<end_of_turn>"]})
+    text_end, turn_end = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<end_of_turn>"])
+    tokenizer.chat_template = "{{ messages[0].content }}<end_of_turn>"
+    tokenizer.save_pretrained(source)
+    edit_json(source / "generation_config.json", eos_token_id=[text_end, 7, turn_end])
+    found = fields(snugfit.export(source, tmp_path / "out.gguf", "gguf").path)
+    assert [found[f"tokenizer.ggml.{name}_token_id"] for name in ("eos", "eot", "eom")] == [1, turn_end, 7]
+
+
+def test_a_file_in_the_models_own_folder_is_known_again(llama, own):
+    first = snugfit.export(source := own(llama), source / "out.gguf", "gguf")
+    assert snugfit.export(source, first.path, "gguf").size_bytes == first.size_bytes
+
+
+def test_a_draft_that_was_cut_is_begun_again(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf_file, "STEP_BYTES", 20_000)
+    expected, write = snugfit.export(llama, tmp_path / "whole.gguf", "gguf").path, gguf_file.GgufWriter._write_tensors
+
+    def until_the_last(self, path, weights, tensors, tail_bytes):
+        if tail_bytes == sum(tensor.room for tensor in tensors):
+            os.truncate(path, path.stat().st_size - 4096)
+            raise KeyboardInterrupt
+        write(self, path, weights, tensors, tail_bytes)
+
+    with mock.patch.object(gguf_file.GgufWriter, "_write_tensors", until_the_last), pytest.raises(KeyboardInterrupt):
+        snugfit.export(llama, tmp_path / "out.gguf", "gguf")
+    assert snugfit.export(llama, tmp_path / "out.gguf", "gguf").path.read_bytes() == expected.read_bytes()
+
+
 def trained_tokenizer(style):
     """Built as those of Llama 2, Gemma, Llama 3, Qwen, Mistral NeMo and SmolLM are."""
     words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}COUNT| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -218,6 +251,15 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(llama, own, tmp_path):
     tokenizer.save_pretrained(folder)
     with pytest.raises(InputError, match="splits words"):
         snugfit.export(folder, tmp_path / "out.gguf", "gguf")
+
+
+def test_pieces_of_a_text_that_was_changed_first_are_refused(tmp_path):
+    save_tiny(tmp_path / "dense", vocab_size=1600)
+    core = (tokenizer := trained_tokenizer("spaced")).backend_tokenizer
+    core.normalizer = normalizers.Sequence([normalizers.NFKC(), core.normalizer])
+    tokenizer.save_pretrained(tmp_path / "dense")
+    with pytest.raises(InputError, match="changes or splits the text"):
+        snugfit.export(tmp_path / "dense", tmp_path / "out.gguf", "gguf")
 
 
 def test_a_window_that_llama_cpp_ignores_bounds_the_context(tmp_path):

@@ -109,12 +109,15 @@ def test_a_warm_cache_needs_no_network(hub, tmp_path):
 
 
 def test_from_pretrained_finds_a_stored_model_on_the_hub(hub, stored, tmp_path):
-    hub.files = contents(stored)
+    hub.files = {place + name: data for name, data in contents(stored).items() for place in ("", "inner/")}
+    hub.files["inner/consolidated.safetensors"] = b"the same weights for another program"
     script = f"""
 import snugfit, transformers
-for options in ({{}}, {{"revision": "{COMMIT}", "cache_dir": "{tmp_path}/other"}}):
-    print(transformers.AutoModelForCausalLM.from_pretrained("{NAME}", **options).snugfit_plan.bits)
+for options in ({{}}, {{"revision": "{COMMIT}", "cache_dir": "{tmp_path}/other", "subfolder": "inner", "token": "t"}}):
+    model = transformers.AutoModelForCausalLM.from_pretrained("{NAME}", **options)
+    print(model.snugfit_plan.bits, model.name_or_path)
 """
     result = hub.run("-c", script, line=lambda *arguments: [command()[0], *arguments])
-    assert result.stdout == "4\n4\n", result.stderr
-    assert list((tmp_path / "other").rglob("snugfit.json"))
+    assert result.stdout == 2 * f"4 {NAME}\n", result.stderr
+    fetched = {path.name for path in (tmp_path / "other").glob("*/snapshots/*/inner/*")}
+    assert fetched == contents(stored).keys()

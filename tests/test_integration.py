@@ -1,6 +1,7 @@
 """Inside other people's code: from_pretrained, save_pretrained, PEFT, Trainer and lm-eval."""
 
 import copy
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -65,6 +66,7 @@ def test_its_options_reach_the_plan(llama, stored):
         (AutoModelForCausalLM, {"num_hidden_layers": 2}, "Change num_hidden_layers there"),
         (AutoModelForCausalLM, {"attn_implementation": "eager"}, "no place for attn_implementation"),
         (AutoModelForCausalLM, {"tie_word_embeddings": True}, "Change tie_word_embeddings there"),
+        (LlamaForCausalLM, {"rope_parameters": None}, "Change rope_parameters there"),
         (AutoModel, {}, "quantize_module"),
     ],
 )
@@ -99,6 +101,24 @@ def test_saving_leaves_the_callers_files_and_replaces_no_model(stored, tmp_path)
         with pytest.raises(InputError, match="holds a model already"):
             model.save_pretrained(folder)
         assert contents(folder) == before
+
+
+def test_an_old_file_of_special_tokens_neither_is_lost_nor_overrules(llama, own, tmp_path):
+    first, second = tiny_tokenizer().convert_ids_to_tokens([7, 8])
+    ((source := own(llama)) / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": first}}))
+    load(source, quantization_config=SnugfitConfig(method="rtn")).save_pretrained(tmp_path / "out")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert tokenizer.eos_token == AutoTokenizer.from_pretrained(source).eos_token == first
+    tokenizer.eos_token = second
+    tokenizer.save_pretrained(tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == second
+
+
+def test_saving_says_when_it_rounds(llama, tmp_path):
+    model = load(snugfit.quantize(llama, tmp_path / "stored", dtype="bfloat16", method="rtn").path, dtype="float32")
+    model.model.norm.weight.data += 1e-4
+    with pytest.warns(UserWarning, match="rounded to bfloat16"):
+        model.save_pretrained(tmp_path / "out")
 
 
 def trained(model, folder, **options):

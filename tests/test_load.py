@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checks import dequantized, generated_logits, logits, relative_error
+from checks import dequantized, generated_logits, load_with, logits, relative_error
 from tiny import save_tiny, tiny_model, tiny_tokenizer, token_ids
 from transformers import LlamaForCausalLM, pipeline
 
@@ -118,3 +118,12 @@ def test_float16_overflow_is_named(tmp_path):
     with pytest.raises(SnugfitError, match=r"layers\.2 overflowed"):
         logits(snugfit.load(tmp_path / "hot", dtype="float16", bits=4))
     assert logits(snugfit.load(tmp_path / "hot", dtype="bfloat16", bits=4)).isfinite().all()
+
+
+@pytest.mark.parametrize("tier", [None, "streamed"])
+def test_dense_weights_are_in_no_batched_product(llama, tier):
+    model = load_with(llama, tier, bits=None, batch=2)
+    with torch.profiler.profile(record_shapes=True) as profile, torch.no_grad():
+        model(token_ids(2), logits_to_keep=1)
+    products = [(event.name, event.input_shapes[1]) for event in profile.events() if event.name.endswith("mm")]
+    assert {name for name, shape in products if shape[-1:] == [300]} == {"aten::mm"}

@@ -68,6 +68,12 @@ def test_a_full_context_with_a_large_vocabulary_stays_within_the_plan(tmp_path):
     assert within_its_plan(result)
 
 
+def test_a_dense_head_is_not_copied_for_a_prompts_last_position():
+    """Only processors with bfloat16 instructions would copy it, so test_load checks the cause everywhere."""
+    arguments = "--prompt", "hi", "--context", 256, "--max-new-tokens", 4, "--bits", "none", "--dtype", "bfloat16"
+    assert within_its_plan(result_of("run", SMOL, *arguments))
+
+
 @needs_llama_cpp
 def test_smollm_goes_to_llama_cpp_within_the_limit(tmp_path):
     stored, path = tmp_path / "stored", tmp_path / "out.gguf"

@@ -10,8 +10,17 @@ from snugfit.exporting.job import Job
 from snugfit.exporting.weights import Weights
 from snugfit.files.draft import Draft, require_vacant
 from snugfit.files.text import read_json, write_json
+from snugfit.hf.generate import adopt_generation_config, stop_tokens
 from snugfit.hf.naming import Part, published_names
-from snugfit.hf.saving import Bundle, copy_companions, dense_bundle, into_shards, write_description, write_shard
+from snugfit.hf.saving import (
+    Bundle,
+    copy_companions,
+    dense_bundle,
+    into_shards,
+    replace_tokenizer,
+    write_description,
+    write_shard,
+)
 from snugfit.spec.anatomy import Param
 
 RECORD_FILE = "snugfit-export.json"
@@ -41,9 +50,20 @@ class CheckpointWriter:
     def commit(self, draft: Draft, record: dict[str, Any]) -> None:
         source, settings = self._job.source, self._compression.settings() if self._compression else None
         copy_companions(source.origin, draft.folder)
-        write_description(draft.folder, self._shards, self._model, source.anatomy.dtype, settings)
+        if self._job.tokenizer_origin != source.origin:
+            self._take_adapters_tokenizer(draft.folder)
+        write_description(draft.folder, self._shards, source.origin, self._model, source.anatomy.dtype, settings)
         write_json(draft.folder / RECORD_FILE, record)
         draft.commit()
+
+    def _take_adapters_tokenizer(self, folder: Path) -> None:
+        """Its stop token may be a new one."""
+        job, path = self._job, folder / "generation_config.json"
+        replace_tokenizer(folder, job.source.origin, job.tokenizer_origin)
+        adopt_generation_config(self._model, path if path.exists() else None)
+        if (tokenizer := job.source.tokenizer(job.adapter)) is not None:
+            stops = stop_tokens(self._model, tokenizer)
+            write_json(path, (read_json(path) if path.exists() else {}) | {"eos_token_id": stops or None})
 
     def _bundle(self, param: Param, part: Part) -> Bundle:
         if self._compression and param.name in self._compression.matrices:

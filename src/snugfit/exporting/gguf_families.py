@@ -13,6 +13,7 @@ from snugfit.hf.source import Source
 from snugfit.spec.errors import InputError
 
 _SILU, _GELU = ("silu", "swish"), ("gelu_pytorch_tanh", "gelu_new")
+_YARN = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1, "mscale": None}  # as llama.cpp has them
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Architecture:
         activation = self._get("hidden_activation") or self._get("hidden_act") or self._get("activation_function")
         kind = rope.get("rope_type", "default")
         kinds = ("default", "linear", "yarn", "dynamic", *["llama3"] * family.paired_rotation)
-        tuned = [key for key in ("attention_factor", "beta_fast", "beta_slow", "mscale") if rope.get(key)]
+        tuned = [key for key, usual in _YARN.items() if rope.get(key) not in (None, usual)]
         regular = [not period or (index + 1) % period > 0 for index in range(self.layers)]
         caps = self._get("attn_logit_softcapping"), self._get("final_logit_softcapping")
         obstacles = {

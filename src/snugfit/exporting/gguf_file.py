@@ -84,12 +84,12 @@ class GgufWriter:
         self._names = gguf.get_tensor_name_map(self._architecture.family.arch, self._architecture.layers)
         self._tensors = [tensor for param in job.params for tensor in self._place(param)]
         self.nbytes = sum(tensor.room for tensor in self._tensors)
-        if (tokenizer := source.tokenizer()) is None:
+        if (tokenizer := source.tokenizer(job.adapter)) is None:
             raise InputError(f"{source.name} has no tokenizer, which a GGUF file must hold.")
         model = source.skeleton()
         adopt_generation_config(model, source.origin.fetch("generation_config.json"))
         self._generation = model.generation_config
-        self._vocabulary = Vocabulary(tokenizer, source.anatomy.vocab_size, stop_tokens(model, tokenizer), source.name)
+        self._vocabulary = Vocabulary(tokenizer, stop_tokens(model, tokenizer), source)
         self.notes = self._architecture.notes + self._vocabulary.notes
 
     def steps(self, draft: Draft, weights: Weights) -> Sequence[Callable[[], None]]:

@@ -13,6 +13,7 @@ import gguf
 from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
 
+from snugfit.hf.source import Source
 from snugfit.hf.tokenizer import Tokenizer, encode, leading_tokens
 from snugfit.spec.errors import InputError
 
@@ -33,6 +34,8 @@ _SPLITTERS = (
     ("tekken", (_CASED.replace("DIGITS", r"\p{N}").replace("SUFFIX", ""),), True),
     ("gpt-4o", (_CASED.replace("DIGITS", r"\p{N}{1,3}").replace("SUFFIX", f"{_SUFFIX}?"),), False),
 )
+# llama.cpp stops at these, whatever the file says.
+_KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>")
 # Any two of them split this differently, as do the others that llama.cpp knows.
 _PROBE = (
     "It's 1234567 o'clock, I'LL say:  42 camelCase HTTPServer\t(x+=1);\n\n  a/b.\n/c\r\n$9.50 -- d'un caf\u00e9 "
@@ -41,12 +44,14 @@ _PROBE = (
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, size: int, stops: Sequence[int], name: str) -> None:
-        """`size` is the count of the embedding's rows."""
-        self._tokenizer, self._size, self.notes = tokenizer, size, list[str]()
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[int], source: Source) -> None:
+        self._tokenizer, self._size, self.notes = tokenizer, source.anatomy.vocab_size, list[str]()
+        self._bos = (
+            getattr(source.config, "bos_token_id", None) if tokenizer.bos_token is None else tokenizer.bos_token_id
+        )
         backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         self._backend, model = backend, getattr(backend, "model", None)
-        refusal = f"llama.cpp has no tokenizer like that of {name}"
+        refusal = f"llama.cpp has no tokenizer like that of {source.name}"
         if type(model).__name__ != "BPE":
             raise InputError(f"{refusal}, which is not BPE from the tokenizers library.")
         self._splitter = None if getattr(model, "byte_fallback", False) else self._find_splitter()
@@ -54,13 +59,19 @@ class Vocabulary:
             raise InputError(f"{refusal}: it splits words in a way that snugfit has no name of llama.cpp's for.")
         if self._splitter is None and any(self._backend.token_to_id(f"<0x{b:02X}>") is None for b in b"\n\x00\xff"):
             raise InputError(f"{refusal}, which lacks tokens for some bytes.")
-        self._stops = [token for token in dict.fromkeys([tokenizer.eos_token_id, *stops]) if token in range(size)]
-        if len(self._stops) > 3:
-            self.notes.append(f"GGUF names three stop tokens, so these ids are left out: {self._stops[3:]}.")
+        self._stops = [token for token in dict.fromkeys([tokenizer.eos_token_id, *stops]) if token in range(self._size)]
+        self._named_stops = self._name_stops()
+        if left := self._named_stops[3:]:
+            self.notes.append(f"GGUF names three stop tokens, so these ids are left out: {left}.")
         pieces = [self._backend.id_to_token(token) for token in encode(tokenizer, "a", False)]
         self._spaced = self._splitter is None and pieces[0].startswith(SPACE)
+        if self._splitter is None and not self._merges_plain_text():
+            raise InputError(f"{refusal}: it changes or splits the text before it merges.")
         if self._spaced and getattr(self._backend.pre_tokenizer, "prepend_scheme", "") == "first":
-            self.notes.append("llama.cpp adds a space after each special token in a prompt, and transformers does not.")
+            self.notes.append(
+                "llama.cpp adds a space after each special token, and before a prompt that starts with one. "
+                "transformers does not."
+            )
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         merges = json.loads(self._backend.model.__getstate__())["merges"]
@@ -105,14 +116,16 @@ class Vocabulary:
     def _describe_special(self, writer: gguf.GGUFWriter) -> None:
         tokenizer = self._tokenizer
         for add, token in (
-            (writer.add_bos_token_id, tokenizer.bos_token_id),
+            (writer.add_bos_token_id, self._bos),
             (writer.add_unk_token_id, tokenizer.unk_token_id),
             (writer.add_pad_token_id, tokenizer.pad_token_id),
             *zip(
-                (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), self._stops, strict=False
+                (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id),
+                self._named_stops,
+                strict=False,
             ),
         ):
-            if token in range(self._size):
+            if isinstance(token, int) and token in range(self._size):
                 add(token)
         writer.add_add_bos_token(bool(leading_tokens(tokenizer)))
         writer.add_add_eos_token(encode(tokenizer, "a")[-1:] == [tokenizer.eos_token_id])
@@ -125,6 +138,25 @@ class Vocabulary:
             writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
         elif template:
             writer.add_chat_template(template)
+
+    def _name_stops(self) -> list[int]:
+        """The ends of a text, a turn and a message, and any more. llama.cpp closes a chat's turn with the second."""
+        texts, template = (
+            {token: self._backend.id_to_token(token) for token in self._stops},
+            self._tokenizer.chat_template,
+        )
+        turns = [token for token, text in texts.items() if text and text in str(template or "")]
+        first, turn = self._stops[:1], (turns or self._stops)[:1]
+        others = [token for token, text in texts.items() if token not in first + turn and text not in _KNOWN_STOPS]
+        return first + others if first == turn and len(others) > 1 else first + turn + others
+
+    def _merges_plain_text(self) -> bool:
+        """As llama.cpp does for SentencePiece, where only spaces are spelled differently."""
+        backend = self._backend
+        text = backend.normalizer.normalize_str(_PROBE) if backend.normalizer else _PROBE
+        words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else [text]
+        plain = backend.model.tokenize(SPACE * self._spaced + _PROBE.replace(" ", SPACE))
+        return [token.id for word in words for token in backend.model.tokenize(word)] == [token.id for token in plain]
 
     def _find_splitter(self) -> str:
         """By how it splits a text, since one rule is spelled in many ways."""

@@ -1,5 +1,6 @@
 """What to export, and what a format must do about it."""
 
+import filecmp
 import hashlib
 import json
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 
 from snugfit.exporting.weights import Weights, keeps
 from snugfit.files.draft import Draft
+from snugfit.hf.hub import Origin
 from snugfit.hf.source import Source
 from snugfit.spec.anatomy import Param
 from snugfit.spec.scheme import Scheme
@@ -35,13 +37,23 @@ class Job:
         stored = self.manifest.apply(self.source.anatomy, self.source.name).params if self.manifest else plain
         return tuple(each if each.scheme else own for own, each in zip(plain, stored, strict=True))
 
+    @cached_property
+    def tokenizer_origin(self) -> Origin:
+        """The adapter's folder only if its tokenizer is not a mere copy."""
+        own, other = self.source.origin, self.source.tokenizer_origin(self.adapter)
+        if other == own:
+            return own
+        names = {str(path.relative_to(each.folder)) for each in (own, other) for path in each.tokenizer_files()}
+        return own if len(filecmp.cmpfiles(own.folder, other.folder, names, shallow=False)[0]) == len(names) else other
+
     def keeps(self, param: Param, scheme: Scheme) -> bool:
         return keeps(param, scheme, bool(self.adapter and param.name in self.adapter.layers))
 
     def identity(self) -> dict[str, Any]:
         """Two jobs with the same one write the same bytes. It is a digest, since it goes where the model goes."""
         source, target = self.source, self.target and self.target.name
-        inputs = source.name, source.origin.revision(), self.adapter and fingerprint(self.adapter)
+        revisions = source.origin.revision(), self.tokenizer_origin.revision()
+        inputs = source.name, *revisions, self.adapter and fingerprint(self.adapter)
         digest = hashlib.sha256(json.dumps([*inputs, target, self.bits, source.anatomy.dtype]).encode()).hexdigest()
         return {"format_version": RECORD_VERSION, "job": digest[:32]}
 

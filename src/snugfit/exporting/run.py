@@ -3,7 +3,6 @@
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from snugfit.devices import cpu
 from snugfit.exporting import checkpoint, gguf_file
@@ -99,9 +98,9 @@ def _plan(job: Job, format: str, limits: Limits) -> tuple[int, int]:
 
 def _write(job: Job, writer: Writer, draft: Draft, spare_bytes: int, progress: Progress) -> tuple[Change, ...]:
     reader = _open_reader(job, spare_bytes, progress)
-    done: dict[str, Any] = {"count": 0, "losses": {}}
-    if any(draft.folder.iterdir()):  # else the result was put in place, and has been deleted since
-        done = draft.recall("steps") or done
+    done = draft.recall("steps")
+    if not done or not done["sizes"].items() <= _sizes(draft).items():  # a file has been cut or deleted since
+        done = {"count": 0, "losses": {}}
     with progress.task("Exporting", sum(param.count for param in job.params)) as advance:
         weights = Weights(reader, job.adapter, advance)
         weights.restore(done["losses"])
@@ -111,8 +110,13 @@ def _write(job: Job, writer: Writer, draft: Draft, spare_bytes: int, progress: P
             advance(sum(param.count for param in job.params if param.name in weights.losses))
         for count, step in [*enumerate(steps, 1)][done["count"] :]:
             step()
-            draft.remember("steps", {"count": count, "losses": weights.state()}, finished=bool(weights.losses))
+            note = {"count": count, "losses": weights.state(), "sizes": _sizes(draft)}
+            draft.remember("steps", note, finished=bool(weights.losses))
     return summed(weights.losses)
+
+
+def _sizes(draft: Draft) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in draft.folder.iterdir()}
 
 
 def _open_reader(job: Job, spare_bytes: int, progress: Progress) -> Store | Checkpoint:
@@ -133,6 +137,8 @@ def _notes(job: Job, changes: tuple[Change, ...]) -> list[str]:
             f"For the least error at a size, {start} run `snugfit quantize --for {job.target.name}`. "
             "That calibrates, and its result exports exactly."
         )
+    if job.tokenizer_origin != job.source.origin:
+        notes.append("The tokenizer and chat template are those that were saved with the adapter.")
     if job.source.multimodal:
         notes.append("Only the text model is exported.")
     return notes

@@ -3,9 +3,9 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,13 @@ from snugfit.spec.errors import InputError, SnugfitError, summarize
 from snugfit.spec.progress import QUIET, Advance, Progress
 
 CONFIG_FILE = "config.json"
-# What a model needs beside its config and weights.
-COMPANIONS = (
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_FILES = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "*.spm", "tekken.json", "bpe.codes"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template*", "additional_chat_templates/*.jinja"),
-    *("generation_config.json", "LICENSE*", "NOTICE*"),
 )
+# What a model needs beside its config and weights.
+COMPANIONS = (*TOKENIZER_FILES, "generation_config.json", "LICENSE*", "NOTICE*")
 CODE = ("*.py",)
 
 
@@ -41,19 +42,26 @@ class Origin:
     folder: Path
     commit: str | None  # None for a local folder
     trust_remote_code: bool = False
+    subfolder: str = ""  # of its repository on the Hub
+    client: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # options, such as a token
+
+    def __fspath__(self) -> str:
+        """So it can stand wherever a model is named."""
+        return self.name
 
     def revision(self) -> str:
         """Changes whenever the model's files do."""
         if self.commit:
-            return self.commit
-        files = sorted(path for path in self.folder.iterdir() if path.is_file() and path.name[0] != ".")
-        listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+            return f"{self.commit}/{self.subfolder}" if self.subfolder else self.commit
+        files = (path for path in self.folder.iterdir() if path.is_file())
+        own = sorted(path for path in files if path.name[0] != "." and path.suffix != ".gguf")  # an export may go here
+        listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in own]
         return hashlib.sha256(repr(listing).encode()).hexdigest()[:40]
 
     def fingerprint(self) -> str:
         """As `revision`, but it stays the same when a folder is copied. It samples each file of weights."""
         if self.commit:
-            return self.commit
+            return self.revision()
         digest = hashlib.sha256()
         for path in sorted(path for path in self.folder.iterdir() if path.suffix in (".safetensors", ".bin")):
             with path.open("rb") as file:
@@ -66,13 +74,13 @@ class Origin:
         """The file's local path, or None if the model has no such file."""
         if Path(filename).is_absolute() or ".." in Path(filename).parts or "\0" in filename:
             raise InputError(f"{self.name} names the file {filename!r}, which is outside its folder.")
-        path = self.folder / filename
-        if self.commit and not path.exists():
-            if try_to_load_from_cache(self.name, filename, revision=self.commit) is _CACHED_NO_EXIST:
+        path, remote = self.folder / filename, str(Path(self.subfolder, filename))
+        if self.commit and (self.client.get("force_download") or not path.exists()):
+            if try_to_load_from_cache(self.name, remote, self.client.get("cache_dir"), self.commit) is _CACHED_NO_EXIST:
                 return None
             with _hub_errors(self.name), download_bar(filename, progress) as bar:
                 try:
-                    hf_hub_download(self.name, filename, revision=self.commit, tqdm_class=bar)
+                    hf_hub_download(self.name, remote, revision=self.commit, tqdm_class=bar, **self.client)
                 except errors.RemoteEntryNotFoundError:
                     return None
                 except errors.LocalEntryNotFoundError:
@@ -84,26 +92,42 @@ class Origin:
         """Fetches the tokenizer and the other small files."""
         patterns = [*COMPANIONS, *(CODE if self.trust_remote_code else ())]
         if self.commit:
+            remote = [str(Path(self.subfolder, pattern)) for pattern in patterns]
             with _hub_errors(self.name), download_bar("", QUIET) as bar:
                 try:
-                    snapshot_download(self.name, revision=self.commit, allow_patterns=patterns, tqdm_class=bar)
+                    snapshot_download(
+                        self.name, revision=self.commit, allow_patterns=remote, tqdm_class=bar, **self.client
+                    )
                 except errors.LocalEntryNotFoundError:
                     if not self._has_companions:
                         raise
         found = {path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()}
         return sorted(path for path in found if not fnmatch(path.name, "*.safetensors"))
 
+    def tokenizer_files(self) -> list[Path]:
+        """The companions that make up the tokenizer and its chat templates."""
+        return [path for path in self.companions() if any(map(path.match, TOKENIZER_FILES))]
+
     @property
     def _has_companions(self) -> bool:
         """Offline, those that are not here are then taken not to exist."""
-        return (self.folder / "tokenizer_config.json").exists()
+        return (self.folder / TOKENIZER_CONFIG).exists()
 
 
-def locate(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Origin:
-    """Makes sure of config.json, and of nothing else."""
+def locate(
+    model: str | os.PathLike[str],
+    trust_remote_code: bool = False,
+    subfolder: str = "",
+    revision: str | None = None,
+    **client: Any,
+) -> Origin:
+    """Makes sure of config.json, and of nothing else. `client` has options for the Hub's."""
+    if isinstance(model, Origin):
+        return model
     name = os.fspath(model)
     folder = user_path(name)
     if name and os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        folder /= subfolder
         if not (folder / CONFIG_FILE).is_file():
             raise InputError(f"{folder} has no {CONFIG_FILE}, so it is not a model folder.")
         return Origin(str(folder.resolve()), folder.resolve(), None, trust_remote_code)
@@ -112,21 +136,9 @@ def locate(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Or
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"{name[:200]!r} is neither a folder nor a Hugging Face id such as owner/model.")
     with _hub_errors(name), download_bar(CONFIG_FILE, QUIET) as bar:
-        snapshot = Path(hf_hub_download(name, CONFIG_FILE, tqdm_class=bar)).parent
-    return Origin(name, snapshot, snapshot.name, trust_remote_code)
-
-
-def download(name: str, subfolder: str, options: dict[str, Any]) -> Path:
-    """All of a model's files at once, with the Hub client's own `options`, such as a revision or a token."""
-    names = CONFIG_FILE, "snugfit.json", "*.safetensors", "*.index.json", *COMPANIONS, *CODE
-    with _hub_errors(name), download_bar("", QUIET) as bar:
-
-        def fetch(*patterns: str) -> Path:
-            within = [str(Path(subfolder, pattern)) for pattern in patterns]
-            return Path(snapshot_download(name, allow_patterns=within, tqdm_class=bar, **options), subfolder)
-
-        folder = fetch(*names)
-        return folder if any(folder.glob("*.safetensors")) else fetch("pytorch_model*.bin")
+        remote = Path(subfolder, CONFIG_FILE)
+        path = Path(hf_hub_download(name, str(remote), revision=revision, tqdm_class=bar, **client))
+    return Origin(name, path.parent, path.parents[len(remote.parts) - 1].name, trust_remote_code, subfolder, client)
 
 
 @contextmanager

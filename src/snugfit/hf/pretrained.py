@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PreTrainedConfig
 
-from snugfit.hf.hub import Origin, download, locate
+from snugfit.hf.hub import Origin, locate
 from snugfit.hf.quantizer import SnugfitConfig
 from snugfit.hf.saving import FREE_SETTINGS
 from snugfit.hf.shards import quantization_of
@@ -30,8 +30,8 @@ def load_pretrained(
     """`kind` is the class whose `from_pretrained` was called."""
     given = {key: value for key, value in arguments.items() if value is not None and not key.startswith("_")}
     trusted = bool(given.pop("trust_remote_code", False))
-    origin = _locate(name, {key: given.pop(key) for key in _HUB_OPTIONS if key in given}, trusted)
-    settings = _settings(kind, origin, given)
+    origin = locate(name, trusted, **{key: given.pop(key) for key in _HUB_OPTIONS if key in given})
+    settings = _settings(kind, origin, given, arguments)
     config = given.pop("quantization_config", SnugfitConfig())
     config = SnugfitConfig.from_dict(config) if isinstance(config, dict) else config
     keywords = config.keywords(stored=quantization_of(origin).get("quant_method") == config.quant_method)
@@ -45,7 +45,7 @@ def load_pretrained(
     generation, reporting = given.pop("generation_config", None), given.pop("output_loading_info", False)
     if unknown := [key for key, value in given.items() if key not in _IDLE and value is not False]:
         raise InputError(f"snugfit loads this model by its own plan, which has no place for {unknown[0]}.")
-    model = load(origin.name, trust_remote_code=trusted, **keywords)
+    model = load(origin, trust_remote_code=trusted, **keywords)
     model.config.update(settings)
     if generation is not None:
         model.generation_config = GenerationConfig.from_dict(generation.to_dict())
@@ -55,16 +55,7 @@ def load_pretrained(
     return (model, nothing_amiss) if reporting else model
 
 
-def _locate(name: str | os.PathLike[str], options: dict[str, Any], trusted: bool) -> Origin:
-    subfolder = options.pop("subfolder", "")
-    if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        return locate(os.path.join(name, subfolder), trusted)  # noqa: PTH118
-    if subfolder or any(value not in (False, "main") for value in options.values()):
-        return locate(download(os.fspath(name), subfolder, options), trusted)
-    return locate(name, trusted)
-
-
-def _settings(kind: type, origin: Origin, given: dict[str, Any]) -> dict[str, Any]:
+def _settings(kind: type, origin: Origin, given: dict[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Takes the config, and any of its settings, out of `given`. Returns those that differ from the folder's."""
     own, passed = read_config(origin, text_only=False), given.pop("config", None)
     classes: list[object] = [
@@ -78,16 +69,16 @@ def _settings(kind: type, origin: Origin, given: dict[str, Any]) -> dict[str, An
     attention = given.pop("attn_implementation", getattr(passed, "_attn_implementation", None))
     if attention not in (None, "sdpa", required_attention(own.get_text_config(decoder=True))):
         raise InputError(f"snugfit's plan counts on sdpa, and has no place for attn_implementation={attention!r:.40}.")
-    settings = {key: given.pop(key) for key in FREE_SETTINGS if key in given}
-    if passed is None:
-        return settings
-    if not isinstance(passed, PreTrainedConfig):
+    if not isinstance(passed, PreTrainedConfig | None):
         raise InputError("snugfit takes the config from the model's own folder.")
     expected = (own if type(own) is type(passed) else own.get_text_config(decoder=True)).to_dict()
-    changed = {k: v for k, v in passed.to_dict().items() if v != expected.get(k) and k not in _NOT_COMPARED}
+    # A model's class gets them as keywords, of which None and False mean something too.
+    keys = (arguments.keys() & {*expected, *FREE_SETTINGS}).difference(_NOT_COMPARED)
+    wanted = (passed.to_dict() if passed else {}) | {key: given.pop(key, None) for key in keys}
+    changed = {k: v for k, v in wanted.items() if v != expected.get(k) and k not in _NOT_COMPARED}
     if fixed := sorted(changed.keys() - FREE_SETTINGS):
         raise InputError(f"snugfit builds the model as its config.json says. Change {fixed[0]} there.")
-    return changed | settings
+    return changed
 
 
 def _devices(device_map: Any) -> str:

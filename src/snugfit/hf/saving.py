@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from snugfit.files.safetensors import SafetensorsWriter
-from snugfit.files.text import write_json
-from snugfit.hf.hub import CONFIG_FILE, Origin
+from snugfit.files.text import read_json, write_json
+from snugfit.hf.hub import CONFIG_FILE, TOKENIZER_CONFIG, Origin
 from snugfit.hf.naming import Part, published_names
 from snugfit.hf.skeleton import Model
-from snugfit.spec.anatomy import SLAB_BYTES, Param
+from snugfit.spec.anatomy import SLAB_BYTES, Anatomy, Param
 from snugfit.spec.scheme import ITEM_BYTES, Layout
 
 SHARD_BYTES = 5 * 10**9
@@ -41,18 +41,32 @@ class Bundle:
 
 def copy_companions(origin: Origin, folder: Path) -> None:
     """The tokenizer, chat template, generation config and licence."""
-    for path in origin.companions():
-        target = folder / path.relative_to(origin.folder)
-        target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, target)
+    _copy(origin.companions(), origin, folder)
 
 
-def write_checkpoint(folder: Path, model: Model, params: Sequence[Param], dtype: str, read: Read) -> None:
-    names = published_names(model, params)
-    shards = into_shards([dense_bundle(param, part, read) for param in params for part in names[param.name]])
+def replace_tokenizer(folder: Path, old: Origin, new: Origin | None) -> None:
+    """In a folder that has the companions of `old`."""
+    for path in old.tokenizer_files():
+        (folder / path.relative_to(old.folder)).unlink()
+    if new:
+        _copy(new.tokenizer_files(), new, folder)
+
+
+def retire_token_map(folder: Path) -> None:
+    """transformers no longer writes this file, so it would overrule a tokenizer that is saved in the folder later."""
+    legacy, path = folder / "special_tokens_map.json", folder / TOKENIZER_CONFIG
+    if legacy.exists() and path.exists():
+        if "added_tokens_decoder" not in (config := read_json(path)):  # only then does the old file count
+            write_json(path, config | {role: _typed(token) for role, token in read_json(legacy).items()})
+        legacy.unlink()
+
+
+def write_checkpoint(folder: Path, origin: Origin, model: Model, anatomy: Anatomy, read: Read) -> None:
+    names = published_names(model, anatomy.params)
+    shards = into_shards([dense_bundle(param, part, read) for param in anatomy.params for part in names[param.name]])
     for filename, bundles in shards.items():
         write_shard(folder / filename, bundles)
-    write_description(folder, shards, model, dtype)
+    write_description(folder, shards, origin, model, anatomy.dtype)
 
 
 def dense_bundle(param: Param, part: Part, read: Read) -> Bundle:
@@ -84,6 +98,7 @@ def write_shard(path: Path, bundles: Sequence[Bundle]) -> None:
 def write_description(
     folder: Path,
     shards: Mapping[str, Sequence[Bundle]],
+    origin: Origin,
     model: Model,
     dtype: str,
     quantization: Mapping[str, Any] | None = None,
@@ -95,8 +110,32 @@ def write_description(
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = getattr(torch, dtype), [type(model).__name__]
-    extra = {"quantization_config": quantization} if quantization else {}
-    write_json(folder / CONFIG_FILE, json.loads(config.to_json_string()) | extra)
+    # The published keys stay too. Without `rope_theta`, older readers would silently take a default.
+    published = read_json(origin.folder / CONFIG_FILE)
+    settings = text_settings(published, model) | json.loads(config.to_json_string()) | {"torch_dtype": dtype}
+    settings.pop("quantization_config", None)
+    write_json(folder / CONFIG_FILE, settings | ({"quantization_config": quantization} if quantization else {}))
+
+
+def text_settings(published: dict[str, Any], model: Model) -> dict[str, Any]:
+    """The part of a config.json that `model` was built from."""
+    inner = published.get("text_config")
+    return inner if isinstance(inner, dict) and not hasattr(model.config, "text_config") else published
+
+
+def _copy(paths: Iterable[Path], origin: Origin, folder: Path) -> None:
+    for path in paths:
+        target = folder / path.relative_to(origin.folder)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
+
+
+def _typed(token: Any) -> Any:
+    if isinstance(token, list):
+        return [*map(_typed, token)]
+    return (
+        token | {"__type": "AddedToken", "special": True} if isinstance(token, dict) and "content" in token else token
+    )
 
 
 def _dense_pieces(param: Param, part: Part, read: Read) -> Iterator[tuple[str, Tensor]]:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from snugfit.files.text import read_json
-from snugfit.hf.hub import CONFIG_FILE, Origin, locate
+from snugfit.hf.hub import CONFIG_FILE, TOKENIZER_CONFIG, Origin, locate
 from snugfit.hf.inspect import Inspector
 from snugfit.hf.rehearsal import rehearse
 from snugfit.hf.shards import quantization_of
@@ -18,7 +18,7 @@ from snugfit.planner.request import Measure
 from snugfit.spec.anatomy import Anatomy, Fusion
 from snugfit.spec.settings import DTYPES
 from snugfit.spec.training import Rehearsal
-from snugfit.spec.tuning import Tuning
+from snugfit.spec.tuning import Adapter, Tuning
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,15 @@ class Source:
             self._rehearsals[key] = rehearse(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
         return self._rehearsals[key]
 
-    def tokenizer(self) -> Tokenizer | None:
-        self.origin.companions()
-        return load_tokenizer(self.origin.folder, self.config, self.origin.trust_remote_code)
+    def tokenizer_origin(self, adapter: Adapter | None) -> Origin:
+        """An adapter that was saved with a tokenizer was trained with it, perhaps with a new template or stop token."""
+        if adapter and ((folder := adapter.path.parent) / TOKENIZER_CONFIG).is_file():
+            return Origin(str(folder), folder, None, self.origin.trust_remote_code)
+        return self.origin
+
+    def tokenizer(self, adapter: Adapter | None = None) -> Tokenizer | None:
+        (origin := self.tokenizer_origin(adapter)).companions()
+        return load_tokenizer(origin.folder, self.config, origin.trust_remote_code)
 
 
 def open_source(

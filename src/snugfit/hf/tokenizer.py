@@ -25,8 +25,9 @@ def load_tokenizer(folder: Path, config: Config, trust_remote_code: bool) -> Tok
         return None
     try:
         with quiet():
+            # Where mistral-common is installed, transformers would otherwise take its tokenizer, which has no template.
             tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=trust_remote_code
+                folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
             )
     except Exception as error:
         raise InputError(f"The tokenizer in {folder} cannot be loaded: {summarize(error)}") from error

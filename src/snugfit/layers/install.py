@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from snugfit.kernels.portable import in_rows
 from snugfit.layers.lora import LowRank
 from snugfit.layers.matrix import DenseMatrix, Matrix
 from snugfit.layers.routing import RemoteMatrix
@@ -55,6 +56,17 @@ def attach(weight: StandIn, make: Callable[[torch.device], LowRank]) -> LowRank:
 
 def matrices_of(module: nn.Module) -> list[Matrix]:
     return [innermost(tensor.matrix) for tensor in module.parameters() if isinstance(tensor, StandIn)]
+
+
+def spare_dense_weights(module: nn.Module) -> None:
+    """Keeps torch from copying the weights of plain linear layers."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear) and not isinstance(layer.weight, StandIn):
+            layer.register_forward_pre_hook(_inputs_in_rows)
+
+
+def _inputs_in_rows(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(in_rows(x) if isinstance(x, Tensor) else x for x in inputs)
 
 
 def hold_in_place(module: nn.Module) -> None:

@@ -193,7 +193,7 @@ def export_peak(anatomy: Anatomy, hardware: Hardware, adapter: Adapter | None, g
     peak = (
         runtime_bytes(anatomy, hardware) + objects + max(converting, gguf * GGUF_BYTES_PER_ENTRY * anatomy.vocab_size)
     )
-    return max(peak, hardware.startup_bytes)
+    return max(peak, startup_peak(anatomy, hardware) if adapter else hardware.startup_bytes)  # it may have a tokenizer
 
 
 def sensitivity_positions(vocab_size: int) -> int:

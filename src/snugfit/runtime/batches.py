@@ -37,7 +37,7 @@ class Prompts:
 def plan_batches(single: Planned, prompts: Prompts, sampling: Sampling, raw: bool, batch: int | None) -> Planned:
     """Checks every prompt against the plan for one, and then picks the context and the batch that were left out."""
     source, fit, plan = single.source, single.fit, single.plan
-    tokenizer = require_tokenizer(source)
+    tokenizer = require_tokenizer(source, plan.workload.adapter)
     longest = max(len(_encode(tokenizer, prompt, raw, plan)) for prompt in prompts.data)
     del tokenizer  # the plan counts one, and calibration loads its own
     release_memory(collect=True)
@@ -80,7 +80,7 @@ class Batches:
 
 def _load(member: Member, planned: Planned, sampling: Sampling) -> None:
     finish = prepare(planned, member.progress, member.groups)
-    tokenizer = require_tokenizer(planned.source)
+    tokenizer = require_tokenizer(planned.source, planned.plan.workload.adapter)
     member.work = finish(), tokenizer, sampling
     replica = member.groups.place.replica
     seed_sampling(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed ^ replica))

@@ -24,7 +24,7 @@ from snugfit.hf.skeleton import Model, compute_buffers
 from snugfit.hf.source import Source
 from snugfit.hf.tokenizer import encode
 from snugfit.kernels.dispatch import slow_path_notice
-from snugfit.layers.install import aliases, as_stand_in, attach, hold_in_place, install
+from snugfit.layers.install import aliases, as_stand_in, attach, hold_in_place, install, spare_dense_weights
 from snugfit.parallel.groups import ALONE, Groups
 from snugfit.parallel.spread import pass_along, relay_for, whole_again
 from snugfit.planner.shares import rank_plan
@@ -136,6 +136,7 @@ def assemble(
     compute_buffers(model)
     with explaining_shortage(plan.stage_peaks):
         _load_weights(model, whole_again(placed(weights, plan, progress), source.anatomy, plan, groups), plan)
+        spare_dense_weights(model)
         if plan.mesh.pp > 1:
             pass_along(model, relay_for(model, source, plan), groups)
         if plan.stages:

@@ -22,6 +22,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import Sampling
+from snugfit.spec.tuning import Adapter
 
 MAX_PROMPT_CHARS = 2**21
 ANSWER_SHARE = 4  # old turns are dropped until a quarter of the context is free
@@ -31,8 +32,8 @@ class _PromptError(InputError):
     """Every rank finds it, before any has begun to answer."""
 
 
-def require_tokenizer(source: Source) -> Tokenizer:
-    tokenizer = source.tokenizer()
+def require_tokenizer(source: Source, adapter: Adapter | None = None) -> Tokenizer:
+    tokenizer = source.tokenizer(adapter)
     if tokenizer is None:
         raise InputError(f"{source.name} has no tokenizer files, so it cannot read text.")
     return tokenizer
@@ -65,7 +66,7 @@ class Conversation:
             raise InputError(
                 "Replicas share the prompts of an --input file. For one prompt or a chat, use --tp or --pp."
             )
-        tokenizer: Tokenizer | None = require_tokenizer(planned.source)
+        tokenizer: Tokenizer | None = require_tokenizer(planned.source, planned.plan.workload.adapter)
         if tokenizer is not None and prompt is not None:
             ids = encode_prompt(tokenizer, [{"role": "user", "content": prompt}], raw, planned.plan)
             check_prompt(len(ids), planned.plan)
@@ -89,7 +90,7 @@ def _open_chat(
     member: Member, planned: Planned, sampling: Sampling, raw: bool, tokenizer: Tokenizer | None = None
 ) -> None:
     finish = prepare(planned, member.progress, member.groups)
-    tokenizer = require_tokenizer(planned.source) if tokenizer is None else tokenizer
+    tokenizer = require_tokenizer(planned.source, planned.plan.workload.adapter) if tokenizer is None else tokenizer
     member.work = Chat(finish(), tokenizer, sampling, raw, member.progress)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,8 +14,15 @@ from torch import Tensor
 from snugfit.files.draft import alone, publish, writing
 from snugfit.files.paths import output_path
 from snugfit.files.text import read_json, write_json
-from snugfit.hf.hub import CONFIG_FILE
-from snugfit.hf.saving import FREE_SETTINGS, copy_companions, write_checkpoint
+from snugfit.hf.hub import CONFIG_FILE, TOKENIZER_CONFIG
+from snugfit.hf.saving import (
+    FREE_SETTINGS,
+    copy_companions,
+    replace_tokenizer,
+    retire_token_map,
+    text_settings,
+    write_checkpoint,
+)
 from snugfit.hf.skeleton import Model
 from snugfit.hf.source import Source
 from snugfit.layers.install import aliases
@@ -88,13 +96,14 @@ class Saver:
             complete(draft, origin, self._write_store(draft, self.weights))
             changed = {key: getattr(model.config, key, None) for key in FREE_SETTINGS}
             changed = {key: value for key, value in changed.items() if value != getattr(self.source.config, key, None)}
-            write_json(draft / CONFIG_FILE, read_json(draft / CONFIG_FILE) | changed)
+            text_settings(config := read_json(draft / CONFIG_FILE), model).update(changed)
+            write_json(draft / CONFIG_FILE, config)
         else:
             copy_companions(origin, draft)
-            write_checkpoint(draft, model, anatomy.params, anatomy.dtype, self._read)
-        if any(path.name.startswith("tokenizer") for path in draft.parent.iterdir()):  # the caller has saved theirs
-            for path in origin.companions():
-                (draft / path.relative_to(origin.folder)).unlink()
+            write_checkpoint(draft, origin, model, anatomy, self._read)
+        if (draft.parent / TOKENIZER_CONFIG).exists():  # the caller has saved theirs
+            replace_tokenizer(draft, origin, None)
+        retire_token_map(draft)
         model.generation_config.to_json_file(draft / "generation_config.json")
 
     def _write_store(self, draft: Path, store: Store) -> Manifest:
@@ -102,7 +111,7 @@ class Saver:
 
         def pieces(param: Param) -> Iterator[tuple[str, Tensor]]:
             if param.scheme is None:
-                yield "values", tensors[param.name].to(getattr(torch, param.dtype))
+                yield "values", _narrowed(param, tensors[param.name])
                 return
             self._require_held(param, tensors[param.name])
             store.verify(param)
@@ -130,3 +139,13 @@ class Saver:
     def _require_held(param: Param, tensor: Tensor) -> None:
         if not isinstance(tensor, StandIn):
             raise SnugfitError(f"{param.name} was quantized and has been replaced, so the model cannot be saved.")
+
+
+def _narrowed(param: Param, tensor: Tensor) -> Tensor:
+    """In the stored dtype, which a wider tensor fits exactly unless it has been changed."""
+    values = tensor.to(getattr(torch, param.dtype))
+    if values.dtype != tensor.dtype and not torch.equal(values.to(tensor.dtype), tensor):
+        warnings.warn(
+            f"Dense tensors that were changed are rounded to {param.dtype}, as they are stored.", stacklevel=1
+        )
+    return values

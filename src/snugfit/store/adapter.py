@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from snugfit.spec.tuning import Adapter, Lora, Tuning
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_[AB]\.weight")
+# Parts of a multimodal model that text never passes through.
+_OTHER_SENSES = re.compile(r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.")
 # With any of these set, an adapter is more than W + scale * B @ A.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
@@ -43,7 +46,7 @@ def open_adapter(name: str, anatomy: Anatomy) -> Adapter:
     params = {param.name: param for param in anatomy.params if len(param.shape) == 2}
     if head := next((param for param in params.values() if param.role == "head"), None):
         params.setdefault("lm_head.weight", head)  # tied, it goes by the embedding's name
-    for key in tensors:
+    for key in filterfalse(_OTHER_SENSES.search, tensors):
         match = _KEY.fullmatch(key)
         module = match[1].removeprefix(_PREFIX) if match else ""
         # One that was trained on a multimodal model has its text model's name in between.

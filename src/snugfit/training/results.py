@@ -38,4 +38,4 @@ def write_result(source: Source, anatomy: Anatomy, tuning: Tuning, saved: Saved,
             box = Box((expert or 0) * param.rows + start, 0, stop - start, param.cols)
             yield saved.read(param.name, "weights", box) if tuned else original.read_rows(param, expert, start, stop)
 
-    write_checkpoint(folder, model, anatomy.params, anatomy.dtype, read)
+    write_checkpoint(folder, origin, model, anatomy, read)
