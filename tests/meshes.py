@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 from checks import relative_error
-from ranks import generated
+from ranks import generated, with_kernel
 from tuning import SETTINGS, check_figures, metrics, train, weights
 
 import snugfit
@@ -19,8 +19,8 @@ def training_job(model, data, output, **options):
 
 
 @cache
-def _alone(model, data, output, task, device):
-    options = OPTIONS | {"task": task, "device": device, "tp": 1, "pp": 1, "dp": 1}
+def _alone(model, data, output, task, device, steps):
+    options = OPTIONS | {"task": task, "device": device, "steps": steps, "tp": 1, "pp": 1, "dp": 1}
     train(model, data, start := output.with_name(f"{output.name}-start"), **options | {"steps": 1, "lr": 1e-12})
     return train(model, data, output, eval_data=data, **options), weights(start)
 
@@ -28,8 +28,10 @@ def _alone(model, data, output, task, device):
 def check_training(job, tolerance=1e-4, device="cpu"):
     """Losses, gradient norms and updated weights. Returns the job's result."""
     output, task = job["output"], job.get("task", "lora")
-    reference = output.with_name(f"alone-{job['model'].name}-{task}")
-    alone, start = _alone(job["model"], job["data"], reference, task, device)
+    kernel, steps = job.get("kernel", True), job["steps"] or OPTIONS["steps"]
+    reference = output.with_name(f"alone-{job['model'].name}-{task}-{kernel}")
+    with with_kernel(kernel):
+        alone, start = _alone(job["model"], job["data"], reference, task, device, steps)
     result = json.loads(output.with_name(f"{output.name}-1.json").read_text())
     check_figures(output, [(line["loss"], line["grad_norm"]) for line in metrics(reference)], tolerance)
     torch.testing.assert_close(result["eval_loss"], alone.eval_loss, rtol=tolerance, atol=0)

@@ -4,11 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import warnings
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from tiny import token_ids
 
 import snugfit
+from snugfit.kernels import native
 
 
 def torchrun(count, *arguments, **options):
@@ -42,6 +46,15 @@ def generated(model):
     ).cpu()
 
 
+@contextmanager
+def with_kernel(wanted):
+    """Without it, products go through torch, which does not round their inputs."""
+    with mock.patch.object(native, "INSTRUCTION_SETS", native.INSTRUCTION_SETS * wanted), warnings.catch_warnings():
+        if not wanted:
+            warnings.filterwarnings("ignore", ".*slower torch path")
+        yield
+
+
 def run(verb, model, output, **options):
     if verb == "load":
         torch.save(generated(snugfit.load(model, **options)), f"{output}-{os.environ['RANK']}.pt")
@@ -56,4 +69,5 @@ def run(verb, model, output, **options):
 if __name__ == "__main__":
     for job in json.loads(sys.argv[1]):
         print(job, file=sys.stderr, flush=True)
-        run(**job)
+        with with_kernel(job.pop("kernel", True)):
+            run(**job)

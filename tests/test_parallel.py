@@ -20,9 +20,15 @@ import snugfit
 
 # Three key heads and an odd vocabulary, so that parts are uneven.
 UNEVEN = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 32, "tie_word_embeddings": True}
-# A packed base rounds its inputs to int8, which turns a last bit's difference in a sum into a whole step.
+# The kernel rounds its inputs to int8, which turns a last bit's difference in a sum into a whole step, and each update
+# multiplies that. So a packed base is followed for two steps through the kernel, and to the end without it, strictly.
 PACKED_TOLERANCE = 2e-3
-TRAINED = [f"{base}-{mesh}" for base in ("full", "lora", "packed") for mesh in MESHES]
+BASES = {
+    "packed": {"task": "lora", "steps": 2},
+    "unrounded": {"task": "lora", "kernel": False},
+    "lora": {"task": "lora"},
+}
+TRAINED = [f"{base}-{mesh}" for base in ("full", *BASES) for mesh in MESHES]
 TRAINED += ["experts-tp", "experts-shard", "gpt2-tp", "gpt2-pp"]
 LOADED = ["lora-tp", "lora-pp", "packed-tp", "packed-pp", "experts-tp", "gpt2-pp"]
 
@@ -35,7 +41,8 @@ def models(tmp_path_factory):
     save_tiny(folder / "gpt2", "gpt2", **NO_DROPOUT["gpt2"], n_layer=2)
     save_tiny(folder / "noisy", **DROPOUT["llama"], num_hidden_layers=2)
     snugfit.quantize(folder / "dense", folder / "packed", device="cpu")
-    return {"full": folder / "dense", "lora": folder / "dense"} | {path.name: path for path in folder.iterdir()}
+    shared = {"full": folder / "dense", "lora": folder / "dense", "unrounded": folder / "packed"}
+    return shared | {path.name: path for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +51,8 @@ def jobs(models, pairs, tmp_path_factory):
     folder, found = tmp_path_factory.mktemp("two"), {}
     for name in TRAINED:
         base, mesh = name.split("-")
-        task = "lora" if base in ("lora", "packed") else "full"
-        found[name] = training_job(
-            models[base], pairs, folder / name, task=task, recompute=mesh != "dp", device="cpu", **MESHES[mesh]
-        )
+        options = BASES.get(base, {"task": "full"}) | MESHES[mesh]
+        found[name] = training_job(models[base], pairs, folder / name, recompute=mesh != "dp", device="cpu", **options)
     for name in LOADED:
         base, mesh = name.split("-")
         adapter = {"adapter": folder / "lora-dp"} if base in ("lora", "packed") else {}

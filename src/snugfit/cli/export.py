@@ -9,6 +9,9 @@ from snugfit.cli import options, terminal
 from snugfit.cli.startup import import_library
 from snugfit.cli.summary import describe_peaks
 from snugfit.spec.sizes import format_size
+from snugfit.spec.targets import COMPRESSED, TARGETS
+
+_RUNTIMES = " or ".join(name for name, target in TARGETS.items() if target.format == COMPRESSED)
 
 
 def export(
@@ -21,9 +24,7 @@ def export(
     adapter: Annotated[str | None, Option(metavar="DIR", help="A LoRA adapter to merge.")] = None,
     target: Annotated[
         str | None,
-        Option(
-            "--for", metavar="TARGET", help="vllm or vllm-ascend. Default: what the model was quantized for, or vllm."
-        ),
+        Option("--for", metavar="TARGET", help=f"{_RUNTIMES}. Default: what the model was quantized for, or vllm."),
     ] = None,
     bits: Annotated[
         str | None,

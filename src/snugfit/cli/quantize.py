@@ -10,6 +10,7 @@ import snugfit
 from snugfit.cli import options, terminal
 from snugfit.cli.summary import describe_peaks
 from snugfit.spec.sizes import format_size
+from snugfit.spec.targets import TARGETS
 
 if TYPE_CHECKING:
     from snugfit.convert.report import Report
@@ -22,7 +23,7 @@ def quantize(
     bits: Annotated[str | None, Option(metavar="B", help="2, 3, 4, 5, 6 or 8. Default: 4.")] = None,
     size: Annotated[str | None, Option("--size", metavar="SIZE", help="Mix widths to meet a size, as 900MiB.")] = None,
     target: Annotated[
-        str | None, Option("--for", metavar="TARGET", help="gguf, vllm or vllm-ascend, to export to it exactly.")
+        str | None, Option("--for", metavar="TARGET", help=f"To export to it exactly: {', '.join(TARGETS)}.")
     ] = None,
     group_size: Annotated[
         int | None,

@@ -1,4 +1,4 @@
-"""The compressed-tensors format, as vLLM, vllm-ascend and transformers read it.
+"""The compressed-tensors format, as vLLM, its plugins and transformers read it.
 
 A model gets one scheme: vLLM joins q, k and v under the first one's without checking, and transformers gives all
 experts the same.

@@ -29,7 +29,8 @@ def random_weight(scheme: Scheme, rows: int, cols: int) -> PackedWeight:
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
-    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
+    found, expected = found.detach().float(), expected.detach().float()
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
 def disagreement(found: Tensor, expected: Tensor) -> str | None:
