@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit.backends.registry import CPU
+from snugfit.devices.cpu import release_memory
 from snugfit.exporting.report import Loss
 from snugfit.files.published import Published
 from snugfit.hf.checkpoint import Checkpoint
@@ -24,6 +25,9 @@ from snugfit.spec.scheme import CHUNK_COLS, TILE_ROWS, Scheme
 from snugfit.spec.tuning import Adapter
 from snugfit.store.adapter import AdapterReader
 from snugfit.store.reader import Store
+
+# Small objects settle between freed runs, which glibc then cannot reuse, so the heap would grow with the model.
+TRIM_WEIGHTS = 8 * EXPORT_RUN_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Weights:
     def __init__(self, reader: Store | Checkpoint, adapter: Adapter | None, advance: Callable[[int], None]) -> None:
         self._reader, self._advance, self._merged = reader, advance, adapter.layers if adapter else {}
         self._verified: set[str] = set()
+        self._untrimmed = 0  # weights
         self._low_rank: Callable[[Param], LowRank] | None = None
         if adapter:
             self._low_rank = lru_cache(1)(partial(AdapterReader(adapter).read, device=CPU))
@@ -111,6 +116,10 @@ class Weights:
         if run.values.is_floating_point() and run.values.sum().isnan() and run.values.isnan().any():
             raise InputError(f"{param.name} holds NaN.")
         self._advance(run.values.numel())
+        self._untrimmed += run.values.numel()
+        if self._untrimmed >= TRIM_WEIGHTS:
+            self._untrimmed = 0
+            release_memory()
         return run
 
     def _merge(self, param: Param, expert: int | None, start: int, stop: int) -> _Run:
