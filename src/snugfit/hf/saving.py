@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from snugfit.files.safetensors import SafetensorsWriter
 from snugfit.files.text import read_json, write_json
@@ -112,7 +113,10 @@ def write_description(
     config.dtype, config.architectures = getattr(torch, dtype), [type(model).__name__]
     # The published keys stay too. Without `rope_theta`, older readers would silently take a default.
     published = read_json(origin.folder / CONFIG_FILE)
-    settings = text_settings(published, model) | json.loads(config.to_json_string()) | {"torch_dtype": dtype}
+    settings = text_settings(published, model)
+    settings |= json.loads(config.to_json_string()) | {"torch_dtype": dtype}
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:  # Emu3's text model is found only by the config around it
+        settings = published | {key: settings[key] for key in ("architectures", "dtype", "torch_dtype")}
     settings.pop("quantization_config", None)
     write_json(folder / CONFIG_FILE, settings | ({"quantization_config": quantization} if quantization else {}))
 
