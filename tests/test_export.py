@@ -93,6 +93,16 @@ def test_an_adapters_own_template_and_stop_token_come_along(cli, llama, tmp_path
         assert cli("run", llama, "--adapter", adapter, *asked).json["prompt_tokens"] == 4
 
 
+@pytest.mark.parametrize("target", ["gguf", "vllm"])
+def test_a_model_made_for_a_target_can_be_tuned_and_merged(llama, pairs, tmp_path, target):
+    stored = snugfit.quantize(llama, tmp_path / "stored", target=target, method="rtn").path
+    adapter = snugfit.train(stored, data=pairs, output=tmp_path / "tuned", steps=3, batch=2, lr=0.01).path
+    result = export(stored, tmp_path / "out", "hf", adapter=adapter)
+    found, tuned = logits(stock(result.path)), logits(snugfit.load(stored, adapter=adapter))
+    assert 5 * relative_error(found, tuned) < relative_error(logits(snugfit.load(stored)), tuned)
+    assert not result.notes
+
+
 def test_what_an_adapter_has_for_images_is_passed_over(llama, tmp_path):
     adapter = save_adapter(llama, tmp_path / "adapter")
     expected = logits(stock(export(llama, tmp_path / "before", "hf", adapter=adapter).path))
