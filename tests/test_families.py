@@ -1,5 +1,5 @@
 import pytest
-from checks import check_family
+from checks import check_export, check_family
 from tiny import tiny_config
 
 import snugfit
@@ -14,6 +14,11 @@ def test_family_matches_the_dequantized_dense_model(family, tmp_path):
     assert all(param.scheme for param in report.params if "experts" in param.name and len(param.shape) == 3)
     assert all(param.reason for param in report.dense)
     assert sum(report.weights_by_bits.values()) > 0.85 * sum(param.count for param in report.params)
+
+
+def test_a_text_model_that_is_found_by_its_outer_config_is_exported_with_it(tmp_path):
+    check_family("mllama", tmp_path)
+    check_export(tmp_path)
 
 
 def test_another_kind_of_model_is_refused(tmp_path):
