@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import contents, load_with, logits, relative_error
+from checks import contents, generated_logits, load_with, logits, relative_error
 from exports import as_stock, save_adapter
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from tiny import save_tiny, tiny_model, tiny_tokenizer, token_ids
@@ -139,6 +139,47 @@ def test_trainer_tunes_pefts_adapter_as_on_a_dense_model(llama, tmp_path, tier, 
     saved = tmp_path / "packed" / "checkpoint-4"
     for again in (PeftModel.from_pretrained(load(stored), saved), load(saved), snugfit.load(stored, adapter=saved)):
         assert relative_error(logits(again), found) < 1e-3
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("layer", ["lm_head", "embed_tokens"])
+def test_pefts_lora_on_a_packed_head_or_embedding_saves_and_loads(tmp_path, layer, tied):
+    save_tiny(tmp_path / "dense", tie_word_embeddings=tied)
+    stored = snugfit.quantize(tmp_path / "dense", tmp_path / "stored", bits=8, method="rtn").path
+    model = get_peft_model(load(stored), LoraConfig(target_modules=[layer], init_lora_weights=False))
+    model.load_state_dict(model.state_dict())
+    model.save_pretrained(tmp_path / "adapter")
+    again = PeftModel.from_pretrained(load(stored), tmp_path / "adapter")
+    assert (
+        relative_error(logits(again), logits(model)) < 1e-3 < 0.02 < relative_error(logits(load(stored)), logits(model))
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["input", "output", "block"])
+def test_a_packed_weight_that_asks_for_a_gradient_is_refused(tmp_path, family, kind):
+    save_tiny(tmp_path / "dense", family, tie_word_embeddings=False)
+    model = snugfit.load(tmp_path / "dense", bits=8, method="rtn")
+    layer = list(model.base_model.modules()) if kind == "block" else [getattr(model, f"get_{kind}_embeddings")()]
+    [each for each in layer if isinstance(getattr(each, "weight", None), StandIn)][-1].requires_grad_()
+    assert logits(model).isfinite().all()
+    with pytest.raises(SnugfitError, match="cannot be trained"):
+        model(token_ids())
+
+
+def test_pefts_saved_modules_do_not_stay_untrained_in_silence(stored):
+    model = get_peft_model(load(stored), LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    with pytest.raises(SnugfitError, match="not in modules_to_save"):
+        model(token_ids())
+
+
+def test_layers_that_peft_repeats_keep_their_own_cache(llama, tmp_path):
+    stored = snugfit.quantize(llama, tmp_path / "stored", bits=8, method="rtn").path
+    found, expected = (
+        generated_logits(get_peft_model(model, LoraConfig(layer_replication=[(0, 3), (1, 4)])).eval())
+        for model in (load(stored), as_stock(llama, stored))
+    )
+    assert relative_error(found, expected) < 2e-3
 
 
 def test_pefts_preparation_widens_a_16_bit_model(llama):

@@ -49,8 +49,8 @@ class FusedBlock:
 
     def __init__(self, block: Any, shape: BlockShape, instruction_set: str, space: Workspace, last: bool) -> None:
         self._block, self._shape, self._instruction_set, self.space = block, shape, instruction_set, space
-        self._last, self._index, self._config = last, block.self_attn.layer_idx, block.self_attn.config
         attention, mlp = block.self_attn, block.mlp
+        self._last, self._attention, self._config = last, attention, attention.config
         self._norms = [(block, name) for name in BLOCK_NORMS]
         self._norms += [(attention, name) for name in HEAD_NORMS if name in attention._modules]
         self._projections = [(attention, name) for name in ATTENTION_PROJECTIONS]
@@ -119,7 +119,8 @@ class FusedBlock:
 
     def _append(self, call: Call, cache: Any) -> bool:
         """Whether the kernel can write these tokens' keys and values straight into the arena."""
-        layer = cache.layers[self._index] if type(cache) is DynamicCache and self._index < len(cache.layers) else None
+        index = self._attention.layer_idx  # which a copy of the block may have changed
+        layer = cache.layers[index] if type(cache) is DynamicCache and index < len(cache.layers) else None
         shape = call.rows, self._shape.kv_heads, call.tokens, self._shape.head_size
         held = layer.grow(shape, call.out.dtype) if isinstance(layer, ArenaLayer) else None
         if held:
@@ -131,7 +132,7 @@ class FusedBlock:
         new = (call.columns(target).to(call.out.dtype, copy=True) for _, target in self._shape.columns[1:3])
         keys, values = (each.unflatten(2, (self._shape.kv_heads, -1)).transpose(1, 2) for each in new)
         if cache is not None:
-            keys, values = cache.update(keys, values, self._index)
+            keys, values = cache.update(keys, values, self._attention.layer_idx)
         call.use_cache(keys, values, append=False)
 
     def _run_in_parts(self, call: Call, external: External, update: Callable[[], None] | None) -> None:

@@ -17,6 +17,8 @@ from snugfit.layers.wrapper import innermost
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import SnugfitError
 
+_WRAPPED = ".base_layer."  # where PEFT keeps the layer that it adapts
+
 
 def aliases(module: nn.Module) -> dict[str, list[str]]:
     """For the first name of each tensor in the state dict, every name it goes by."""
@@ -73,6 +75,25 @@ def hold_in_place(module: nn.Module) -> None:
     """Has `to` and its like refuse another device, and `load_state_dict` new matrices, before anything changes."""
     vars(module)["_apply"] = partial(_apply_in_place, module)
     module.register_load_state_dict_pre_hook(_check_state)
+
+
+def leave_out_of_adapters(module: nn.Module) -> None:
+    """PEFT saves an embedding or head along with the LoRA on it. A stand-in has no bytes to save, and never changes."""
+    for layer in module.modules():
+        weight = layer._parameters.get("weight")
+        if isinstance(weight, StandIn) and weight.matrix.param.role in ("embedding", "head"):
+            layer.register_state_dict_post_hook(_drop_wrapped)
+            layer.register_load_state_dict_pre_hook(_supply_wrapped)
+
+
+def _drop_wrapped(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    if prefix.endswith(_WRAPPED) and isinstance(state.get(f"{prefix}weight"), StandIn):
+        del state[f"{prefix}weight"]
+
+
+def _supply_wrapped(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    if prefix.endswith(_WRAPPED) and isinstance(layer.weight, StandIn):
+        state.setdefault(f"{prefix}weight", layer.weight)
 
 
 def _check_state(module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:

@@ -60,8 +60,8 @@ class StandIn(Tensor):
 
     def refuse_change(self) -> NoReturn:
         raise SnugfitError(
-            f"{self.matrix.param.name} is quantized or on disk, and cannot be changed. "
-            "To merge an adapter, save it and pass it to snugfit.export."
+            f"{self.matrix.param.name} is quantized or on disk, and cannot be changed.\n"
+            "If you are merging an adapter, save it and pass it to snugfit.export."
         )
 
     def dequantize(self) -> Tensor:
@@ -79,7 +79,11 @@ class StandIn(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             handler = _HANDLERS.get(func)
             result = NotImplemented if handler is None else handler(*args, **kwargs or {})
-            return func(*args, **kwargs or {}) if result is NotImplemented else result
+            if result is NotImplemented:
+                return func(*args, **kwargs or {})
+            if torch.is_grad_enabled():
+                _require_frozen(*args, *(kwargs or {}).values())
+            return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -92,6 +96,16 @@ class StandIn(Tensor):
             written.refuse_change()
         args, kwargs = tree_map_only(StandIn, StandIn.dequantize, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _require_frozen(*operands: object) -> None:
+    """The handlers give a weight no gradient, so one that asks for it would silently stay untrained."""
+    for weight in operands:
+        if isinstance(weight, StandIn) and weight.requires_grad:
+            raise SnugfitError(
+                f"{weight.matrix.param.name} is quantized or on disk, and cannot be trained. Freeze it, and put LoRA "
+                "on it: with PEFT, name it in target_modules and not in modules_to_save."
+            )
 
 
 class _Product(torch.autograd.Function):

@@ -24,7 +24,15 @@ from snugfit.hf.skeleton import Model, compute_buffers
 from snugfit.hf.source import Source
 from snugfit.hf.tokenizer import encode
 from snugfit.kernels.dispatch import slow_path_notice
-from snugfit.layers.install import aliases, as_stand_in, attach, hold_in_place, install, spare_dense_weights
+from snugfit.layers.install import (
+    aliases,
+    as_stand_in,
+    attach,
+    hold_in_place,
+    install,
+    leave_out_of_adapters,
+    spare_dense_weights,
+)
 from snugfit.parallel.groups import ALONE, Groups
 from snugfit.parallel.spread import pass_along, relay_for, whole_again
 from snugfit.planner.shares import rank_plan
@@ -148,6 +156,7 @@ def assemble(
         if plan.bits is not None or plan.streamed or plan.stages or plan.workload.adapter or plan.mesh.size > 1:
             vars(model)["save_pretrained"] = Saver(model, source, weights, plan)
             hold_in_place(model)
+            leave_out_of_adapters(model)
         if plan.bits is not None:
             declare_quantized(model)
         model.name_or_path = model.config.name_or_path = source.name  # which PEFT writes into an adapter
