@@ -58,6 +58,27 @@ def test_damage_is_not_exported_or_saved(stored, own, tmp_path, format):
     assert not contents(tmp_path / "saved")
 
 
+@pytest.mark.parametrize("harm", ["cut", "flipped", "deleted"])
+@pytest.mark.parametrize("format", ["hf", "gguf", None])
+def test_a_second_run_does_not_call_a_damaged_result_finished(small, tmp_path, format, harm):
+    def write():
+        return snugfit.export(small, tmp_path / "out", format) if format else snugfit.quantize(small, tmp_path / "out")
+
+    path = write().path
+    path = path if path.is_file() else max(path.glob("*.safetensors"))
+    data = path.read_bytes()
+    path.write_bytes(data[:-100] if harm == "cut" else data[:-1] + bytes([data[-1] ^ 1]))
+    if harm == "deleted":
+        path.unlink()
+    if (format, harm) == ("gguf", "deleted"):
+        assert write().path.read_bytes() == data
+        return
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=r"damaged|checksum|cut short|missing"):
+        write()
+    assert contents(tmp_path) == before
+
+
 def test_a_damaged_checkpoint_is_refused_or_unharmed(small, pairs, tmp_path):
     start, run, moments, refused = (
         train(small, pairs, tmp_path / "start", steps=2).path,

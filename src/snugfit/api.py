@@ -39,7 +39,7 @@ from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress, check_listener
 from snugfit.spec.settings import MAX_CONTEXT, Recipe, parse_width
 from snugfit.spec.sizes import parse_size
-from snugfit.spec.targets import FORMATS, parse_target
+from snugfit.spec.targets import FORMATS, GGUF, parse_target
 from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, TASKS, Course, Patterns, parse_tuning
 from snugfit.training import run as training
 from snugfit.training.loop import Routine
@@ -359,7 +359,7 @@ def export(
 
     check_listener(progress)
     check_choice("format", format, FORMATS)
-    path, fit = output_path(output), parse_fit(memory, adapter=adapter)
+    path, fit = output_path(output, format == GGUF), parse_fit(memory, adapter=adapter)
     width = None if bits is None else parse_width(bits)
     job = open_job(model, format, parse_target(target), width, fit.adapter, str(dtype), trust_remote_code)
     result = export_within(job, format, path, fit.limits, progress)

@@ -1,6 +1,7 @@
 """`snugfit quantize`."""
 
 import re
+import shlex
 from collections import defaultdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -50,6 +51,9 @@ def quantize(
         terminal.show_json(report.to_dict())
     else:
         terminal.show(*describe(report))
+    if target:
+        path, format = shlex.quote(str(report.path)), TARGETS[target].format
+        terminal.tell(f"Next: snugfit export {path} --format {format} -o OUTPUT")
 
 
 def describe(report: "Report") -> list[str]:

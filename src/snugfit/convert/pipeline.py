@@ -24,6 +24,7 @@ from snugfit.quant.statistics import Sample, Statistics
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.progress import Progress
 from snugfit.store.manifest import Entry, Manifest
+from snugfit.store.reader import verify_store
 from snugfit.store.writer import complete, drafting_store, finished_entries, unit_files, write_file
 
 
@@ -62,6 +63,7 @@ def _lead(
 ) -> None:
     with drafting_store(output, *job.identity(), progress) as draft:
         if draft is None:
+            verify_store(output)
             crew.share(None)
             return
         draft.require_room("The quantized model", job.weight_bytes())

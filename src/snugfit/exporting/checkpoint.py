@@ -9,6 +9,7 @@ from snugfit.exporting.compressed import Compression
 from snugfit.exporting.job import Job
 from snugfit.exporting.weights import Weights
 from snugfit.files.draft import Draft, require_vacant
+from snugfit.files.tensors import file_checksum
 from snugfit.files.text import read_json, write_json
 from snugfit.hf.generate import adopt_generation_config, stop_tokens
 from snugfit.hf.naming import Part, published_names
@@ -53,8 +54,15 @@ class CheckpointWriter:
         if self._job.tokenizer_origin != source.origin:
             self._take_adapters_tokenizer(draft.folder)
         write_description(draft.folder, self._shards, source.origin, self._model, source.anatomy.dtype, settings)
-        write_json(draft.folder / RECORD_FILE, record)
+        write_json(draft.folder / RECORD_FILE, record | {"checksums": self._checksums(draft.folder)})
         draft.commit()
+
+    def is_intact(self, output: Path, record: dict[str, Any]) -> bool:
+        return record.get("checksums") == self._checksums(output)
+
+    def _checksums(self, folder: Path) -> dict[str, str]:
+        """Of the weights. People edit the other files on purpose."""
+        return {name: file_checksum(folder / name) for name in self._shards if (folder / name).is_file()}
 
     def _take_adapters_tokenizer(self, folder: Path) -> None:
         """Its stop token may be a new one."""

@@ -23,7 +23,7 @@ from snugfit.exporting.gguf_vocabulary import Vocabulary
 from snugfit.exporting.job import Job
 from snugfit.exporting.weights import Form, Weights
 from snugfit.files.draft import Draft
-from snugfit.files.tensors import raw_bytes
+from snugfit.files.tensors import file_checksum, raw_bytes
 from snugfit.hf.generate import adopt_generation_config, stop_tokens
 from snugfit.planner.widths import OUTER_BITS
 from snugfit.spec.anatomy import Param
@@ -77,6 +77,13 @@ def _record_offset(start: bytes) -> int:
     return start.index(RECORD_KEY.encode()) + len(RECORD_KEY) + 12  # past its type and its length
 
 
+def _checksum(path: Path) -> str:
+    """Of all that follows the record."""
+    with path.open("rb") as file:
+        start = _record_offset(file.read(1024)) + RECORD_BYTES
+    return file_checksum(path, min(start, path.stat().st_size))
+
+
 class GgufWriter:
     def __init__(self, job: Job) -> None:
         self._job, source = job, job.source
@@ -104,12 +111,15 @@ class GgufWriter:
         return [partial(self._write_header, path), *writes]
 
     def commit(self, draft: Draft, record: dict[str, Any]) -> None:
-        text = json.dumps(record).encode()
+        text = json.dumps(record | {"checksum": _checksum(draft.folder / FILENAME)}).encode()
         assert len(text) <= RECORD_BYTES, "there are only so many kinds of change"
         with (draft.folder / FILENAME).open("r+b") as file:
             file.seek(_record_offset(file.read(1024)))
             file.write(text)
         draft.commit(FILENAME)
+
+    def is_intact(self, output: Path, record: dict[str, Any]) -> bool:
+        return record.get("checksum") == _checksum(output)
 
     def _place(self, param: Param) -> list[_Tensor]:
         rows = range(param.rows if len(param.shape) > 1 else 0)

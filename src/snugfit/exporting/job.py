@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 from snugfit.exporting.weights import Weights, keeps
@@ -71,4 +72,7 @@ class Writer(Protocol):
         """Each leaves its work on the disk. A later run may skip those that are done, and repeat the next."""
 
     def commit(self, draft: Draft, record: dict[str, Any]) -> None:
-        """Puts the result in place, with the `record` of how it was made."""
+        """Puts the result in place, with the `record` of how it was made, to which it adds checksums."""
+
+    def is_intact(self, output: Path, record: dict[str, Any]) -> bool:
+        """Whether what an earlier run put there still matches its checksums."""

@@ -24,6 +24,8 @@ from snugfit.spec.targets import GGUF, HF, TARGETS, Target
 from snugfit.store.adapter import open_adapter
 from snugfit.store.reader import Store
 
+NOTABLE_ADAPTER_ERROR = 0.1
+
 
 def open_job(
     model: str | os.PathLike[str],
@@ -44,7 +46,7 @@ def open_job(
     target = next((each for each in (target, made_for, *TARGETS.values()) if each and each.format == format), None)
     if target and bits:
         target.check_bits(bits)
-    merged = open_adapter(adapter, source.anatomy) if adapter else None
+    merged = open_adapter(adapter, source) if adapter else None
     if (
         merged
         and source.anatomy.tied_head
@@ -69,6 +71,8 @@ def export_within(job: Job, format: str, output: Path, limits: Limits, progress:
     writer: Writer = gguf_file.GgufWriter(job) if format == GGUF else checkpoint.CheckpointWriter(job)
     with drafting(output, identity, is_finished, progress) as draft:
         if draft is None:
+            if not writer.is_intact(output, read_record(output) or {}):
+                raise InputError(f"{output} is damaged or was changed since its export. Delete it, or name a new one.")
             progress.note(f"{output} holds this export already.")
         else:
             draft.require_room("The export", writer.nbytes)
@@ -136,6 +140,11 @@ def _notes(job: Job, changes: tuple[Change, ...]) -> list[str]:
         notes.append(
             f"For the least error at a size, {start} run `snugfit quantize --for {job.target.name}`. "
             "That calibrates, and its result exports exactly."
+        )
+    if any((change.adapter_error or 0) > NOTABLE_ADAPTER_ERROR for change in changes):
+        notes.append(
+            "The rounding is not small beside what the adapter adds, so check the result's answers. "
+            "Only `--format hf --dtype float32` merges exactly."
         )
     if job.tokenizer_origin != job.source.origin:
         notes.append("The tokenizer and chat template are those that were saved with the adapter.")

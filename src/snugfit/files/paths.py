@@ -10,7 +10,12 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
-def output_path(name: str | os.PathLike[str]) -> Path:
-    if not os.fspath(name):
+def output_path(name: str | os.PathLike[str], gguf: bool = False) -> Path:
+    """Of a folder, or of a `gguf` file."""
+    if not (text := os.fspath(name)):
         raise InputError("The output has no name.")
+    if gguf and text.endswith(os.sep):
+        raise InputError(f"{text} names a folder, and GGUF is one file. Name that, as in {text}model.gguf.")
+    if not gguf and text.lower().endswith(".gguf"):
+        raise InputError(f"This writes a folder, not {text}. `snugfit export --format gguf` writes a GGUF file.")
     return user_path(name).resolve()

@@ -126,3 +126,9 @@ class FileTensor:
 
     def read_into(self, out: Tensor, first: int = 0) -> None:
         self.file.read_into(raw_bytes(out), self.offset + first * ITEM_BYTES[self.dtype])
+
+
+def file_checksum(path: Path, start: int = 0) -> str:
+    """Of its bytes from `start` on."""
+    file = OpenFile(path)
+    return FileTensor(file, start, (file.size - start,), "uint8").checksum()

@@ -23,7 +23,7 @@ from snugfit.files.paths import user_path
 from snugfit.spec.errors import InputError, SnugfitError, summarize
 from snugfit.spec.progress import QUIET, Advance, Progress
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER_FILES = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "*.spm", "tekken.json", "bpe.codes"),
@@ -129,7 +129,10 @@ def locate(
     if name and os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         folder /= subfolder
         if not (folder / CONFIG_FILE).is_file():
-            raise InputError(f"{folder} has no {CONFIG_FILE}, so it is not a model folder.")
+            advice = (
+                " It is an adapter: name its base, and give this as --adapter." * (folder / ADAPTER_CONFIG).exists()
+            )
+            raise InputError(f"{folder} has no {CONFIG_FILE}, so it is not a model folder.{advice}")
         return Origin(str(folder.resolve()), folder.resolve(), None, trust_remote_code)
     if os.path.exists(folder) and name:  # noqa: PTH110
         raise InputError(f"{folder} is a file. Name the folder that holds the model's {CONFIG_FILE}.")

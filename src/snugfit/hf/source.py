@@ -1,6 +1,7 @@
 """A model as far as its config tells: what to plan for, and what to build."""
 
 import os
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -60,7 +61,15 @@ class Source:
 
     def tokenizer(self, adapter: Adapter | None = None) -> Tokenizer | None:
         (origin := self.tokenizer_origin(adapter)).companions()
-        return load_tokenizer(origin.folder, self.config, origin.trust_remote_code)
+        tokenizer, rows = load_tokenizer(origin.folder, self.config, origin.trust_remote_code), self.anatomy.vocab_size
+        added = tokenizer.added_tokens_decoder if tokenizer is not None and origin != self.origin else {}
+        if beyond := [token.content for index, token in added.items() if index >= rows]:
+            warnings.warn(
+                f"The tokenizer in {origin.name} has {len(beyond):,} more than the {rows:,} tokens that {self.name} "
+                f"knows, such as {beyond[0]!r:.60}. Text that holds them cannot be run.",
+                stacklevel=1,
+            )
+        return tokenizer
 
 
 def open_source(

@@ -160,7 +160,7 @@ def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
 
 
 def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Request:
-    adapter = open_adapter(fit.adapter, source.anatomy) if fit.adapter else None
+    adapter = open_adapter(fit.adapter, source) if fit.adapter else None
     workload = replace(fit.workload(source.anatomy), adapter=adapter)
     request = Request(source.anatomy, source.measure, hardware, workload, fit.bits, fit.recipe)
     request = replace(

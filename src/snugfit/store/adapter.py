@@ -2,7 +2,9 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -15,16 +17,19 @@ from snugfit.files.paths import user_path
 from snugfit.files.safetensors import SafetensorsWriter, open_safetensors
 from snugfit.files.tensors import FileTensor
 from snugfit.files.text import read_json, write_json
-from snugfit.hf.hub import Origin
+from snugfit.hf.hub import ADAPTER_CONFIG, Origin
+from snugfit.hf.source import Source
 from snugfit.layers.lora import LowRank
-from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import Layout
 from snugfit.spec.tuning import Adapter, Lora, Tuning
+from snugfit.store.manifest import MANIFEST_FILE, read_manifest
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_[AB]\.weight")
+_HEAD_COPY = re.compile(r".+\.lm_head\.base_layer\.(weight|bias)")  # PEFT saves it, frozen, with LoRA on the head
 # Parts of a multimodal model that text never passes through.
 _OTHER_SENSES = re.compile(r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.")
 # With any of these set, an adapter is more than W + scale * B @ A.
@@ -33,40 +38,77 @@ _VARIANTS = (
     *("arrow_config", "kasa_config", "target_parameters", "modules_to_save", "trainable_token_indices"),
 )
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")  # values of init_lora_weights
+_MERGE = "Merge it with PEFT into a dense model, which `snugfit export --format hf` makes of a stored one."
 
 
-def open_adapter(name: str, anatomy: Anatomy) -> Adapter:
+def open_adapter(name: str, source: Source) -> Adapter:
     """Checks it against the model, from its headers alone."""
     folder = user_path(name)
-    if not (folder / ADAPTER_CONFIG).is_file():
-        raise InputError(f"{folder} has no {ADAPTER_CONFIG}, so it is not a finished adapter.")
+    _check_files(folder)
     config = read_json(folder / ADAPTER_CONFIG)
     _check_kind(config, folder)
     tensors, layers = open_safetensors(folder / ADAPTER_WEIGHTS), {}
-    params = {param.name: param for param in anatomy.params if len(param.shape) == 2}
+    params = {param.name: param for param in source.anatomy.params if len(param.shape) == 2}
     if head := next((param for param in params.values() if param.role == "head"), None):
         params.setdefault("lm_head.weight", head)  # tied, it goes by the embedding's name
     for key in filterfalse(_OTHER_SENSES.search, tensors):
+        if _HEAD_COPY.fullmatch(key) and config.get("bias", "none") == "none":
+            warnings.warn(f"{folder} has a copy of its base's head. The model's own is used.", stacklevel=1)
+            continue
         match = _KEY.fullmatch(key)
         module = match[1].removeprefix(_PREFIX) if match else ""
         # One that was trained on a multimodal model has its text model's name in between.
         param = params.get(f"{module}.weight") or params.get(f"{module.replace('language_model.', '')}.weight")
-        if match is None or param is None:
-            raise InputError(f"{folder} holds {key[:200]}, which is not LoRA on a linear layer of this model.")
+        if match is None:
+            raise InputError(f"{folder} holds {key[:200]}, which is not LoRA on a linear layer. {_MERGE}")
+        if param is None:
+            raise InputError(f"{folder} was made for another model: {source.name} has no linear layer {module[:200]}.")
         rank = _rank(tensors, match[1], param, folder)
         layers[param.name] = Lora(match[1], rank, _scale(config, module, rank, folder))
     if not layers:
         raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no weights.")
+    _check_base(config.get("base_model_name_or_path"), source, folder)
     return Adapter(folder / ADAPTER_WEIGHTS, layers)
+
+
+def _check_files(folder: Path) -> None:
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}, so it is not a finished adapter.")
+    if not (folder / ADAPTER_CONFIG).is_file():
+        advice = " Run the same `snugfit train` again to finish it." * (folder / "checkpoints").is_dir()
+        raise InputError(f"{folder} has no {ADAPTER_CONFIG}, so it is not a finished adapter.{advice}")
+    if not (folder / ADAPTER_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
+        raise InputError(f"{folder} has its weights as a pickle. Load it in PEFT and save it again, as safetensors.")
+
+
+def _check_base(base: object, source: Source, folder: Path) -> None:
+    """Only warns, since a model may go by many names."""
+    if source.stored:
+        source.origin.fetch(MANIFEST_FILE)
+    if isinstance(base, str) and base and not _names(base, Path(base)) & _names(source.name, source.origin.folder):
+        warnings.warn(
+            f"{folder} was trained on {base[:200]}, not {source.name}. Unless those are the same model, the answers "
+            "will be wrong.",
+            stacklevel=1,
+        )
+
+
+def _names(name: str, folder: Path) -> set[str]:
+    """Of a model and of any that it was quantized from, without their owners or parent folders."""
+    names = [name]
+    with suppress(InputError, OSError, ValueError):
+        names.append(str(read_manifest(folder).source.get("model")))
+    # The Hub's cache keeps owner/model in models--owner--model/snapshots/COMMIT.
+    return {Path(each.partition("/snapshots/")[0]).name.rpartition("--")[2].lower() for each in names}
 
 
 def _check_kind(config: Mapping[str, Any], folder: Path) -> None:
     if str(config.get("peft_type")).upper() != "LORA":
         raise InputError(f"{folder} is an adapter of the kind {config.get('peft_type')!s:.40}. snugfit runs LoRA.")
     if used := [option for option in _VARIANTS if config.get(option)]:
-        raise InputError(f"{folder} uses {used[0]}, which snugfit cannot run. Merge it with PEFT first.")
+        raise InputError(f"{folder} uses {used[0]}, which snugfit cannot run. {_MERGE}")
     if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
-        raise InputError(f"{folder} is for a base that {config['init_lora_weights']:.40} changed. Merge it with PEFT.")
+        raise InputError(f"{folder} is for a base that {config['init_lora_weights']:.40} changed. {_MERGE}")
 
 
 def _rank(tensors: Mapping[str, FileTensor], key: str, param: Param, folder: Path) -> int:

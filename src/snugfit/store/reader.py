@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 from math import prod
+from pathlib import Path
 
 import torch
 import xxhash
@@ -16,10 +17,10 @@ from snugfit.hf.hub import Origin
 from snugfit.quant.packed import PackedWeight, carve, expert_parts
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
-from snugfit.spec.progress import Progress
+from snugfit.spec.progress import QUIET, Progress
 from snugfit.spec.scheme import CHUNK_COLS, ITEM_BYTES, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
 from snugfit.spec.sizes import PAGE_BYTES, ceil_div, round_up
-from snugfit.store.manifest import Manifest
+from snugfit.store.manifest import Manifest, read_manifest
 
 
 class Store:
@@ -160,3 +161,10 @@ def buffer_bytes(param: Param) -> int:
 @cache
 def _layouts(scheme: Scheme, rows: int, cols: int) -> dict[str, Layout]:
     return scheme.layouts(rows, cols)
+
+
+def verify_store(folder: Path) -> None:
+    """Reads all of it against its checksums."""
+    store = Store(Origin(str(folder), folder, None), read_manifest(folder), QUIET)
+    for entry in store.manifest.entries.values():
+        store.verify(entry.param)

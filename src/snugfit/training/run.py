@@ -16,7 +16,7 @@ from snugfit.files.draft import publish
 from snugfit.files.examples import Data
 from snugfit.files.spill import Spill
 from snugfit.hf.answers import Marker
-from snugfit.hf.hub import CONFIG_FILE
+from snugfit.hf.hub import ADAPTER_CONFIG, CONFIG_FILE
 from snugfit.hf.source import Source
 from snugfit.parallel.team import Team
 from snugfit.runtime.chat import require_tokenizer
@@ -27,7 +27,6 @@ from snugfit.spec.fit import Fit
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.spec.tuning import Course, Earlier, Tuning
-from snugfit.store.adapter import ADAPTER_CONFIG
 from snugfit.training import orders
 from snugfit.training.checkpoints import Position
 from snugfit.training.folder import RunFolder, open_run
