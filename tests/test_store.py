@@ -15,6 +15,7 @@ import snugfit
 from snugfit import InputError, SnugfitError
 from snugfit.files.draft import draft_folder, draft_lock
 from snugfit.store.cache import list_entries
+from snugfit.store.reader import Store
 
 BLOCK_FILE = "weights-00001.safetensors"
 
@@ -91,6 +92,20 @@ def test_the_cache_is_keyed_by_revision_and_settings(llama, own):
     save_tiny(folder, num_hidden_layers=2)
     assert len(snugfit.load(folder, bits=4).model.layers) == 2
     assert len(list_entries()) == 2
+
+
+@pytest.mark.parametrize("tier", [None, "streamed"])
+def test_a_warm_start_checks_every_weight_once(llama, monkeypatch, tier):
+    snugfit.load(llama, bits=4)
+    checked, compare = [], Store._compare
+
+    def record(self, param, part, checksum):
+        checked.append((param.name, part))
+        compare(self, param, part, checksum)
+
+    monkeypatch.setattr(Store, "_compare", record)
+    params = load_with(llama, tier=tier, bits=4).snugfit_plan.anatomy.params
+    assert sorted(checked) == sorted((param.name, part) for param in params for part in param.layouts())
 
 
 def test_two_processes_share_one_cache_entry(llama):

@@ -24,7 +24,6 @@ from snugfit.quant.statistics import Sample, Statistics
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.progress import Progress
 from snugfit.store.manifest import Entry, Manifest
-from snugfit.store.reader import verify_store
 from snugfit.store.writer import complete, drafting_store, finished_entries, unit_files, write_file
 
 
@@ -36,20 +35,22 @@ def convert(
     spare_bytes: int,
     progress: Progress,
     crew: Crew = SOLO,
-) -> None:
-    """Does nothing if `output` is this model already. `spare_bytes` is what the plan leaves of the limit.
+) -> bool:
+    """Does nothing and returns False if `output` is this model already.
 
-    A crew's first rank calibrates and keeps the draft. Each then solves a run of blocks, from the same statistics.
+    `spare_bytes` is what the plan leaves of the limit. A crew's first rank calibrates and keeps the draft. Each then
+    solves a run of blocks, from the same statistics.
     """
     if not crew.index:
-        _lead(job, calibration, output, device, spare_bytes, progress, crew)
-    elif (work := crew.share(None)) is not None:
+        wrote = _lead(job, calibration, output, device, spare_bytes, progress, crew)
+    elif wrote := (work := crew.share(None)) is not None:
         checkpoint = Checkpoint(job.source.origin, job.source.skeleton(), job.source.anatomy, progress)
         _write_units(job, checkpoint, *work, device, progress, crew)
         crew.wait()
     crew.wait()
     release_memory(collect=True)
     shed_code()
+    return wrote
 
 
 def _lead(
@@ -60,12 +61,11 @@ def _lead(
     spare_bytes: int,
     progress: Progress,
     crew: Crew,
-) -> None:
+) -> bool:
     with drafting_store(output, *job.identity(), progress) as draft:
         if draft is None:
-            verify_store(output)
             crew.share(None)
-            return
+            return False
         draft.require_room("The quantized model", job.weight_bytes())
         source = job.source
         windows = _windows(job, calibration, draft, progress)
@@ -82,6 +82,7 @@ def _lead(
         entries = {e.param.name: e for name in files.values() for e in finished_entries(draft, name) or ()}
         complete(draft.folder, source.origin, Manifest(*job.identity(), entries))
         draft.commit()
+    return True
 
 
 def _windows(job: Job, calibration: Calibration, draft: Draft, progress: Progress) -> Windows:

@@ -25,6 +25,7 @@ from snugfit.spec.mesh import Mesh
 from snugfit.spec.settings import Recipe, Workload
 from snugfit.spec.sizes import format_size
 from snugfit.store.manifest import read_manifest
+from snugfit.store.reader import verify_store
 
 
 def quantizing_devices(team: Team, names: Sequence[str], limits: Limits, ranks: int | None) -> tuple[torch.device, ...]:
@@ -77,7 +78,9 @@ def _convert(
     member: Member, job: Job, calibration: Calibration, output: Path, spare_bytes: int, device_bytes: int
 ) -> None:
     with explaining_shortage({str(member.device): device_bytes} if device_bytes else {}):
-        convert(job, calibration, output, member.device, spare_bytes, member.progress, member.groups.crew)
+        wrote = convert(job, calibration, output, member.device, spare_bytes, member.progress, member.groups.crew)
+    if not wrote and not member.groups.crew.index:
+        verify_store(output)  # here and not in convert, since loading checks each weight as it reads it
 
 
 def _peak(job: Job, recipe: Recipe, hardware: Hardware) -> int:
