@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -41,6 +42,43 @@ def test_a_damaged_store_is_refused_or_unharmed(small, tmp_path):
             refused += 1
         (folder / name).write_bytes(files[name])
     assert refused > 30
+
+
+def test_a_damaged_config_is_refused_named_or_unharmed(small, tmp_path):
+    folder, moments, outcomes = snugfit.quantize(small, tmp_path / "stored").path, random.Random(0), []
+    expected, data = logits(snugfit.load(folder)), (folder / "config.json").read_bytes()
+    for _ in range(80):
+        (folder / "config.json").write_bytes(damaged(data, moments))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*config.json has changed")
+            try:
+                assert torch.equal(logits(snugfit.load(folder)), expected)
+            except (InputError, UserWarning) as error:
+                outcomes.append(type(error))
+    assert outcomes.count(InputError) > 10
+    assert outcomes.count(UserWarning) > 10
+
+
+def test_a_changed_setting_is_named_and_obeyed(cli, stored, own, tmp_path):
+    path = (folder := own(stored)) / "config.json"
+    edit_json(path, rope_parameters=json.loads(path.read_text())["rope_parameters"] | {"rope_theta": 30000.0})
+    change = "rope_parameters.rope_theta was 10000.0 and is 30000.0"
+    with pytest.warns(UserWarning, match=change):
+        assert snugfit.load(folder).config.rope_parameters["rope_theta"] == 30000
+    result = cli("export", folder, "--format", "hf", "--output", tmp_path / "out")
+    assert result.code == 0
+    assert change in " ".join(result.err.split())
+
+
+@pytest.mark.filterwarnings("error:.*config.json has changed")
+def test_a_config_that_says_the_same_draws_no_warning(llama, own, tmp_path):
+    edit_json((source := own(llama)) / "config.json", unset=float("nan"))
+    model = snugfit.load(snugfit.quantize(source, tmp_path / "stored").path)
+    model.config.pad_token_id = 5
+    model.save_pretrained(folder := tmp_path / "saved")
+    text = json.dumps(json.loads((folder / "config.json").read_text()) | {"note": "mine"}, indent=4, sort_keys=True)
+    (folder / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert snugfit.load(folder).config.pad_token_id == 5
 
 
 @pytest.mark.parametrize("format", ["hf", "gguf"])

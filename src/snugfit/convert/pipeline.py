@@ -17,7 +17,9 @@ from snugfit.convert.sensitivity import measure_sensitivity
 from snugfit.devices.cpu import release_memory, shed_code
 from snugfit.files.draft import Draft
 from snugfit.files.spill import Spill
+from snugfit.files.text import read_json
 from snugfit.hf.checkpoint import Checkpoint
+from snugfit.hf.hub import CONFIG_FILE
 from snugfit.parallel.groups import SOLO, Crew
 from snugfit.quant.solver import Solver
 from snugfit.quant.statistics import Sample, Statistics
@@ -80,7 +82,8 @@ def _lead(
         _write_units(job, checkpoint, *crew.share((anatomy, windows, draft, left)), device, progress, crew)
         crew.wait()
         entries = {e.param.name: e for name in files.values() for e in finished_entries(draft, name) or ()}
-        complete(draft.folder, source.origin, Manifest(*job.identity(), entries))
+        config = read_json(source.origin.folder / CONFIG_FILE)
+        complete(draft.folder, source.origin, Manifest(*job.identity(), entries), config)
         draft.commit()
     return True
 

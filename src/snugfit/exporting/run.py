@@ -3,6 +3,7 @@
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from snugfit.devices import cpu
 from snugfit.exporting import checkpoint, gguf_file
@@ -15,13 +16,13 @@ from snugfit.hf.source import open_source
 from snugfit.planner.advice import memory_option
 from snugfit.planner.memory import export_peak
 from snugfit.runtime.machine import this_machine
-from snugfit.runtime.planning import stored_manifest
 from snugfit.spec.errors import DoesNotFitError, InputError
 from snugfit.spec.hardware import HOST, Limits
 from snugfit.spec.progress import Progress
 from snugfit.spec.sizes import format_size
 from snugfit.spec.targets import GGUF, HF, TARGETS, Target
 from snugfit.store.adapter import open_adapter
+from snugfit.store.manifest import fetch_manifest
 from snugfit.store.reader import Store
 
 NOTABLE_ADAPTER_ERROR = 0.1
@@ -41,7 +42,7 @@ def open_job(
     if format == HF and bits:
         raise InputError("The hf format is dense. Leave out --bits, or choose gguf or compressed-tensors.")
     source = open_source(model, dtype, trust_remote_code)
-    manifest = stored_manifest(source) if source.stored else None
+    manifest = fetch_manifest(source.origin) if source.stored else None
     made_for = TARGETS.get(str(manifest.settings.get("target"))) if manifest else None
     target = next((each for each in (target, made_for, *TARGETS.values()) if each and each.format == format), None)
     if target and bits:
@@ -66,25 +67,30 @@ def export_within(job: Job, format: str, output: Path, limits: Limits, progress:
             raise InputError(f"{output} holds an export of another model or with other settings. Name a new one.")
         return record is not None
 
-    is_finished()
+    is_finished()  # an output that is taken is refused before any planning
     peak, spare_bytes = _plan(job, format, limits)
     writer: Writer = gguf_file.GgufWriter(job) if format == GGUF else checkpoint.CheckpointWriter(job)
     with drafting(output, identity, is_finished, progress) as draft:
         if draft is None:
-            if not writer.is_intact(output, read_record(output) or {}):
+            record = read_record(output) or {}
+            if not writer.is_intact(output, record):
                 raise InputError(f"{output} is damaged or was changed since its export. Delete it, or name a new one.")
+            changes = _recorded_changes(record, output)
             progress.note(f"{output} holds this export already.")
         else:
             draft.require_room("The export", writer.nbytes)
             changes = _write(job, writer, draft, spare_bytes, progress)
             writer.commit(draft, identity | {"changes": [asdict(change) for change in changes]})
-    try:
-        changes = tuple(Change(**change) for change in (read_record(output) or {})["changes"])
-    except (KeyError, TypeError) as error:
-        raise InputError(f"The record of the export in {output} is damaged.") from error
     nbytes = sum(path.stat().st_size for path in (output, *output.rglob("*")) if path.is_file())
     notes = (*writer.notes, *_notes(job, changes))
     return Exported(output, format, nbytes, changes, notes, {HOST: peak}, {HOST: cpu.peak_bytes()})
+
+
+def _recorded_changes(record: dict[str, Any], output: Path) -> tuple[Change, ...]:
+    try:
+        return tuple(Change(**change) for change in record["changes"])
+    except (KeyError, TypeError) as error:
+        raise InputError(f"The record of the export in {output} is damaged.") from error
 
 
 def _plan(job: Job, format: str, limits: Limits) -> tuple[int, int]:
@@ -125,8 +131,8 @@ def _sizes(draft: Draft) -> dict[str, int]:
 
 def _open_reader(job: Job, spare_bytes: int, progress: Progress) -> Store | Checkpoint:
     source = job.source
-    if job.manifest:
-        return Store(source.origin, job.manifest, progress)
+    if source.stored:
+        return Store(source.origin, progress)
     reader = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
     wide = tuple(replace(param, dtype="float32") for param in source.anatomy.params)
     reader.check_room(replace(source.anatomy, params=wide), spare_bytes)

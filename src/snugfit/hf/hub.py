@@ -36,7 +36,7 @@ CODE = ("*.py",)
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model comes from. Make one with `locate`."""
+    """Where a model comes from. `locate` makes one from a user's name for it."""
 
     name: str  # a Hub id, or an absolute path
     folder: Path
@@ -44,6 +44,10 @@ class Origin:
     trust_remote_code: bool = False
     subfolder: str = ""  # of its repository on the Hub
     client: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # options, such as a token
+
+    @staticmethod
+    def local(folder: Path, trust_remote_code: bool = False) -> "Origin":
+        return Origin(str(folder), folder, None, trust_remote_code)
 
     def __fspath__(self) -> str:
         """So it can stand wherever a model is named."""
@@ -133,7 +137,7 @@ def locate(
                 " It is an adapter: name its base, and give this as --adapter." * (folder / ADAPTER_CONFIG).exists()
             )
             raise InputError(f"{folder} has no {CONFIG_FILE}, so it is not a model folder.{advice}")
-        return Origin(str(folder.resolve()), folder.resolve(), None, trust_remote_code)
+        return Origin.local(folder.resolve(), trust_remote_code)
     if os.path.exists(folder) and name:  # noqa: PTH110
         raise InputError(f"{folder} is a file. Name the folder that holds the model's {CONFIG_FILE}.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):

@@ -56,7 +56,7 @@ class Source:
     def tokenizer_origin(self, adapter: Adapter | None) -> Origin:
         """An adapter that was saved with a tokenizer was trained with it, perhaps with a new template or stop token."""
         if adapter and ((folder := adapter.path.parent) / TOKENIZER_CONFIG).is_file():
-            return Origin(str(folder), folder, None, self.origin.trust_remote_code)
+            return Origin.local(folder, self.origin.trust_remote_code)
         return self.origin
 
     def tokenizer(self, adapter: Adapter | None = None) -> Tokenizer | None:

@@ -38,7 +38,7 @@ from snugfit.parallel.spread import pass_along, relay_for, whole_again
 from snugfit.planner.shares import rank_plan
 from snugfit.runtime.accelerated import connect, declare_devices, on_accelerators
 from snugfit.runtime.host import Weights, on_host
-from snugfit.runtime.planning import Planned, cache_job, settle, stored_manifest
+from snugfit.runtime.planning import Planned, cache_job, settle
 from snugfit.runtime.saving import Saver
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
@@ -48,7 +48,6 @@ from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.store.adapter import AdapterReader
 from snugfit.store.cache import writing_cache
-from snugfit.store.manifest import read_manifest
 from snugfit.store.reader import Store
 
 TOKENIZER_SAMPLE = "The quick brown fox, 12345 times:\n    def jump(self): return 'überall'  # 你好"
@@ -117,7 +116,7 @@ def obtain_weights(
     """Downloads and quantizes if need be. The plan comes back with the widths that were really chosen."""
     spare_bytes = (plan.limit_bytes - plan.memory.total) // groups.crew.count
     if source.stored:
-        return Store(source.origin, stored_manifest(source), progress), plan
+        return Store(source.origin, progress), plan
     if plan.bits is None:
         checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
         checkpoint.check_room(source.anatomy, spare_bytes)
@@ -129,9 +128,8 @@ def obtain_weights(
     spare_bytes = (plan.limit_bytes - plan.quantize_peak_bytes) // groups.crew.count
     with explaining_shortage(rank_plan(plan, groups.rank, str(groups.device)).stage_peaks), writing_cache():
         convert(job, built_in(), folder, device, spare_bytes, progress, groups.crew)
-    manifest = read_manifest(folder)
-    store = Store(Origin(str(folder), folder, None), manifest, progress)
-    return store, settle(source, plan, manifest.apply(source.anatomy, source.name))
+    store = Store(Origin.local(folder), progress)
+    return store, settle(source, plan, store.manifest.apply(source.anatomy, source.name))
 
 
 def assemble(

@@ -31,7 +31,7 @@ from snugfit.spec.plan import Plan
 from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Bits, Recipe
 from snugfit.store.adapter import open_adapter
 from snugfit.store.cache import cache_path, cached_variants
-from snugfit.store.manifest import MANIFEST_FILE, Manifest, read_manifest
+from snugfit.store.manifest import fetch_manifest, read_manifest
 
 DRAFT_BITS, DRAFT_CHUNK = 4, 64  # a draft should take little from the model
 
@@ -168,7 +168,7 @@ def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = 
     )
     if not source.stored:
         return replace(request, cached=_cached(source, fit)) if use_cache else request
-    manifest = stored_manifest(source)
+    manifest = fetch_manifest(source.origin)
     anatomy = manifest.apply(source.anatomy, source.name)
     if isinstance(fit.bits, int) and fit.bits != anatomy.bits:
         raise InputError(
@@ -180,11 +180,6 @@ def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = 
     ):
         raise InputError(f"{source.name} is quantized already. Leave out --method and --group-size.")
     return replace(request, anatomy=anatomy)
-
-
-def stored_manifest(source: Source) -> Manifest:
-    source.origin.fetch(MANIFEST_FILE)
-    return read_manifest(source.origin.folder)
 
 
 def cache_job(source: Source, fit: Fit, bits: float, mixed: bool) -> tuple[Job, Path]:

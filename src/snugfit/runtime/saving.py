@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snugfit.files.draft import alone, publish, writing
 from snugfit.files.paths import output_path
-from snugfit.files.text import read_json, write_json
+from snugfit.files.text import read_json
 from snugfit.hf.hub import CONFIG_FILE, TOKENIZER_CONFIG
 from snugfit.hf.saving import (
     FREE_SETTINGS,
@@ -93,11 +93,10 @@ class Saver:
     def _write(self, draft: Path) -> None:
         model, anatomy, origin = self.model, self.plan.anatomy, self.source.origin
         if isinstance(self.weights, Store):
-            complete(draft, origin, self._write_store(draft, self.weights))
             changed = {key: getattr(model.config, key, None) for key in FREE_SETTINGS}
             changed = {key: value for key, value in changed.items() if value != getattr(self.source.config, key, None)}
-            text_settings(config := read_json(draft / CONFIG_FILE), model).update(changed)
-            write_json(draft / CONFIG_FILE, config)
+            text_settings(config := read_json(origin.folder / CONFIG_FILE), model).update(changed)
+            complete(draft, origin, self._write_store(draft, self.weights), config)
         else:
             copy_companions(origin, draft)
             write_checkpoint(draft, origin, model, anatomy, self._read)

@@ -23,8 +23,8 @@ from snugfit.layers.lora import LowRank
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import Layout
-from snugfit.spec.tuning import Adapter, Lora, Tuning
-from snugfit.store.manifest import MANIFEST_FILE, read_manifest
+from snugfit.spec.tuning import CHECKPOINTS_FOLDER, Adapter, Lora, Tuning
+from snugfit.store.manifest import fetch_manifest
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -75,7 +75,7 @@ def _check_files(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}, so it is not a finished adapter.")
     if not (folder / ADAPTER_CONFIG).is_file():
-        advice = " Run the same `snugfit train` again to finish it." * (folder / "checkpoints").is_dir()
+        advice = " Run the same `snugfit train` again to finish it." * (folder / CHECKPOINTS_FOLDER).is_dir()
         raise InputError(f"{folder} has no {ADAPTER_CONFIG}, so it is not a finished adapter.{advice}")
     if not (folder / ADAPTER_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
         raise InputError(f"{folder} has its weights as a pickle. Load it in PEFT and save it again, as safetensors.")
@@ -83,9 +83,8 @@ def _check_files(folder: Path) -> None:
 
 def _check_base(base: object, source: Source, folder: Path) -> None:
     """Only warns, since a model may go by many names."""
-    if source.stored:
-        source.origin.fetch(MANIFEST_FILE)
-    if isinstance(base, str) and base and not _names(base, Path(base)) & _names(source.name, source.origin.folder):
+    own = _names(source.origin, source.stored)
+    if isinstance(base, str) and base and not own & _names(Origin.local(Path(base)), maybe_stored=True):
         warnings.warn(
             f"{folder} was trained on {base[:200]}, not {source.name}. Unless those are the same model, the answers "
             "will be wrong.",
@@ -93,11 +92,12 @@ def _check_base(base: object, source: Source, folder: Path) -> None:
         )
 
 
-def _names(name: str, folder: Path) -> set[str]:
+def _names(origin: Origin, maybe_stored: bool) -> set[str]:
     """Of a model and of any that it was quantized from, without their owners or parent folders."""
-    names = [name]
-    with suppress(InputError, OSError, ValueError):
-        names.append(str(read_manifest(folder).source.get("model")))
+    names = [origin.name]
+    if maybe_stored:
+        with suppress(InputError, OSError, ValueError):
+            names.append(str(fetch_manifest(origin).source.get("model")))
     # The Hub's cache keeps owner/model in models--owner--model/snapshots/COMMIT.
     return {Path(each.partition("/snapshots/")[0]).name.rpartition("--")[2].lower() for each in names}
 

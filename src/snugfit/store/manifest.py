@@ -1,11 +1,13 @@
 """snugfit.json: what a stored model holds, and how it was made. docs/format.md describes it."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from snugfit.files.text import read_json, write_json
+from snugfit.hf.hub import Origin
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError, summarize
 from snugfit.spec.scheme import ITEM_BYTES, Scheme
@@ -57,6 +59,7 @@ class Manifest:
     source: Mapping[str, Any]  # model and revision
     settings: Mapping[str, Any]
     entries: Mapping[str, Entry]
+    config: Mapping[str, Any] = field(default_factory=dict)  # config.json as it was written
 
     def apply(self, anatomy: Anatomy, name: str) -> Anatomy:
         """The anatomy with the schemes that are stored."""
@@ -71,9 +74,24 @@ class Manifest:
         return replace(anatomy, params=tuple(params))
 
 
+def changed_settings(written: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[str]:
+    """How a config differs from what was written. Damage cannot add a key without losing one, so additions pass."""
+    for key, before in written.items():
+        after = found.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from (f"{key}.{change}" for change in changed_settings(before, after))
+        elif before != after and json.dumps(before) != json.dumps(after):  # NaN equals itself only as text
+            yield f"{key} was {json.dumps(before):.60} and is {json.dumps(after) if key in found else 'missing':.60}"
+
+
 def part_key(param: Param, part: str) -> str:
     """The name of a tensor in its safetensors file."""
     return f"{param.name}.{part}" if param.scheme else param.name
+
+
+def fetch_manifest(origin: Origin) -> Manifest:
+    origin.fetch(MANIFEST_FILE)
+    return read_manifest(origin.folder)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -86,7 +104,7 @@ def read_manifest(folder: Path) -> Manifest:
         if raw["format"] != "snugfit" or version != FORMAT_VERSION:
             raise ValueError("it names no known format")
         entries = {name: Entry.from_dict(name, entry) for name, entry in raw["tensors"].items()}
-        return Manifest(dict(raw["source"]), dict(raw["settings"]), entries)
+        return Manifest(dict(raw["source"]), dict(raw["settings"]), entries, dict(raw.get("config", {})))
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise InputError(f"{path} is damaged: {summarize(error)}") from error
 
@@ -97,6 +115,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "format_version": FORMAT_VERSION,
         "source": dict(manifest.source),
         "settings": dict(manifest.settings),
+        "config": dict(manifest.config),
         "tensors": {name: entry.to_dict() for name, entry in manifest.entries.items()},
     }
     write_json(folder / MANIFEST_FILE, content)

@@ -1,9 +1,11 @@
 """Reads a stored model, whole tensors or slabs, and checks what it reads."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -13,19 +15,24 @@ from snugfit.devices.cpu import allocate_shares
 from snugfit.files.published import Published
 from snugfit.files.safetensors import open_safetensors
 from snugfit.files.tensors import FileTensor, OpenFile, raw_bytes
-from snugfit.hf.hub import Origin
+from snugfit.files.text import read_json
+from snugfit.hf.hub import CONFIG_FILE, Origin
 from snugfit.quant.packed import PackedWeight, carve, expert_parts
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import QUIET, Progress
 from snugfit.spec.scheme import CHUNK_COLS, ITEM_BYTES, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
 from snugfit.spec.sizes import PAGE_BYTES, ceil_div, round_up
-from snugfit.store.manifest import Manifest, read_manifest
+from snugfit.store.manifest import changed_settings, fetch_manifest
+
+SHOWN_CHANGES = 3
 
 
 class Store:
-    def __init__(self, origin: Origin, manifest: Manifest, progress: Progress) -> None:
-        self.manifest, self._entries = manifest, manifest.entries
+    def __init__(self, origin: Origin, progress: Progress) -> None:
+        self.manifest = manifest = fetch_manifest(origin)
+        self._entries = manifest.entries
+        _check_config(origin.folder / CONFIG_FILE, manifest.config)
         files = {}
         for filename in dict.fromkeys(entry.file for entry in manifest.entries.values()):
             path = origin.fetch(filename, progress)
@@ -153,6 +160,17 @@ class DirectReader:
         return PackedWeight(param.scheme, stop - start, param.cols, **parts)
 
 
+def _check_config(path: Path, written: Mapping[str, Any]) -> None:
+    """Only warns, since people also edit a config on purpose."""
+    if changes := list(changed_settings(written, read_json(path))):
+        more = f"; and {len(changes) - SHOWN_CHANGES} more" * (len(changes) > SHOWN_CHANGES)
+        warnings.warn(
+            f"{path} has changed since it was written: {'; '.join(changes[:SHOWN_CHANGES])}{more}. Unless you meant "
+            "that, it is damaged and the answers may be wrong.",
+            stacklevel=1,
+        )
+
+
 def buffer_bytes(param: Param) -> int:
     """What `read_packed` needs."""
     return sum(round_up(layout.nbytes, VECTOR_BYTES) for layout in param.layouts().values())
@@ -165,6 +183,6 @@ def _layouts(scheme: Scheme, rows: int, cols: int) -> dict[str, Layout]:
 
 def verify_store(folder: Path) -> None:
     """Reads all of it against its checksums."""
-    store = Store(Origin(str(folder), folder, None), read_manifest(folder), QUIET)
+    store = Store(Origin.local(folder), QUIET)
     for entry in store.manifest.entries.values():
         store.verify(entry.param)

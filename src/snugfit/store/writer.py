@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from snugfit.files.draft import Draft, drafting, require_vacant
 from snugfit.files.safetensors import SafetensorsWriter
-from snugfit.files.text import read_json, write_json
+from snugfit.files.text import write_json
 from snugfit.hf.hub import CONFIG_FILE, Origin
 from snugfit.hf.saving import copy_companions
 from snugfit.spec.anatomy import Anatomy, Param
@@ -70,9 +71,9 @@ def finished_entries(draft: Draft, filename: str) -> list[Entry] | None:
     return [Entry.from_dict(name, entry) for name, entry in note.items()]
 
 
-def complete(folder: Path, origin: Origin, manifest: Manifest) -> None:
-    """Adds all but the weights."""
+def complete(folder: Path, origin: Origin, manifest: Manifest, config: Mapping[str, Any]) -> None:
+    """Adds all but the weights. `config` is that of `origin`, with any changes."""
     copy_companions(origin, folder)
     marker = {"quant_method": "snugfit", "format_version": FORMAT_VERSION, "dtype": manifest.settings["dtype"]}
-    write_json(folder / CONFIG_FILE, read_json(origin.folder / CONFIG_FILE) | {"quantization_config": marker})
-    write_manifest(folder, manifest)
+    write_json(folder / CONFIG_FILE, marked := {**config, "quantization_config": marker})
+    write_manifest(folder, replace(manifest, config=marked))

@@ -9,6 +9,7 @@ from typing import Any
 from snugfit.files.draft import alone, writing
 from snugfit.files.text import read_json, write_json
 from snugfit.spec.errors import InputError
+from snugfit.spec.tuning import CHECKPOINTS_FOLDER
 from snugfit.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
@@ -19,7 +20,7 @@ class RunFolder:
     """`record` has the run's `identity`, which cannot change, its `course`, which can, its `plan` and its `result`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
+        self.path, self.checkpoints = path, Checkpoints(path / CHECKPOINTS_FOLDER)
         self.record: dict[str, Any] = read_json(path / RUN_FILE) if (path / RUN_FILE).exists() else {}
         version = self.record.get("format_version")
         if type(version) is int and version > FORMAT_VERSION:
