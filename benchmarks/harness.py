@@ -70,7 +70,8 @@ class Scorecard:
     def target(self, name: str, ratio: float, least: float | None = None, most: float | None = None) -> None:
         met = (least is None or ratio >= least) and (most is None or ratio <= most)
         bounds = [f"{word} {bound}" for word, bound in (("at least", least), ("at most", most)) if bound is not None]
-        self._verdicts.append((name, f"{ratio:.3f}", ", ".join(bounds), "met" if met else "MISSED"))
+        verdict = "" if not bounds else "met" if met else "MISSED"
+        self._verdicts.append((name, f"{ratio:.3f}", ", ".join(bounds), verdict))
 
     def finish(self) -> None:
         self.header("Ratio", "Measured", "Target", "")
