@@ -22,13 +22,14 @@ def stock_answer(model, messages):
     return ids[0, len(prompt) :].tolist()
 
 
-def test_help_imports_no_torch():
+def test_help_imports_nothing_slow():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", *command("--help")[1:]], capture_output=True, text=True
     )
     assert all(verb in result.stdout for verb in ("run", "plan", "quantize", "eval", "cache"))
     assert "typer" in result.stderr
     assert " torch" not in result.stderr
+    assert " asyncio" not in result.stderr
 
 
 def test_plan(cli, llama, own):

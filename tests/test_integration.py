@@ -1,7 +1,9 @@
 """Inside other people's code: from_pretrained, save_pretrained, PEFT, Trainer and lm-eval."""
 
 import copy
+import importlib.util
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +17,7 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer, token_ids
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, Trainer, TrainingArguments
 
 import snugfit
-from snugfit import DoesNotFitError, InputError, SnugfitConfig, SnugfitError
+from snugfit import DoesNotFitError, InputError, SnugfitConfig, SnugfitError, plugin
 from snugfit.layers.standin import StandIn
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -32,6 +34,27 @@ def python(*arguments):
 def test_importing_snugfit_is_enough_in_any_order(stored, imports):
     script = f"import sys, {imports}; model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
     assert python("-c", f"{script}; print(model.snugfit_plan.bits)", stored) == "4\n"
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_hook_runs_once_and_only_after_its_module_has(tmp_path, monkeypatch, zipped):
+    (folder := tmp_path / "modules").mkdir()
+    for name in ("watched", "bystander"):
+        (folder / f"{name}.py").write_text(f"VALUE = {name!r}")
+    monkeypatch.syspath_prepend(shutil.make_archive(str(folder), "zip", folder) if zipped else folder)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    seen = []
+    for label in "ab":
+        plugin._after_import("watched", lambda module, label=label: seen.append((label, module.VALUE)))
+    try:
+        assert importlib.util.find_spec("watched")  # as libraries ask whether another is installed
+        importlib.import_module("bystander")
+        assert not seen
+        importlib.reload(importlib.import_module("watched"))
+    finally:
+        for name in ("watched", "bystander"):
+            sys.modules.pop(name, None)
+    assert seen == [("a", "watched"), ("b", "watched")]
 
 
 def test_from_pretrained_is_load(llama, stored):

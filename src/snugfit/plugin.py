@@ -4,16 +4,51 @@ It takes effect when transformers is imported, so that `import snugfit` stays qu
 transformers looks for its own files of weights first, and reads them with no regard for a limit.
 """
 
-from functools import wraps
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from wrapt import register_post_import_hook
-
 
 def install() -> None:
-    register_post_import_hook(_register, "transformers.quantizers.auto")
-    register_post_import_hook(_divert, "transformers.modeling_utils")
+    _after_import("transformers.quantizers.auto", _register)
+    _after_import("transformers.modeling_utils", _divert)
+
+
+def _after_import(name: str, hook: Callable[[ModuleType], None]) -> None:
+    """wrapt has this too, but it imports asyncio, which would add half to the time of `snugfit --help`."""
+    if name in sys.modules:
+        hook(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watcher(name, hook))
+
+
+class _Watcher:
+    """A finder that leaves the finding to the others, and runs `hook` once the module has first been executed."""
+
+    def __init__(self, name: str, hook: Callable[[ModuleType], None]) -> None:
+        self._name, self._hook, self._asking, self._done = name, hook, False, False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._asking or self._done:
+            return None
+        self._asking = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._asking = False
+        if spec and (loader := spec.loader):
+            loader.exec_module = partial(self._execute, loader.exec_module)  # type: ignore[method-assign]
+        return spec
+
+    def _execute(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+        execute(module)
+        if module.__name__ == self._name and not self._done:  # one loader may serve a whole archive
+            self._done = True
+            self._hook(module)
 
 
 def _register(_: ModuleType) -> None:
