@@ -42,6 +42,7 @@ from snugfit.spec.sizes import parse_size
 from snugfit.spec.targets import FORMATS, GGUF, parse_target
 from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, TASKS, Course, Patterns, parse_tuning
 from snugfit.training import run as training
+from snugfit.training.datasets import open_datasets
 from snugfit.training.loop import Routine
 from snugfit.training.run import Trained
 from snugfit.training.watch import Signals
@@ -325,12 +326,10 @@ def train(
     folder, signals = output_path(output), Signals()
 
     def work(team: Team) -> Trained:
-        examples = open_data(data, columns, progress=progress)
-        held_out = None if eval_data is None else open_data(eval_data, columns, ("validation", "test"), progress)
-        examples = examples.without(held_out) if held_out else examples
+        datasets = open_datasets(data, eval_data, columns, raw, progress)
         devices = start_devices(fit, team)
         source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
-        job = training.Job(source, fit, tuning, devices, examples, held_out, course, routine, raw, tensorboard)
+        job = training.Job(source, fit, tuning, devices, datasets, course, routine, tensorboard)
         return training.train_into(folder, job, team, signals)
 
     with signals, torch.inference_mode(False), torch.random.fork_rng(devices=[]):

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,9 @@ import torch
 from snugfit.backends.survey import common_dtypes, measured_peaks
 from snugfit.devices import cpu
 from snugfit.files.draft import publish
-from snugfit.files.examples import Data
-from snugfit.files.spill import Spill
-from snugfit.hf.answers import Marker
 from snugfit.hf.hub import ADAPTER_CONFIG, CONFIG_FILE
 from snugfit.hf.source import Source
 from snugfit.parallel.team import Team
-from snugfit.runtime.chat import require_tokenizer
 from snugfit.runtime.planning import Planned, plan_for, require_fit, with_training_dtype
 from snugfit.runtime.teamwork import start_ranks, team_peaks
 from snugfit.spec.errors import InputError
@@ -29,6 +24,7 @@ from snugfit.spec.progress import Progress
 from snugfit.spec.tuning import Course, Earlier, Tuning
 from snugfit.training import orders
 from snugfit.training.checkpoints import Position
+from snugfit.training.datasets import Datasets, tokenized
 from snugfit.training.folder import RunFolder, open_run
 from snugfit.training.loop import Loop, Routine, extent
 from snugfit.training.metrics import Metrics, summary_writer, write_plot
@@ -43,11 +39,9 @@ class Job:
     fit: Fit
     tuning: Tuning
     devices: Sequence[torch.device]
-    data: Data
-    held_out: Data | None
+    datasets: Datasets
     course: Course
     routine: Routine
-    raw: bool = False
     tensorboard: bool = False
 
 
@@ -77,8 +71,9 @@ def train_into(output: Path, job: Job, team: Team, signals: Signals) -> Trained:
     if job.tensorboard:
         summary_writer()  # before planning, which counts what it imports
     with open_run(output) as folder, ExitStack() as stack:
-        spills = [(stack.enter_context(Spill(output)), stack.enter_context(Spill(output))) for _ in range(2)]
-        data, held_out = _tokenize(job, folder.started, spills, progress)
+        data, held_out = stack.enter_context(
+            tokenized(job.datasets, job.source, job.fit, folder.started, output, progress)
+        )
         folder.check(identity := _identity(job, data))
         position, changes = _position(job, folder, held_out), folder.changes(asdict(job.course))
         if (result := folder.record.get("result")) and not changes:
@@ -111,28 +106,6 @@ def _begin(job: Job, planned: Planned, folder: RunFolder, step: int, team: Team,
     settled = team.call(orders.begin, planned, job.routine.seed, folder.checkpoints, step, stop=stop)[0]
     assert settled is not None
     return settled
-
-
-def _tokenize(
-    job: Job, started: datetime, spills: list[tuple[Spill, Spill]], progress: Progress
-) -> tuple[TokenizedData, TokenizedData | None]:
-    anatomy, tokenizer = job.source.anatomy, require_tokenizer(job.source)
-
-    def read(data: Data) -> TokenizedData:
-        tokens = TokenizedData(data.name, spills.pop(), anatomy.vocab_size, job.fit.workload(anatomy).context)
-        with progress.task(f"Reading {data.name}", data.file_count) as advance:
-            tokens.fill(data, tokenizer, Marker(tokenizer, job.raw, started), advance)
-        report = tokens.report
-        columns = f" from the columns {', '.join(report.columns)}" if report.columns else ""
-        progress.note(
-            f"{data.name}: {report.examples:,} examples{columns}, the longest of {report.longest:,} tokens. "
-            f"{report.learned_tokens:,} of their {report.tokens:,} tokens count in the loss."
-        )
-        for note in report.notes:
-            progress.note(note)
-        return tokens
-
-    return read(job.data), read(job.held_out) if job.held_out else None
 
 
 def _identity(job: Job, data: TokenizedData) -> dict[str, Any]:
