@@ -20,7 +20,15 @@ FEEDBACK_COLS = 3072  # error feedback stays within runs of this many columns
 
 MAX_GUESSES = 15  # tokens checked in one pass, beside the one that is known
 
-Bits = int | Literal["auto", "none"]
+
+@dataclass(frozen=True)
+class Mixed:
+    """Widths that differ by layer, shared out by sensitivity."""
+
+    mean: float
+
+
+Bits = int | Mixed | Literal["auto", "none"]
 
 
 @dataclass(frozen=True)
