@@ -2,28 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNEL := setup.py $(wildcard src/snugfit/kernels/csrc/*)
-BESIDE := OMP_WAIT_POLICY=passive
-SLOW := tests/test_real_models.py tests/test_families.py tests/test_arm.py tests/test_parallel.py tests/test_faults.py
+# A worker for each core, with one thread each: the tests' models are too small to keep two threads busy.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+SIMULATED := PYTHONPATH=tests/simulated:.venv/triton TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
 
-.PHONY: run test test-here test-simulated test-slow lint bench-setup
+.PHONY: run test test-full lint bench-setup
 
 run: .venv/installed
 	$(BIN)/snugfit run HuggingFaceTB/SmolLM2-1.7B-Instruct --memory 2GiB --prompt "Why is the sky blue?"
 
-# A simulated device takes over torch for the whole process, so its tests run in a second one, beside the first.
-# The slowest of the others follow them there.
+# A simulated device takes over torch for the whole process, so its tests get processes of their own.
 test: .venv/installed .venv/triton
-	$(MAKE) --jobs 2 --output-sync test-here test-simulated test-slow
+	$(PYTEST) --ignore tests/accelerators -m "not full" --junit-xml build/host.xml
+	$(SIMULATED) $(PYTEST) tests/accelerators -m "not cuda and not full" --junit-xml build/simulated.xml
 
-test-here: .venv/installed
-	$(BESIDE) $(BIN)/pytest $(addprefix --ignore=,$(SLOW))
-
-test-slow: .venv/installed
-	$(BESIDE) $(BIN)/pytest -p no:cacheprovider $(SLOW)
-
-test-simulated: .venv/installed .venv/triton
-	$(BESIDE) PYTHONPATH=tests/simulated:.venv/triton TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= \
-		$(BIN)/pytest -p no:cacheprovider tests/accelerators -m "not cuda"
+test-full: test
+	$(PYTEST) --ignore tests/accelerators -m full
+	$(SIMULATED) $(PYTEST) tests/accelerators -m "not cuda and full"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

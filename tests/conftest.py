@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -13,6 +14,29 @@ from snugfit.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Reasons to skip that installing something cannot remove.
+HARDWARE = re.compile(r"this processor has no|needs AVX2|no vector kernel|(no|only one) \w+ device|a mount namespace")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-tools", action="store_true", help="fail a test that skips for want of a tool")
+
+
+def fail_if_a_tool_is_missing(report, config):
+    if report.skipped and config.getoption("--require-tools") and not HARDWARE.search(reason := str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", f"Skipped for want of a tool: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_if_a_tool_is_missing((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_if_a_tool_is_missing((yield), collector.config)
 
 
 @pytest.fixture(autouse=True)

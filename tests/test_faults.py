@@ -11,7 +11,6 @@ from checks import contents
 from faults import Child, mount_disk, mount_read_only, own_mounts, run, run_until
 from tiny import save_tiny
 
-KILLS = 50
 TRAINING = "--steps", 4, "--batch", 2, "--save-every", 1, "--lr", 0.01, "--device", "cpu", "--dp", 1, "--tp", 1
 VARYING = ("metrics.jsonl", "training.json", ".lock")  # they hold speeds and dates
 
@@ -55,16 +54,12 @@ def work_in(folder):
     return max(steps, default=sum(notes))
 
 
+KILLS = {"quantize": 50, "lora": 25, "full": 25, "hf": 15, "gguf": 20, "compressed-tensors": 15}
+
+
 @pytest.mark.parametrize(
     ("name", "kills"),
-    [
-        ("quantize", KILLS),
-        ("lora", KILLS // 2),
-        ("full", KILLS // 2),
-        ("hf", 15),
-        ("gguf", 20),
-        ("compressed-tensors", 15),
-    ],
+    [*((name, 3) for name in KILLS), *(pytest.param(*each, marks=pytest.mark.full) for each in KILLS.items())],
 )
 def test_kills_at_random_moments(commands, tmp_path, name, kills):
     """Moments are drawn from the changes to files, since most of a tiny run's time goes to planning."""
@@ -73,7 +68,10 @@ def test_kills_at_random_moments(commands, tmp_path, name, kills):
     unbroken = Child(run_until, arguments, folder).result()
     assert unbroken.code == 0, unbroken.err
     expected = result_in(folder / "out")
-    while kills:
+    for _ in range(20 * kills):  # a few kills may all come before any work is finished
+        if kills <= 0 and resumed:
+            break
+        kills = max(kills, 1)
         shutil.rmtree(folder)
         while True:
             before, change = work_in(folder), moments.randint(1, unbroken.changes) if kills else None
