@@ -9,7 +9,7 @@ from snugfit.spec.hardware import Hardware
 from snugfit.spec.mesh import Degrees
 from snugfit.spec.plan import Plan
 from snugfit.spec.scheme import WIDTHS
-from snugfit.spec.settings import Bits, Recipe, Workload
+from snugfit.spec.settings import Bits, Mixed, Recipe, Workload
 from snugfit.spec.training import Rehearsal
 from snugfit.spec.tuning import Tuning
 
@@ -66,6 +66,9 @@ def choices(request: Request) -> Iterator[Choice]:
     if final or bits == "auto":
         yield Choice(anatomy, anatomy.bits, anatomy.weight_bytes)
     if final:
+        return
+    if isinstance(bits, Mixed):
+        yield _quantized(request, bits.mean, mixed=True)
         return
     if isinstance(bits, int):
         yield _quantized(request, bits, mixed=False)
