@@ -16,7 +16,6 @@ import xxhash
 from torch import Tensor
 
 from snugfit.spec.errors import InputError
-from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import MIB, PAGE_BYTES, round_up
 
 _MADV_POPULATE_READ = 22  # from linux/mman.h
@@ -79,6 +78,10 @@ class OpenFile:
             done += count
         return slice(skipped, skipped + nbytes)
 
+    def read(self, offset: int, count: int) -> bytearray:
+        self.read_into(memoryview(content := bytearray(count)), offset)
+        return content
+
     def read_into(self, target: memoryview, offset: int) -> None:
         while len(target):
             count = os.preadv(self.descriptor, [target], offset)
@@ -102,18 +105,23 @@ class FileTensor:
             raise InputError(f"{self.file.path} is cut short by at least {missing:,} bytes.")
 
     @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    @property
     def nbytes(self) -> int:
-        return prod(self.shape) * ITEM_BYTES[self.dtype]
+        return prod(self.shape) * self.torch_dtype.itemsize
 
     def read(self, first: int = 0, count: int | None = None) -> Tensor:
         """`count` elements from element `first` on, flat."""
-        out = torch.empty(prod(self.shape) - first if count is None else count, dtype=getattr(torch, self.dtype))
+        out = torch.empty(prod(self.shape) - first if count is None else count, dtype=self.torch_dtype)
         self.read_into(out, first)
         return out
 
     def pieces(self) -> Iterator[Tensor]:
         """All of it, flat, a MiB at a time."""
-        count, step = prod(self.shape), MIB // ITEM_BYTES[self.dtype]
+        count, step = prod(self.shape), MIB // self.torch_dtype.itemsize
         return (self.read(first, min(step, count - first)) for first in range(0, count, step))
 
     def checksum(self) -> str:
@@ -125,7 +133,7 @@ class FileTensor:
         return digest.hexdigest()
 
     def read_into(self, out: Tensor, first: int = 0) -> None:
-        self.file.read_into(raw_bytes(out), self.offset + first * ITEM_BYTES[self.dtype])
+        self.file.read_into(raw_bytes(out), self.offset + first * self.torch_dtype.itemsize)
 
 
 def file_checksum(path: Path, start: int = 0) -> str:

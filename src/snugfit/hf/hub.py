@@ -3,35 +3,32 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from fnmatch import fnmatch
-from pathlib import Path
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import (
-    _CACHED_NO_EXIST,
-    constants,
-    errors,
-    hf_hub_download,
-    snapshot_download,
-    try_to_load_from_cache,
-)
-
+from snugfit.files.digests import digest_of, sampled_digest, sha256_of
 from snugfit.files.paths import user_path
-from snugfit.spec.errors import InputError, SnugfitError, summarize
-from snugfit.spec.progress import QUIET, Advance, Progress
+from snugfit.files.tensors import file_checksum
+from snugfit.files.text import read_json
+from snugfit.hf.client import NoSuchRevisionError, OutOfReachError, out_of_reach
+from snugfit.hf.client import download_bar as download_bar
+from snugfit.hf.repository import COMMIT, SHA256, Repository, open_repository
+from snugfit.spec.errors import InputError
+from snugfit.spec.progress import QUIET, Progress
 
 CONFIG_FILE, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 TOKENIZER_FILES = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "*.spm", "tekken.json", "bpe.codes"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template*", "additional_chat_templates/*.jinja"),
+    "processor_config.json",  # a multimodal model's may hold the chat template
 )
-# What a model needs beside its config and weights.
-COMPANIONS = (*TOKENIZER_FILES, "generation_config.json", "LICENSE*", "NOTICE*")
-CODE = ("*.py",)
+_LEGAL_FILES = ("LICENSE*", "NOTICE*")
+_MANIFEST_FILE = "snugfit.json"  # of a stored model
 
 
 @dataclass(frozen=True)
@@ -40,10 +37,9 @@ class Origin:
 
     name: str  # a Hub id, or an absolute path
     folder: Path
-    commit: str | None  # None for a local folder
+    repository: Repository | None  # None for a local folder
     trust_remote_code: bool = False
-    subfolder: str = ""  # of its repository on the Hub
-    client: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # options, such as a token
+    subfolder: str = ""  # of its repository
 
     @staticmethod
     def local(folder: Path, trust_remote_code: bool = False) -> "Origin":
@@ -53,69 +49,159 @@ class Origin:
         """So it can stand wherever a model is named."""
         return self.name
 
-    def revision(self) -> str:
-        """Changes whenever the model's files do."""
-        if self.commit:
-            return f"{self.commit}/{self.subfolder}" if self.subfolder else self.commit
-        files = (path for path in self.folder.iterdir() if path.is_file())
-        own = sorted(path for path in files if path.name[0] != "." and path.suffix != ".gguf")  # an export may go here
-        listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in own]
-        return hashlib.sha256(repr(listing).encode()).hexdigest()[:40]
+    @property
+    def commit(self) -> str | None:
+        return self.repository.commit if self.repository else None
 
-    def fingerprint(self) -> str:
-        """As `revision`, but it stays the same when a folder is copied. It samples each file of weights."""
-        if self.commit:
-            return self.revision()
-        digest = hashlib.sha256()
-        for path in sorted(path for path in self.folder.iterdir() if path.suffix in (".safetensors", ".bin")):
-            with path.open("rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                for start in range(0, size, size // 64 + 1):
-                    digest.update(os.pread(file.fileno(), 4096, start))
-        return digest.hexdigest()[:40]
+    def at(self, commit: str) -> "Origin":
+        """The same model on the Hub, at another commit."""
+        assert self.repository is not None
+        return locate(self.name, self.trust_remote_code, self.subfolder, commit, **self.repository.client)
+
+    def remote_path(self, filename: str) -> str:
+        if Path(filename).is_absolute() or ".." in Path(filename).parts or "\0" in filename:
+            raise InputError(f"{self.name} names the file {filename!r}, which is outside its folder.")
+        return str(PurePosixPath(self.subfolder, filename))
+
+    def has(self, filename: str) -> bool:
+        """In offline mode, a file of a commit that was never listed counts only if it is here."""
+        remote, repository = self.remote_path(filename), self.repository
+        if (self.folder / filename).exists():
+            return True
+        return repository is not None and not repository.lacks(remote) and repository.listing is not None
 
     def fetch(self, filename: str, progress: Progress = QUIET) -> Path | None:
         """The file's local path, or None if the model has no such file."""
-        if Path(filename).is_absolute() or ".." in Path(filename).parts or "\0" in filename:
-            raise InputError(f"{self.name} names the file {filename!r}, which is outside its folder.")
-        path, remote = self.folder / filename, str(Path(self.subfolder, filename))
-        if self.commit and (self.client.get("force_download") or not path.exists()):
-            if try_to_load_from_cache(self.name, remote, self.client.get("cache_dir"), self.commit) is _CACHED_NO_EXIST:
-                return None
-            with _hub_errors(self.name), download_bar(filename, progress) as bar:
-                try:
-                    hf_hub_download(self.name, remote, revision=self.commit, tqdm_class=bar, **self.client)
-                except errors.RemoteEntryNotFoundError:
-                    return None
-                except errors.LocalEntryNotFoundError:
-                    if filename not in COMPANIONS or not self._has_companions:
-                        raise
-        return path if path.exists() else None
+        path, remote, repository = self.folder / filename, self.remote_path(filename), self.repository
+        if not self.has(filename):
+            if repository and not repository.lacks(remote):
+                self._require_download()
+            return None
+        if repository and (repository.client.get("force_download") or not path.exists()):
+            repository.download(remote, progress)
+        if repository and repository.branch and _holds_weights(filename):
+            self._advance_branch(repository)
+        return path
 
     def companions(self) -> list[Path]:
-        """Fetches the tokenizer and the other small files."""
-        patterns = [*COMPANIONS, *(CODE if self.trust_remote_code else ())]
-        if self.commit:
-            remote = [str(Path(self.subfolder, pattern)) for pattern in patterns]
-            with _hub_errors(self.name), download_bar("", QUIET) as bar:
-                try:
-                    snapshot_download(
-                        self.name, revision=self.commit, allow_patterns=remote, tqdm_class=bar, **self.client
-                    )
-                except errors.LocalEntryNotFoundError:
-                    if not self._has_companions:
-                        raise
-        found = {path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()}
-        return sorted(path for path in found if not fnmatch(path.name, "*.safetensors"))
+        """Fetches what a model needs beside its config and weights: the tokenizer and the other small files."""
+        if self.repository and self.repository.listing is None:
+            self._require_download()
+        return [path for name in sorted({*self._settings(), *self._find(_LEGAL_FILES)}) if (path := self.fetch(name))]
 
     def tokenizer_files(self) -> list[Path]:
-        """The companions that make up the tokenizer and its chat templates."""
-        return [path for path in self.companions() if any(map(path.match, TOKENIZER_FILES))]
+        """The companions that make up the tokenizer and its chat templates. None of them is code."""
+        names = {self.folder / name for name in self._tokenizer_names()}
+        return [path for path in self.companions() if path in names]
 
-    @property
-    def _has_companions(self) -> bool:
-        """Offline, those that are not here are then taken not to exist."""
-        return (self.folder / TOKENIZER_CONFIG).exists()
+    def weight_files(self) -> list[str]:
+        """Their names, or none if the model has only a config. Only an index is fetched."""
+        if self.has(_MANIFEST_FILE) and not self.has(WEIGHT_FILES[0]):
+            return [name for name in self._find(["*.safetensors"]) if not name.startswith(("adapter", "consolidated"))]
+        # What is on disk comes first, so that a model downloaded earlier opens without the network.
+        names = [name for single in WEIGHT_FILES for name in (single, f"{single}.index.json")]
+        found = sorted(filter(self.has, names), key=lambda name: not (self.folder / name).exists())
+        if not found or found[0] in WEIGHT_FILES:
+            return found[:1]
+        shards = read_json(path := self.fetch(found[0]) or self.folder / found[0]).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+            raise InputError(f"{path} has no weight_map from tensor names to files.")
+        return sorted(set(shards.values()))
+
+    def revision(self) -> str:
+        """Changes with the config, weights, tokenizer, generation config or trusted code, and with nothing else."""
+        names = {CONFIG_FILE, _MANIFEST_FILE, *self._settings(), *self.weight_files()}
+        return digest_of({name: self._version(name) for name in names if self.has(name)})[:40]
+
+    def earlier_revisions(self) -> list[str]:
+        """What snugfit 0.1 recorded as the revision of these files: a commit, or a digest of a folder's listing."""
+        if not self.repository:
+            files = (path for path in self.folder.iterdir() if path.is_file())
+            own = sorted(path for path in files if path.name[0] != "." and path.suffix != ".gguf")
+            listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in own]
+            return [hashlib.sha256(repr(listing).encode()).hexdigest()[:40]]
+        commits, revision = [self.repository.commit], self.revision()
+        for other in self.repository.cached_commits():
+            with suppress(InputError):
+                if replace(self, folder=other.snapshot / self.subfolder, repository=other).revision() == revision:
+                    commits.append(other.commit)
+        return [f"{commit}/{self.subfolder}" if self.subfolder else commit for commit in commits]
+
+    def fingerprint(self) -> str:
+        """Of the content of the files of weights. It is the same on the Hub and in any copy."""
+        return digest_of(sorted(map(self._sha256, self.weight_files())))
+
+    def sample(self) -> str:
+        """A quick digest of some pages of the weights that are on disk. snugfit 0.1 recorded it for a folder."""
+        return sampled_digest(sorted(path for path in self.folder.iterdir() if _holds_weights(path.name)))
+
+    def has_weights(self, recorded: str) -> bool:
+        """`recorded` is a fingerprint, a sample, or a commit of this repository, perhaps with the subfolder."""
+        if SHA256.fullmatch(recorded):
+            return recorded == self.fingerprint()
+        commit, _, subfolder = recorded.partition("/")
+        if recorded == self.sample():
+            return True
+        if not self.repository or not COMMIT.fullmatch(commit) or subfolder not in ("", self.subfolder):
+            return False
+        with suppress(NoSuchRevisionError):
+            other = self if commit == self.commit else self.at(commit)
+            return other is self or (other.commit == commit and other.fingerprint() == self.fingerprint())
+        return False
+
+    def _find(self, patterns: Iterable[str]) -> list[str]:
+        """The names of the files that match. `*` stays within a folder."""
+        if self.repository and self.repository.listing is not None:
+            paths = (PurePosixPath("/", path) for path in self.repository.listing)
+            inside = [path for path in paths if path.is_relative_to(f"/{self.subfolder}")]
+            names = [path.relative_to(f"/{self.subfolder}") for path in inside]
+            return sorted({str(name) for each in patterns for name in names if ("/" / name).match(f"/{each}")})
+        found = (path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file())
+        return sorted({str(path.relative_to(self.folder)) for path in found if path.name[0] != "."})
+
+    def _tokenizer_names(self) -> list[str]:
+        return [name for name in self._find(TOKENIZER_FILES) if not name.endswith((".safetensors", ".py"))]
+
+    def _settings(self) -> list[str]:
+        """The companions that decide what the model does."""
+        return [*self._tokenizer_names(), *self._find([GENERATION_CONFIG, *["*.py"] * self.trust_remote_code])]
+
+    def _listed_digest(self, filename: str) -> str | None:
+        if self.repository and self.repository.listing is not None:
+            listed = self.repository.listing.get(self.remote_path(filename))
+            return listed.digest if listed else None
+        path = self.folder / filename
+        return path.readlink().name if self.repository and path.is_symlink() else None
+
+    def _version(self, filename: str) -> object:
+        if digest := self._listed_digest(filename):
+            return digest
+        path = self.folder / filename
+        if _holds_weights(filename):  # too large to read for a plan
+            return path.stat().st_size, path.stat().st_mtime_ns, sampled_digest([path])
+        return file_checksum(path)
+
+    def _sha256(self, filename: str) -> str:
+        if SHA256.fullmatch(digest := self._listed_digest(filename) or ""):
+            return digest
+        if (path := self.fetch(filename)) is None:
+            raise InputError(f"{self.name} lacks {filename}, which its index lists.")
+        return sha256_of(path)
+
+    def _require_download(self) -> None:
+        """In offline mode with no listing, a model whose tokenizer is here is taken to have all its files here."""
+        if not (self.folder / TOKENIZER_CONFIG).exists():
+            raise out_of_reach(self.name)
+
+    def _advance_branch(self, repository: Repository) -> None:
+        if all((self.folder / name).exists() for name in self.weight_files()):
+            with suppress(OutOfReachError):
+                self.companions()
+                repository.advance_branch()
+
+
+def _holds_weights(filename: str) -> bool:
+    return filename.endswith((".safetensors", ".bin"))
 
 
 def locate(
@@ -132,6 +218,8 @@ def locate(
     folder = user_path(name)
     if name and os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         folder /= subfolder
+        if revision is not None:
+            raise InputError(f"{folder} is a folder, and only a model on the Hub has revisions.")
         if not (folder / CONFIG_FILE).is_file():
             advice = (
                 " It is an adapter: name its base, and give this as --adapter." * (folder / ADAPTER_CONFIG).exists()
@@ -142,52 +230,5 @@ def locate(
         raise InputError(f"{folder} is a file. Name the folder that holds the model's {CONFIG_FILE}.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"{name[:200]!r} is neither a folder nor a Hugging Face id such as owner/model.")
-    with _hub_errors(name), download_bar(CONFIG_FILE, QUIET) as bar:
-        remote = Path(subfolder, CONFIG_FILE)
-        path = Path(hf_hub_download(name, str(remote), revision=revision, tqdm_class=bar, **client))
-    return Origin(name, path.parent, path.parents[len(remote.parts) - 1].name, trust_remote_code, subfolder, client)
-
-
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
-    unknown = f"There is no folder {name}, and the Hugging Face Hub has no such model that you may read."
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise InputError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise InputError(f"{unknown} Check the spelling, or run `hf auth login`.") from error
-    except errors.RemoteEntryNotFoundError as error:
-        raise InputError(f"The Hub has no {CONFIG_FILE} for {name}. Check the spelling.") from error
-    except SnugfitError:
-        raise
-    except Exception as error:
-        refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-        if isinstance(refusal, errors.HfHubHTTPError) and refusal.response.status_code in (401, 403, 404):
-            raise InputError(f"{unknown} Check the spelling, or run `hf auth login`.") from error
-        if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
-            raise InputError(f"{name} is not a folder or fully downloaded, and the Hub is out of reach.") from error
-        raise SnugfitError(f"Downloading {name} failed: {summarize(error)}") from error
-
-
-@contextmanager
-def download_bar(filename: str, progress: Progress) -> Iterator[Any]:
-    """A class that the Hub client can use as its progress bar. Meanwhile downloads go over plain HTTP."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
-            self.advance: Advance = tasks.enter_context(progress.task(f"Downloading {filename}", self.total or 0))
-            self.advance(options.get("initial", 0))
-
-        def update(self, n: float | None = 1) -> None:
-            self.advance(int(n or 0))
-
-    # The Xet client buffers gigabytes, which would break the memory limit.
-    before, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
-    try:
-        with ExitStack() as tasks:
-            yield Bar
-    finally:
-        constants.HF_HUB_DISABLE_XET = before
+    repository = open_repository(name, str(PurePosixPath(subfolder, CONFIG_FILE)), revision, client)
+    return Origin(name, repository.snapshot / subfolder, repository, trust_remote_code, subfolder)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PreTrainedConfig
 
+from snugfit.files.paths import user_path
 from snugfit.hf.hub import Origin, locate
 from snugfit.hf.quantizer import SnugfitConfig
 from snugfit.hf.saving import FREE_SETTINGS
@@ -30,6 +31,8 @@ def load_pretrained(
     """`kind` is the class whose `from_pretrained` was called."""
     given = {key: value for key, value in arguments.items() if value is not None and not key.startswith("_")}
     trusted = bool(given.pop("trust_remote_code", False))
+    if user_path(os.fspath(name)).is_dir():
+        given.pop("revision", None)  # as transformers does
     origin = locate(name, trusted, **{key: given.pop(key) for key in _HUB_OPTIONS if key in given})
     settings = _settings(kind, origin, given, arguments)
     config = given.pop("quantization_config", SnugfitConfig())

@@ -21,13 +21,17 @@ def quantization_of(origin: Origin) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise InputError(f"The quantization_config of {origin.name} should be a JSON object.")
     method = settings.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in settings else "another tool")
-    fp8 = method in _FP8_METHODS or (method == "compressed-tensors" and settings.get("format") == "float-quantized")
-    if settings and not fp8 and method not in ("snugfit", "mxfp4"):
+    if settings and not is_fp8(settings) and method not in ("snugfit", "mxfp4"):
         raise InputError(
             f"{origin.name} is already quantized with {method}, which snugfit does not read. "
             "Name the model that it was made from."
         )
     return settings
+
+
+def is_fp8(settings: dict[str, Any]) -> bool:
+    method = settings.get("quant_method")
+    return method in _FP8_METHODS or (method == "compressed-tensors" and settings.get("format") == "float-quantized")
 
 
 def open_shards(origin: Origin, progress: Progress) -> dict[str, Published]:

@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from snugfit.files.text import read_json
 from snugfit.hf.hub import CONFIG_FILE, TOKENIZER_CONFIG, Origin, locate
 from snugfit.hf.inspect import Inspector
 from snugfit.hf.rehearsal import rehearse
-from snugfit.hf.shards import quantization_of
+from snugfit.hf.shards import is_fp8, quantization_of
 from snugfit.hf.skeleton import Config, Model, build_skeleton, read_config, resolve_dtype
 from snugfit.hf.tokenizer import Tokenizer, load_tokenizer
 from snugfit.planner.request import Measure
@@ -40,9 +41,27 @@ class Source:
         """Whether `config` is only the text model's part of the one that was published."""
         return "text_config" in read_json(self.origin.folder / CONFIG_FILE) and not hasattr(self.config, "text_config")
 
+    def earlier_revisions(self) -> list[str]:
+        """What snugfit 0.1 recorded for these files. It could misread FP8 scales, so what it made of FP8 is redone."""
+        return [] if is_fp8(quantization_of(self.origin)) else self.origin.earlier_revisions()
+
+    def address(self) -> dict[str, Any]:
+        """Plain data from which `reopen_source` opens the same commit on another rank. It holds no token."""
+        origin = self.origin
+        client = origin.repository.client if origin.repository else {}
+        return {
+            "name": origin.name,
+            "commit": origin.commit,
+            "subfolder": origin.subfolder,
+            "trust_remote_code": origin.trust_remote_code,
+            "cache_dir": client.get("cache_dir") and os.fspath(client["cache_dir"]),
+            "local_files_only": bool(client.get("local_files_only")),
+            "dtype": self.anatomy.dtype,
+        }
+
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
         """Another rank opens it for itself."""
-        return open_source, (self.name, self.anatomy.dtype, self.origin.trust_remote_code)
+        return reopen_source, (self.address(),)
 
     def skeleton(self, dtype: str | None = None) -> Model:
         return build_skeleton(self.config, getattr(torch, dtype or self.anatomy.dtype), self.origin.trust_remote_code)
@@ -56,7 +75,7 @@ class Source:
     def tokenizer_origin(self, adapter: Adapter | None) -> Origin:
         """An adapter that was saved with a tokenizer was trained with it, perhaps with a new template or stop token."""
         if adapter and ((folder := adapter.path.parent) / TOKENIZER_CONFIG).is_file():
-            return Origin.local(folder, self.origin.trust_remote_code)
+            return Origin.local(folder)  # trust in the model does not extend to it
         return self.origin
 
     def tokenizer(self, adapter: Adapter | None = None) -> Tokenizer | None:
@@ -77,12 +96,20 @@ def open_source(
     dtype: str = "auto",
     trust_remote_code: bool = False,
     dtypes: Collection[str] = DTYPES,
+    revision: str | None = None,
 ) -> Source:
     """Downloads config.json and no weights. `dtypes` are those that the device supports."""
-    origin = locate(model, trust_remote_code)
+    origin = locate(model, trust_remote_code, revision=revision)
     marker = quantization_of(origin)
     stored = marker.get("quant_method") == "snugfit"
     config = read_config(origin)
     resolved = resolve_dtype(config, dtype, marker.get("dtype") if stored else None, dtypes)
     inspector = Inspector(build_skeleton(config, resolved, trust_remote_code))
     return Source(origin, config, inspector.anatomy, inspector.measure, stored)
+
+
+def reopen_source(address: Mapping[str, Any]) -> Source:
+    """From `Source.address`."""
+    client = {key: address[key] for key in ("cache_dir", "local_files_only")}
+    origin = locate(address["name"], address["trust_remote_code"], address["subfolder"], address["commit"], **client)
+    return open_source(origin, address["dtype"], origin.trust_remote_code)
