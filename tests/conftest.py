@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 import shutil
@@ -21,6 +22,12 @@ HARDWARE = re.compile(r"this processor has no|needs AVX2|no vector kernel|(no|on
 
 def pytest_addoption(parser):
     parser.addoption("--require-tools", action="store_true", help="fail a test that skips for want of a tool")
+
+
+def pytest_collection_finish():
+    # As the command does: garbage collections skip what the imports made, which saves 0.3 s in each.
+    gc.collect()
+    gc.freeze()
 
 
 def fail_if_a_tool_is_missing(report, config):

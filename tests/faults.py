@@ -1,6 +1,7 @@
 """Runs the command in forked children that meet a fault: a kill, or a file system that is full or read-only."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -44,8 +45,8 @@ class Child:
 
     def __init__(self, function, *arguments):
         self._receiver, sender = CONTEXT.Pipe(False)
-        self._process = CONTEXT.Process(target=_serve, args=(sender, dict(os.environ), function, arguments))
-        self._process.start()
+        self.process = CONTEXT.Process(target=_serve, args=(sender, dict(os.environ), function, arguments))
+        self.process.start()
         sender.close()
 
     def result(self):
@@ -53,11 +54,11 @@ class Child:
             assert self._receiver.poll(300), "it hangs"
             result = self._receiver.recv()
         except EOFError:
-            self._process.join()
-            return Ending(self._process.exitcode)
+            self.process.join()
+            return Ending(self.process.exitcode)
         finally:
-            self._process.kill()
-            self._process.join()
+            self.process.kill()
+            self.process.join()
         return result
 
 
@@ -65,6 +66,7 @@ def _serve(sender, environment, function, arguments):
     from snugfit.exporting import gguf_file
     from snugfit.hf import saving
 
+    gc.freeze()
     os.environ.update(environment)
     torch.set_num_threads(1)
     saving.SHARD_BYTES = gguf_file.STEP_BYTES = 60_000  # so that a tiny export has parts to resume from

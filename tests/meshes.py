@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from checks import relative_error
 from ranks import generated, with_kernel
-from tuning import SETTINGS, check_figures, metrics, train, weights
+from tuning import PAIRS, SETTINGS, check_figures, metrics, train, weights, write_pairs
 
 import snugfit
 
@@ -15,14 +15,19 @@ OPTIONS = SETTINGS | {"steps": 3, "rank": 4}
 
 
 def training_job(model, data, output, **options):
-    return {"verb": "train", "model": model, "data": data, "eval_data": data, "output": output} | OPTIONS | options
+    job = {"verb": "train", "model": model, "data": data, "eval_data": _held_out(data), "output": output}
+    return job | OPTIONS | options
+
+
+def _held_out(data):
+    return write_pairs(data.with_name("held-out.jsonl"), [(f"{asked}?", answer) for asked, answer in PAIRS])
 
 
 @cache
 def _alone(model, data, output, task, device, steps):
     options = OPTIONS | {"task": task, "device": device, "steps": steps, "tp": 1, "pp": 1, "dp": 1}
     train(model, data, start := output.with_name(f"{output.name}-start"), **options | {"steps": 1, "lr": 1e-12})
-    return train(model, data, output, eval_data=data, **options), weights(start)
+    return train(model, data, output, eval_data=_held_out(data), **options), weights(start)
 
 
 def check_training(job, tolerance=1e-4, device="cpu"):

@@ -8,6 +8,7 @@ import warnings
 from contextlib import contextmanager
 from unittest import mock
 
+import psutil
 import torch
 from tiny import token_ids
 
@@ -27,7 +28,7 @@ def torchrun(count, *arguments, **options):
         count,
         *arguments,
     ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "SIMULATED_DEVICES": str(max(count, 4))}
+    environment = os.environ | {"SIMULATED_DEVICES": str(max(count, 4))}
     return subprocess.run([*map(str, line)], capture_output=True, text=True, env=environment, timeout=600, **options)
 
 
@@ -66,8 +67,17 @@ def run(verb, model, output, **options):
             json.dump(result.to_dict(), file)
 
 
+def never(*arguments, **options):
+    raise AssertionError("ranks must not exchange pickles")
+
+
 if __name__ == "__main__":
+    torch.distributed.distributed_c10d._object_to_tensor = never
     for job in json.loads(sys.argv[1]):
         print(job, file=sys.stderr, flush=True)
         with with_kernel(job.pop("kernel", True)):
             run(**job)
+    assert {each.laddr.ip.removeprefix("::ffff:") for each in psutil.Process().net_connections()} <= {
+        "127.0.0.1",
+        "::1",
+    }

@@ -32,6 +32,7 @@ def essence(found):
 
 def test_each_answer_is_the_one_that_its_prompt_gets_alone(cli, stored, own, file):
     first = cli("run", folder := own(stored), "--prompt", PROMPTS[1], *GREEDY).json["token_ids"]
+    (folder / "snugfit-checks.json").unlink()
     edit_json(folder / "generation_config.json", eos_token_id=[first[2]], repetition_penalty=1.2)
     alone = [cli("run", folder, "--prompt", prompt, *GREEDY).json for prompt in PROMPTS]
     assert {answer["stop_reason"] for answer in alone} == {"eos", "length"}

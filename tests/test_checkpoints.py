@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -58,22 +59,92 @@ def test_a_pickle_is_never_run(llama, own):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-@pytest.mark.parametrize(("block", "suffix"), [((24, 48), "_scale_inv"), ((1, 999), "_scale"), ((999, 999), "_scale")])
-def test_fp8(tmp_path, family, block, suffix):
+@pytest.mark.parametrize(
+    ("block", "suffix"),
+    [
+        ((24, 48), "weight_scale_inv"),
+        ((1, 999), "weight_scale"),
+        ((999, 999), "weight_scale"),
+        ((8, 8), "weight_scale_inv"),  # as many blocks as rows
+        ((24, 48), "scale"),
+        ((24, 48), "qscale_weight"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu], ids=str)
+def test_fp8(tmp_path, family, block, suffix, dtype):
     model = save_tiny(tmp_path / "fp8", family)
     tensors = take_tensors(tmp_path / "fp8")
     plain = dict(tensors)
     for name in [name for name in tensors if name.endswith("proj.weight")]:
         rows, cols = tensors[name].shape
         scales = torch.rand(-(-rows // block[0]), -(-cols // block[1])) / 100 + 0.005
-        spread = scales.repeat_interleave(block[0], 0)[:rows].repeat_interleave(block[1], 1)[:, :cols]
-        tensors[name], tensors[name + suffix] = (tensors[name] / spread).to(torch.float8_e4m3fn), scales
+        scales = scales.to(dtype)
+        spread = scales.float().repeat_interleave(block[0], 0)[:rows].repeat_interleave(block[1], 1)[:, :cols]
+        tensors[name], tensors[name.removesuffix("weight") + suffix] = (
+            (tensors[name] / spread).to(torch.float8_e4m3fn),
+            scales,
+        )
         plain[name] = tensors[name].float() * spread
     save_file(tensors, tmp_path / "fp8/model.safetensors")
-    edit_json(tmp_path / "fp8/config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [24, 48]})
+    edit_json(
+        tmp_path / "fp8/config.json",
+        quantization_config={"quant_method": "fp8", "weight_block_size": [24, 48] if 999 in block else block},
+    )
     model.config.save_pretrained(tmp_path / "plain")
     save_file(plain, tmp_path / "plain/model.safetensors")
     assert_holds(tmp_path / "fp8", type(model).from_pretrained(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize(("scales", "cause"), [(None, "has no scales"), (torch.ones(3, 5), "scales of shape")])
+def test_fp8_that_cannot_be_read_is_refused_by_the_plan(llama, own, scales, cause):
+    tensors, name = take_tensors(folder := own(llama)), "model.layers.1.mlp.up_proj.weight"
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn)} | ({} if scales is None else {f"{name}_scale": scales})
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    with pytest.raises(InputError, match=cause):
+        snugfit.plan(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "matters"),
+    [
+        ("model.layers.4.mlp.up_proj.weight", True),
+        ("model.layers.0.self_attn.q_proj.bias", True),
+        ("model.layers.0.self_attn.q_norm.weight", True),
+        ("lm_head.bias", True),
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", False),
+        ("model.layers.0.self_attn.k_scale", False),
+        ("v_head.summary.weight", False),
+    ],
+)
+def test_tensors_that_the_config_leaves_out(llama, own, name, matters):
+    unused = {"unused": torch.ones(2, dtype=torch.complex64)}  # of a dtype that snugfit does not know
+    save_file(take_tensors(folder := own(llama)) | {name: torch.ones(8)} | unused, folder / "model.safetensors")
+    if matters:
+        with pytest.raises(InputError, match=f"holds {name}, which its config leaves out"):
+            snugfit.plan(folder)
+    else:
+        assert_holds(folder, tiny_model("llama"))
+
+
+@pytest.mark.parametrize("at", [5000, None])
+def test_a_file_that_has_grown_is_refused(llama, own, at):
+    data = (path := own(llama) / "model.safetensors").read_bytes()
+    path.write_bytes(data[:at] + data[at or -64 :][:64] + data[at or len(data) :])
+    with pytest.raises(InputError, match="64 bytes more than its header lists"):
+        snugfit.plan(path.parent)
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("gpt_oss", {"intermediate_size": 1024}), ("gpt2", {"n_inner": 2048})])
+def test_transposed_matrices_are_read_only_a_few_times(tmp_path, family, sizes, monkeypatch):
+    width = {"gpt2": {"n_embd": 1024, "n_layer": 1}, "gpt_oss": {"hidden_size": 1024, "num_hidden_layers": 1}}[family]
+    save_tiny(dense := tmp_path / "dense", family, **sizes, **width)
+    counts, read = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(read(*arguments)) or counts[-1])
+    for work in (partial(snugfit.quantize, method="rtn"), partial(snugfit.export, format="hf")):
+        counts.clear()
+        work(dense, tmp_path / work.func.__name__)
+        assert 1 <= sum(counts) / (dense / "model.safetensors").stat().st_size + 0.01 < 4
 
 
 def test_mxfp4_experts(tmp_path):
@@ -162,3 +233,15 @@ def test_remote_code_runs_only_when_trusted(llama, own, tmp_path):
     model = snugfit.load(output, trust_remote_code=True)
     assert type(model).__name__ == "OwnModel"
     assert relative_error(logits(model), logits(tiny_model("llama"))) < 0.03
+
+
+@pytest.mark.parametrize("role", ["draft", "reference"])
+def test_trust_covers_only_the_model_itself(llama, own, tmp_path, role):
+    folder, marker = own(llama), tmp_path / "ran"
+    (folder / "custom.py").write_text(REMOTE_CODE.format(marker=str(marker)))
+    edit_json(folder / "config.json", model_type="own", auto_map={"AutoConfig": "custom.OwnConfig"})
+    (tmp_path / "text").write_text("Some text.")
+    work = snugfit.plan if role == "draft" else partial(snugfit.evaluate, text=tmp_path / "text")
+    with pytest.raises(InputError, match="covers only that of"):
+        work(llama, trust_remote_code=True, **{role: folder})
+    assert not marker.exists()

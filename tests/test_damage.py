@@ -3,12 +3,12 @@
 import json
 import random
 import shutil
-import warnings
+from functools import partial
 
 import pytest
 import torch
 from checks import contents, edit_json, logits
-from tiny import save_tiny
+from tiny import save_tiny, tiny_tokenizer
 from tuning import train
 
 import snugfit
@@ -44,30 +44,39 @@ def test_a_damaged_store_is_refused_or_unharmed(small, tmp_path):
     assert refused > 30
 
 
-def test_a_damaged_config_is_refused_named_or_unharmed(small, tmp_path):
-    folder, moments, outcomes = snugfit.quantize(small, tmp_path / "stored").path, random.Random(0), []
-    expected, data = logits(snugfit.load(folder)), (folder / "config.json").read_bytes()
-    for _ in range(80):
-        (folder / "config.json").write_bytes(damaged(data, moments))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*config.json has changed")
-            try:
-                assert torch.equal(logits(snugfit.load(folder)), expected)
-            except (InputError, UserWarning) as error:
-                outcomes.append(type(error))
-    assert outcomes.count(InputError) > 10
-    assert outcomes.count(UserWarning) > 10
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+@pytest.mark.parametrize("kind", ["stored", "exported"])
+def test_a_damaged_small_file_is_refused_or_changes_nothing_that_matters(small, tmp_path, kind, name):
+    write = partial(snugfit.quantize, method="rtn") if kind == "stored" else partial(snugfit.export, format="hf")
+    folder, moments, refused = write(small, tmp_path / "out").path, random.Random(0), 0
+    expected, data = logits(snugfit.load(folder)), (folder / name).read_bytes()
+    for _ in range(30):
+        (folder / name).write_bytes(damaged(data, moments))
+        try:
+            assert torch.equal(logits(snugfit.load(folder)), expected)
+            assert name == "config.json"
+        except InputError:
+            refused += 1
+    assert refused > 20
 
 
-def test_a_changed_setting_is_named_and_obeyed(cli, stored, own, tmp_path):
+def test_a_changed_setting_is_refused_if_the_weights_depend_on_it(cli, stored, own, tmp_path):
     path = (folder := own(stored)) / "config.json"
+    edit_json(path, max_position_embeddings=99)
+    with pytest.warns(UserWarning, match="max_position_embeddings was .* and is 99"):
+        assert snugfit.load(folder).config.max_position_embeddings == 99
     edit_json(path, rope_parameters=json.loads(path.read_text())["rope_parameters"] | {"rope_theta": 30000.0})
-    change = "rope_parameters.rope_theta was 10000.0 and is 30000.0"
-    with pytest.warns(UserWarning, match=change):
-        assert snugfit.load(folder).config.rope_parameters["rope_theta"] == 30000
     result = cli("export", folder, "--format", "hf", "--output", tmp_path / "out")
-    assert result.code == 0
-    assert change in " ".join(result.err.split())
+    assert (result.code, "rope_parameters.rope_theta was 10000.0 and is 30000.0" in result.err) == (2, True)
+    edit_json(folder / "snugfit.json", config=json.loads(path.read_text()))
+    assert snugfit.load(folder).config.rope_parameters["rope_theta"] == 30000
+
+
+def test_a_tokenizer_may_be_saved_anew(cli, stored, own):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "four"
+    tokenizer.save_pretrained(folder := own(stored))
+    assert cli("run", folder, "--prompt", "a", "--max-new-tokens", 1, "--json").json["prompt_tokens"] == 4
 
 
 @pytest.mark.filterwarnings("error:.*config.json has changed")

@@ -1,26 +1,22 @@
-"""Data as people have it, and the tokens that it becomes."""
+"""Data as people have it, and the examples that it becomes."""
 
 import csv
 import gzip
 import io
 import json
-from contextlib import ExitStack
-from datetime import datetime
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import VOCAB, tiny_tokenizer
 
 from snugfit import InputError
+from snugfit.devices.cpu import resident_bytes
 from snugfit.files import records
-from snugfit.files.spill import Spill
-from snugfit.hf import datasets
-from snugfit.hf.answers import Marker
+from snugfit.files.examples import DataOptions
 from snugfit.hf.datasets import open_data
-from snugfit.training.tokens import TokenizedData
+from snugfit.spec.sizes import MIB
 
 PAIRS = [("Café; or tea?", 'Say "tea", then\ngo.'), ("2,2", "4"), ("a\tb", "naïve")]
 EXPECTED = [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in PAIRS]
@@ -46,8 +42,8 @@ def saved(folder, name, data):
     return folder / name
 
 
-def messages(path, columns=None):
-    return [example.messages for example in open_data(path, columns)]
+def messages(path, columns=None, **options):
+    return [example.messages for example in open_data(path, DataOptions(columns, **options))]
 
 
 FORMS = {
@@ -102,7 +98,9 @@ def test_any_text_comes_back_as_it_was(tmp_path_factory, pairs, piece):
 def test_other_columns_are_mapped(tmp_path):
     path = saved(tmp_path, "a.csv", table(header=("Frage", "Antwort")))
     assert messages(path, "prompt=frage, answer=Antwort") == EXPECTED
-    assert [example.text for example in open_data(path, {"text": "Antwort"})] == [answer for _, answer in PAIRS]
+    assert [example.text for example in open_data(path, DataOptions({"text": "Antwort"}))] == [
+        answer for _, answer in PAIRS
+    ]
     quoted = saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"Hi" he said\tYes\n')
     assert messages(quoted)[0][0]["content"] == '"Hi" he said'
     assert len(messages(saved(tmp_path, "b.tsv", 'prompt\tcompletion\n"open\ta\nb\tc\nsize 5"\td\n'))) == 3
@@ -131,7 +129,7 @@ def test_other_columns_are_mapped(tmp_path):
         ("a.csv", "frage,antwort\na,b\n", "no header.*frage,antwort"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns named prompt"),
         ("a.parquet", parquet(ROWS)[:-20], "cannot be read as Parquet"),
-        ("a.csv", b"prompt,completion\n\xe4\xe5\xeb\xe0,\xf5\xee\xf0\xee\xf8\xee", "line 2, is not valid utf-8"),
+        ("a.jsonl", lines([{"messages": [{"from": "function_call", "value": "rain()"}]}]), "where a tool call"),
         ("a.json", json.dumps(EXPECTED[0]), "is a single message"),
         ("a.xlsx", b"PK\x03\x04", "a workbook"),
     ],
@@ -142,109 +140,190 @@ def test_bad_files_are_explained(tmp_path, name, data, message):
         messages(saved(tmp_path, name, data))
 
 
-def tokenized(path, context=64, raw=False, **changes):
-    """Each example as text, with what is learned in brackets; and the report."""
-    tokenizer = tiny_tokenizer()
-    for name, value in changes.items():
-        setattr(tokenizer, name, value)
-    with ExitStack() as stack:
-        data = TokenizedData("data", [stack.enter_context(Spill(path.parent)) for _ in range(2)], VOCAB, context)
-        data.fill(open_data(path), tokenizer, Marker(tokenizer, raw, datetime(2001, 2, 3)), lambda amount: None)
-        marked = [
-            "".join(
-                f"[{tokenizer.decode(t)}]" if on else tokenizer.decode(t)
-                for t, on in zip(each.ids, each.learned, strict=True)
-            )
-            for each in map(data.__getitem__, range(len(data)))
-        ]
-    return [text.replace("][", "") for text in marked], data.report
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("prompt,topic\nmouse?,hardware\nstdin?,input\npipe?,shell\n", ["mouse?", "stdin?", "pipe?"]),
+        ("prompt,topic\na,b\nquestion,answer\nc,d\n", ["a", "question", "c"]),
+        ("prompt\na\ntext\nPrompt\n", ["a", "text", "Prompt"]),
+        ("Frage,Antwort\na,b\nquestion,answer\nc,d\n", None),
+        ("Frage\na\ntext\nb\n", None),
+    ],
+)
+def test_a_header_is_never_taken_from_a_later_row(tmp_path, text, prompts):
+    if prompts is None:
+        with pytest.raises(InputError, match="no header"):
+            messages(saved(tmp_path, "a.csv", text))
+    else:
+        assert [each[0]["content"] for each in messages(saved(tmp_path, "a.csv", text))] == prompts
 
 
-def test_only_answers_are_learned(tmp_path):
-    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abab", strict=True)]
-    path = saved(tmp_path, "a.jsonl", lines([{"messages": turns}, {"prompt": turns[:3], "completion": turns[3:]}]))
-    first, second = "<s>user:a</s><s>assistant:", "<s>user:a</s><s>assistant:[b</s>]"
-    assert tokenized(path)[0] == [f"{first}[b</s>]{second}", f"{first}b</s>{second}"]
-    assert tokenized(path, raw=True)[0][0] == "a[\nb]\na[\nb</s>]"
-    # As Qwen3's does, this one writes the last turn in a way of its own.
-    rewriting = "{% for m in messages %}<s>{{ m.role }}:{{ '!' if loop.last and m.role != 'user' }}{{ m.content }}</s> "
-    rewriting += "{% endfor %}{{ '<s>assistant:' if add_generation_prompt }}"
-    assert (
-        tokenized(path, chat_template=rewriting)[0][0]
-        == "<s>user:a</s> <s>assistant:[b</s>] <s>user:a</s> <s>assistant:[!b</s>]"
-    )
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Je \u010dtvrt na t\u0159i, d\u011bkuji, \u017ee jsi p\u0159i\u0161el ve\u010der."),
+        ("cp1251", "\u041a\u0430\u043a \u0434\u0435\u043b\u0430 \u0441\u0435\u0433\u043e\u0434\u043d\u044f?"),
+        ("gb18030", "\u4f60\u597d\u5417\uff0c\u6211\u5f88\u597d\uff0c\u8c22\u8c22"),
+        ("cp1252", "Wie gro\xdf ist M\xfcnchen? \u201cSch\xf6n\u201d"),
+    ],
+)
+def test_another_encoding_is_detected_and_named_however_late_it_shows(tmp_path, encoding, text):
+    path = saved(tmp_path, "a.csv", table(pairs=[("a" * 1000, "b")] * 600 + [(text, "b")]).encode(encoding))
+    with pytest.warns(UserWarning, match=f"read as {encoding}"):
+        assert messages(path)[-1][0]["content"] == text
 
 
-def test_a_template_that_dates_and_moves_the_system_message(tmp_path):
-    turns = [{"role": role, "content": text} for role, text in (("system", "s"), ("user", "4?"), ("assistant", "4"))]
-    template = "{{ strftime_now('%Y') }}{% for m in messages[1:] %}{% if m.role == 'user' %}<s>"
-    template += (
-        "{{ messages[0].content if loop.last }}{{ m.content }}:{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
-    )
-    assert tokenized(saved(tmp_path, "a.jsonl", lines([{"messages": turns}])), chat_template=template)[0] == [
-        "2001<s>4?:[4</s>]"
-    ]
-
-
-def test_what_is_cut_or_dropped_is_reported(tmp_path):
-    pairs = [("a", "b"), ("a", "b" * 9000), ("a" * 50, "b"), ("a", " "), ("", "b"), ("a", "c" * 12)]
-    found, report = tokenized(saved(tmp_path, "a.csv", table(pairs=pairs)), context=24)
-    assert [text.partition("assistant:")[2] for text in found] == ["[b</s>]", "[bbbbb]", "[ccccc]"]
-    assert (report.truncated, report.dropped) == (2, {"no answer within 24 tokens": 1, "no answer": 1, "no prompt": 1})
-    assert report.notes[0] == f"2 truncated to 24 tokens. The first is {tmp_path / 'a.csv'}, line 3."
-    with pytest.raises(InputError, match=r"nothing to learn from.*completion=NAME"):
-        tokenized(saved(tmp_path, "b.jsonl", '{"question": "a", "antwort": "b"}'))
-
-
-def test_text_is_cut_into_windows_and_none_of_it_is_lost(tmp_path):
-    assert tokenized(saved(tmp_path, "a.txt", "\r\nabc\r\nefghi\r\n"), 4)[0] == ["[abc\n]", "[\nefg]", "[ghi</s>]"]
-    assert tokenized(saved(tmp_path, "a.jsonl", lines([{"text": "abcde"}, {"text": "f"}])), 4)[0] == [
-        "[abcd]",
-        "[de</s>]",
-        "[f</s>]",
-    ]
-
-
-def test_a_folder_and_a_dataset_on_the_hub(tmp_path, monkeypatch):
-    files = {
-        "main/train-0.parquet": parquet(ROWS[:1]),
-        "main/train-1.parquet": parquet(ROWS[1:]),
-        "main/test.csv": table(pairs=PAIRS[:1]),
-    }
-    for name, data in (files | {"other/train.jsonl": lines(ROWS[2:])}).items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        saved(tmp_path, name, data)
-    listed = lambda *_, **__: [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.*")]  # noqa: E731
-    monkeypatch.setattr(datasets, "list_repo_files", listed)
-    monkeypatch.setattr(datasets, "hf_hub_download", lambda repo, name, **_: tmp_path / name)
-    assert messages(tmp_path / "main") == EXPECTED[:1] + EXPECTED
-    assert messages("owner/name:test") == EXPECTED[:1]
-    card = "configs:\n- config_name: main\n  data_files:\n  - {split: train, path: main/train-*}\n"
-    card += "- {config_name: more, data_dir: other}"
-    saved(tmp_path, "README.md", f"---\n{card}\n---\n")
-    assert (messages("owner/name:main"), messages("owner/name:more:train")) == (EXPECTED, EXPECTED[2:])
-    for name, message in (("owner/name", "the configs main, more"), ("owner/name:main:dev", "the splits train")):
+@pytest.mark.filterwarnings("error")
+def test_a_given_encoding_overrules_detection(tmp_path):
+    path = saved(tmp_path, "a.csv", table().encode("mac_roman"))
+    assert messages(path, encoding="mac_roman") == EXPECTED
+    for encoding, message in (
+        ("utf-8", "line 2, is not valid utf-8"),
+        ("klingon", "not an encoding"),
+        ("hex", "not an"),
+    ):
         with pytest.raises(InputError, match=message):
-            open_data(name)
-    with pytest.raises(InputError, match=r"Cannot read absent/a\.jsonl"):
-        open_data("absent/a.jsonl")
+            messages(path, encoding=encoding)
 
 
-@given(st.sampled_from(["a.jsonl", "a.json", "a.csv", "a.tsv", "a.txt", "a.parquet", "a.jsonl.gz"]), st.data())
-def test_a_mangled_file_gives_examples_or_a_message_that_names_it(tmp_path_factory, name, data):
-    path = tmp_path_factory.mktemp("mangled") / name
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), path)
-    texts = {"a.json": json.dumps(ROWS), "a.csv": table(), "a.tsv": table("\t")}
-    whole = path.read_bytes() if name == "a.parquet" else texts.get(name, lines(ROWS)).encode()
-    whole = gzip.compress(whole, mtime=0) if name.endswith("gz") else whole
-    start, cut = data.draw(st.integers(0, len(whole))), data.draw(st.integers(0, 8) | st.just(len(whole)))
+def test_a_gzip_bomb_is_refused_as_it_unpacks(tmp_path):
+    bomb = gzip.compress(b'{"text": "a"}\n' * 2**20) * 4000  # 55 GiB
+    with pytest.raises(InputError, match="gzip bomb"):
+        open_data(saved(tmp_path, "a.jsonl.gz", bomb))
+
+
+def test_parquet_reads_only_the_columns_and_pages_that_it_must(tmp_path):
+    limit = resident_bytes() + 200 * MIB
+    rows = [row | {"image": b"a" * 30 * MIB + bytes([index])} for index, row in enumerate(ROWS)]
+    assert messages(saved(tmp_path, "images.parquet", parquet(rows)), limit_bytes=limit) == EXPECTED
+    one_long = saved(tmp_path, "long.parquet", parquet([*ROWS * 3000, {"prompt": "a" * 60 * MIB, "completion": "b"}]))
+    with pytest.raises(InputError, match=r"pages of 60.* Raise --memory"):
+        messages(one_long, limit_bytes=resident_bytes() + 200 * MIB)
+    with pytest.raises(InputError, match="row 9,001, is longer than"):
+        messages(one_long)
+
+
+def test_a_large_parquet_column_in_small_pages_is_read(tmp_path):
+    rows = [{"prompt": f"{index:01000}", "completion": "b"} for index in range(20_000)]
+    path = saved(tmp_path, "a.parquet", parquet(rows))
+    assert len(messages(path, limit_bytes=resident_bytes() + 40 * MIB)) == len(rows)
+
+
+CALL = {"name": "forecast", "arguments": {"town": "Bergen"}}
+TOOL = {"name": "forecast", "parameters": {"type": "object", "properties": {"town": {"type": "string"}}}}
+OTHER_TOOL = {"name": "add", "parameters": {"type": "object", "properties": {"n": {"type": "number"}}}}
+
+
+def with_call(message, tools=(TOOL,), result="tool"):
+    turns = [{"role": "user", "content": "Wet?"}, message, {"role": result, "content": "drizzle"}]
+    return {"messages": turns, "tools": [{"type": "function", "function": tool} for tool in tools]}
+
+
+def calling(function):
+    return {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": function}]}
+
+
+OTHER_ROW = with_call(calling({"name": "add", "arguments": {"n": 1}}), [OTHER_TOOL])
+CALL_FORMS = {
+    "object.jsonl": lines([with_call(calling(CALL))]),
+    "string.jsonl": lines([with_call(calling(CALL | {"arguments": json.dumps(CALL["arguments"])}))]),
+    "flat.jsonl": lines([with_call({"role": "assistant", "tool_calls": json.dumps([CALL])})]),
+    "legacy.jsonl": lines([with_call({"role": "assistant", "function_call": CALL}, result="function")]),
+    "factory.jsonl": lines(
+        [
+            with_call({"from": "function_call", "value": json.dumps(CALL)}, result="observation")
+            | {"tools": json.dumps([TOOL])}
+        ]
+    ),
+    "padded.parquet": parquet([with_call(calling(CALL)), OTHER_ROW]),
+    "padded.jsonl": lines(pyarrow.Table.from_pylist([with_call(calling(CALL)), OTHER_ROW]).to_pylist()),
+}
+
+
+@pytest.mark.parametrize("name", CALL_FORMS)
+def test_every_form_of_a_tool_call_gives_the_same_example(tmp_path, name):
+    example = next(iter(open_data(saved(tmp_path, name, CALL_FORMS[name]))))
+    assert example.tools == [{"type": "function", "function": TOOL}]
+    assert example.messages[1:] == [
+        {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "type": "function", "function": CALL}]},
+        {"role": "tool", "content": "drizzle", "tool_call_id": "call00001", "name": "forecast"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "message", "columns", "answer"),
+    [
+        (
+            {"prompt": "a", "chosen": "b", "rejected": "c"},
+            "preference data.*chosen, rejected",
+            "completion=chosen",
+            "b",
+        ),
+        ({"messages": EXPECTED[1], "rejected_response": "5"}, "preference data", "messages=messages", "4"),
+        ({"prompt": "a", "completion": "b", "label": False}, "label = False.*KTO", None, None),
+        ({"instruction": "a", "output": "b", "kto_tag": "false"}, "kto_tag = false", None, None),
+        (
+            {"problem": "a", "solution": "So 4.", "answer": "4"},
+            "column solution.*unread",
+            "completion=solution",
+            "So 4.",
+        ),
+        ({"text": "Fine.", "label": "good"}, "column label.*prompt=text", "prompt=text,completion=label", "good"),
+        ({"text": "Long.", "summary": "L."}, "column summary", "prompt=text,completion=summary", "L."),
+        ({"question": "a", "best_answer": "b"}, "column best_answer", "completion=best_answer", "b"),
+        (
+            {"messages": EXPECTED[1], "response": "Five."},
+            "column response.*messages=messages",
+            "messages=messages",
+            "4",
+        ),
+    ],
+    ids=range(9),
+)
+def test_answers_are_never_passed_over_and_rejected_ones_never_learned(tmp_path, row, message, columns, answer):
+    path = saved(tmp_path, "a.jsonl", lines([row]))
+    with pytest.raises(InputError, match=message):
+        messages(path, learning=True)
+    if columns:
+        assert messages(path, columns, learning=True)[0][-1]["content"] == answer
+
+
+def test_columns_that_hide_nothing_pass(tmp_path):
+    rows = [
+        {"messages": EXPECTED[1][:1], "response": "4"},
+        {"prompt": "2,2", "completion": "4", "label": True, "answer_id": 7, "output_tokens": 1, "final_answer": "4"},
+    ]
+    assert messages(saved(tmp_path, "a.jsonl", lines(rows)), learning=True) == [EXPECTED[1]] * 2
+
+
+@given(st.sampled_from(["a.jsonl", "a.json", "a.csv", "a.tsv", "a.jsonl.gz"]), st.data())
+def test_a_mangled_row_is_refused_by_name_or_leaves_the_others_as_they_were(tmp_path_factory, name, data):
+    pairs = [(f"Question {index}", f"Answer {index}") for index in range(5)]
+    rows = [{"prompt": asked, "completion": answer} for asked, answer in pairs]
+    texts = {"a.json": json.dumps(rows), "a.csv": table(pairs=pairs), "a.tsv": table("\t", pairs=pairs)}
+    whole = texts.get(name, lines(rows)).encode()
+    start = data.draw(st.integers(whole.index(b"Question 2"), whole.index(b"Answer 2")))
     added = data.draw(
         st.binary(max_size=4) | st.sampled_from([b"null", b"[", b"{}", b'"', b"\n", b"1e999", b"\\ud800"])
     )
-    path.write_bytes(whole[:start] + added + whole[start + cut :])
+    whole = whole[:start] + added + whole[start + data.draw(st.integers(0, 8)) :]
+    path = saved(tmp_path_factory.mktemp("mangled"), name, gzip.compress(whole) if name.endswith("gz") else whole)
     try:
-        examples = list(open_data(path))
+        found = [tuple(message["content"] for message in each) for each in messages(path)]
     except InputError as error:
         assert str(path) in str(error)  # noqa: PT017
     else:
-        assert all(isinstance(message["content"], str) for example in examples for message in example.messages)
+        assert (found[:2], found[-2:]) == (pairs[:2], pairs[-2:])
+
+
+@given(st.sampled_from(["a.parquet", "a.jsonl.gz"]), st.data())
+def test_a_mangled_packed_file_is_refused_by_name_or_gives_the_same_examples(tmp_path_factory, name, data):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), packed := io.BytesIO(), write_page_checksum=True)
+    whole = packed.getvalue() if name == "a.parquet" else gzip.compress(lines(ROWS).encode(), mtime=0)
+    start = data.draw(st.integers(2, len(whole)))
+    whole = whole[:start] + data.draw(st.binary(max_size=4)) + whole[start + data.draw(st.integers(5, 9)) :]
+    path = saved(tmp_path_factory.mktemp("mangled"), name, whole)
+    try:
+        assert messages(path) == EXPECTED
+    except InputError as error:
+        assert str(path) in str(error)  # noqa: PT017

@@ -9,7 +9,7 @@ import pytest
 import torch
 from checks import contents, edit_json, logits, relative_error
 from exports import as_stock, export, save_adapter
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tiny import save_tiny, tiny_model, tiny_tokenizer, token_ids
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig, GenerationConfig
@@ -103,31 +103,6 @@ def test_a_model_made_for_a_target_can_be_tuned_and_merged(llama, pairs, tmp_pat
     assert not result.notes
 
 
-def test_an_adapter_of_another_model_is_named(cli, llama, stored, tmp_path):
-    save_tiny(other := tmp_path / "other")
-    adapter = save_adapter(llama, tmp_path / "adapter")
-    assert f"was trained on {llama}, not {other}" in cli("plan", other, "--adapter", adapter).err
-    for base, model in [
-        (llama, stored),
-        (stored, llama),
-        (f"owner/{llama.name}", llama),
-        (f"/cache/models--owner--{llama.name}/snapshots/0abc", stored),
-        (None, other),
-    ]:
-        edit_json(adapter / "adapter_config.json", base_model_name_or_path=base and str(base))
-        assert "warning" not in cli("plan", model, "--adapter", adapter).err
-    save_tiny(tmp_path / "gpt2", "gpt2")
-    assert "made for another model" in cli("plan", tmp_path / "gpt2", "--adapter", adapter).err
-
-
-def test_the_head_that_peft_saves_with_its_lora_is_passed_over(llama, tmp_path):
-    config = LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
-    (model := get_peft_model(stock(llama), config)).save_pretrained(adapter := tmp_path / "adapter")
-    with pytest.warns(UserWarning, match="copy of its base's head"):
-        result = snugfit.export(llama, tmp_path / "out", "hf", adapter=adapter)
-    assert relative_error(logits(stock(result.path)), logits(model)) < 1e-5
-
-
 @pytest.mark.parametrize("format", ["hf", "gguf"])
 def test_tokens_that_the_model_has_no_rows_for_are_named(llama, tmp_path, format):
     adapter, tokenizer = save_adapter(llama, tmp_path / "adapter"), tiny_tokenizer()
@@ -153,11 +128,11 @@ def test_mistaken_paths_say_what_to_name(cli, llama, tmp_path):
     assert "--format gguf" in cli("quantize", llama, "-o", tmp_path / "a", "--for", "gguf", "--method", "rtn").err
 
 
-def test_rounding_that_rivals_the_adapter_gets_advice(llama, stored, tmp_path):
-    adapter = save_adapter(llama, tmp_path / "adapter")
-    assert not export(stored, tmp_path / "large", "hf", adapter=adapter, dtype="float16").notes
-    edit_json(adapter / "adapter_config.json", lora_alpha=0.002)
-    assert "--dtype float32" in export(stored, tmp_path / "small", "hf", adapter=adapter, dtype="float16").notes[0]
+def test_python_callers_get_each_change_and_note_as_a_warning(cli, stored, tmp_path):
+    with pytest.warns(UserWarning, match="Requantized|least error") as caught:
+        result = snugfit.export(stored, tmp_path / "out", CT, progress=snugfit.Progress())
+    assert [str(each.message) for each in caught] == [*map(str, result.changes), *result.notes]
+    assert "warning" not in cli("export", stored, "-o", tmp_path / "again", "--format", CT).err
 
 
 def test_what_an_adapter_has_for_images_is_passed_over(llama, tmp_path):

@@ -50,7 +50,9 @@ def check_what_loads(output, expected):
 def work_in(folder):
     """How many files, parts or steps are finished."""
     steps = [int(path.name[5:]) for path in folder.glob("out/checkpoints/step-*")]
-    notes = [json.loads(path.read_text()).get("count", 1) for path in folder.glob(".out.partial/finished-*.json")]
+    notes = [
+        len(json.loads(path.read_text()).get("checksums", [0])) for path in folder.glob(".out.partial/finished-*.json")
+    ]
     return max(steps, default=sum(notes))
 
 
@@ -167,3 +169,20 @@ def test_no_output_replaces_someones_files_or_the_input(cli, commands, tmp_path,
         result = cli(*commands[name], "-o", output)
         assert (result.code, str(output.resolve()) in result.err) == (2, True), result.err
     assert (contents(model), contents(notes.parent)) == before
+
+
+@pytest.mark.parametrize("name", ["quantize", "hf", "gguf"])
+def test_finished_parts_that_were_damaged_meanwhile_are_done_again(commands, tmp_path, name):
+    folder = tmp_path / "work"
+    arguments = *commands[name], "-o", folder / "out"
+    changes, expected = Child(run_until, arguments, folder).result().changes, result_in(folder / "out")
+    shutil.rmtree(folder)
+    for change in range(4, changes, 3):
+        if work_in(folder) < 2:
+            assert Child(run_until, arguments, folder, change).result().killed
+    part = min(path for path in folder.glob(".out.partial/model/*") if path.suffix in (".gguf", ".safetensors"))
+    data = bytearray(part.read_bytes())
+    data[len(data) // 8] ^= 1
+    part.write_bytes(data)
+    assert Child(run, *arguments).result().code == 0
+    assert result_in(folder / "out") == expected

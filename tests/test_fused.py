@@ -59,7 +59,8 @@ def test_each_block_is_one_call_and_follows_the_general_path(folder, calls):
     assert len(calls) == 2 * 4  # the cache that transformers makes is updated in Python
     calls.clear()
     assert relative_error(generated_logits(model), generated_logits(plain)) < 5e-4
-    assert len(calls) == 4 * 4 or "sliding_window" in model.config.to_dict()
+    sliding = sum(DynamicCache(config=model.config).is_sliding)  # a layer that slides is updated in Python
+    assert len(calls) == 4 * (4 + sliding)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -208,5 +209,9 @@ def test_a_callers_cache_cannot_outgrow_an_eight_bit_plan(tmp_path):
     model = snugfit.load(tmp_path, memory=snugfit.plan(tmp_path, **options).peak_bytes + 2**26, **options)
     model.generate(token_ids(), max_new_tokens=2, cache=(cache := DynamicCache(config=model.config)))
     assert type(cache.layers[0]) is Int8Layer
+    del cache
+    wide = model(token_ids(), cache=DynamicCache(config=model.config)).cache
+    for layer in wide.layers:  # as if it had grown to nearly the context
+        layer.keys = layer.values = layer.keys[:, :, :1].expand(-1, -1, 2**18 - 100, -1)
     with pytest.raises(snugfit.DoesNotFitError, match="cache_bits=None"):
-        model(token_ids(), cache=DynamicCache(config=model.config))
+        model(token_ids(), cache=wide)

@@ -150,6 +150,26 @@ def test_the_template_stop_tokens_and_sampling_survive(llama, own, tmp_path):
     assert "[9]" in result.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({"repetition_penalty": 1.25}, [0, 0, 1, 0, 1.25]), ({"do_sample": True, "min_p": 0.125}, [1, 0, 1, 0.125, 1])],
+)
+def test_every_sampling_value_in_effect_is_written(llama, own, tmp_path, settings, expected):
+    edit_json((source := own(llama)) / "generation_config.json", **settings)
+    found = fields(snugfit.export(source, tmp_path / "out.gguf", "gguf").path)
+    assert [
+        found[f"general.sampling.{key}"] for key in ("temp", "top_k", "top_p", "min_p", "penalty_repeat")
+    ] == expected
+
+
+def test_tokens_that_take_in_spaces_get_a_note(llama, own, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([AddedToken("<turn>", rstrip=True, special=True)], special_tokens=True)
+    tokenizer.save_pretrained(source := own(llama))
+    with pytest.warns(UserWarning, match="such as '<turn>' take in the spaces"):
+        snugfit.export(source, tmp_path / "out.gguf", "gguf")
+
+
 def test_a_turn_ends_with_the_stop_token_that_the_template_has(llama, own, tmp_path):
     tokenizer, source = tiny_tokenizer(), own(llama)
     tokenizer.add_special_tokens({"extra_special_tokens": ["<|endoftext|>", "<end_of_turn>"]})

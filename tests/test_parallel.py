@@ -6,6 +6,8 @@ import re
 import signal
 import subprocess
 import time
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,6 +19,9 @@ from tiny import save_tiny
 from tuning import DROPOUT, NO_DROPOUT, check_figures, metrics, train
 
 import snugfit
+from snugfit import SnugfitError
+from snugfit.hf.source import open_source
+from snugfit.parallel import calls, wire
 
 # Three key heads and an odd vocabulary, so that parts are uneven.
 UNEVEN = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 32, "tie_word_embeddings": True}
@@ -115,6 +120,7 @@ def test_ranks_quantize_as_one_process_does(jobs, models, tmp_path):
     assert contents(jobs["quantized"]["output"]) == contents(alone)
 
 
+@pytest.mark.full
 def test_all_three_with_offload_on_eight_ranks(models, pairs, tmp_path):
     mesh = {"tp": 2, "pp": 2, "dp": 2, "offload": "disk", "device": "cpu"}
     full = training_job(models["full"], pairs, tmp_path / "full", task="full", shard=True, **mesh)
@@ -163,6 +169,7 @@ def test_a_dead_rank_stops_all_and_the_rerun_resumes(models, pairs, tmp_path):
             (other,) = psutil.Process(leader.pid).children()
             interrupt(leader, other)
             said = leader.communicate(timeout=30)[1]
+        psutil.wait_procs([other], timeout=1)  # it closes its stderr a moment before it is gone
         assert not other.is_running() or other.status() == psutil.STATUS_ZOMBIE
         return leader.returncode, re.findall("error.*", said), said
 
@@ -178,3 +185,42 @@ def test_a_dead_rank_stops_all_and_the_rerun_resumes(models, pairs, tmp_path):
     )
     code, errors, said = interrupted(len(metrics(out)) + 1, lambda leader, other: os.kill(leader.pid, signal.SIGTERM))
     assert (code, errors, f"Stopped after step {len(metrics(out))}" in said) == (-signal.SIGTERM, [], True)
+
+
+@pytest.mark.parametrize("presses", [2, pytest.param(0, marks=pytest.mark.full)])
+def test_a_frozen_rank_ends_the_job_and_ctrl_c_works(models, pairs, tmp_path, presses):
+    line = command("train", models["gpt2"], "--data", pairs, "-o", tmp_path / "out", "--steps", 10**6, "--dp", 2)
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible) as leader:
+        while leader.poll() is None and not ((tmp_path / "out/metrics.jsonl").exists() and metrics(tmp_path / "out")):
+            time.sleep(0.05)
+        (other,) = (process := psutil.Process(leader.pid)).children()
+        addresses = {each.laddr.ip for rank in (process, other) for each in rank.net_connections()}
+        other.suspend()
+        for _ in range(presses):
+            time.sleep(0.5)
+            leader.send_signal(signal.SIGINT)
+        said = leader.communicate(timeout=10 if presses else 40)[1]
+    assert addresses == {"127.0.0.1"}
+    assert (leader.returncode != 0, other.is_running()) == (True, False)
+    assert presses or "Rank 1 failed, so all have stopped: it gave no sign of life" in said
+
+
+def test_ranks_exchange_only_named_calls_and_plain_data(llama):
+    value = {"a": (1, [None, 2.5], frozenset({Path("b")})), 3: range(2, 9), "hardware": snugfit.plan(llama).hardware}
+    assert wire.decode(wire.encode(value)) == value
+    assert torch.equal(wire.decode(wire.encode(tensor := torch.randn(2, 3).bfloat16())), tensor)
+    with pytest.raises(TypeError, match="cannot be sent"):
+        wire.encode(print)
+    with pytest.raises(SnugfitError, match="not allowed"):
+        wire.decode(wire.encode((1,)).replace(b"tuple", b"os.rm"))
+    with pytest.raises(SnugfitError, match="not a known call"):
+        calls.named("os:system")
+
+
+def test_a_rank_that_sees_other_weights_refuses(llama, own):
+    message = wire.encode(open_source(folder := own(llama)))
+    assert wire.decode(message).name == str(folder)
+    save_tiny(folder, num_hidden_layers=1)
+    with pytest.raises(SnugfitError, match="Every host needs the same copy"):
+        wire.decode(message)

@@ -47,6 +47,7 @@ def test_smollm_answers_within_the_limit_resident_and_streamed():
     assert within_its_plan(drafted)
 
 
+@pytest.mark.full
 def test_gpt2_is_quantized_and_compared_in_less_memory_than_it_needs(tmp_path):
     (tmp_path / "text.txt").write_text(PROSE)
     report = result_of("quantize", "openai-community/gpt2", "-o", tmp_path / "out", "--memory", "768MiB")
@@ -75,7 +76,8 @@ def test_a_dense_head_is_not_copied_for_a_prompts_last_position():
 
 
 @needs_llama_cpp
-def test_smollm_goes_to_llama_cpp_within_the_limit(tmp_path):
+@pytest.mark.parametrize("predictions", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_smollm_goes_to_llama_cpp_within_the_limit(tmp_path, predictions):
     stored, path = tmp_path / "stored", tmp_path / "out.gguf"
     result_of("quantize", SMOL, "-o", stored, "--for", "gguf", "--method", "rtn")
     result = result_of("export", stored, "-o", path, "--format", "gguf", "--memory", "600MiB")
@@ -83,6 +85,7 @@ def test_smollm_goes_to_llama_cpp_within_the_limit(tmp_path):
     assert result["measured_peak_bytes"]["cpu"] <= result["planned_peak_bytes"]["cpu"] <= 600 * MIB
     text = BUILT_IN.read_text(encoding="utf-8") + "<|im_start|>user\n  12  345<|im_end|>"
     assert llama_cpp_tokens(path, text) == AutoTokenizer.from_pretrained(SMOL)(text, verbose=False).input_ids
-    ids, theirs = llama_cpp_predictions(path, 3 * PROSE, 64)
-    ours = logits(snugfit.load(stored, dtype="float32"), ids)[0, 32:-1].log_softmax(-1)
-    assert (ours.exp() * (ours - theirs)).sum(-1).mean() < 0.01
+    if predictions:
+        ids, theirs = llama_cpp_predictions(path, 3 * PROSE, 64)
+        ours = logits(snugfit.load(stored, dtype="float32"), ids)[0, 32:-1].log_softmax(-1)
+        assert (ours.exp() * (ours - theirs)).sum(-1).mean() < 0.01

@@ -1,15 +1,17 @@
 """A run's folder: checkpoints, signals, divergence, and what the command takes and leaves."""
 
 import json
+import os
 import signal
-import subprocess
+import sys
 import time
 from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from checks import command, contents, edit_json
+from checks import contents, edit_json
+from faults import Child
 from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import save_tiny
@@ -17,9 +19,12 @@ from tuning import DROPOUT, PAIRS, metrics, train, weights, write_pairs
 
 import snugfit
 from snugfit import InputError, SnugfitError
+from snugfit.cli import terminal
+from snugfit.cli.main import main
 from snugfit.files.safetensors import SafetensorsWriter
 from snugfit.hf.objective import Objective
 from snugfit.spec.training import Homes
+from snugfit.training.metrics import Metrics
 from snugfit.training.tokens import shuffled
 
 
@@ -88,17 +93,32 @@ def test_a_broken_run_ends_as_an_unbroken_one(tmp_path, pairs, task):
     assert metrics(out)[-1]["epoch"] == 16 / 6
 
 
-def test_sigterm_saves_first(tmp_path, llama, pairs, cli):
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGHUP", "closed stderr"])
+def test_a_run_that_is_ended_saves_first(tmp_path, llama, pairs, cli, ending):
     line = "train", llama, "--data", pairs, "-o", (out := tmp_path / "out"), "--batch", 2
-    with subprocess.Popen(command(*line, "--steps", 10**6), stderr=subprocess.PIPE, text=True) as child:
-        while child.poll() is None and not ((out / "metrics.jsonl").exists() and metrics(out)):
-            time.sleep(0.05)
+    child = Child(train_until_ended, (*line, "--steps", 10**6), ending == "closed stderr")
+    while not ((out / "metrics.jsonl").exists() and metrics(out)):
+        assert child.process.is_alive()
+        time.sleep(0.05)
+    if ending != "closed stderr":
         second = cli(*line)
-        child.terminate()
-        assert "The same command goes on" in child.communicate(timeout=60)[1]
-    assert child.returncode == -signal.SIGTERM
-    assert (second.code, "Another process" in second.err) == (2, True)
+        assert (second.code, "Another process" in second.err) == (2, True)
+        for _ in range(1 + 3 * (ending == "SIGHUP")):  # a shell passes on its terminal's
+            os.kill(child.process.pid, signal.Signals[ending])
+            time.sleep(0.002)
+    assert child.result().code == -(signal.SIGTERM if ending == "SIGTERM" else signal.SIGHUP)
     assert [path.name for path in (out / "checkpoints").iterdir()] == [f"step-{len(metrics(out))}"]
+
+
+def train_until_ended(arguments, closing):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    if closing:
+        reader, writer = os.pipe()
+        os.dup2(writer, 2)
+        sys.stderr = open(2, "w")  # noqa: SIM115
+        mock.patch.object(terminal, "LOG_SECONDS", 0).start()
+        on_call(Metrics, "add", 3, lambda: os.close(reader)).start()
+    main([*map(str, arguments)])
 
 
 def test_divergence_leaves_the_last_good_checkpoint(tmp_path, llama, pairs):

@@ -35,7 +35,7 @@ SMALL_PIECES = {"piece_weights": 2000, "loss_tokens": 7}
 )
 def test_full_tuning_follows_adamw(tmp_path, pairs, monkeypatch, family, changes, options):
     monkeypatch.setattr(saving, "SHARD_BYTES", 200_000)
-    monkeypatch.setattr(saving, "SLAB_BYTES", 10_000)
+    monkeypatch.setattr(anatomy, "SLAB_BYTES", 10_000)
     save_tiny(tmp_path / "model", family, **changes)
     check_full(tmp_path / "model", pairs, tmp_path / "out", changes=SMALL_PIECES, **options)
     assert snugfit.plan(tmp_path / "out").fits
@@ -131,7 +131,8 @@ def test_rates_rise_and_fall():
 
 def test_a_packed_model_learns_its_answers_and_runs_with_them(cli, stored, tmp_path):
     data, out = write_pairs(tmp_path / "one.jsonl", PAIRS[4:5]), tmp_path / "out"
-    options = "--steps", 40, "--batch", 1, "--lr", 0.01, "--eval-data", data, "--eval-every", 20, "--json"
+    held_out = write_pairs(tmp_path / "other.jsonl", [(PAIRS[4][0] + ".", PAIRS[4][1])])
+    options = "--steps", 40, "--batch", 1, "--lr", 0.01, "--eval-data", held_out, "--eval-every", 20, "--json"
     result = cli("train", stored, "--data", data, "-o", out, *options).json
     assert result["eval_loss"] < result["initial_eval_loss"] / 2
     assert [line["step"] for line in metrics(out) if "eval_loss" in line] == [20, 40]

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -17,21 +18,22 @@ from snugfit.convert.module import Calibrate, quantize_in_place
 from snugfit.convert.report import Report
 from snugfit.convert.targets import recipe_for
 from snugfit.exporting.report import Exported
+from snugfit.files.examples import DataOptions
 from snugfit.files.paths import output_path, user_path
 from snugfit.files.text import TextFile
 from snugfit.hf.datasets import open_data
 from snugfit.hf.quantizer import SnugfitConfig
 from snugfit.hf.skeleton import Model
-from snugfit.hf.source import open_source
 from snugfit.parallel.team import Team
 from snugfit.runtime.evaluation import MAX_TEXT_BYTES, Evaluation, evaluate_text
 from snugfit.runtime.generated import generated
 from snugfit.runtime.loading import load_model
-from snugfit.runtime.planning import plan_elsewhere, plan_here, start_devices
+from snugfit.runtime.planning import check_weights, plan_elsewhere, plan_here, start_devices
 from snugfit.runtime.quantizing import quantize_within, quantizing_devices
+from snugfit.runtime.sources import open_model, open_other
 from snugfit.runtime.teamwork import lead, team_hardware
 from snugfit.spec.checks import check_choice, check_count
-from snugfit.spec.errors import InputError
+from snugfit.spec.errors import InputError, ResultWarning
 from snugfit.spec.fit import parse_fit
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
 from snugfit.spec.mesh import MAX_RANKS, Degrees
@@ -43,6 +45,7 @@ from snugfit.spec.targets import FORMATS, GGUF, parse_target
 from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, TASKS, Course, Patterns, parse_tuning
 from snugfit.training import run as training
 from snugfit.training.datasets import open_datasets
+from snugfit.training.datasets import preview as preview_examples
 from snugfit.training.loop import Routine
 from snugfit.training.run import Trained
 from snugfit.training.watch import Signals
@@ -66,6 +69,7 @@ __all__ = [
 PathLike = str | os.PathLike[str]
 Devices = str | torch.device | Sequence[str | torch.device]
 Columns = str | Mapping[str, str] | None
+MAX_PREVIEW = 10**6
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
@@ -83,12 +87,14 @@ def load(
     draft: PathLike | None = None,
     lookup: bool = False,
     adapter: PathLike | None = None,
+    force_adapter: bool = False,
     tp: int | None = None,
     pp: int | None = None,
-    method: str = "default",
-    group_size: int = 64,
+    method: str | None = None,
+    group_size: int | None = None,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
+    revision: str | None = None,
     progress: Progress = QUIET,
 ) -> Model:
     """A transformers model that keeps every device within `memory`. Its plan is `model.snugfit_plan`.
@@ -111,6 +117,8 @@ def load(
         draft=draft,
         lookup=lookup,
         adapter=adapter,
+        force_adapter=force_adapter,
+        revision=revision,
         degrees=Degrees(tp, pp),
     )
     check_listener(progress)
@@ -131,10 +139,12 @@ def plan(
     draft: PathLike | None = None,
     lookup: bool = False,
     adapter: PathLike | None = None,
-    method: str = "default",
-    group_size: int = 64,
+    force_adapter: bool = False,
+    method: str | None = None,
+    group_size: int | None = None,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
+    revision: str | None = None,
     hardware: PathLike | None = None,
     task: str = "infer",
     rank: int = 16,
@@ -149,7 +159,7 @@ def plan(
     dp: int | None = None,
     shard: bool | None = None,
 ) -> Plan:
-    """What `load` would do, or `train` for a `task`, here or on `hardware`, from config.json alone. See `fits`."""
+    """What `load` would do, or `train` for a `task`, here or on `hardware`, with no weights downloaded. See `fits`."""
     check_choice("task", task, ("infer", *TASKS))
     tuning = None
     if task != "infer":
@@ -164,13 +174,15 @@ def plan(
         draft=draft,
         lookup=lookup,
         adapter=adapter,
+        force_adapter=force_adapter,
+        revision=revision,
         tuning=tuning,
         degrees=Degrees(tp, pp, dp, shard),
     )
-    if hardware is None:
-        return plan_here(model, fit).plan
-    made = plan_elsewhere(model, fit, hardware)
-    if memory is not None:
+    planned = plan_here(model, fit) if hardware is None else plan_elsewhere(model, fit, hardware)
+    check_weights(planned.source)
+    made = planned.plan
+    if hardware is None or memory is not None:
         return made
     return replace(made, advice=tuple(line.replace("--memory ", "--hardware ") for line in made.advice))
 
@@ -186,11 +198,13 @@ def quantize(
     target: str | None = None,
     calibration: PathLike | None = None,
     columns: Columns = None,
+    encoding: str | None = None,
     memory: str | int | None = None,
     device: Devices | None = "auto",
     ranks: int | None = None,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
+    revision: str | None = None,
     progress: Progress = QUIET,
 ) -> Report:
     """Writes a folder that `load` opens, at `bits` (4 if neither is given) or in `size` bytes of weights.
@@ -211,15 +225,16 @@ def quantize(
     if calibration is not None and not recipe.calibrated and size is None:
         raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
     folder, names = output_path(output), parse_devices(device)
+    fit = parse_fit(dtype=dtype, trust_remote_code=trust_remote_code, revision=revision)
     if ranks is not None:
         check_count("ranks", ranks, 1, MAX_RANKS)
 
     def work(team: Team) -> Report:
         text = None if calibration is not None else built_in()
         if calibration is not None and calibration != "generated":
-            text = from_data(open_data(calibration, columns, progress=progress))
+            text = from_data(open_data(calibration, DataOptions(columns, encoding, limits.host), progress=progress))
         devices = quantizing_devices(team, names, limits, ranks)
-        source = open_source(model, str(dtype), trust_remote_code, common_dtypes(devices))
+        source, _ = open_model(model, fit, common_dtypes(devices))
         hardware = team_hardware(team, limits, devices, source.anatomy.dtype)
         text = text or generated(replace(hardware, accelerators=hardware.accelerators[:1], hosts=1, ranks=None))
         job = Job(source, recipe_for(source, runtime, method, group_size), text.name, width, False, size_bytes, runtime)
@@ -235,17 +250,20 @@ def evaluate(
     *,
     reference: PathLike | None = None,
     adapter: PathLike | None = None,
+    force_adapter: bool = False,
     max_tokens: int | None = None,
+    encoding: str | None = None,
     memory: str | int | None = None,
     bits: int | str | None = "auto",
     context: int | None = None,
     device: Devices = "auto",
     cache_bits: int | str | None = "auto",
     page_cache: bool | None = None,
-    method: str = "default",
-    group_size: int = 64,
+    method: str | None = None,
+    group_size: int | None = None,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
+    revision: str | None = None,
     progress: Progress = QUIET,
 ) -> Evaluation:
     """Perplexity on the file `text`, in windows of `context` tokens, of the model that `load` would give.
@@ -253,23 +271,28 @@ def evaluate(
     With a `reference`, which runs at the precision it is stored in, also the KL divergence from it.
     """
     basics = memory, device, bits, context, 1, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, cache_bits=cache_bits, page_cache=page_cache, adapter=adapter)
+    fit = parse_fit(
+        *basics,
+        cache_bits=cache_bits,
+        page_cache=page_cache,
+        adapter=adapter,
+        force_adapter=force_adapter,
+        revision=revision,
+    )
     check_listener(progress)
     if max_tokens is not None:
         check_count("max-tokens", max_tokens, 2, MAX_CONTEXT)
-    content = TextFile(user_path(text), MAX_TEXT_BYTES)
+    content = TextFile(user_path(text), MAX_TEXT_BYTES, encoding)
     devices = start_devices(fit)
-    source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
-    original = None
-    if reference is not None:
-        original = open_source(reference, fit.dtype, trust_remote_code, common_dtypes(devices))
+    source, fit = open_model(model, fit, common_dtypes(devices))
+    original = None if reference is None else open_other(reference, source, fit, common_dtypes(devices))
     return evaluate_text(source, original, fit, devices, content, max_tokens, progress)
 
 
 def train(
     model: PathLike,
     data: PathLike,
-    output: PathLike,
+    output: PathLike | None = None,
     *,
     task: str = "lora",
     steps: int | None = None,
@@ -296,40 +319,52 @@ def train(
     eval_data: PathLike | None = None,
     eval_every: int | None = None,
     columns: Columns = None,
+    encoding: str | None = None,
     raw: bool = False,
     tensorboard: bool = False,
+    preview: int | None = None,
     memory: str | int | None = None,
     bits: int | str | None = "auto",
     context: int | None = None,
     device: Devices = "auto",
     batch: int = DEFAULT_BATCH,
     page_cache: bool | None = None,
-    method: str = "default",
-    group_size: int = 64,
+    method: str | None = None,
+    group_size: int | None = None,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
+    revision: str | None = None,
     progress: Progress = QUIET,
 ) -> Trained:
     """Fine-tunes within `memory`, and leaves in `output` a PEFT adapter (`lora`) or a checkpoint (`full`).
 
     The same call goes on from the last checkpoint. Ctrl-C and SIGTERM save one before they take effect.
-    docs/training.md explains the options.
+    With `preview` it trains nothing, and the result's `preview` has that many examples as the model would see them.
     """
     check_listener(progress)
     tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute)
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(*basics, page_cache=page_cache, tuning=tuning, degrees=Degrees(tp, pp, dp, shard))
+    fit = parse_fit(
+        *basics, page_cache=page_cache, tuning=tuning, degrees=Degrees(tp, pp, dp, shard), revision=revision
+    )
     course = Course(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)
     routine = Routine(seed, save_every, eval_every)
     if eval_every is not None and eval_data is None:
         raise InputError("--eval-every needs --eval-data.")
+    opening = partial(open_datasets, data, eval_data, DataOptions(columns, encoding, fit.limits.host), raw, progress)
+    if preview is not None:
+        check_count("preview", preview, 1, MAX_PREVIEW)
+        examples, report = preview_examples(opening(), open_model(model, fit)[0], fit, preview, progress)
+        return Trained(user_path(output or "."), 0, None, None, None, report, None, {}, examples)
+    if output is None:
+        raise InputError("Name a folder for the result with --output.")
     folder, signals = output_path(output), Signals()
 
     def work(team: Team) -> Trained:
-        datasets = open_datasets(data, eval_data, columns, raw, progress)
+        datasets = opening()
         devices = start_devices(fit, team)
-        source = open_source(model, fit.dtype, trust_remote_code, common_dtypes(devices))
-        job = training.Job(source, fit, tuning, devices, datasets, course, routine, tensorboard)
+        source, _ = open_model(model, fit, common_dtypes(devices))
+        job = training.Job(os.fspath(model), source, fit, tuning, devices, datasets, course, routine, tensorboard)
         return training.train_into(folder, job, team, signals)
 
     with signals, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
@@ -342,28 +377,42 @@ def export(
     format: str,
     *,
     adapter: PathLike | None = None,
+    force_adapter: bool = False,
     target: str | None = None,
     bits: int | str | None = None,
+    base_bits: int | str | None = "auto",
     memory: str | int | None = None,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
+    revision: str | None = None,
     progress: Progress = QUIET,
 ) -> Exported:
     """Writes the model as `hf`, `gguf` or `compressed-tensors`, within `memory`, with any `adapter` merged.
 
-    The result's `changes` say what was not written exactly, and what that cost. With the default `progress` each
+    The result's `changes` say what was not written exactly, and what that cost. Each of those and of its `notes`
     is also a warning. `target` is the command's `--for`.
     """
     from snugfit.exporting.run import export_within, open_job  # no other verb's limit should pay for gguf
 
     check_listener(progress)
     check_choice("format", format, FORMATS)
-    path, fit = output_path(output, format == GGUF), parse_fit(memory, adapter=adapter)
+    path, fit = (
+        output_path(output, format == GGUF),
+        parse_fit(
+            memory,
+            bits=base_bits,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            adapter=adapter,
+            force_adapter=force_adapter,
+            revision=revision,
+        ),
+    )
     width = None if bits is None else parse_width(bits)
-    job = open_job(model, format, parse_target(target), width, fit.adapter, str(dtype), trust_remote_code)
+    job = open_job(model, format, parse_target(target), width, fit)
     result = export_within(job, format, path, fit.limits, progress)
-    for change in result.changes if progress is QUIET else ():
-        warnings.warn(str(change), stacklevel=2)
+    for message in (*map(str, result.changes), *result.notes):
+        warnings.warn(message, ResultWarning, stacklevel=2)
     return result
 
 

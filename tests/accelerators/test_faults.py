@@ -163,19 +163,18 @@ def test_a_busy_device_gets_less(simulated, eight_blocks):
     assert [stage.name for stage in model.snugfit_plan.stages if not stage.blocks] == ["npu:2"]
 
 
-def test_a_release_without_mem_get_info_or_bfloat16(simulated, eight_blocks, monkeypatch):
-    monkeypatch.delattr(torch.npu, "mem_get_info")
+def test_a_device_without_bfloat16_computes_in_float16(simulated, eight_blocks, monkeypatch):
     monkeypatch.setattr(torch.npu, "is_bf16_supported", lambda: False)
-    simulated.set_capacity(0, 100 * MIB)
-    with pytest.warns(UserWarning, match="cannot tell what other processes hold"):
-        plan = snugfit.plan(eight_blocks, **FIT)
-    assert 80 * MIB < plan.devices[0].limit_bytes < 100 * MIB
-    assert plan.anatomy.dtype == "float16"
-    with (
-        pytest.raises(snugfit.InputError, match="cannot compute in bfloat16"),
-        pytest.warns(UserWarning, match="other"),
-    ):
+    assert snugfit.plan(eight_blocks, **FIT).anatomy.dtype == "float16"
+    with pytest.raises(snugfit.InputError, match="cannot compute in bfloat16"):
         snugfit.plan(eight_blocks, dtype="bfloat16", **FIT)
+
+
+def test_a_limit_above_the_devices_memory_is_lowered_with_a_warning(simulated, eight_blocks):
+    simulated.set_capacity(0, 100 * MIB)
+    with pytest.warns(UserWarning, match=r"1.00 GiB is more than is free of npu:0's memory \(100 MiB\)"):
+        plan = snugfit.plan(eight_blocks, memory="1GiB", **FIT)
+    assert 80 * MIB < plan.devices[0].limit_bytes < 100 * MIB
 
 
 def test_calibration_sends_no_bfloat16_to_a_device_without_it(simulated, llama, tmp_path, monkeypatch):

@@ -64,8 +64,6 @@ class Npu(Backend):
             return [*found, self.absence()]
         if self.module is None:
             return found
-        if self.count() and not hasattr(self.module, "mem_get_info"):
-            found.append(f"This {PACKAGE} cannot tell what other processes hold. If there are any, give --memory.")
         return [*found, *self._mismatch(), *(_visibility_notices() or super().notices())]
 
     def _mismatch(self) -> list[str]:
@@ -76,23 +74,16 @@ class Npu(Backend):
 
     def _started_count(self) -> int:
         # device_count() reads the variable again until the first tensor is made.
-        return int(getattr(getattr(sys.modules[PACKAGE], "_C", None), "_npu_getDeviceCount", self.count)())
+        return int(sys.modules[PACKAGE]._C._npu_getDeviceCount())
 
     def versions(self) -> dict[str, str]:
         with suppress(PackageNotFoundError):
             return {PACKAGE: version(PACKAGE)}
         return {PACKAGE: found} if (found := getattr(sys.modules.get(PACKAGE), "__version__", None)) else {}
 
-    def memory(self, device: torch.device) -> tuple[int, int]:
-        if hasattr(self.module, "mem_get_info"):
-            return super().memory(device)
-        total = self.module.get_device_properties(device.index).total_memory  # releases before CANN 8.0.RC1
-        return total - self.allocated_bytes(device), total
-
     def _has_bfloat16(self, device: torch.device) -> bool:
         # is_bf16_supported() compares chip numbers, which lets the 310B through.
-        claimed = getattr(self.module, "is_bf16_supported", lambda: False)()
-        return bool(claimed) and not self.model(device).startswith("Ascend310")
+        return super()._has_bfloat16(device) and not self.model(device).startswith("Ascend310")
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         # Launches are queued, so it may also come up later, as the runtime's own error 207001.

@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugfit.backends.registry import CPU, accelerator_backends, backend_for, visible
+from snugfit.devices.cpu import warn_of_cap
 from snugfit.planner.advice import limits_option
 from snugfit.spec.errors import DoesNotFitError, summarize
 from snugfit.spec.hardware import HOST, Accelerator
@@ -22,11 +23,14 @@ FREE_SHARE = 0.9  # of free memory, by default. The rest is for fragments, and w
 
 
 def accelerator(device: torch.device, asked: int | None, dtype: str) -> Accelerator:
-    """A limit past what the device has free counts as none."""
+    """A limit past what the device has free counts as none, with a warning."""
     backend = backend_for(device)
     fused = _fuses_attention(device, getattr(torch, dtype))
-    held, (free, _) = backend.allocated_bytes(device), backend.memory(device)
-    limit = asked if asked is not None and asked <= held + free else held + int(FREE_SHARE * free)
+    held, (free, total) = backend.allocated_bytes(device), backend.memory(device)
+    if asked is not None and asked > held + free:
+        warn_of_cap(asked, f"{device}'s memory ({format_size(total)})")
+        asked = None
+    limit = held + int(FREE_SHARE * free) if asked is None else asked
     return Accelerator(str(device), limit, held + backend.workspace_bytes + fused * backend.attention_bytes, fused)
 
 

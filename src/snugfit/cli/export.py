@@ -22,6 +22,7 @@ def export(
     ],
     format: Annotated[str, Option(metavar="F", help="hf, gguf or compressed-tensors.")],
     adapter: Annotated[str | None, Option(metavar="DIR", help="A LoRA adapter to merge.")] = None,
+    force_adapter: options.ForceAdapter = False,
     target: Annotated[
         str | None,
         Option("--for", metavar="TARGET", help=f"{_RUNTIMES}. Default: what the model was quantized for, or vllm."),
@@ -30,6 +31,9 @@ def export(
         str | None,
         Option(metavar="B", help="Round to 4, 5 or 8 bits, uncalibrated. Default: lose as little as possible."),
     ] = None,
+    base_bits: Annotated[
+        str, Option(metavar="B", help="Of the base that the adapter is merged into. Default: those it learned on.")
+    ] = "auto",
     memory: Annotated[
         str | None, Option(metavar="SPEC", help="The process's limit. Default: what is free now.")
     ] = None,
@@ -37,6 +41,7 @@ def export(
         str, Option(metavar="T", help="Of dense weights: auto (the checkpoint's), float32, bfloat16 or float16.")
     ] = "auto",
     trust_remote_code: options.Trust = False,
+    revision: options.Revision = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:

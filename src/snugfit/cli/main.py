@@ -11,7 +11,8 @@ import typer
 from snugfit import __version__
 from snugfit.cli import cache, devices, evaluate, export, plan, quantize, run, terminal, train
 from snugfit.cli.options import Verbose
-from snugfit.spec.errors import SnugfitError, summarize
+from snugfit.files.streams import open_missing_streams
+from snugfit.spec.errors import ResultWarning, SnugfitError, summarize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("run")(run.run)
@@ -39,6 +40,7 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    open_missing_streams()
     arguments = sys.argv[1:] if arguments is None else arguments
     verbose = "--verbose" in arguments
     if not verbose:
@@ -50,6 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
             warnings.simplefilter("ignore")
             warnings.filterwarnings("once", module=r"snugfit\.", category=UserWarning)
             warnings.showwarning = lambda message, *_, **__: terminal.tell(f"warning: {message}")
+        warnings.simplefilter("ignore", ResultWarning)
         try:
             app(arguments, prog_name="snugfit")
         except Exception as error:

@@ -36,14 +36,22 @@ Draft = Annotated[
     str | None, Option("--draft", metavar="MODEL", help="A small model with the same tokenizer, to guess tokens ahead.")
 ]
 Lookup = Annotated[bool, Option("--lookup", help="Guess tokens ahead from the text so far.")]
-Method = Annotated[str, Option("--method", metavar="M", help="How to quantize: default, best, hqq or rtn.")]
+Method = Annotated[str | None, Option("--method", metavar="M", help="How to quantize: default, best, hqq or rtn.")]
 GroupSize = Annotated[
-    int, Option("--group-size", metavar="G", help="Weights to a scale: a multiple of 32, or 0 for a whole row.")
+    int | None,
+    Option("--group-size", metavar="G", help="Weights to a scale: a multiple of 32, or 0 for a row. Default: 64."),
 ]
 Dtype = Annotated[
     str, Option("--dtype", metavar="T", help="Of activations: auto (the checkpoint's), float32, bfloat16 or float16.")
 ]
-Trust = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that comes with MODEL.")]
+Revision = Annotated[
+    str | None, Option("--revision", metavar="REF", help="A branch, tag or commit of MODEL on the Hub.")
+]
+ForceAdapter = Annotated[bool, Option("--force-adapter", help="Use the adapter although it learned on other weights.")]
+Encoding = Annotated[
+    str | None, Option("--encoding", metavar="NAME", help="Of the text or data, as cp1252. Default: detected.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, Option("--verbose", help="Show tracebacks and other libraries' warnings.")]
 Adapter = Annotated[str | None, Option("--adapter", metavar="DIR", help="A LoRA adapter, from `train` or PEFT.")]

@@ -35,6 +35,7 @@ def quantize(
         str | None, Option(metavar="FILE", help="A text file, or `generated`. Default: a built-in text.")
     ] = None,
     columns: options.Columns = None,
+    encoding: options.Encoding = None,
     memory: options.Memory = None,
     device: Annotated[str, Option(metavar="D", help="The devices that compute, a layer at a time.")] = "auto",
     ranks: Annotated[
@@ -42,6 +43,7 @@ def quantize(
     ] = None,
     dtype: options.Dtype = "auto",
     trust_remote_code: options.Trust = False,
+    revision: options.Revision = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:

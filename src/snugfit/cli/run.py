@@ -19,6 +19,7 @@ from snugfit.spec.plan import Plan
 from snugfit.spec.settings import Sampling
 
 if TYPE_CHECKING:
+    from snugfit.files.examples import DataOptions
     from snugfit.hf.generate import Answer
     from snugfit.parallel.team import Team
     from snugfit.runtime.chat import Conversation
@@ -31,7 +32,9 @@ def run(
         str | None, Option("--input", metavar="FILE", help="Prompts to answer in batches: data as `train` takes it.")
     ] = None,
     columns: options.Columns = None,
+    encoding: options.Encoding = None,
     adapter: options.Adapter = None,
+    force_adapter: options.ForceAdapter = False,
     memory: options.Memory = None,
     device: options.Device = "auto",
     bits: options.Bits = "auto",
@@ -52,10 +55,11 @@ def run(
     tp: options.Tp = None,
     pp: options.Pp = None,
     dp: options.Dp = None,
-    method: options.Method = "default",
-    group_size: options.GroupSize = 64,
+    method: options.Method = None,
+    group_size: options.GroupSize = None,
     dtype: options.Dtype = "auto",
     trust_remote_code: options.Trust = False,
+    revision: options.Revision = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -68,6 +72,8 @@ def run(
         draft=draft,
         lookup=lookup,
         adapter=adapter,
+        force_adapter=force_adapter,
+        revision=revision,
         degrees=Degrees(tp, pp, dp),
     )
     sampling = Sampling(max_new_tokens, temperature, top_p, seed, ignore_eos)
@@ -75,13 +81,23 @@ def run(
         raise InputError("Give either --prompt or --input, not both.")
 
     import_library()
+    from snugfit.files.examples import DataOptions
     from snugfit.runtime.teamwork import lead
 
     def work(team: "Team") -> None:
         if input_file is None:
             _chat(team, model, fit, sampling, raw, prompt, json)
         else:
-            _answer_file(team, model, fit, sampling, raw, (input_file, columns), batch, json)
+            _answer_file(
+                team,
+                model,
+                fit,
+                sampling,
+                raw,
+                (input_file, DataOptions(columns, encoding, fit.limits.host)),
+                batch,
+                json,
+            )
 
     lead(work, fit.devices, fit.limits, terminal.Watcher())
 
@@ -161,7 +177,7 @@ def _answer_file(
     fit: Fit,
     sampling: Sampling,
     raw: bool,
-    data: tuple[str, str | None],
+    data: tuple[str, "DataOptions"],
     batch: int | None,
     json: bool,
 ) -> None:

@@ -1,15 +1,18 @@
 """All that the command prints. Text from models and files is shown as text, never obeyed as markup or escapes."""
 
+import errno
 import json
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
+from snugfit.files.streams import discard_output
 from snugfit.spec.progress import Advance, Progress
 
 LOG_SECONDS = 15  # between two lines about one task, where there is no terminal to draw a bar on
@@ -29,8 +32,35 @@ def write(text: str, stream: TextIO | None = None) -> None:
     if stream.isatty():
         text = text.replace("\r", "")
     encoding = stream.encoding or "utf-8"
-    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    stream.flush()
+    with _hanging_up() if stream is sys.stderr else nullcontext():
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+
+
+@contextmanager
+def _hanging_up() -> Iterator[None]:
+    """Standard error that has been closed counts as SIGHUP, on which training saves its work before it stops."""
+    try:
+        yield
+    except OSError as error:
+        discard_output(2)
+        if error.errno in (errno.EPIPE, errno.EIO):
+            os.kill(os.getpid(), signal.SIGHUP)
+
+
+class _Screen:
+    """Standard error for a progress bar, which must not raise when the terminal is gone."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        with _hanging_up():
+            sys.stderr.write(text)
+
+    def flush(self) -> None:
+        with _hanging_up():
+            sys.stderr.flush()
 
 
 def show(*lines: str) -> None:
@@ -79,7 +109,7 @@ def _bar(label: Callable[[], str], total: int) -> Iterator[Advance]:
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(),
     )
-    console = Console(stderr=True)
+    console = Console(file=cast(TextIO, _Screen()))
     with progress.Progress(
         *columns,
         console=console,

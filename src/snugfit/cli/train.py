@@ -1,6 +1,7 @@
 """`snugfit train`."""
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
@@ -15,9 +16,11 @@ from snugfit.spec.plan import Plan
 from snugfit.spec.tuning import DEFAULT_BATCH
 
 if TYPE_CHECKING:
+    from snugfit.training.datasets import Preview
     from snugfit.training.run import Trained
 
 PLOT_COLUMNS, PLOT_ROWS = 60, 10
+OPENING, CLOSING = "[[", "]]"
 
 
 def train(
@@ -26,14 +29,16 @@ def train(
     data: Annotated[
         str, Option(metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Parquet, text, a folder, or a Hub dataset.")
     ],
-    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="For the result. A run in it is resumed.")],
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="DIR", help="For the result. A run in it is resumed.")
+    ] = None,
     task: Annotated[str, Option(metavar="T", help="lora or full.")] = "lora",
     memory: options.Memory = None,
     device: options.Device = "auto",
     bits: options.Bits = "auto",
     context: Annotated[
         int | None,
-        Option(metavar="N", help="Examples are cut to this many tokens. Default: 2048, or the model's limit."),
+        Option(metavar="N", help="Cut examples to this many tokens. Default: the longest example, whole."),
     ] = None,
     batch: Annotated[int, Option(metavar="N", help="Examples in a step.")] = DEFAULT_BATCH,
     steps: Annotated[int | None, Option(metavar="N", help="Optimizer steps.")] = None,
@@ -68,19 +73,24 @@ def train(
     ] = None,
     eval_every: Annotated[int | None, Option(metavar="N", help="And after every so many steps.")] = None,
     columns: options.Columns = None,
+    encoding: options.Encoding = None,
     raw: Annotated[bool, Option("--raw", help="Join prompt and answer without the chat template.")] = False,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also write TensorBoard's events.")] = False,
+    preview: Annotated[
+        int | None, Option(metavar="N", help="Show the first N examples with the learned tokens marked, and stop.")
+    ] = None,
     config: Annotated[
         str | None,
         Option(metavar="FILE", is_eager=True, callback=apply_config, help="Options from a YAML, TOML or JSON file."),
     ] = None,
     page_cache: options.PageCache = None,
-    method: options.Method = "default",
-    group_size: options.GroupSize = 64,
+    method: options.Method = None,
+    group_size: options.GroupSize = None,
     dtype: Annotated[
         str, Option(metavar="T", help="Of activations: auto (the fastest that is safe), float32, bfloat16 or float16.")
     ] = "auto",
     trust_remote_code: options.Trust = False,
+    revision: options.Revision = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -92,6 +102,9 @@ def train(
         keywords[filed.pop()] = None  # the other is on the command line
     import_library()
     result = snugfit.train(**keywords, progress=_Watcher())
+    if preview:
+        _show_examples(result.preview, json)
+        return
     planned = {each.name: each.peak_bytes for each in result.plan.devices} if result.plan else {}
     terminal.tell(*_plot(result), describe_peaks(result.measured_peak_bytes, planned))
     if json:
@@ -99,10 +112,21 @@ def train(
         return
     before = "" if result.initial_eval_loss is None else f" from {result.initial_eval_loss:.4f}"
     held_out = "" if result.eval_loss is None else f" The held-out loss went{before} to {result.eval_loss:.4f}."
-    use = f"{model} --adapter {output}" if task == "lora" else output
+    use = shlex.join([model, "--adapter", str(output)] if task == "lora" else [str(output)])
     terminal.show(
         f"Trained {result.steps:,} steps, to a loss of {result.loss:.4f}.{held_out}", f"Try it: snugfit run {use}"
     )
+
+
+def _show_examples(examples: Sequence["Preview"], json: bool) -> None:
+    if not json:
+        terminal.tell(f"What is learned stands between {OPENING} and {CLOSING}.")
+    for number, example in enumerate(examples, 1):
+        if json:
+            terminal.show_json(example.to_dict())
+        else:
+            marked = "".join(f"{OPENING}{text}{CLOSING}" if learned else text for text, learned in example.pieces)
+            terminal.show(f"--- Example {number}", marked)
 
 
 class _Watcher(terminal.Watcher):

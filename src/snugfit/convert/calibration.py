@@ -1,6 +1,7 @@
 """The tokens that statistics are taken from."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -73,7 +74,7 @@ def _windows(path: str | None, text: str, source: Source, recipe: Recipe, progre
     if tokenizer is None:
         if path is not None:
             raise InputError(f"{source.name} has no tokenizer, so it cannot be calibrated on {path}.")
-        progress.note(f"{source.name} has no tokenizer, so it is calibrated on random tokens.")
+        warnings.warn(f"{source.name} has no tokenizer, so it is calibrated on random tokens.", stacklevel=1)
         return torch.randint(vocab_size, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
     if path is None and recipe.method == "best":
         text += "\n\n" + MORE_BUILT_IN.read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""What to make of a checkpoint. Two jobs with the same identity write the same model."""
+"""What to make of a checkpoint. The same settings on the same files give the same model."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +29,7 @@ class Job:
     mixed: bool = False  # `bits` is the mean
     size_bytes: int | None = None  # of the weight files
     target: Target | None = None  # another runtime, which must hold the result exactly
+    cached: bool = False  # the result stays on this machine, so it may name the user's folders
 
     def __post_init__(self) -> None:
         if self.source.stored:
@@ -45,9 +46,10 @@ class Job:
     def measures_sensitivity(self) -> bool:
         return self.mixed or self.size_bytes is not None
 
-    def identity(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The `source` and `settings` of the manifest."""
-        settings = {
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As the manifest has them."""
+        return {
             "method": self.recipe.method,
             "bits": self.bits,
             "mixed": self.measures_sensitivity,
@@ -56,7 +58,6 @@ class Job:
             "dtype": self.source.anatomy.dtype,
             "calibration": self.calibration if self.recipe.calibrated or self.measures_sensitivity else None,
         } | ({"target": self.target.name} if self.target else {})
-        return {"model": self.source.name, "revision": self.source.origin.revision()}, settings
 
     def weight_bytes(self) -> int:
         """At most."""

@@ -16,6 +16,7 @@ from snugfit.convert.observed import dense_pieces, read_dense
 from snugfit.convert.sensitivity import measure_sensitivity
 from snugfit.devices.cpu import release_memory, shed_code
 from snugfit.files.draft import Draft
+from snugfit.files.paths import shareable_name
 from snugfit.files.spill import Spill
 from snugfit.files.text import read_json
 from snugfit.hf.checkpoint import Checkpoint
@@ -25,8 +26,9 @@ from snugfit.quant.solver import Solver
 from snugfit.quant.statistics import Sample, Statistics
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.progress import Progress
+from snugfit.store.integrity import write_checks
 from snugfit.store.manifest import Entry, Manifest
-from snugfit.store.writer import complete, drafting_store, finished_entries, unit_files, write_file
+from snugfit.store.writer import complete, drafting_store, finished_entries, is_whole, unit_files, write_file
 
 
 def convert(
@@ -64,7 +66,7 @@ def _lead(
     progress: Progress,
     crew: Crew,
 ) -> bool:
-    with drafting_store(output, *job.identity(), progress) as draft:
+    with drafting_store(output, job.source, job.settings, progress) as draft:
         if draft is None:
             crew.share(None)
             return False
@@ -76,16 +78,23 @@ def _lead(
         anatomy = job.anatomy(_sensitivity(job, checkpoint, windows, draft, device, progress))
         release_memory(collect=True)
         files = unit_files(anatomy)
-        left = {unit: filename for unit, filename in files.items() if finished_entries(draft, filename) is None}
+        left = {unit: filename for unit, filename in files.items() if not is_whole(draft, filename)}
         if len(left) < len(files):
             progress.note(f"Resuming with {len(files) - len(left)} of {len(files)} files finished.")
         _write_units(job, checkpoint, *crew.share((anatomy, windows, draft, left)), device, progress, crew)
         crew.wait()
         entries = {e.param.name: e for name in files.values() for e in finished_entries(draft, name) or ()}
-        config = read_json(source.origin.folder / CONFIG_FILE)
-        complete(draft.folder, source.origin, Manifest(*job.identity(), entries), config)
+        _complete(job, draft.folder, entries)
         draft.commit()
     return True
+
+
+def _complete(job: Job, folder: Path, entries: Mapping[str, Entry]) -> None:
+    origin = job.source.origin
+    named = {"model": origin.name if job.cached else shareable_name(origin.name), "revision": origin.revision()}
+    manifest = Manifest(named, job.settings, entries, weights=origin.fingerprint())
+    complete(folder, origin, manifest, read_json(origin.folder / CONFIG_FILE))
+    write_checks(folder, stored=True)
 
 
 def _windows(job: Job, calibration: Calibration, draft: Draft, progress: Progress) -> Windows:

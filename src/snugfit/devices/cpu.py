@@ -7,6 +7,7 @@ import os
 import re
 import resource
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -17,10 +18,10 @@ import torch
 from torch import Tensor
 
 from snugfit.devices import cgroup
-from snugfit.spec.sizes import KIB, MIB
+from snugfit.spec.sizes import KIB, MIB, format_size
 
 FREE_SHARE = 0.95  # of free memory, taken when the user names no limit
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from glibc's malloc.h
 _DEFAULT_MMAP_MAX = 65536
 _CODE = re.compile(r"^(\w+)-(\w+) r-xp .*/.*\.so[.\d]*\n(?:\w+:.*\n)*?Anonymous: +(\d+)", re.MULTILINE)  # in smaps
 
@@ -42,11 +43,34 @@ def free_bytes(root: Path = Path("/")) -> int:
 
 
 def limit_bytes(asked: int | None, root: Path = Path("/")) -> int:
-    """What the process may hold in all: what was asked or else what is free, never past a container's limit."""
-    groups = list(cgroup.allowances(root))
+    """What the process may hold in all: what was asked if that much can be had, or else most of what is free."""
+    held, free = resident_bytes(), free_bytes(root)
+    ceiling = min([psutil.virtual_memory().total, *(limit for limit, _ in cgroup.allowances(root))])
+    if asked is not None and asked <= min(held + free, ceiling):
+        return asked
+    limit = min(held + int(free * FREE_SHARE), ceiling)
     if asked is not None:
-        return min([asked, *(limit for limit, _ in groups)])
-    return min([resident_bytes() + int(free_bytes(root) * FREE_SHARE), *(limit for limit, _ in groups)])
+        where = "this machine's RAM" if ceiling == psutil.virtual_memory().total else "this container's RAM"
+        warn_of_cap(asked, f"{where} ({format_size(ceiling)})")
+    return limit
+
+
+def warn_of_cap(asked: int, memory: str) -> None:
+    """It gives no figure for what is free, so that a process which plans several times warns once."""
+    warnings.warn(
+        f"The limit of {format_size(asked)} is more than is free of {memory}, so it is lowered to what is free. "
+        "To plan for another machine, use --hardware.",
+        stacklevel=1,
+    )
+
+
+def limit_threads(root: Path = Path("/")) -> int:
+    """Holds torch's threads to a container's CPU quota, unless the environment sets their number. Returns it."""
+    if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
+        most = min((max(int(cores), 1) for cores in cgroup.cpu_quotas(root)), default=None)
+        if most is not None and most < torch.get_num_threads():
+            torch.set_num_threads(most)
+    return torch.get_num_threads()
 
 
 def tame_allocators() -> None:
@@ -56,6 +80,7 @@ def tame_allocators() -> None:
         # By default both thresholds rise with use, to 32 and 64 MiB, and freed tensors stay in the heap.
         libc.mallopt(_M_MMAP_THRESHOLD, 5 * MIB)
         libc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
+        libc.mallopt(_M_ARENA_MAX, 1)  # or each thread that calls a model keeps that much in a heap of its own
     # oneDNN, and torch's wrapper of it, each keep compiled code for the last 1,024 matrix shapes.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "16")

@@ -1,17 +1,18 @@
 """Folders for transformers: dense, or with the linear layers in compressed-tensors' forms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from snugfit.exporting.compressed import Compression
-from snugfit.exporting.job import Job
+from snugfit.exporting.job import Job, Step
 from snugfit.exporting.weights import Weights
 from snugfit.files.draft import Draft, require_vacant
 from snugfit.files.tensors import file_checksum
 from snugfit.files.text import read_json, write_json
-from snugfit.hf.generate import adopt_generation_config, stop_tokens
+from snugfit.hf.generation_config import write_generation_config
+from snugfit.hf.hub import Origin
 from snugfit.hf.naming import Part, published_names
 from snugfit.hf.saving import (
     Bundle,
@@ -22,7 +23,9 @@ from snugfit.hf.saving import (
     write_description,
     write_shard,
 )
+from snugfit.hf.template import tokenizer_stops
 from snugfit.spec.anatomy import Param
+from snugfit.store.integrity import verify_files, write_checks
 
 RECORD_FILE = "snugfit-export.json"
 
@@ -35,6 +38,13 @@ def read_record(output: Path) -> dict[str, Any] | None:
     return None
 
 
+def is_intact(output: Path, record: dict[str, Any]) -> bool:
+    """Whether the weights match the record. Raises if one of the small files is damaged."""
+    verify_files(Origin.local(output))
+    found = {path.name: file_checksum(path) for path in output.glob("model*.safetensors")}
+    return record.get("checksums") == found
+
+
 class CheckpointWriter:
     def __init__(self, job: Job) -> None:
         self._job, self._model = job, job.source.skeleton()
@@ -44,34 +54,25 @@ class CheckpointWriter:
         bundles = [self._bundle(param, part) for param in job.params for part in self._names[param.name]]
         self._shards, self.nbytes = into_shards(bundles), sum(bundle.nbytes for bundle in bundles)
 
-    def steps(self, draft: Draft, weights: Weights) -> Sequence[Callable[[], None]]:
+    def steps(self, draft: Draft, weights: Weights) -> Sequence[Step]:
         self._weights = weights
-        return [partial(write_shard, draft.folder / name, bundles) for name, bundles in self._shards.items()]
+        paths = {draft.folder / name: bundles for name, bundles in self._shards.items()}
+        return [Step(partial(write_shard, path, bundles), path) for path, bundles in paths.items()]
 
     def commit(self, draft: Draft, record: dict[str, Any]) -> None:
-        source, settings = self._job.source, self._compression.settings() if self._compression else None
-        copy_companions(source.origin, draft.folder)
-        if self._job.tokenizer_origin != source.origin:
-            self._take_adapters_tokenizer(draft.folder)
-        write_description(draft.folder, self._shards, source.origin, self._model, source.anatomy.dtype, settings)
-        write_json(draft.folder / RECORD_FILE, record | {"checksums": self._checksums(draft.folder)})
+        job, source, folder = self._job, self._job.source, draft.folder
+        copy_companions(source.origin, folder)
+        stops = []
+        if job.tokenizer_origin != source.origin:  # its stop token may be a new one
+            replace_tokenizer(folder, source.origin, job.tokenizer_origin)
+            stops = tokenizer_stops(tokenizer) if (tokenizer := source.tokenizer(job.adapter)) is not None else []
+        write_generation_config(folder, source.origin, job.adapter, stops)
+        settings = self._compression.settings() if self._compression else None
+        write_description(folder, self._shards, source.origin, self._model, source.anatomy.dtype, settings)
+        write_checks(folder)
+        checksums = {name: file_checksum(folder / name) for name in self._shards}
+        write_json(folder / RECORD_FILE, record | {"checksums": checksums})
         draft.commit()
-
-    def is_intact(self, output: Path, record: dict[str, Any]) -> bool:
-        return record.get("checksums") == self._checksums(output)
-
-    def _checksums(self, folder: Path) -> dict[str, str]:
-        """Of the weights. People edit the other files on purpose."""
-        return {name: file_checksum(folder / name) for name in self._shards if (folder / name).is_file()}
-
-    def _take_adapters_tokenizer(self, folder: Path) -> None:
-        """Its stop token may be a new one."""
-        job, path = self._job, folder / "generation_config.json"
-        replace_tokenizer(folder, job.source.origin, job.tokenizer_origin)
-        adopt_generation_config(self._model, path if path.exists() else None)
-        if (tokenizer := job.source.tokenizer(job.adapter)) is not None:
-            stops = stop_tokens(self._model, tokenizer)
-            write_json(path, (read_json(path) if path.exists() else {}) | {"eos_token_id": stops or None})
 
     def _bundle(self, param: Param, part: Part) -> Bundle:
         if self._compression and param.name in self._compression.matrices:

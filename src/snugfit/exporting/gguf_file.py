@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,11 +20,12 @@ from snugfit.devices.cpu import release_memory
 from snugfit.exporting.gguf_blocks import BLOCK_COLS, FORMS, encode
 from snugfit.exporting.gguf_families import Architecture
 from snugfit.exporting.gguf_vocabulary import Vocabulary
-from snugfit.exporting.job import Job
+from snugfit.exporting.job import Job, Step
 from snugfit.exporting.weights import Form, Weights
 from snugfit.files.draft import Draft
 from snugfit.files.tensors import file_checksum, raw_bytes
-from snugfit.hf.generate import adopt_generation_config, stop_tokens
+from snugfit.hf.generate import stop_tokens
+from snugfit.hf.generation_config import adopt_generation_config
 from snugfit.planner.widths import OUTER_BITS
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
@@ -35,7 +36,6 @@ STEP_BYTES = 256 * MIB  # the most that a killed run loses, beyond one tensor
 # The record is known only at the end, so it gets a key of fixed length, first in the file.
 RECORD_KEY, RECORD_BYTES = "snugfit.export", 8192
 _DENSE = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "repetition_penalty": "penalty_repeat"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,10 @@ def read_record(output: Path) -> dict[str, Any] | None:
     raise InputError(f"{output} already exists. Name a new file, such as {output.stem}-2.gguf.")
 
 
+def is_intact(output: Path, record: dict[str, Any]) -> bool:
+    return record.get("checksum") == _checksum(output)
+
+
 def _record_offset(start: bytes) -> int:
     return start.index(RECORD_KEY.encode()) + len(RECORD_KEY) + 12  # past its type and its length
 
@@ -94,12 +98,12 @@ class GgufWriter:
         if (tokenizer := source.tokenizer(job.adapter)) is None:
             raise InputError(f"{source.name} has no tokenizer, which a GGUF file must hold.")
         model = source.skeleton()
-        adopt_generation_config(model, source.origin.fetch("generation_config.json"))
+        adopt_generation_config(model, source.origin, job.adapter)
         self._generation = model.generation_config
         self._vocabulary = Vocabulary(tokenizer, stop_tokens(model, tokenizer), source)
         self.notes = self._architecture.notes + self._vocabulary.notes
 
-    def steps(self, draft: Draft, weights: Weights) -> Sequence[Callable[[], None]]:
+    def steps(self, draft: Draft, weights: Weights) -> Sequence[Step]:
         path, groups, held = draft.folder / FILENAME, list[list[_Tensor]](), STEP_BYTES
         for tensor in self._tensors:
             if held >= STEP_BYTES:
@@ -107,8 +111,12 @@ class GgufWriter:
             groups[-1].append(tensor)
             held += tensor.room
         tails = [sum(tensor.room for group in groups[index:] for tensor in group) for index in range(len(groups))]
-        writes = (partial(self._write_tensors, path, weights, *each) for each in zip(groups, tails, strict=True))
-        return [partial(self._write_header, path), *writes]
+        steps = [Step(partial(self._write_header, path), path, slice(-self.nbytes))]
+        for group, tail, rest in zip(groups, tails, [*tails[1:], 0], strict=True):
+            steps.append(
+                Step(partial(self._write_tensors, path, weights, group, tail), path, slice(-tail, -rest or None))
+            )
+        return steps
 
     def commit(self, draft: Draft, record: dict[str, Any]) -> None:
         text = json.dumps(record | {"checksum": _checksum(draft.folder / FILENAME)}).encode()
@@ -117,9 +125,6 @@ class GgufWriter:
             file.seek(_record_offset(file.read(1024)))
             file.write(text)
         draft.commit(FILENAME)
-
-    def is_intact(self, output: Path, record: dict[str, Any]) -> bool:
-        return record.get("checksum") == _checksum(output)
 
     def _place(self, param: Param) -> list[_Tensor]:
         rows = range(param.rows if len(param.shape) > 1 else 0)
@@ -177,11 +182,20 @@ class GgufWriter:
         writer.add_name(Path(str(job.manifest.source.get("model")) if job.manifest else job.source.name).name)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if usual == "F32" else f"MOSTLY_{usual}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for setting, key in _SAMPLING.items():
-            if self._generation.do_sample and (value := getattr(self._generation, setting)) is not None:
-                getattr(writer, f"add_sampling_{key}")(value)
+        self._describe_sampling(writer)
         self._architecture.describe(writer)
         self._vocabulary.describe(writer)
+
+    def _describe_sampling(self, writer: gguf.GGUFWriter) -> None:
+        """Every value in effect. For a key that is absent, llama.cpp samples with cut-offs of its own."""
+        config = self._generation
+        writer.add_sampling_temp(float(config.temperature or 1) if config.do_sample else 0.0)
+        writer.add_sampling_top_k(config.top_k or 0)
+        writer.add_sampling_top_p(float(config.top_p or 1))
+        writer.add_sampling_min_p(float(config.min_p or 0))
+        writer.add_sampling_penalty_repeat(penalty := float(config.repetition_penalty or 1))
+        if penalty != 1 and (context := self._job.source.anatomy.max_context):
+            writer.add_sampling_penalty_last_n(context)  # transformers looks at the whole sequence
 
     def _write_tensors(self, path: Path, weights: Weights, tensors: list[_Tensor], tail_bytes: int) -> None:
         """They start `tail_bytes` before the end."""

@@ -72,6 +72,12 @@ class Vocabulary:
                 "llama.cpp adds a space after each special token, and before a prompt that starts with one. "
                 "transformers does not."
             )
+        added = self._backend.get_added_tokens_decoder().values()
+        if stripping := [token.content for token in added if token.lstrip or token.rstrip]:
+            self.notes.append(
+                f"GGUF cannot say that tokens such as {stripping[0]!r:.40} take in the spaces beside them, so "
+                "llama.cpp may give such spaces other ids."
+            )
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         merges = json.loads(self._backend.model.__getstate__())["merges"]

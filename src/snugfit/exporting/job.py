@@ -1,26 +1,39 @@
 """What to export, and what a format must do about it."""
 
-import filecmp
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from snugfit.convert import job as quantizing
 from snugfit.exporting.weights import Weights, keeps
 from snugfit.files.draft import Draft
-from snugfit.hf.hub import Origin
+from snugfit.files.tensors import FileTensor, OpenFile, file_checksum
+from snugfit.files.text import read_json
+from snugfit.hf.hub import TOKENIZER_CONFIG, Origin
 from snugfit.hf.source import Source
 from snugfit.spec.anatomy import Param
+from snugfit.spec.fit import Fit
 from snugfit.spec.scheme import Scheme
 from snugfit.spec.targets import Target
 from snugfit.spec.tuning import Adapter
 from snugfit.store.adapter import fingerprint
 from snugfit.store.manifest import Manifest
+from snugfit.store.writer import revisions
 
 RECORD_VERSION = 1
+
+
+@dataclass(frozen=True)
+class QuantizedBase:
+    """The quantized model that an adapter learned on, which is made in the cache if it is not there."""
+
+    job: quantizing.Job
+    folder: Path
+    fit: Fit
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,7 @@ class Job:
     adapter: Adapter | None
     target: Target | None  # None for a dense checkpoint
     bits: int | None  # None keeps the precision that there is
+    base: QuantizedBase | None = None  # `manifest` is that of its folder, once that has been written
 
     @cached_property
     def params(self) -> tuple[Param, ...]:
@@ -44,19 +58,44 @@ class Job:
         own, other = self.source.origin, self.source.tokenizer_origin(self.adapter)
         if other == own:
             return own
-        names = {str(path.relative_to(each.folder)) for each in (own, other) for path in each.tokenizer_files()}
-        return own if len(filecmp.cmpfiles(own.folder, other.folder, names, shallow=False)[0]) == len(names) else other
+        return own if _tokenizer_content(own) == _tokenizer_content(other) else other
 
     def keeps(self, param: Param, scheme: Scheme) -> bool:
         return keeps(param, scheme, bool(self.adapter and param.name in self.adapter.layers))
 
-    def identity(self) -> dict[str, Any]:
-        """Two jobs with the same one write the same bytes. It is a digest, since it goes where the model goes."""
-        source, target = self.source, self.target and self.target.name
-        revisions = source.origin.revision(), self.tokenizer_origin.revision()
-        inputs = source.name, *revisions, self.adapter and fingerprint(self.adapter)
-        digest = hashlib.sha256(json.dumps([*inputs, target, self.bits, source.anatomy.dtype]).encode()).hexdigest()
-        return {"format_version": RECORD_VERSION, "job": digest[:32]}
+    def identities(self) -> Iterator[dict[str, Any]]:
+        """Two jobs with the same one write the same bytes. It is a digest, since it goes where the model goes.
+
+        An export is recorded under the first, and the others name the same files in earlier ways.
+        """
+        source, target, other = self.source, self.target and self.target.name, self.tokenizer_origin
+        adapter = self.adapter and fingerprint(self.adapter)
+        base = [self.base.job.settings] if self.base else []
+        for revision in revisions(source):
+            inputs = source.name, revision, revision if other == source.origin else other.revision(), adapter
+            digest = hashlib.sha256(json.dumps([*inputs, target, self.bits, source.anatomy.dtype, *base]).encode())
+            yield {"format_version": RECORD_VERSION, "job": digest.hexdigest()[:32]}
+
+
+def _tokenizer_content(origin: Origin) -> dict[str, object]:
+    files = {str(path.relative_to(origin.folder)): path for path in origin.tokenizer_files()}
+    return {name: (read_json if name == TOKENIZER_CONFIG else file_checksum)(path) for name, path in files.items()}
+
+
+@dataclass(frozen=True)
+class Step:
+    """Work that leaves its result in one file."""
+
+    write: Callable[[], None]
+    path: Path
+    span: slice = field(default_factory=lambda: slice(None))  # the bytes of the file that it writes
+
+    def checksum(self) -> str | None:
+        """Of what is there now."""
+        if not self.path.is_file():
+            return None
+        start, stop, _ = self.span.indices((file := OpenFile(self.path)).size)
+        return FileTensor(file, start, (max(stop - start, 0),), "uint8").checksum()
 
 
 class Writer(Protocol):
@@ -68,11 +107,8 @@ class Writer(Protocol):
     def nbytes(self) -> int:
         """Of the weights."""
 
-    def steps(self, draft: Draft, weights: Weights) -> Sequence[Callable[[], None]]:
-        """Each leaves its work on the disk. A later run may skip those that are done, and repeat the next."""
+    def steps(self, draft: Draft, weights: Weights) -> Sequence[Step]:
+        """A later run may skip those that are done, and repeat the next."""
 
     def commit(self, draft: Draft, record: dict[str, Any]) -> None:
         """Puts the result in place, with the `record` of how it was made, to which it adds checksums."""
-
-    def is_intact(self, output: Path, record: dict[str, Any]) -> bool:
-        """Whether what an earlier run put there still matches its checksums."""

@@ -24,11 +24,10 @@ class Change:
     adapter_error: float | None  # relative to what the adapter adds to them
 
     def __str__(self) -> str:
-        share = "" if self.adapter_error is None else f" That is {self.adapter_error:.1%} of what the adapter adds."
         return (
             f"{self.action.capitalize()} {self.tensors:,} tensor{'s' * (self.tensors > 1)} to {self.form}, "
             f"since {self.reason}. Their values moved by {self.error:.2%}, "
-            f"and by {self.worst_error:.2%} in {self.worst_tensor}.{share}"
+            f"and by {self.worst_error:.2%} in {self.worst_tensor}."
         )
 
 

@@ -1,89 +1,121 @@
 """A whole export: what cannot be held is refused first, then come the limit, the weights and the result."""
 
 import os
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from snugfit.convert.calibration import built_in
 from snugfit.devices import cpu
 from snugfit.exporting import checkpoint, gguf_file
-from snugfit.exporting.job import Job, Writer
+from snugfit.exporting.job import Job, QuantizedBase, Writer
 from snugfit.exporting.report import Change, Exported, summed
 from snugfit.exporting.weights import Weights
 from snugfit.files.draft import Draft, drafting
 from snugfit.hf.checkpoint import Checkpoint
-from snugfit.hf.source import open_source
+from snugfit.hf.source import Source, open_source
+from snugfit.parallel.team import Team
 from snugfit.planner.advice import memory_option
 from snugfit.planner.memory import export_peak
+from snugfit.runtime.build import open_cached
 from snugfit.runtime.machine import this_machine
+from snugfit.runtime.planning import cache_job
+from snugfit.runtime.quantizing import quantize_within
+from snugfit.runtime.sources import open_model
 from snugfit.spec.errors import DoesNotFitError, InputError
+from snugfit.spec.fit import Fit
 from snugfit.spec.hardware import HOST, Limits
 from snugfit.spec.progress import Progress
+from snugfit.spec.settings import Mixed
 from snugfit.spec.sizes import format_size
 from snugfit.spec.targets import GGUF, HF, TARGETS, Target
 from snugfit.store.adapter import open_adapter
-from snugfit.store.manifest import fetch_manifest
+from snugfit.store.adapter_head import check_head_copy
+from snugfit.store.cache import writing_cache
+from snugfit.store.manifest import fetch_manifest, read_manifest
 from snugfit.store.reader import Store
 
-NOTABLE_ADAPTER_ERROR = 0.1
 
-
-def open_job(
-    model: str | os.PathLike[str],
-    format: str,
-    target: Target | None,
-    bits: int | None,
-    adapter: str | None,
-    dtype: str,
-    trust_remote_code: bool,
-) -> Job:
+def open_job(model: str | os.PathLike[str], format: str, target: Target | None, bits: int | None, fit: Fit) -> Job:
+    """The bits of `fit` are those of the base that its adapter is merged into."""
+    if fit.bits != "auto" and fit.adapter is None:
+        raise InputError("--base-bits needs --adapter.")
     if target and target.format != format:
         raise InputError(f"{target.name} takes --format {target.format}, not {format}.")
     if format == HF and bits:
         raise InputError("The hf format is dense. Leave out --bits, or choose gguf or compressed-tensors.")
-    source = open_source(model, dtype, trust_remote_code)
+    source, base = _open_base(model, fit)
     manifest = fetch_manifest(source.origin) if source.stored else None
+    if manifest and isinstance(fit.bits, int) and fit.bits != manifest.apply(source.anatomy, source.name).bits:
+        raise InputError(f"{source.name} is quantized already. Leave out --base-bits.")
     made_for = TARGETS.get(str(manifest.settings.get("target"))) if manifest else None
     target = next((each for each in (target, made_for, *TARGETS.values()) if each and each.format == format), None)
     if target and bits:
         target.check_bits(bits)
-    merged = open_adapter(adapter, source) if adapter else None
+    merged = open_adapter(fit.adapter, source) if fit.adapter else None
     if (
         merged
         and source.anatomy.tied_head
         and any(p.role == "head" and p.name in merged.layers for p in source.anatomy.params)
     ):
-        raise InputError(f"{adapter} adapts the head, which is the embedding too, so it cannot be merged.")
-    return Job(source, manifest, merged, target, bits)
+        raise InputError(f"{fit.adapter} adapts the head, which is the embedding too, so it cannot be merged.")
+    return Job(source, manifest, merged, target, bits, base)
+
+
+def _open_base(model: str | os.PathLike[str], fit: Fit) -> tuple[Source, QuantizedBase | None]:
+    """The dtype of `fit` is that of the export, and has no say in how the base is quantized."""
+    source, trained = open_model(model, replace(fit, dtype="auto") if fit.adapter else fit)
+    bits, base = trained.bits, None
+    if not source.stored and isinstance(bits, int | Mixed):
+        mean, mixed = (bits.mean, True) if isinstance(bits, Mixed) else (bits, False)
+        base = QuantizedBase(*cache_job(source, trained, mean, mixed), trained)
+    return open_source(source.origin, fit.dtype, fit.trust_remote_code) if fit.adapter else source, base
 
 
 def export_within(job: Job, format: str, output: Path, limits: Limits, progress: Progress) -> Exported:
-    read_record = gguf_file.read_record if format == GGUF else checkpoint.read_record
-    identity = job.identity()
+    kind = gguf_file if format == GGUF else checkpoint
+    new_writer: Callable[[Job], Writer] = gguf_file.GgufWriter if format == GGUF else checkpoint.CheckpointWriter
+    identities = list(job.identities())
 
     def is_finished() -> bool:
-        record = read_record(output)
-        if record is not None and any(record.get(key) != value for key, value in identity.items()):
+        record = kind.read_record(output)
+        if record is not None and not any(identity.items() <= record.items() for identity in identities):
             raise InputError(f"{output} holds an export of another model or with other settings. Name a new one.")
         return record is not None
 
     is_finished()  # an output that is taken is refused before any planning
     peak, spare_bytes = _plan(job, format, limits)
-    writer: Writer = gguf_file.GgufWriter(job) if format == GGUF else checkpoint.CheckpointWriter(job)
-    with drafting(output, identity, is_finished, progress) as draft:
+    writer = new_writer(job)
+    with drafting(output, identities[0], is_finished, progress) as draft:
         if draft is None:
-            record = read_record(output) or {}
-            if not writer.is_intact(output, record):
+            record = kind.read_record(output) or {}
+            if not kind.is_intact(output, record):
                 raise InputError(f"{output} is damaged or was changed since its export. Delete it, or name a new one.")
             changes = _recorded_changes(record, output)
             progress.note(f"{output} holds this export already.")
         else:
+            if job.base:
+                del writer  # with its tokenizer, as calibration loads its own
+                peak = max(peak, _quantize_base(job.base, limits, progress))
+                writer = new_writer(job := replace(job, manifest=read_manifest(job.base.folder)))
             draft.require_room("The export", writer.nbytes)
             changes = _write(job, writer, draft, spare_bytes, progress)
-            writer.commit(draft, identity | {"changes": [asdict(change) for change in changes]})
+            writer.commit(draft, identities[0] | {"changes": [asdict(change) for change in changes]})
     nbytes = sum(path.stat().st_size for path in (output, *output.rglob("*")) if path.is_file())
     notes = (*writer.notes, *_notes(job, changes))
     return Exported(output, format, nbytes, changes, notes, {HOST: peak}, {HOST: cpu.peak_bytes()})
+
+
+def _quantize_base(base: QuantizedBase, limits: Limits, progress: Progress) -> int:
+    """Unless the cache has it. Returns the planned peak."""
+    if base.folder.exists():
+        return 0
+    cpu.release_memory(collect=True)
+    with Team(progress) as team, writing_cache():
+        return quantize_within(base.job, built_in(), base.folder, this_machine(limits), 1, team).planned_peak_bytes[
+            HOST
+        ]
 
 
 def _recorded_changes(record: dict[str, Any], output: Path) -> tuple[Change, ...]:
@@ -108,29 +140,29 @@ def _plan(job: Job, format: str, limits: Limits) -> tuple[int, int]:
 
 def _write(job: Job, writer: Writer, draft: Draft, spare_bytes: int, progress: Progress) -> tuple[Change, ...]:
     reader = _open_reader(job, spare_bytes, progress)
-    done = draft.recall("steps")
-    if not done or not done["sizes"].items() <= _sizes(draft).items():  # a file has been cut or deleted since
-        done = {"count": 0, "losses": {}}
+    if job.adapter:
+        check_head_copy(job.adapter, replace(job.source.anatomy, params=job.params), reader)
     with progress.task("Exporting", sum(param.count for param in job.params)) as advance:
         weights = Weights(reader, job.adapter, advance)
-        weights.restore(done["losses"])
-        steps = writer.steps(draft, weights)
-        if done["count"]:
-            progress.note(f"Resuming after {done['count']} of {len(steps)} parts.")
+        steps, done = writer.steps(draft, weights), draft.recall("steps") or {}
+        checksums = done.get("checksums", [])
+        if checksums and checksums == [step.checksum() for step in steps[: len(checksums)]]:
+            weights.restore(done["losses"])
+            progress.note(f"Resuming after {len(checksums)} of {len(steps)} parts.")
             advance(sum(param.count for param in job.params if param.name in weights.losses))
-        for count, step in [*enumerate(steps, 1)][done["count"] :]:
-            step()
-            note = {"count": count, "losses": weights.state(), "sizes": _sizes(draft)}
-            draft.remember("steps", note, finished=bool(weights.losses))
+        else:
+            checksums = []
+        for step in steps[len(checksums) :]:
+            step.write()
+            checksums.append(step.checksum())
+            draft.remember("steps", {"checksums": checksums, "losses": weights.state()}, finished=bool(weights.losses))
     return summed(weights.losses)
-
-
-def _sizes(draft: Draft) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in draft.folder.iterdir()}
 
 
 def _open_reader(job: Job, spare_bytes: int, progress: Progress) -> Store | Checkpoint:
     source = job.source
+    if job.base:
+        return open_cached(job.base.folder, job.base.fit, progress)
     if source.stored:
         return Store(source.origin, progress)
     reader = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
@@ -146,11 +178,6 @@ def _notes(job: Job, changes: tuple[Change, ...]) -> list[str]:
         notes.append(
             f"For the least error at a size, {start} run `snugfit quantize --for {job.target.name}`. "
             "That calibrates, and its result exports exactly."
-        )
-    if any((change.adapter_error or 0) > NOTABLE_ADAPTER_ERROR for change in changes):
-        notes.append(
-            "The rounding is not small beside what the adapter adds, so check the result's answers. "
-            "Only `--format hf --dtype float32` merges exactly."
         )
     if job.tokenizer_origin != job.source.origin:
         notes.append("The tokenizer and chat template are those that were saved with the adapter.")

@@ -11,7 +11,6 @@ from torch import Tensor
 from snugfit.backends.registry import CPU
 from snugfit.devices.cpu import release_memory
 from snugfit.exporting.report import Loss
-from snugfit.files.published import Published
 from snugfit.hf.checkpoint import Checkpoint
 from snugfit.layers.lora import LowRank
 from snugfit.planner.memory import EXPORT_RUN_WEIGHTS
@@ -21,7 +20,7 @@ from snugfit.quant.ranges import search_ranges
 from snugfit.quant.regrid import holds, regrid
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
-from snugfit.spec.scheme import CHUNK_COLS, TILE_ROWS, Scheme
+from snugfit.spec.scheme import CHUNK_COLS, Scheme
 from snugfit.spec.tuning import Adapter
 from snugfit.store.adapter import AdapterReader
 from snugfit.store.reader import Store
@@ -134,16 +133,9 @@ class Weights:
         if isinstance(self._reader, Checkpoint):
             return _Run(self._reader.read_rows(_widened(param), expert, start, stop))
         if param.scheme is None:
-            stored = Published(self._reader.parts(param)["values"])
-            if param.transposed:  # rare, and small enough to have been loaded whole
-                return _Run(stored.stored_rows(expert or 0, 0, param.cols)[:, start:stop].T.float().contiguous())
-            return _Run(stored.stored_rows(expert or 0, start, stop).float())
-        first = start - start % TILE_ROWS
-        buffer = torch.empty(param.slab_bytes(stop - first) + 1024, dtype=torch.uint8)  # with room to align its parts
-        packed = self._reader.read_slab(param, expert, first, stop, buffer)
-        grid = Grid(*(part[start - first :] for part in vars(packed.unpack()).values()))
-        values = grid.dequantize(param.scheme.group_cols(param.cols))
-        return _Run(values if packed.channel_scales is None else values.mul_(packed.channel_scales), grid)
+            return _Run(self._reader.read_rows(param, expert, start, stop))
+        grid, values = self._reader.read_grid(param, expert, start, stop)
+        return _Run(values, grid)
 
 
 def keeps(param: Param, scheme: Scheme, merged: bool) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from snugfit.files.checked import CHECKSUM_KEY, fails_checksum, with_checksum
 from snugfit.files.text import read_json, sync, write_json
 from snugfit.spec.errors import InputError, WriteError
 from snugfit.spec.progress import Progress
@@ -71,7 +72,7 @@ class Draft:
 
     def remember(self, note: str, content: dict[str, Any], finished: bool = True) -> None:
         """Only notes of `finished` work keep the draft from being removed after an error."""
-        write_json(self._work / f"{_FINISHED * finished}{note}.json", content)
+        write_json(self._work / f"{_FINISHED * finished}{note}.json", with_checksum(content))
 
     def recall(self, note: str) -> dict[str, Any] | None:
         return self._read(self._work / f"{_FINISHED}{note}.json") or self._read(self._work / f"{note}.json")
@@ -95,8 +96,9 @@ class Draft:
 
     @staticmethod
     def _read(path: Path) -> dict[str, Any] | None:
-        with suppress(InputError):  # work whose note is lost is done again
-            return read_json(path)
+        with suppress(InputError):  # work whose note is lost or damaged is done again
+            if not fails_checksum(note := read_json(path)):
+                return {key: value for key, value in note.items() if key != CHECKSUM_KEY}
         return None
 
 

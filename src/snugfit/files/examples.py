@@ -1,16 +1,16 @@
 """Examples from rows, in whichever shape the rows have. Training, `run --input` and calibration all read these."""
 
-import json
-import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.files.records import DataFile, Record, column_name, kind_of
+from snugfit.files.messages import Message, as_list, as_messages, as_text, as_tools, linked
+from snugfit.files.records import DataFile, Record
+from snugfit.files.rows import Reading, column_name
 from snugfit.spec.errors import InputError
 
-MAX_MESSAGES = 2000
 # For each part of an example, the columns that may hold it. The first that a row has is the one used.
 COLUMNS = {
     "messages": ("messages", "conversations", "conversation", "dialogue", "chat"),
@@ -20,17 +20,16 @@ COLUMNS = {
     "system": ("system", "system_prompt"),
     "text": ("text", "content"),
     "history": ("history",),
-    "tools": ("tools",),
+    "tools": ("tools", "functions"),
+    "reasoning": (),
 }
-ROLES = {
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
-}
-_KEPT = ("name", "tool_calls", "tool_call_id", "reasoning_content", "thinking")  # of a message, for chat templates
-
-Message = dict[str, Any]  # with a role, and a content that is text
+# Columns that training never passes over in silence: answers, and the marks of preference data.
+_ANSWERS = re.compile(
+    r"(\w+_)?(answer|completion|output|response|reply|replies|solution|target|label|summary|translation)s?(_text|_?\d)?"
+    r"|assistant|gpt|bot|ground_truth|highlights|reasoning(_content)?|thinking|(complex_)?cot"
+)
+_PREFERENCES = re.compile(r"(\w+_)?(chosen|rejected)(_(response|answer|completion|messages))?")
+_VERDICTS = ("label", "kto_tag", "desirable")
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,14 @@ class Example:
     def answers(self) -> list[int]:
         """Which messages there are to learn from."""
         spoken = ((i, m) for i, m in enumerate(self.messages) if i >= self.given and m["role"] == "assistant")
-        return [i for i, m in spoken if (m["content"].strip() or m.get("tool_calls")) and m.get("weight") != 0]
+        return [i for i, m in spoken if _says_anything(m) and m.get("weight") != 0]
 
     def prompt(self) -> list[Message]:
         """Without the answer at its end."""
         messages = list(self.messages or [{"role": "user", "content": self.text}])
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
-        if not messages or not messages[-1]["content"].strip():
+        if not messages or not (messages[-1]["content"].strip() or messages[-1]["role"] == "tool"):
             raise InputError(f"{self.place} holds an empty prompt.")
         return messages
 
@@ -78,29 +77,19 @@ def parse_columns(spec: str | Mapping[str, str] | None) -> dict[str, str]:
     return columns
 
 
-def data_files(path: Path) -> list[Path]:
-    """That file, or those in that folder."""
-    if not path.is_dir():
-        return [path]
-    files = []
-    for folder, inner, names in os.walk(path):
-        # A run's output has JSON files too.
-        inner[:] = [name for name in inner if not name.startswith(".") and not Path(folder, name, ".lock").exists()]
-        files += [
-            Path(folder, name)
-            for name in names
-            if kind_of(Path(name)) and not name.upper().startswith((".", "README."))
-        ]
-    if not files:
-        raise InputError(f"The folder {path} holds no data files.")
-    return sorted(files)
+@dataclass(frozen=True)
+class DataOptions:
+    columns: str | Mapping[str, str] | None = None
+    encoding: str | None = None
+    limit_bytes: int | None = None  # of the process, if the user gave one
+    learning: bool = False  # its answers will be learned, so none may be passed over
 
 
 class Data:
     """Files of examples, read again on each pass."""
 
-    def __init__(self, name: str, paths: Sequence[Path], columns: Mapping[str, str] | None = None) -> None:
-        self.name, self._paths, self._mapped = name, paths, dict(columns or {})
+    def __init__(self, name: str, paths: Sequence[Path], options: DataOptions) -> None:
+        self.name, self._paths, self._options, self._mapped = name, paths, options, parse_columns(options.columns)
         self.file_count = len(paths)
         taken, self._columns = set(self._mapped.values()), {}
         # Naming a column for one shape rules the other shapes out.
@@ -110,16 +99,21 @@ class Data:
             ruled_out = named and any(part in shape for shape in shapes if shape not in named)
             usual = () if ruled_out else tuple(name for name in names if name not in taken)
             self._columns[part] = (self._mapped[part],) if part in self._mapped else usual
-        self._only = DataFile(paths[0], self._usable) if len(paths) == 1 else None  # it may be a pipe
+        # Whoever names the column of the answers has chosen among them.
+        self._watchful = options.learning and not {"completion", "messages", "text"} & self._mapped.keys()
+        self._reading = Reading(self._usable, self._wanted, options.encoding, options.limit_bytes)
+        self._only = DataFile(paths[0], self._reading) if len(paths) == 1 else None  # it may be a pipe
 
     def without(self, other: "Data") -> "Data":
-        """Less the other's files, unless it has no more than those."""
+        """Less the files of the held-out data."""
         theirs = {path.resolve() for path in other._paths}
         rest = [path for path in self._paths if path.resolve() not in theirs]
-        return Data(self.name, rest, self._mapped) if 0 < len(rest) < len(self._paths) else self
+        if not rest:
+            raise InputError(f"{self.name} is the held-out data too. Give --eval-data examples that are not learned.")
+        return Data(self.name, rest, self._options) if len(rest) < len(self._paths) else self
 
     def files(self) -> Iterator[DataFile]:
-        return iter([self._only]) if self._only else (DataFile(path, self._usable) for path in self._paths)
+        return iter([self._only]) if self._only else (DataFile(path, self._reading) for path in self._paths)
 
     def __iter__(self) -> Iterator[Example]:
         """Each line of plain text is one."""
@@ -127,8 +121,15 @@ class Data:
 
     def examples(self, file: DataFile) -> Iterator[Example]:
         for record in file.records():
-            if not (isinstance(record.value, dict) and all(map(_is_blank, record.value.values()))):
+            if not self._is_empty(record.value):
                 yield self._example(record)
+
+    def _is_empty(self, row: Any) -> bool:
+        return isinstance(row, dict) and all(map(_is_blank, row.values())) and (not row or self._usable(row) > 0)
+
+    def _wanted(self, name: str) -> bool:
+        watched = self._watchful and (_ANSWERS.fullmatch(name) or _PREFERENCES.fullmatch(name))
+        return bool(watched) or name in _VERDICTS or any(name in names for names in self._columns.values())
 
     def _usable(self, names: Collection[str]) -> int:
         parts = [part for part, columns in self._columns.items() if any(name in names for name in columns)]
@@ -140,9 +141,11 @@ class Data:
         if isinstance(row, str):
             return Example(place, text=row)
         if isinstance(row, list):
-            return Example(place, _messages(row, place))
+            return Example(place, linked(as_messages(row, place), None))
         if isinstance(row, dict) and "role" in row and "content" in row and not self._mapped:
             raise InputError(f'{place} is a single message. Give each conversation as {{"messages": [...]}}.')
+        if isinstance(row, dict) and self._options.learning:
+            self._refuse_preferences(row, place)
         if not isinstance(row, dict) or not self._usable(row):
             has = f"has the columns {', '.join(row)[:200]}, and " if isinstance(row, dict) else ""
             raise InputError(
@@ -156,88 +159,87 @@ class Data:
                 used[part] = next((name for name in present if row[name] is not None), present[0])
         parts = {part: row[name] for part, name in used.items() if not _is_blank(row[name])}
         example = _shaped(parts, used.keys(), place)
-        kept = {"text"} if not example.messages else {"messages", "system", "tools"} if "messages" in parts else None
-        return replace(
-            example, columns=tuple(n for part, n in used.items() if part in (kept or used.keys() - {"text"}))
-        )
+        kept = {"text"} if not example.messages else used.keys() - {"text"}
+        if "messages" in parts:
+            kept = {"messages", "system", "tools", *(("completion", "reasoning") if example.given else ())}
+        example = replace(example, columns=tuple(name for part, name in used.items() if part in kept))
+        if self._watchful:
+            _refuse_unread_answers(row, example)
+        return replace(example, messages=linked(example.messages, example.tools))
+
+    def _refuse_preferences(self, row: Mapping[str, Any], place: str) -> None:
+        named = [name for name in row if self._watchful and _PREFERENCES.fullmatch(name) and not _is_blank(row[name])]
+        if named:
+            raise InputError(
+                f"{place} is preference data, with the columns {', '.join(named)}, and snugfit has no objective for "
+                "that. To learn the preferred answers as any others, name them, as in --columns completion=chosen."
+            )
+        answered = any(name in row for part in ("messages", "completion") for name in self._columns[part])
+        for name in _VERDICTS if answered else ():
+            if name not in self._mapped.values() and str(row.get(name)).strip().lower() in ("false", "0", "0.0", "-1"):
+                raise InputError(
+                    f"{place} has {name} = {row[name]}, which in preference data (KTO) marks an answer to avoid. "
+                    "snugfit has no objective for that. Leave out those rows, or the column if it means something else."
+                )
+
+
+def _refuse_unread_answers(row: Mapping[str, Any], example: Example) -> None:
+    """A column whose value is in the example anyway passes, as a short answer beside its whole solution does."""
+    for name, value in row.items():
+        if name in example.columns or not _ANSWERS.fullmatch(name) or _is_blank(value):
+            continue
+        if name.endswith(("label", "labels")) and example.answers:  # a topic, or a verdict that has been checked
+            continue
+        said = [example.text, *(m["content"] + m.get("reasoning_content", "") for m in example.messages)]
+        if not (isinstance(value, str) and any(value.strip() in text for text in said)):
+            asked = "" if example.messages else f"prompt={example.columns[0]},"
+            keeping = next((c for c in reversed(example.columns) if c not in COLUMNS["system"] + COLUMNS["tools"]), "")
+            part = "text" if not example.messages else "messages" if keeping in COLUMNS["messages"] else "completion"
+            raise InputError(
+                f"{example.place} has the column {name}, which looks like answers and would be left unread. To learn "
+                f"it, give --columns {asked}completion={name} (or reasoning={name})."
+                + f" To pass it over, give --columns {part}={keeping}."
+                * bool(example.answers or example.text)
+            )
 
 
 def _shaped(parts: Mapping[str, Any], columns: Collection[str], place: str) -> Example:
     """`parts` are those of the `columns` that are not blank."""
-    system = [{"role": "system", "content": _text(parts["system"], place)}] if "system" in parts else []
-    tools = _listed(parts["tools"], place) if "tools" in parts else None
-    if "messages" in parts:
-        messages = _messages(parts["messages"], place)
-        return Example(
-            place, messages if messages and messages[0]["role"] == "system" else system + messages, tools=tools
-        )
-    if "prompt" not in columns or ("text" in parts and "completion" not in columns):
-        return Example(place, text=_text(parts.get("text", ""), place))
-    prompt, completion = parts.get("prompt", ""), parts.get("completion", "")
-    if isinstance(prompt, list):
-        asked = _messages(prompt, place)
+    system = [{"role": "system", "content": as_text(parts["system"], place)}] if "system" in parts else []
+    tools = as_tools(parts["tools"], place) or None if "tools" in parts else None
+    prompt, completion = parts.get("messages", parts.get("prompt", "")), parts.get("completion", "")
+    if "messages" not in parts and ("prompt" not in columns or ("text" in parts and "completion" not in columns)):
+        return Example(place, text=as_text(parts.get("text", ""), place))
+    if "messages" in parts or isinstance(prompt, list):
+        asked = as_messages(prompt, place)
     else:
-        given = (_text(parts[part], place) for part in ("prompt", "input") if part in parts)
+        given = (as_text(parts[part], place) for part in ("prompt", "input") if part in parts)
         asked = [*_earlier(parts.get("history", []), place), {"role": "user", "content": "\n\n".join(given)}]
+    asked = asked if asked and asked[0]["role"] == "system" else system + asked
+    if "messages" in parts and ("completion" not in parts or not asked or asked[-1]["role"] == "assistant"):
+        return Example(place, asked, tools=tools)
+    if isinstance(completion, dict) and {"role", "from"} & completion.keys():
+        completion = [completion]
     if isinstance(completion, list) and isinstance(completion[0], dict):
-        answered = _messages(completion, place)
+        answered = as_messages(completion, place)
     else:
-        answered = [{"role": "assistant", "content": _text(completion, place)}] if "completion" in columns else []
-    return Example(place, system + asked + answered, given=len(system + asked), tools=tools)
+        thought = {"reasoning_content": as_text(parts["reasoning"], place)} if "reasoning" in parts else {}
+        answered = [{"role": "assistant", "content": as_text(completion, place), **thought}] * ("completion" in columns)
+    return Example(place, asked + answered, given=len(asked), tools=tools)
 
 
 def _earlier(history: Any, place: str) -> list[Message]:
     """Pairs of a prompt and its answer, or messages."""
-    turns = _listed(history, place)
-    if not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
-        return _messages(turns, place)
-    spoken = (
-        {"role": role, "content": text}
-        for turn in turns
-        for role, text in zip(("user", "assistant"), turn, strict=True)
-    )
-    return _messages([*spoken], place)
+    turns = as_list(history, place)
+    if all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        roles = ("user", "assistant")
+        turns = [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
+    return as_messages(turns, place)
+
+
+def _says_anything(message: Message) -> bool:
+    return bool(message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))
 
 
 def _is_blank(value: Any) -> bool:
     return value is None or value == [] or value != value or (isinstance(value, str) and not value.strip())
-
-
-def _text(value: Any, place: str) -> str:
-    if isinstance(value, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in value):
-        return "".join(part["text"] for part in value)
-    if not isinstance(value, str | int | float):
-        raise InputError(f"{place} has {value!r:.60} where text should be.")
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _listed(value: Any, place: str) -> list[Any]:
-    """A table's cell holds a list as JSON."""
-    try:
-        found = json.loads(value, strict=False) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        found = None
-    if not isinstance(found, list):
-        raise InputError(f"{place} has {value!r:.60} where a JSON list should be.")
-    return found
-
-
-def _messages(value: Any, place: str) -> list[Message]:
-    if len(found := _listed(value, place)) > MAX_MESSAGES:
-        raise InputError(f"{place} has more than the {MAX_MESSAGES:,} messages that snugfit reads of a conversation.")
-    return [_message(each, place) for each in found]
-
-
-def _message(value: Any, place: str) -> Message:
-    fields = (
-        {column_name(key): each for key, each in value.items() if each is not None} if isinstance(value, dict) else {}
-    )
-    speaker, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-    if not isinstance(speaker, str) or (content is None and not fields.get("tool_calls")):
-        raise InputError(f"{place} has a message without a role and a content.")
-    if column_name(speaker) not in ROLES:
-        raise InputError(f"{place} has a message from {speaker[:40]!r}. Use system, user, assistant or tool.")
-    extras = {key: fields[key] for key in _KEPT if fields.get(key)} | (
-        {"weight": 0} if fields.get("weight") == 0 else {}
-    )
-    return {"role": ROLES[column_name(speaker)], "content": "" if content is None else _text(content, place), **extras}

@@ -1,6 +1,7 @@
 """Paths as users type them."""
 
 import os
+import re
 from pathlib import Path
 
 from snugfit.spec.errors import InputError
@@ -19,3 +20,12 @@ def output_path(name: str | os.PathLike[str], gguf: bool = False) -> Path:
     if not gguf and text.lower().endswith(".gguf"):
         raise InputError(f"This writes a folder, not {text}. `snugfit export --format gguf` writes a GGUF file.")
     return user_path(name).resolve()
+
+
+def shareable_name(name: str) -> str:
+    """A model's name without the user's folders. A path keeps a leading dot, so that it cannot pass for a Hub id."""
+    if not name.startswith((os.sep, "~")):
+        return name
+    if cached := re.search(r"/models--([^/]+)/snapshots/[^/]+/?$", name):  # in the Hub's cache
+        return cached[1].replace("--", "/")
+    return f"./{Path(name).name}"

@@ -135,6 +135,16 @@ class FileTensor:
     def read_into(self, out: Tensor, first: int = 0) -> None:
         self.file.read_into(raw_bytes(out), self.offset + first * self.torch_dtype.itemsize)
 
+    def read_strided(self, out: Tensor, first: int, stride: int) -> None:
+        """Fills each row of `out` from `stride` elements after the row before."""
+        if out.shape[1] == stride:
+            self.read_into(out, first)
+            return
+        target, size = raw_bytes(out), out.itemsize
+        width, start = out.shape[1] * size, self.offset + first * size
+        for row in range(len(out)):
+            self.file.read_into(target[row * width : (row + 1) * width], start + row * stride * size)
+
 
 def file_checksum(path: Path, start: int = 0) -> str:
     """Of its bytes from `start` on."""

@@ -1,4 +1,4 @@
-"""Text and JSON as people's editors save them."""
+"""Users' text files, in any encoding and perhaps in gzip, and JSON."""
 
 import codecs
 import gzip
@@ -8,60 +8,52 @@ import os
 import re
 import stat
 import tempfile
+import warnings
 import weakref
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from snugfit.spec.errors import InputError
-from snugfit.spec.sizes import MIB, format_size
+from snugfit.spec.sizes import KIB, MIB, format_size
 
 MAX_JSON_BYTES = 64 * MIB
+# Text unpacks to about 5 times its size, and even rows that repeat a long system prompt to under 200.
+MAX_GZIP_RATIO, GZIP_FREE_BYTES = 300, 16 * MIB
 PIECE_CHARS, SCAN_CHARS = 8192, 2**18
+SAMPLE_BYTES = 16 * KIB  # that an encoding is guessed from
 
 _FAULT, _MARK_FAULTS = "\ud800", "snugfit-mark"  # no decoder gives a lone surrogate
 codecs.register_error(_MARK_FAULTS, lambda error: (_FAULT, getattr(error, "end", 0)))
 
-_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
-_HIGH_RUN = re.compile(rb"[\x80-\xff]{3,}")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+
+def check_encoding(encoding: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), "utf-8" if encoding is None else encoding)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{encoding!r:.40} is not an encoding. Name one such as utf-8, cp1252 or gbk.") from error
 
 
 class TextFile:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, perhaps in gzip, with every line ending turned into a newline.
+    """Every line ending becomes a newline. The file is read again on each pass, and a pipe from a temporary copy."""
 
-    It is read again on each pass. What can be read only once, such as a pipe, is first copied to a temporary file.
-    """
-
-    def __init__(self, path: Path, max_bytes: int) -> None:
-        self.path = path
+    def __init__(self, path: Path, max_bytes: int, encoding: str | None = None) -> None:
+        check_encoding(encoding)
+        self.path, self._max_bytes = path, max_bytes
         try:
             with path.open("rb") as file:
                 self._descriptor = _lasting(file, max_bytes)
-        except (OSError, EOFError, zlib.error) as error:
-            raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
         weakref.finalize(self, os.close, self._descriptor)
-        self.nbytes = os.fstat(self._descriptor).st_size
-        if self.nbytes > max_bytes:
-            raise InputError(f"{path} is larger than the {format_size(max_bytes)} that snugfit reads of such a file.")
-        self._encoding = _marked(os.pread(self._descriptor, 4096, 0)) or "utf-8"
-        # Windows-1252 next to never forms a UTF-8 sequence. A file that has some is damaged UTF-8.
-        if (line := self._first_fault()) and self._encoding == "utf-8" and not self._has_utf8():
-            start = os.pread(self._descriptor, SCAN_CHARS, 0)
-            # Other alphabets' code pages give runs of high bytes, and would come out as nonsense.
-            if sum(map(len, _HIGH_RUN.findall(start))) <= sum(byte > 127 for byte in start) // 2:
-                self._encoding = "cp1252"
-                line = self._first_fault()
-        if line:
-            raise InputError(f"{path}, line {line:,}, is not valid {self._encoding} text. Save it as UTF-8.")
+        self._check_size(os.fstat(self._descriptor).st_size)
+        self.encoding = codecs.lookup(encoding or self._guess_encoding()).name
+        self._check_text()
+        if not encoding and self.encoding != "utf-8":
+            warnings.warn(f"{path} is read as {self.encoding}. If that is wrong, give --encoding.", stacklevel=1)
 
     def pieces(self, chars: int = PIECE_CHARS) -> Iterator[str]:
         """Each but the last has `chars` characters, whatever the encoding."""
@@ -71,48 +63,99 @@ class TextFile:
         """A longer line comes in several."""
         return iter(partial(self._reader().readline, most_chars), "")
 
+    def _bytes(self) -> io.BufferedReader:
+        cursor = _Cursor(self)
+        return io.BufferedReader(_Unpacked(self, cursor) if os.pread(self._descriptor, 2, 0) == b"\x1f\x8b" else cursor)
+
     def _reader(self, errors: str = "strict") -> io.TextIOWrapper:
-        return io.TextIOWrapper(io.BufferedReader(_Cursor(self, self._descriptor)), self._encoding, errors)
+        reader = io.TextIOWrapper(self._bytes(), self.encoding, errors)
+        if reader.read(1) == "\ufeff":
+            return reader
+        return io.TextIOWrapper(self._bytes(), self.encoding, errors)
 
-    def _first_fault(self) -> int:
-        """The line where decoding fails, or 0."""
+    def _guess_encoding(self) -> str:
+        """From the first lines that are not ASCII. If the very first is UTF-8, any later fault is damage."""
+        file = self._bytes()
+        for block in iter(partial(file.read, SCAN_CHARS), b""):
+            if found := re.search(rb"[\0\x80-\xff]", block):
+                text = block[max(found.start() - 64, 0) :] + file.read(SCAN_CHARS)
+                break
+        else:
+            return "utf-8"
+        if b"\0" not in text:  # as UTF-16 has, whose lines do not end at a byte
+            text = b"\n".join(line for line in text.splitlines() if not line.isascii()) + b"\n"
+            with suppress(UnicodeDecodeError):
+                codecs.getincrementaldecoder("utf-8")().decode(text[: text.index(b"\n") + 1][:SAMPLE_BYTES])
+                return "utf-8"
+        import chardet  # only now, as its tables would count in every limit
+
+        return chardet.detect(text[:SAMPLE_BYTES], should_rename_legacy=True)["encoding"] or "utf-8"
+
+    def _check_text(self) -> None:
         line = 1
-        for piece in iter(partial(self._reader(_MARK_FAULTS).read, SCAN_CHARS), ""):
-            if "\0" in piece:
-                raise InputError(f"{self.path} is not a text file.")
-            if (at := piece.find(_FAULT)) >= 0:
-                return line + piece.count("\n", 0, at)
-            line += piece.count("\n")
-        return 0
+        try:
+            for piece in iter(partial(self._reader(_MARK_FAULTS).read, SCAN_CHARS), ""):
+                if "\0" in piece:
+                    raise InputError(f"{self.path} is not a text file.")
+                if _FAULT in piece:
+                    line += piece.count("\n", 0, piece.index(_FAULT))
+                    raise UnicodeError
+                line += piece.count("\n")
+        except UnicodeError as error:
+            raise InputError(
+                f"{self.path}, line {line:,}, is not valid {self.encoding} text. Save it as UTF-8, or give --encoding."
+            ) from error
 
-    def _has_utf8(self) -> bool:
-        starts = range(0, self.nbytes, SCAN_CHARS)
-        return any(_UTF8_SEQUENCE.search(os.pread(self._descriptor, SCAN_CHARS + 3, start)) for start in starts)
+    def _check_size(self, nbytes: int) -> None:
+        if nbytes > self._max_bytes:
+            most = format_size(self._max_bytes)
+            raise InputError(f"{self.path} is larger than the {most} that snugfit reads of such a file.")
 
 
 class _Cursor(io.RawIOBase):
-    """A place of its own in a shared file, which it keeps open."""
+    """A position of its own in a shared file, which it keeps open."""
 
-    def __init__(self, owner: TextFile, descriptor: int) -> None:
-        self._owner, self._descriptor, self._offset = owner, descriptor, 0
+    def __init__(self, owner: TextFile) -> None:
+        self._owner, self.offset = owner, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        count = os.preadv(self._descriptor, [buffer], self._offset)
-        self._offset += count
+        count = os.preadv(self._owner._descriptor, [buffer], self.offset)
+        self.offset += count
+        return count
+
+
+class _Unpacked(io.RawIOBase):
+    """The content of a gzip file. A bomb is refused as it unpacks."""
+
+    def __init__(self, owner: TextFile, packed: _Cursor) -> None:
+        self._owner, self._packed, self._file = owner, packed, gzip.GzipFile(fileobj=packed)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._file.readinto(buffer)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"Cannot read {self._owner.path}: {error}.") from error
+        self._owner._check_size(done := self._file.tell())
+        if done > GZIP_FREE_BYTES + MAX_GZIP_RATIO * self._packed.offset:
+            raise InputError(
+                f"{self._owner.path} unpacks to more than {MAX_GZIP_RATIO} times its size, as a gzip bomb does. "
+                "If it is real data, unpack it first."
+            )
         return count
 
 
 def _lasting(file: io.BufferedReader, max_bytes: int) -> int:
     """A descriptor for its bytes, or for more than `max_bytes` of them."""
-    zipped = file.peek(2)[:2] == b"\x1f\x8b"
-    if not zipped and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         return os.dup(file.fileno())
-    source = gzip.GzipFile(fileobj=file) if zipped else file
     with tempfile.TemporaryFile() as copy:
-        while copy.tell() <= max_bytes and (data := source.read(MIB)):
+        while copy.tell() <= max_bytes and (data := file.read(MIB)):
             copy.write(data)
             if not data.strip(b"\0"):
                 break  # no text, and perhaps no end
@@ -120,24 +163,17 @@ def _lasting(file: io.BufferedReader, max_bytes: int) -> int:
         return os.dup(copy.fileno())
 
 
-def _marked(start: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    # UTF-16 without a mark: the high byte of ASCII is zero. A stray NUL or two is not that.
-    if max(even, odd) > max(8 * min(even, odd), len(start) // 16):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads("".join(TextFile(path, MAX_JSON_BYTES).pieces()))
-    except (json.JSONDecodeError, RecursionError) as error:
+        with path.open("rb") as file:
+            data = file.read(min(os.fstat(file.fileno()).st_size, MAX_JSON_BYTES) + 1)
+        content = json.loads(data) if len(data) <= MAX_JSON_BYTES else None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} should hold a JSON object.")
+        raise InputError(f"{path} should hold a JSON object of at most {format_size(MAX_JSON_BYTES)}.")
     return content
 
 

@@ -1,105 +1,188 @@
-"""A conversation as tokens, and which of them are the assistant's."""
+"""Loss masks: a conversation as tokens, and which of them are the assistant's answers and their stop tokens.
 
-import json
+An answer is what the template adds to the prompt that asks for it. Many templates rewrite an answer once another turn
+follows it, and drop its reasoning, say. Such an answer is learned in an example of its own, which ends with it.
+"""
+
 import re
-from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from jinja2 import TemplateError
+from snugfit.files.examples import Example
+from snugfit.files.messages import Message
+from snugfit.hf.special_tokens import any_of
+from snugfit.hf.template import ChatTemplate, Tools, common_length, shows, tokenizer_stops
+from snugfit.hf.tokenizer import Tokenizer, leading_tokens
+from snugfit.spec.errors import InputError
 
-from snugfit.files.examples import Example, Message
-from snugfit.hf.tokenizer import Tokenizer, check_unicode, encode, leading_tokens
-from snugfit.spec.errors import InputError, summarize
-
-_DATE = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")  # a template's call for today's date
+_ANCHOR_CHARS = 24  # before a generation prompt, which tell it from the same words inside an answer
 Span = tuple[int, int]  # of characters
+Marked = tuple[list[int], list[bool]]  # tokens, and whether each is learned
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """As it is written when it ends the conversation."""
+
+    text: str  # of the conversation, up to and with the answer's stop token
+    start: int  # of the answer
+    core: int  # where the data's own words begin. Before that is only markup, such as an empty thought.
+    header: int  # where the generation prompt begins
 
 
 class Marker:
     """With `raw`, or without a chat template, messages follow each other as they are, as in `run --raw`."""
 
-    def __init__(self, tokenizer: Tokenizer, raw: bool, now: datetime) -> None:
-        """`now` is for templates that write the date."""
-        self._now = now
-        self._tokenizer, self._templated = tokenizer, bool(tokenizer.chat_template) and not raw
-        self.lead = leading_tokens(tokenizer)
-        self.end = [tokenizer.eos_token_id] if isinstance(tokenizer.eos_token_id, int) else []
-        self._stops = {*tokenizer.all_special_ids, *getattr(tokenizer, "added_tokens_decoder", ())}
+    def __init__(self, tokenizer: Tokenizer, raw: bool, now: datetime, stops: Iterable[int] = ()) -> None:
+        """`now` is for templates that write the date, and `stops` are the model's own stop tokens."""
+        self.raw, self._templated = raw, bool(tokenizer.chat_template) and not raw
+        self._template = ChatTemplate(tokenizer, now)
+        self.special, self.lead = self._template.special, leading_tokens(tokenizer)
+        stops = [*(own := tokenizer_stops(tokenizer)), *stops]
+        self.end = [tokenizer.eos_token_id] if isinstance(tokenizer.eos_token_id, int) else stops[:1]
+        self._closer = own[-1:] or self.end  # the end of a turn, or else of a text
+        self._stops = {self.special.text_of(token): token for token in stops if token in range(len(tokenizer))}
+        self._stop = any_of([*self._stops])
+        self.used_stops: set[int] = set()  # that answers have ended with
 
-    def mark(self, example: Example, most_chars: int) -> tuple[list[int], list[bool]]:
-        """Of the first `most_chars` characters. An answer's tokens include the one that ends it."""
-        text, spans = self._rendered(example) if self._templated else self._joined(example)
-        ids, starts, stops = self._tokens(text[:most_chars])
-        learned = [False] * len(ids)
-        for start, stop in spans:
-            first, last = bisect_left(stops, start + 1), bisect_left(starts, stop)
-            if self._templated and first < last and stops[last - 1] > stop and ids[last - 1] in self._stops:
-                last -= 1  # the next turn's first token, which only began as the rendering's last did
-                while last > first + 1 and not text[starts[last - 1] : stops[last - 1]].strip():
-                    last -= 1
-            if self._templated and first < last and ids[last - 1] not in self._stops:
-                closing = next((at for at in range(last, len(ids)) if text[starts[at] : stops[at]].strip()), None)
-                last = closing + 1 if closing is not None and ids[closing] in self._stops else last
-            learned[first:last] = [True] * (last - first)
-        if self._templated:
-            return ids, learned
-        end = self.end if len(text) <= most_chars and spans[-1][1] == len(text) else []
-        return self.lead + ids + end, [False] * len(self.lead) + learned + [True] * len(end)
+    def mark(self, example: Example, most_chars: int) -> Iterator[tuple[Marked, bool]]:
+        """One example or several, of `most_chars` characters at most, each with whether that cut it short."""
+        for text, spans in self._rendered(example) if self._templated else [self._joined(example)]:
+            tokens, cut = self.special.tokenize(text[:most_chars]), len(text) > most_chars
+            ids, learned, ahead = [token.id for token in tokens], [], spans[::-1]
+            for token in tokens:
+                while ahead and ahead[-1][1] <= token.start:
+                    ahead.pop()
+                learned.append(bool(ahead) and token.stop > ahead[-1][0])
+            if not self._templated:
+                end = self.end * (not cut)
+                ids, learned = self.lead + ids + end, [False] * len(self.lead) + learned + [True] * len(end)
+                self.used_stops.update(end)
+            yield (ids, learned), cut
 
     def _joined(self, example: Example) -> tuple[str, list[Span]]:
         text, spans, answers = "", [], example.answers
-        for index, message in enumerate(example.messages):
-            start, content = len(text), message["content"]
+        if example.tools or any(m.get("tool_calls") or m.get("reasoning_content") for m in example.messages):
+            raise InputError("Tools, tool calls and reasoning need a chat template, and none is used.")
+        for index, message in enumerate(example.messages[: answers[-1] + 1]):
+            start, content = len(text), message["content"] if self.raw else self.special.protect(message["content"])
             apart = not text or text[-1].isspace() or content[:1].isspace()
             text += content if apart else f"\n{content}"  # which the model learns to write before its answer
             spans += [(start, len(text))] * (index in answers)
         return text, spans
 
-    def _rendered(self, example: Example) -> tuple[str, list[Span]]:
-        """Some templates rewrite a turn once another follows it, so its text is looked for too."""
-        messages, spans = example.messages, list[Span]()
-        text = self._render(messages, example, False)
-        for index in example.answers:
-            asked = self._render(messages[:index], example, True) if index else ""
-            start, exact = len(_shared(asked, text)), bool(asked) and text.startswith(asked)
-            if not exact and index:  # at least past the message before
-                before, floor = messages[index - 1]["content"].strip(), spans[-1][1] if spans else 0
-                start = max(start, at + len(before)) if (at := text.find(before, floor)) >= 0 else start
-            upto = text if index + 1 == len(messages) else self._render(messages[: index + 1], example, False)
-            stop = len(_shared(upto, text).rstrip())
-            content = messages[index]["content"].rpartition("</think>")[2].strip()
-            found = text.find(content, start)
-            if found >= 0 and content and (stop < found + len(content) or not exact):
-                start, stop = found, found + len(content)
-            spans.append((start, max(start, stop)))
-        return text, spans
+    def _rendered(self, example: Example) -> list[tuple[str, list[Span]]]:
+        """From the last answer back, each goes into the latest text if that has it as it should be."""
+        wanted = set(example.answers)
+        tagged = [message | {"learned": index in wanted} for index, message in enumerate(example.messages)]
+        messages, tools = self._template.prepare(tagged, example.tools, answered=True)
+        indices = [index for index, message in enumerate(messages) if message.pop("learned", False)]
+        texts: list[tuple[str, list[Span]]] = []
+        for index in reversed(indices):
+            answer = self._answer(messages[: index + 1], tools)
+            if texts and (span := _within(answer, texts[-1][0])):
+                texts[-1][1].insert(0, span)
+            else:
+                self._template.check_context(answer.text, messages[:index])
+                texts.append((answer.text, [(answer.start, len(answer.text))]))
+        return texts[::-1]
 
-    def _render(self, messages: list[Message], example: Example, inviting: bool) -> str:
-        try:
-            template = self._tokenizer.get_chat_template(tools=example.tools)
-            dated = _DATE.sub(lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False), template)
-            text: Any = self._tokenizer.apply_chat_template(
-                messages, tools=example.tools, chat_template=dated, add_generation_prompt=inviting, tokenize=False
+    def _answer(self, messages: list[Message], tools: Tools) -> _Answer:
+        render, message = self._template.render, messages[-1]
+        text, asked = render(messages, tools, False), render(messages[:-1], tools, True) if messages[:-1] else ""
+        start = header = common_length(asked, text)
+        if start < len(asked):  # it opens a thought that this answer lacks, or the template has rewritten the past
+            header = common_length(asked, render(messages[:-1], tools, False))
+            start = len(re.sub(r"[<\[][^<>\[\]\s]*\Z", "", text[:start]))  # two tags may only begin alike
+            before = messages[-2]["content"].strip()
+            if (
+                before
+                and before in asked[:start]
+                and before not in asked[start:]
+                and not self._stop.search(asked, start)
+            ):
+                header = min(header, start)  # some templates write a generation prompt even unasked
+        if start < header and (anchor := asked[max(header - _ANCHOR_CHARS, 0) :]) in text:
+            text, start = asked + text.rpartition(anchor)[2], len(asked)  # after the prompt that inference will give
+        elif start < header or not asked:
+            start = header = _search(text, message)
+        core, end = _places(text, start, message)
+        return _Answer(self._closed(text, end, messages, tools), start, core, header)
+
+    def _closed(self, text: str, end: int, messages: list[Message], tools: Tools) -> str:
+        """Up to and with the first stop token after `end`. Where the template writes none, one is added."""
+        if not self._stop.search(text, end):
+            text = text.rstrip()
+            text += self._next_header(text[end - 1 :], messages, tools) or "".join(
+                map(self.special.text_of, self._closer)
             )
-        except (TemplateError, ValueError, TypeError) as error:
-            raise InputError(f"The model's chat template failed: {summarize(error)} --raw skips it.") from error
-        return str(text)
+        if found := self._stop.search(text, end):
+            self.used_stops.add(self._stops[found[0]])
+        return text[: found.end()] if found else text
 
-    def _tokens(self, text: str) -> tuple[list[int], list[int], list[int]]:
-        """Each with where it starts and stops in the text."""
-        check_unicode(text)
-        if getattr(self._tokenizer, "is_fast", False):
-            found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-            ids, offsets = found["input_ids"], found["offset_mapping"]
-            # Some tokenizers leave a token's spaces out of its offsets.
-            stops = [stop for _, stop in offsets]
-            return ids, [min(start, before) for (start, _), before in zip(offsets, [0, *stops], strict=False)], stops
-        ids = encode(self._tokenizer, text, False)
-        stops = [len(self._tokenizer.decode(ids[: count + 1])) for count in range(len(ids))]
-        return ids, [0, *stops[:-1]], stops
+    def _next_header(self, ending: str, messages: list[Message], tools: Tools) -> str:
+        """The start of the turn after the answer with that `ending`, if that is a stop token."""
+        follower = {"role": "tool" if messages[-1].get("tool_calls") else "user", "content": "Trialfollower"}
+        with suppress(InputError):
+            longer = self._template.render([*messages, follower], tools, False)
+            # The answer's own text may have been rewritten, so the header is found from the other end.
+            turn = longer[: longer.rfind(follower["content"])]
+            if stops := [*re.finditer(rf"\s*(?:{self._stop.pattern})", turn)]:
+                return stops[-1][0] if turn[: stops[-1].start()].endswith(ending) else ""
+        return ""
 
 
-def _shared(first: str, second: str) -> str:
-    """The start that both have."""
-    return first[: bisect_left(range(len(first)), True, key=lambda last: not second.startswith(first[: last + 1]))]
+def _within(answer: _Answer, text: str) -> Span | None:
+    """Where a longer conversation has the answer whole, after the same prompt. It may lack the opening markup."""
+    if text.startswith(answer.text):
+        return answer.start, len(answer.text)
+    start = min(common_length(answer.text, text), answer.start)
+    if start < answer.header:
+        return None
+    core = answer.text[answer.core :]
+    at = text.find(core, start, answer.core + len(core))
+    markup = text[start:at]
+    if at < 0 or not answer.text[start : answer.core].endswith(markup):
+        return None
+    return at - len(markup.lstrip()), at + len(core)
+
+
+def _places(text: str, start: int, message: Message) -> Span:
+    """Where the first of the message's own words begin, and where the last end. Raises if any are missing."""
+    first, last = len(text), start
+    for kind, value in _values(message):
+        if (at := text.find(value, start)) >= 0:
+            first, last = min(first, at), max(last, at + len(value))
+        elif kind != "tool call" or not shows(text[start:], value):
+            raise InputError(
+                f"The model's chat template drops the {kind} of an answer, so it cannot be learned. "
+                "Use a model whose template has a place for that, or leave it out of the data."
+            )
+    return min(first, last), last
+
+
+def _values(message: Message) -> Iterator[tuple[str, str]]:
+    thought, _, said = message["content"].rpartition("</think>")
+    found = [("reasoning", thought.replace("<think>", "")), ("reasoning", message.get("reasoning_content", ""))]
+    found.append(("text", said))
+    for call in message.get("tool_calls", ()):
+        found += (("tool call", each) for each in (call["function"]["name"], *_strings(call["function"]["arguments"])))
+    return ((kind, value.strip()) for kind, value in found if value.strip())
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for each in [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _strings(each)
+
+
+def _search(text: str, message: Message) -> int:
+    """Where the answer begins, by its words alone. That would miss the markup of a call or a thought."""
+    values = [*_values(message)]
+    if [kind for kind, _ in values] != ["text"]:
+        raise InputError("The model's chat template rewrites the prompt of an answer, so its start cannot be found.")
+    return max(text.rfind(values[0][1]), 0)

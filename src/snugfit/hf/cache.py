@@ -43,6 +43,17 @@ class Arena:
     def release(self) -> None:
         self._buffers = {}
 
+    @property
+    def is_lent(self) -> bool:
+        return bool(self._borrowers)
+
+    def holds(self, cache: Any, rows: int, length: int) -> bool:
+        """Whether it has room for that cache at that size."""
+        own = (layer for layer in getattr(cache, "layers", ()) if layer in self._borrowers)
+        first = next(own, None)
+        room = first.rooms[0] if first is not None and first.rooms else None
+        return first is not None and length <= first.capacity and (room is None or len(room) == rows)
+
     def backs(self, cache: Any) -> bool:
         return any(layer in self._borrowers for layer in getattr(cache, "layers", ()))
 

@@ -5,7 +5,6 @@ next position's logits be used too. So the output's distribution is the model's 
 is shown the same random numbers, which makes it guess well at any temperature (arXiv 2408.07978).
 """
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,7 +24,6 @@ from snugfit.planner.speed import least_chance
 # With any of these, transformers decodes in a way of its own.
 _OTHER_METHODS = ("custom_generate", "assistant_model", "tokenizer", "inputs_embeds", "position_ids", "synced_gpus")
 _KNOWN_INPUTS = {"cache", "attention_mask", "position_ids", "logits_to_keep", "use_cache"}
-_DRAFTING = threading.Lock()  # a draft has one cache
 
 
 @dataclass
@@ -99,6 +97,7 @@ class Decoder:
         # A mask that is longer than the tokens means that they continue the cache, and do not repeat it.
         covered = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
         plain = plain and covered == input_ids.shape[1] and type(cache) is DynamicCache
+        plain = plain and self._guard.rope.alike(0, generation_config.max_length)
         if not (plain and inputs.get("use_cache") and inputs["cache"].get_seq_length() < covered):
             rules = logits_processor, stopping_criteria, generation_config
             return type(model)._sample(model, input_ids, *rules, streamer=streamer, **inputs)
@@ -147,8 +146,7 @@ class Decoder:
         found = look_up(tokens, most, self._chances[0], TRUSTED_MATCH if self._draft else 2) if workload.lookup else []
         if found or not self._draft:
             return found, []
-        with _DRAFTING:
-            return self._draft.guess(tokens, most, self._chances, picker.perturb)
+        return self._draft.guess(tokens, most, self._chances, picker.perturb)
 
 
 def _largest(scores: Tensor) -> int:

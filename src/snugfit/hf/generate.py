@@ -4,20 +4,35 @@ import inspect
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import StoppingCriteriaList
 
-from snugfit.files.text import read_json
+from snugfit.hf.completion import Completion
 from snugfit.hf.probe import takes_cache
 from snugfit.hf.skeleton import Model, quiet
+from snugfit.hf.template import tokenizer_stops
 from snugfit.hf.tokenizer import Tokenizer
-from snugfit.spec.errors import InputError, summarize
 from snugfit.spec.settings import Sampling
 
+# Settings of a generation config that change the model's distribution, with the values that do not.
+_UNSKEWED = {
+    "top_k": 0,
+    "min_p": None,
+    "top_h": None,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+}
 GREEDY_BELOW = 1e-4  # a smaller temperature would overflow the logits
 
 
@@ -31,17 +46,6 @@ class Answer:
     stop_reason: str  # eos, length or context
     guessed_tokens: int = 0  # by a draft or by look-up
     accepted_tokens: int = 0  # of those
-
-
-def adopt_generation_config(model: Model, path: Path | None) -> None:
-    if path is not None:
-        settings = read_json(path)
-        settings.pop("cache_implementation", None)  # the plan decides that
-        try:
-            with quiet():
-                model.generation_config = GenerationConfig.from_dict(settings)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{path} is not valid: {summarize(error)}") from error
 
 
 def seed_sampling(sampling: Sampling) -> None:
@@ -73,7 +77,9 @@ def generate(
     # Padding repeats a prompt's first token, which a repetition penalty would count anyway.
     ids = torch.tensor([prompt[:1] * (longest - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    stream = _Stream([_Row(tokenizer, stops, on_text) for _ in prompts])
+    strings = [] if sampling.ignore_eos else stop_strings(model)
+    hidden = {*stop_tokens(model, tokenizer), tokenizer.bos_token_id, tokenizer.pad_token_id}
+    stream = _Stream([Completion(tokenizer, stops, strings, hidden, on_text) for _ in prompts])
     with torch.inference_mode(), quiet():
         model.generate(  # type: ignore[operator]
             ids,
@@ -82,6 +88,7 @@ def generate(
             eos_token_id=stops or None,
             pad_token_id=stops[0] if stops else None,
             streamer=stream,
+            stopping_criteria=StoppingCriteriaList([stream.stopped] * bool(strings)),
             **options,
         )
     start, first, *_ = stream.times
@@ -106,24 +113,30 @@ def continue_freely(model: Model, openings: Tensor, length: int) -> list[list[in
         rows = model.generate(  # type: ignore[operator]
             openings,
             attention_mask=torch.ones_like(openings),
-            min_length=length if stop else 0,
+            min_length=0 if stop is None else length,
+            min_new_tokens=None,
             max_length=length,
             max_new_tokens=None,
-            **_sampling_options(model, Sampling(temperature=1, top_p=1)) | {"top_k": 0},
+            **_sampling_options(model, Sampling(temperature=1, top_p=1)) | _UNSKEWED,
         )
     return list(rows.tolist())
 
 
 def stop_tokens(model: Model, tokenizer: Tokenizer) -> list[int]:
     configured = model.generation_config.eos_token_id
-    stops = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
+    stops = [*(configured if isinstance(configured, list) else [configured]), *tokenizer_stops(tokenizer)]
     return [token for token in dict.fromkeys(stops) if isinstance(token, int)]
+
+
+def stop_strings(model: Model) -> list[str]:
+    configured = model.generation_config.stop_strings or []
+    return [text for text in ([configured] if isinstance(configured, str) else configured) if text]
 
 
 def _sampling_options(model: Model, sampling: Sampling) -> dict[str, Any]:
     config = model.generation_config
     options: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
-    options["prompt_lookup_num_tokens"] = None
+    options |= {"prompt_lookup_num_tokens": None, "stop_strings": None}
     if sampling.temperature is None:
         sample = bool(config.do_sample) or sampling.top_p is not None
     else:
@@ -136,37 +149,10 @@ def _sampling_options(model: Model, sampling: Sampling) -> dict[str, Any]:
     return options | {name: float(value) for name, value in chosen.items() if value is not None}
 
 
-class _Row:
-    """Takes one sequence's tokens up to its stop token, and passes on text once it is final."""
-
-    def __init__(self, tokenizer: Tokenizer, stops: list[int], on_text: Callable[[str], None]) -> None:
-        self.tokenizer, self.stops, self.on_text = tokenizer, stops, on_text
-        self.ids: list[int] = []
-        self.text, self.stopped = "", False
-        self._context = self._shown = 0  # tokens before `_shown` are out; decoding from `_context` keeps spaces right
-
-    def add(self, token: int) -> None:
-        if not self.stopped:
-            self.ids.append(token)
-            self.stopped = token in self.stops
-            self.flush(final=False)
-
-    def flush(self, final: bool) -> None:
-        before, after = (self._decode(self.ids[self._context : stop]) for stop in (self._shown, None))
-        # A trailing U+FFFD is the first bytes of a character that the next token completes.
-        if len(after) > len(before) and (final or not after.endswith("\ufffd")):
-            self._context, self._shown = self._shown, len(self.ids)
-            self.text += after[len(before) :]
-            self.on_text(after[len(before) :])
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-
-
 class _Stream:
     """A streamer, as `generate` calls it: first with the prompts, and then with a token for each row."""
 
-    def __init__(self, rows: list[_Row]) -> None:
+    def __init__(self, rows: list[Completion]) -> None:
         self.rows = rows
         self.times: list[float] = []  # of each call
 
@@ -176,6 +162,9 @@ class _Stream:
             for row, token in zip(self.rows, tokens.tolist(), strict=True):
                 row.add(token)
 
+    def stopped(self, ids: Tensor, scores: object, **_: object) -> Tensor:
+        return torch.tensor([row.stopped for row in self.rows], device=ids.device)
+
     def end(self) -> None:
         for row in self.rows:
-            row.flush(final=True)
+            row.finish()

@@ -46,7 +46,9 @@ def configured_stops(origin: Origin) -> list[int]:
 def _settings(origin: Origin) -> dict[str, Any]:
     """Without generation_config.json, config.json's keys serve. A multimodal model's outer ones come first."""
     config = read_json(origin.folder / CONFIG_FILE)
-    inner = next((config[key] for key in ("decoder", "text_config") if isinstance(config.get(key), dict)), {})
+    inner: dict[str, Any] = next(
+        (config[key] for key in ("decoder", "text_config") if isinstance(config.get(key), dict)), {}
+    )
     fallback = _given(inner) | _given(config)
     if path := origin.fetch(GENERATION_CONFIG):
         return {key: fallback[key] for key in _TOKENS if key in fallback} | _given(read_json(path))

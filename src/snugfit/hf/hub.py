@@ -14,7 +14,6 @@ from snugfit.files.paths import user_path
 from snugfit.files.tensors import file_checksum
 from snugfit.files.text import read_json
 from snugfit.hf.client import NoSuchRevisionError, OutOfReachError, out_of_reach
-from snugfit.hf.client import download_bar as download_bar
 from snugfit.hf.repository import COMMIT, SHA256, Repository, open_repository
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import QUIET, Progress

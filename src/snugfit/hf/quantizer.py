@@ -30,8 +30,8 @@ class SnugfitConfig(QuantizationConfigMixin):
         forward_tokens: int | None = None,
         cache_bits: int | str | None = "auto",
         page_cache: bool | None = None,
-        method: str = "default",
-        group_size: int = 64,
+        method: str | None = None,
+        group_size: int | None = None,
     ) -> None:
         self.quant_method = METHOD  # type: ignore[assignment]
         self.bits, self.method, self.group_size = bits, method, group_size

@@ -1,4 +1,4 @@
-"""One commit of a model's repository on the Hub: which files it has, and fetching them whole or by byte range."""
+"""One commit of a repository on the Hub: which files it has, and fetching them whole or by byte range."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from huggingface_hub import (
     _CACHED_NO_EXIST,
     RepoFile,
     constants,
+    dataset_info,
     errors,
     get_hf_file_metadata,
     hf_hub_download,
@@ -22,6 +23,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
+from snugfit.files.tensors import OpenFile
 from snugfit.files.text import read_json, write_json
 from snugfit.hf.client import OutOfReachError, download_bar, hub_errors, out_of_reach
 from snugfit.spec.errors import InputError, SnugfitError
@@ -50,6 +52,10 @@ class Repository:
         return self.cache / "snapshots" / self.commit
 
     @property
+    def kind(self) -> str:
+        return str(self.client.get("repo_type", "model"))
+
+    @property
     def offline(self) -> bool:
         return _is_offline(self.client)
 
@@ -63,13 +69,18 @@ class Repository:
         if self.offline:
             return None
         try:
-            with hub_errors(self.name):
-                tree = list_repo_tree(self.name, recursive=True, revision=self.commit, token=self.client.get("token"))
+            with hub_errors(self.name, self.kind):
+                options: dict[str, Any] = {
+                    "revision": self.commit,
+                    "repo_type": self.kind,
+                    "token": self.client.get("token"),
+                }
+                tree = list_repo_tree(self.name, recursive=True, **options)
                 files = {each.path: _described(each) for each in tree if isinstance(each, RepoFile)}
         except OutOfReachError as error:
             raise OutOfReachError(f"{error} Set HF_HUB_OFFLINE=1 to use only the files that are here.") from error
         with suppress(OSError):  # the cache may be read-only
-            own.parent.mkdir(exist_ok=True)
+            own.parent.mkdir(parents=True, exist_ok=True)
             write_json(own, {"files": files})
         return _listed(files)
 
@@ -85,15 +96,8 @@ class Repository:
         return self.listing is not None and path not in self.listing
 
     def download(self, path: str, progress: Progress) -> None:
-        with hub_errors(self.name), download_bar(Path(path).name, progress) as bar:
+        with hub_errors(self.name, self.kind), download_bar(Path(path).name, progress) as bar:
             hf_hub_download(self.name, path, revision=self.commit, tqdm_class=bar, **self.client)
-
-    def on_disk(self, path: str) -> Path | None:
-        """The file, if it has been downloaded for this commit or for another that has the same."""
-        if (self.snapshot / path).exists():
-            return self.snapshot / path
-        listed = (self.listing or {}).get(path)
-        return blob if listed and (blob := self.cache / "blobs" / listed.digest).is_file() else None
 
     def read_range(self, path: str, start: int, count: int) -> bytes:
         """A small part of a listed file, without the rest. It is saved, so that it is fetched once."""
@@ -132,6 +136,17 @@ class Repository:
         raise SnugfitError(f"Downloading {self.name} failed: {path} is shorter than the Hub lists it.")
 
 
+class RemoteFile(OpenFile):
+    """A listed file that has not been downloaded. Only `read` works, and it is meant for a header."""
+
+    def __init__(self, repository: Repository, path: str) -> None:
+        self._repository, self._remote = repository, path
+        self.path, self.size = Path(repository.name, path), (repository.listing or {})[path].size
+
+    def read(self, offset: int, count: int) -> bytearray:
+        return bytearray(self._repository.read_range(self._remote, offset, count) if count else b"")
+
+
 def open_repository(name: str, path: str, revision: str | None, client: Mapping[str, Any]) -> Repository:
     """Downloads the file at `path`, from the newest commit of `revision` that can be had.
 
@@ -147,6 +162,21 @@ def open_repository(name: str, path: str, revision: str | None, client: Mapping[
         snapshot = _snapshot(hf_hub_download(name, path, revision=wanted, tqdm_class=bar, **client), path)
     behind = asking and snapshot.name != known
     return Repository(name, snapshot.name, snapshot.parents[1], client, branch if behind else None)
+
+
+def open_dataset(name: str) -> Repository:
+    """At its newest commit. While the Hub cannot be asked, the commit that was last read serves."""
+    cache, branch = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}"), constants.DEFAULT_REVISION
+    try:
+        with hub_errors(name, "dataset"):
+            commit = str(dataset_info(name, expand=["sha"]).sha)
+    except SnugfitError:
+        if not (cache / "refs" / branch).is_file():
+            raise
+        commit = (cache / "refs" / branch).read_text()
+    if not COMMIT.fullmatch(commit):
+        raise SnugfitError(f"Downloading {name} failed: the Hub names no commit of it.")
+    return Repository(name, commit, cache, {"repo_type": "dataset"}, branch)
 
 
 def _newest_commit(name: str, path: str, branch: str, client: Mapping[str, Any]) -> str | None:

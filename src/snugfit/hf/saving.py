@@ -18,14 +18,16 @@ from snugfit.files.text import read_json, write_json
 from snugfit.hf.hub import CONFIG_FILE, TOKENIZER_CONFIG, Origin
 from snugfit.hf.naming import Part, published_names
 from snugfit.hf.skeleton import Model
-from snugfit.spec.anatomy import SLAB_BYTES, Anatomy, Param
-from snugfit.spec.scheme import ITEM_BYTES, Layout
+from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.spec.scheme import Layout
 
 SHARD_BYTES = 5 * 10**9
 # Of a config, those that a caller may change: the plan and the weights depend on none of them.
 FREE_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id", "output_hidden_states", "return_dict")
 # Some rows of a matrix, or of one of its experts, in runs from top to bottom. Of any other tensor, all of it.
 Read = Callable[[Param, int | None, range], Iterable[Tensor]]
+# The next bytes of a tensor, or its next whole matrix as runs of the rows of that matrix's transpose.
+Piece = Tensor | Iterator[Tensor]
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Bundle:
     """Tensors of a checkpoint that are written together."""
 
     layouts: Mapping[str, Layout]
-    pieces: Callable[[], Iterable[tuple[str, Tensor]]]  # each tensor's in order
+    pieces: Callable[[], Iterable[tuple[str, Piece]]]  # each tensor's in order
 
     @property
     def nbytes(self) -> int:
@@ -92,7 +94,10 @@ def write_shard(path: Path, bundles: Sequence[Bundle]) -> None:
     with SafetensorsWriter(path, {name: layout for each in bundles for name, layout in each.layouts.items()}) as writer:
         for bundle in bundles:
             for name, piece in bundle.pieces():
-                writer.append(name, piece)
+                if isinstance(piece, Tensor):
+                    writer.append(name, piece)
+                else:
+                    writer.append_transposed(name, piece)
         writer.finish()
 
 
@@ -142,14 +147,10 @@ def _typed(token: Any) -> Any:
     )
 
 
-def _dense_pieces(param: Param, part: Part, read: Read) -> Iterator[tuple[str, Tensor]]:
-    """In the order of the file, where a transposed matrix goes by columns."""
+def _dense_pieces(param: Param, part: Part, read: Read) -> Iterator[tuple[str, Piece]]:
     dtype, whole = getattr(torch, param.dtype), param.is_matrix and part.rows is None
     for expert in param.each_expert() if whole else (part.expert,):
-        runs = partial(read, param, expert, range(param.rows) if whole else part.rows or range(0))
-        if not (whole and param.transposed):
-            yield from ((part.name, run.cpu().to(dtype)) for run in runs())
-            continue
-        step = max(2 * SLAB_BYTES // ITEM_BYTES[param.dtype] // param.rows, 1)
-        for start in range(0, param.cols, step):
-            yield part.name, torch.cat([run[:, start : start + step].to("cpu", dtype, copy=True) for run in runs()]).T
+        runs = (
+            run.cpu().to(dtype) for run in read(param, expert, range(param.rows) if whole else part.rows or range(0))
+        )
+        yield from [(part.name, runs)] if whole and param.transposed else ((part.name, run) for run in runs)

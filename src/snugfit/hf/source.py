@@ -2,10 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from snugfit.files.text import read_json
 from snugfit.hf.hub import CONFIG_FILE, TOKENIZER_CONFIG, Origin, locate
 from snugfit.hf.inspect import Inspector
 from snugfit.hf.rehearsal import rehearse
-from snugfit.hf.shards import is_fp8, quantization_of
+from snugfit.hf.shards import is_fp8, quantization_of, weights_dtype
 from snugfit.hf.skeleton import Config, Model, build_skeleton, read_config, resolve_dtype
 from snugfit.hf.tokenizer import Tokenizer, load_tokenizer
 from snugfit.planner.request import Measure
@@ -44,24 +43,6 @@ class Source:
     def earlier_revisions(self) -> list[str]:
         """What snugfit 0.1 recorded for these files. It could misread FP8 scales, so what it made of FP8 is redone."""
         return [] if is_fp8(quantization_of(self.origin)) else self.origin.earlier_revisions()
-
-    def address(self) -> dict[str, Any]:
-        """Plain data from which `reopen_source` opens the same commit on another rank. It holds no token."""
-        origin = self.origin
-        client = origin.repository.client if origin.repository else {}
-        return {
-            "name": origin.name,
-            "commit": origin.commit,
-            "subfolder": origin.subfolder,
-            "trust_remote_code": origin.trust_remote_code,
-            "cache_dir": client.get("cache_dir") and os.fspath(client["cache_dir"]),
-            "local_files_only": bool(client.get("local_files_only")),
-            "dtype": self.anatomy.dtype,
-        }
-
-    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
-        """Another rank opens it for itself."""
-        return reopen_source, (self.address(),)
 
     def skeleton(self, dtype: str | None = None) -> Model:
         return build_skeleton(self.config, getattr(torch, dtype or self.anatomy.dtype), self.origin.trust_remote_code)
@@ -96,20 +77,15 @@ def open_source(
     dtype: str = "auto",
     trust_remote_code: bool = False,
     dtypes: Collection[str] = DTYPES,
-    revision: str | None = None,
 ) -> Source:
     """Downloads config.json and no weights. `dtypes` are those that the device supports."""
-    origin = locate(model, trust_remote_code, revision=revision)
+    origin = locate(model, trust_remote_code)
     marker = quantization_of(origin)
     stored = marker.get("quant_method") == "snugfit"
     config = read_config(origin)
-    resolved = resolve_dtype(config, dtype, marker.get("dtype") if stored else None, dtypes)
+    usual = (
+        marker.get("dtype") if stored else weights_dtype(origin) if config.dtype is None and dtype == "auto" else None
+    )
+    resolved = resolve_dtype(config, dtype, usual, dtypes)
     inspector = Inspector(build_skeleton(config, resolved, trust_remote_code))
     return Source(origin, config, inspector.anatomy, inspector.measure, stored)
-
-
-def reopen_source(address: Mapping[str, Any]) -> Source:
-    """From `Source.address`."""
-    client = {key: address[key] for key in ("cache_dir", "local_files_only")}
-    origin = locate(address["name"], address["trust_remote_code"], address["subfolder"], address["commit"], **client)
-    return open_source(origin, address["dtype"], origin.trust_remote_code)

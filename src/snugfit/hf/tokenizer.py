@@ -4,18 +4,17 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from snugfit.files.examples import Message
+from snugfit.files.text import read_json
 from snugfit.hf.skeleton import Config, quiet
 from snugfit.spec.errors import InputError, summarize
 
 Tokenizer = PreTrainedTokenizerBase
 
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")  # a multimodal model's template may be only there
 _VOCABULARIES = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json", "tokenizer_config.json")
 
 
@@ -31,6 +30,12 @@ def load_tokenizer(folder: Path, config: Config, trust_remote_code: bool) -> Tok
             )
     except Exception as error:
         raise InputError(f"The tokenizer in {folder} cannot be loaded: {summarize(error)}") from error
+    for name in () if tokenizer.chat_template else _PROCESSOR_FILES:
+        if (folder / name).is_file() and isinstance(
+            template := read_json(folder / name).get("chat_template"), str | dict
+        ):
+            tokenizer.chat_template = template
+            break
     return tokenizer
 
 
@@ -41,32 +46,22 @@ def check_unicode(text: str) -> None:
         raise InputError(f"The text is not valid Unicode at character {error.start + 1:,}.") from error
 
 
-def encode(tokenizer: Tokenizer, text: str, special_tokens: bool = True) -> list[int]:
+def encode(tokenizer: Tokenizer, text: str, special_tokens: bool = True, raw: bool = False) -> list[int]:
+    """`special_tokens` adds those around any text. Those that the text spells stay text, unless it is `raw`."""
     check_unicode(text)
-    ids: list[int] = tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
-    return ids
+    found = tokenizer(text, add_special_tokens=special_tokens, split_special_tokens=not raw, verbose=False)
+    return list(found["input_ids"])
 
 
-def encode_long(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[list[int]]:
+def encode_long(tokenizer: Tokenizer, pieces: Iterable[str], raw: bool = False) -> Iterator[list[int]]:
     """The tokens of a text, in runs. Tokenizing a long text at once takes a hundred times its size in memory."""
     held, lead = "", ""
     for piece in chain(pieces, [""]):
         gap = _WORD_GAP.search(piece)
         text, held = (held + piece[: gap.start()], piece[gap.start() :]) if gap else (held + piece, "")
         # The words before the cut go in again, since some tokenizers treat the start of a text specially.
-        yield encode(tokenizer, lead + text, False)[len(encode(tokenizer, lead, False)) :]
+        yield encode(tokenizer, lead + text, False, raw)[len(encode(tokenizer, lead, False, raw)) :]
         lead = text[-64:] if gap else ""
-
-
-def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
-    """Up to where the assistant speaks. A model without a chat template continues the plain text."""
-    if not tokenizer.chat_template:
-        return encode(tokenizer, "".join(message["content"] for message in messages))
-    try:
-        text: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except (TemplateError, ValueError) as error:
-        raise InputError(f"The model's chat template failed: {summarize(error)} --raw skips it.") from error
-    return encode(tokenizer, text, special_tokens=False)
 
 
 def leading_tokens(tokenizer: Tokenizer) -> list[int]:

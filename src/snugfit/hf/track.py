@@ -102,7 +102,7 @@ def _bind(guard: Guard, cache: Any) -> Stack | None:
     model: Any = guard.model
     if not (guard.plan.fused and is_plain_stack(model) and getattr(model.config, "is_causal", True)):
         return None
-    if any(is_hooked(part, guard) or "forward" in vars(part) for part in (model, model.model)):
+    if any(is_hooked(part, guard) or not guard.wraps_alone(part) for part in (model, model.model)):
         return None
     fused = [getattr(vars(block).get("forward"), "__self__", None) for block in model.model.layers]
     blocks = [block for each in fused if isinstance(each, FusedBlock) and (block := each.whole())]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from snugfit.devices.cpu import allocate
+from snugfit.devices.forks import ForkAware
 from snugfit.kernels import dispatch
 from snugfit.kernels.dispatch import Slab
 from snugfit.layers.matrix import Matrix
@@ -19,7 +20,7 @@ HALF_LIFE = 64  # tokens for each expert, after which earlier ones count half
 MARGIN = 1.25  # by which a newcomer must be busier, so that equals do not keep trading places
 
 
-class ExpertPool(Matrix):
+class ExpertPool(Matrix, ForkAware):
     """Keeps the `count` experts that most tokens were routed to of late."""
 
     def __init__(self, stack: StreamedMatrix, count: int) -> None:
@@ -34,6 +35,10 @@ class ExpertPool(Matrix):
         ]
         self._kept: dict[int, PackedWeight | Tensor] = {}
         self._tokens = [0.0] * param.experts
+        self.watch_forks()
+
+    def in_child(self) -> None:
+        self._lock = threading.RLock()  # a slot that was being filled is still among the free ones
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         return self._stack.slabs(expert)

@@ -4,11 +4,13 @@ import threading
 from collections import deque
 from collections.abc import Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
 from snugfit.devices.cpu import allocate
+from snugfit.devices.forks import ForkAware
 from snugfit.kernels.dispatch import Slab
 from snugfit.offload.order import Order
 from snugfit.planner.memory import slot_bytes
@@ -31,7 +33,7 @@ class LockedReader:
             return self._reader.read_slab(param, expert, start, stop, buffer)
 
 
-class Ring:
+class Ring(ForkAware):
     """Reads the slabs of `params` ahead, in their `Order`. Others are read when asked for, into a spare slot.
 
     Any other order than the expected one is slower, never wrong. With several `threads`, `reader` must allow that.
@@ -54,7 +56,23 @@ class Ring:
         self._order = Order(params if ahead else (), recomputed)
         self._pending: deque[tuple[int, Tensor, Future[Slab]]] = deque()
         self._in_use: Tensor | None = None
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="snugfit-reader")
+        self._new_pool = partial(ThreadPoolExecutor, threads, thread_name_prefix="snugfit-reader")
+        self._pool = self._new_pool()
+        self.watch_forks()
+
+    def before_fork(self) -> None:
+        """No slab may be in use, or half read."""
+        self.lock.acquire()
+        wait([future for _, _, future in list(self._pending)])
+
+    def in_parent(self) -> None:
+        self.lock.release()
+
+    def in_child(self) -> None:
+        self._free += (buffer for _, buffer, _ in self._pending)
+        self._pending.clear()
+        self._pool = self._new_pool()
+        self.lock.release()
 
     def lookup_rows(self, param: Param) -> int:
         return TILE_ROWS

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from snugfit.backends.registry import CPU
+from snugfit.parallel import messages, wire
 from snugfit.spec.mesh import Mesh, Place
 
 T = TypeVar("T")
@@ -27,10 +28,11 @@ class Crew:
 
     def share(self, value: T) -> T:
         """Each gets the first one's."""
-        held = [value]
-        if self.count > 1:
-            dist.broadcast_object_list(held, group=self.group, group_src=0, device=CPU)
-        return held[0]
+        if self.count == 1:
+            return value
+        message = messages.broadcast(None if self.index else wire.encode(value), self.group)
+        shared: T = wire.decode(message) if self.index else value
+        return shared
 
     def wait(self) -> None:
         if self.count > 1:

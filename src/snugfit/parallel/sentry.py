@@ -1,117 +1,141 @@
-"""Notices when any rank fails, and ends this one, so that none waits for ever in a collective."""
+"""Notices when any rank fails, and gets this one out of its work, so that none waits for ever in a collective."""
 
-import json
 import os
-import signal
-import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass
-from subprocess import Popen
-from typing import Any
+from collections.abc import Callable
 
-from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError, summarize
+from snugfit.parallel.failure import Failure, failure_from
+from snugfit.parallel.interrupts import Interrupts
+from snugfit.parallel.peers import Peer
+from snugfit.parallel.stalls import Stall
 
 POLL_SECONDS = 0.25
-SILENCE_SECONDS = 15  # after which a rank that torchrun started counts as dead
-GRACE_SECONDS = 10  # for the leader to leave by an exception, before it is ended
-_ERRORS = {kind.exit_code: kind for kind in (SnugfitError, InputError, DoesNotFitError)}
-_COLLECTIVE_WORDS = ("gloo", "ccl", "connection", "broken pipe", "socket", "tcpstore")
-
-
-@dataclass(frozen=True)
-class Failure:
-    rank: int
-    cause: str
-    exit_code: int = 1
-
-    def error(self) -> SnugfitError:
-        return _ERRORS[self.exit_code](f"Rank {self.rank} failed, so all have stopped: {self.cause}")
+ECHO_SECONDS = 10  # that a rank whose collective broke waits to be told the cause
+NOTICE_SECONDS = 1  # for the main thread to notice a failure or Ctrl-C by itself
+GRACE_SECONDS = 60  # for it to come back to the interpreter after a failure, before the process is ended
+INTERRUPTED = "it was interrupted."
+_COLLECTIVE_WORDS = ("gloo", "ccl", "connection", "broken pipe", "socket", "tcpstore", "pair closure")
 
 
 class Sentry:
-    """Keeps watch on threads of its own. The first failure that any rank writes to `store` is the one that counts."""
+    """Keeps watch on a thread of its own. Rank 0 has every other rank as a peer, and passes on what any reports.
+
+    Time is counted in polls, so none passes while this process is suspended.
+    """
 
     def __init__(
-        self, store: Any, rank: int, speaks: Callable[[Failure], bool], children: Sequence[Popen[bytes]] = ()
+        self, rank: int, peers: list[Peer], unblock: Callable[[Failure], None], watches_silence: bool = True
     ) -> None:
+        """After a failure, `unblock` must make any collective that this rank waits in raise."""
         self.failure: Failure | None = None
-        self.unblock: Callable[[], None] | None = None  # ends a wait that the other ranks' going would not
-        self._store, self._rank, self._speaks, self._children = store, rank, speaks, children
-        self._over, self._failed, self._heard = threading.Event(), threading.Event(), time.monotonic()
-        self._beats: tuple[int, int, float] | None = None  # the rank that is watched, its count, and when that rose
+        self.peers, self.stall = peers, Stall()
+        self.lasting = False  # the job is done, and its model is still in use. Ranks may then exit without a word.
+        self._rank, self._unblock, self._watches_silence = rank, unblock, watches_silence
+        self._lock, self._over, self._failed = threading.RLock(), threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="snugfit-sentry", daemon=True)
+        self._unblocking: threading.Thread | None = None
+        self._interrupts: Interrupts | None = None
+        self._noticed = False  # the work knows of the failure
+        self._since_failure = 0.0
+        self._since_request: float | None = None  # to stop, if the main thread has not answered since
 
-    def start(self, watched: int | None = None) -> None:
-        """With a `watched` rank, each rank also gives signs of life, and listens for that one's."""
-        self._beats = None if watched is None else (watched, 0, time.monotonic())
-        for work in (self._poll, self._enforce):
-            threading.Thread(target=work, name="snugfit-sentry", daemon=True).start()
+    def start(self, interrupts: bool = True) -> None:
+        if interrupts and threading.current_thread() is threading.main_thread():
+            self._interrupts = Interrupts(self._raise_once)
+        self._thread.start()
+
+    def release_signals(self) -> None:
+        """Gives the main thread's signals back to the program."""
+        self._noticed = True
+        with self._lock:
+            interrupts, self._interrupts = self._interrupts, None
+        if interrupts:
+            interrupts.close()
 
     def stop(self) -> None:
-        self._over.set()
+        self.release_signals()
+        with self._lock:
+            self._over.set()
+            for peer in self.peers:
+                peer.leave()
+        if self._unblocking:
+            self._unblocking.join(GRACE_SECONDS)
+
+    def check(self) -> None:
+        if self.failure:
+            self._noticed = True
+            raise self.failure.error()
 
     def blame(self, error: BaseException) -> Failure:
         """For an error in this rank's work. A collective's is an echo of another rank's, unless none owns up."""
+        self._noticed = True
         echo = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _COLLECTIVE_WORDS)
-        if not self._failed.wait(SILENCE_SECONDS + 4 if echo else 0):
-            ours = isinstance(error, SnugfitError)
-            cause = str(error) if ours else f"{type(error).__name__}: {summarize(error)}"
-            self.report(Failure(self._rank, cause, getattr(error, "exit_code", 1) if ours else 1))
-        assert self.failure is not None
-        return self.failure
+        for _ in range(round(ECHO_SECONDS / POLL_SECONDS) if echo else 0):
+            self._failed.wait(POLL_SECONDS)
+        return self.report(failure_from(self._rank, error))
 
-    def report(self, failure: Failure) -> None:
-        with suppress(Exception):
-            failure = Failure(**json.loads(self._store.compare_set("failure", "", json.dumps(asdict(failure)))))
-        self._settle(failure)
+    def report(self, failure: Failure) -> Failure:
+        """Returns the first failure, which is the one that counts."""
+        with self._lock:
+            if self.failure is None:
+                self.failure = failure
+                for peer in self.peers:
+                    peer.tell(failure)
+                self._unblocking = threading.Thread(target=self._unblock, args=(failure,), daemon=True)
+                self._unblocking.start()
+                self._failed.set()
+            return self.failure
 
-    def _settle(self, failure: Failure) -> None:
-        self.failure = self.failure or failure
-        self._failed.set()
+    def _watch(self) -> None:
+        last = time.monotonic()
+        while not self._over.wait(POLL_SECONDS):
+            before, last = last, time.monotonic()
+            seconds = min(last - before, 2 * POLL_SECONDS)
+            with self._lock:
+                if self._over.is_set():
+                    return
+                self._listen(seconds)
+                if self._interrupts:
+                    self._heed_signals(self._interrupts, seconds)
+                    self._enforce(self._interrupts, seconds)
 
-    def _poll(self) -> None:
-        while not self._over.wait(POLL_SECONDS) and not self.failure:
-            with suppress(Exception):  # a store that is gone shows as silence
-                if self._store.check(["failure"]):
-                    self._settle(Failure(**json.loads(self._store.get("failure"))))
-                if self._beats:
-                    self._listen(*self._beats)
-                self._heard = time.monotonic()
-            for rank, child in enumerate(self._children, 1):
-                if (code := child.poll()) is not None and not self._over.is_set():
-                    self.report(Failure(rank, _ending(code)))
+    def _listen(self, seconds: float) -> None:
+        found: list[Failure | None] = [failure for peer in self.peers for failure in peer.exchange()]
+        if self.failure:
+            return
+        found += [peer.ending() for peer in self.peers if not self.lasting]
+        found += [peer.silence(seconds) for peer in self.peers if self._watches_silence]
+        if cause := self.stall.cause(seconds):
+            found.append(Failure(self._rank, cause))
+        if failure := next(filter(None, found), None):
+            self.report(failure)
 
-    def _listen(self, rank: int, count: int, since: float) -> None:
-        self._store.add(f"beat/{self._rank}", 1)
-        if (now := self._store.add(f"beat/{rank}", 0)) != count:
-            self._beats = rank, now, time.monotonic()
-        elif time.monotonic() - since > SILENCE_SECONDS:
-            self.report(
-                Failure(rank, f"it gave no sign of life for {SILENCE_SECONDS} seconds. It may have been killed.")
-            )
+    def _heed_signals(self, interrupts: Interrupts, seconds: float) -> None:
+        """A main thread that does not answer waits in a collective, which only the end of the job gets it out of."""
+        if interrupts.urgent() and self._since_request is None:
+            self._since_request = 0.0
+            interrupts.poke()
+        elif interrupts.answered or self._since_request is None:
+            self._since_request = None
+        else:
+            self._since_request += seconds
+            if self._since_request > NOTICE_SECONDS:
+                self.report(Failure(self._rank, INTERRUPTED))
 
-    def _enforce(self) -> None:
-        while not self._failed.wait(POLL_SECONDS):
-            if self._over.is_set():
-                return
-            if self._beats and time.monotonic() - self._heard > SILENCE_SECONDS:
-                self._settle(Failure(0, f"its machine has not answered for {SILENCE_SECONDS} seconds."))
-        for child in self._children:
-            child.kill()  # which also ends any collective that the leader waits in
-        if self.unblock and not self._rank:
-            threading.Thread(target=self.unblock, daemon=True).start()
-        assert self.failure is not None
-        # The others stay a moment, so that every sentry has read the cause before its collective breaks.
-        if not self._over.wait(4 * POLL_SECONDS if self._rank else GRACE_SECONDS):
-            if self._speaks(self.failure):
-                print(f"error: {self.failure.error()}", file=sys.stderr, flush=True)
-            os._exit(self.failure.exit_code)
+    def _enforce(self, interrupts: Interrupts, seconds: float) -> None:
+        """Work that is in no collective gets the failure as an exception. Only if it cannot does the process end."""
+        if self.failure is None:
+            return
+        before, self._since_failure = self._since_failure, self._since_failure + seconds
+        if before <= NOTICE_SECONDS < self._since_failure and not self._noticed:
+            interrupts.poke()
+        overdue = self._since_failure > GRACE_SECONDS or (self._since_request or 0) > 5 * NOTICE_SECONDS
+        if overdue and not interrupts.answered:
+            self.failure.announce()
+            os._exit(self.failure.error().exit_code)
 
-
-def _ending(code: int) -> str:
-    if code >= 0:
-        return f"it exited with code {code}."
-    reason = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
-    return f"it was killed by {signal.Signals(-code).name}{reason}."
+    def _raise_once(self) -> None:
+        """If Ctrl-C here was the cause, its own exception is on its way."""
+        if not self._noticed and self.failure != Failure(self._rank, INTERRUPTED):
+            self.check()

@@ -30,13 +30,13 @@ class _Form:
 _FORMS: dict[str, _Form] = {}
 
 
-def class_name(kind: type) -> str:
+def _class_name(kind: type) -> str:
     return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
 
 
 def allow_as(kind: type[T], pack: Callable[[T], Any], unpack: Callable[[Any], T]) -> None:
     """Lets instances of `kind` travel as whatever `pack` makes of them."""
-    _FORMS[class_name(kind)] = _Form(pack, unpack)
+    _FORMS[_class_name(kind)] = _Form(pack, unpack)
 
 
 def allow_attributes(kind: type[T]) -> None:
@@ -55,7 +55,7 @@ def allow(annotation: Any) -> None:
         allow(argument)
     if not isinstance(annotation, type) or not annotation.__module__.startswith("snugfit."):
         return
-    if class_name(annotation) in _FORMS:
+    if _class_name(annotation) in _FORMS:
         return
     if is_dataclass(annotation):
         types = {each.name: each.type for each in fields(annotation) if each.init}
@@ -91,7 +91,7 @@ def _plain(value: Any, blob: bytearray) -> Any:
         blob += value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
         return {"tensor": [str(value.dtype), list(value.shape), start, len(blob)]}
     kind = Path if isinstance(value, Path) else dict if isinstance(value, Mapping) else type(value)
-    if (name := class_name(kind)) not in _FORMS:
+    if (name := _class_name(kind)) not in _FORMS:
         raise TypeError(f"A {name} cannot be sent to another rank.")
     packed = _FORMS[name].pack(value)
     return {name: _plain(packed, blob)}
@@ -106,16 +106,6 @@ def _rebuilt(name: str, content: Any, blob: memoryview) -> Any:
     if name not in _FORMS:
         raise SnugfitError(f"Another rank sent a {name[:100]}, which is not allowed. Do all run the same snugfit?")
     return _FORMS[name].unpack(content)
-
-
-def known_subclass(base: type[T], name: str) -> type[T]:
-    """The subclass of that name, if this process has it already, and else `base`. Nothing is imported."""
-    waiting = [base]
-    while waiting:
-        if class_name(kind := waiting.pop()) == name:
-            return kind
-        waiting += kind.__subclasses__()
-    return base
 
 
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}

@@ -8,7 +8,8 @@ from snugfit.devices.cpu import release_memory
 from snugfit.files.examples import Data, Example
 from snugfit.hf.generate import Answer, seed_sampling, takes_padding
 from snugfit.hf.guard import check_prompt
-from snugfit.hf.tokenizer import Tokenizer
+from snugfit.hf.template import ChatTemplate
+from snugfit.parallel.calls import remote
 from snugfit.parallel.team import Member, Team
 from snugfit.planner.mesh import search_meshes
 from snugfit.planner.request import CACHED_BITS_SLACK
@@ -37,9 +38,9 @@ class Prompts:
 def plan_batches(single: Planned, prompts: Prompts, sampling: Sampling, raw: bool, batch: int | None) -> Planned:
     """Checks every prompt against the plan for one, and then picks the context and the batch that were left out."""
     source, fit, plan = single.source, single.fit, single.plan
-    tokenizer = require_tokenizer(source, plan.workload.adapter)
-    longest = max(len(_encode(tokenizer, prompt, raw, plan)) for prompt in prompts.data)
-    del tokenizer  # the plan counts one, and calibration loads its own
+    template = ChatTemplate(require_tokenizer(source, plan.workload.adapter))
+    longest = max(len(_encode(template, prompt, raw, plan)) for prompt in prompts.data)
+    del template  # the plan counts one tokenizer, and calibration loads its own
     release_memory(collect=True)
     if fit.context is None and sampling.max_new_tokens:
         fit = replace(fit, context=min(longest + sampling.max_new_tokens, plan.workload.context))
@@ -69,8 +70,8 @@ class Batches:
     def answers(self, prompts: Prompts) -> Iterator[list[Answer]]:
         """Some at a time, in the file's order."""
         (loaded, tokenizer, _), plan = self._team.member.work, self.plan
-        padded = takes_padding(loaded.model)
-        encoded = (_encode(tokenizer, each, self._raw, plan) for each in prompts.data)
+        padded, template = takes_padding(loaded.model) and not loaded.guard.rope.switch, ChatTemplate(tokenizer)
+        encoded = (_encode(template, each, self._raw, plan) for each in prompts.data)
         for _, same in groupby(encoded, lambda ids: padded or len(ids)):
             while some := list(islice(same, plan.workload.batch * plan.mesh.dp)):
                 size = ceil_div(len(some), plan.mesh.dp)
@@ -78,6 +79,7 @@ class Batches:
                 yield [answer for answers in found[: plan.mesh.tp * plan.mesh.dp : plan.mesh.tp] for answer in answers]
 
 
+@remote
 def _load(member: Member, planned: Planned, sampling: Sampling) -> None:
     finish = prepare(planned, member.progress, member.groups)
     tokenizer = require_tokenizer(planned.source, planned.plan.workload.adapter)
@@ -86,6 +88,7 @@ def _load(member: Member, planned: Planned, sampling: Sampling) -> None:
     seed_sampling(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed ^ replica))
 
 
+@remote
 def _answer(member: Member, batches: list[list[list[int]]]) -> list[Answer]:
     loaded, tokenizer, sampling = member.work
     for batch in batches[member.groups.place.replica :][:1]:
@@ -93,10 +96,10 @@ def _answer(member: Member, batches: list[list[list[int]]]) -> list[Answer]:
     return []
 
 
-def _encode(tokenizer: Tokenizer, prompt: Example, raw: bool, plan: Plan) -> list[int]:
+def _encode(template: ChatTemplate, prompt: Example, raw: bool, plan: Plan) -> list[int]:
     messages = prompt.prompt()
     try:
-        ids = encode_prompt(tokenizer, messages, raw, plan, whole=True)
+        ids = encode_prompt(template, messages, raw, plan, prompt.tools, whole=True)
         check_prompt(len(ids), plan)
     except InputError as error:
         raise InputError(f"{prompt.place}: {error}") from error

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from snugfit.convert.pipeline import convert
 from snugfit.devices import cpu
 from snugfit.hf.checkpoint import Checkpoint
 from snugfit.hf.decode import Decoder
+from snugfit.hf.footprint import declare_footprint
 from snugfit.hf.fused import fuse
-from snugfit.hf.generate import Answer, adopt_generation_config, generate
+from snugfit.hf.generate import Answer, generate
+from snugfit.hf.generation_config import adopt_generation_config
 from snugfit.hf.guard import Guard
 from snugfit.hf.hub import Origin
 from snugfit.hf.quantizer import declare_quantized
@@ -47,6 +50,7 @@ from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.store.adapter import AdapterReader
+from snugfit.store.adapter_head import check_head_copy
 from snugfit.store.cache import writing_cache
 from snugfit.store.reader import Store
 
@@ -114,6 +118,24 @@ def obtain_weights(
     source: Source, fit: Fit, plan: Plan, progress: Progress, groups: Groups = ALONE
 ) -> tuple[Weights, Plan]:
     """Downloads and quantizes if need be. The plan comes back with the widths that were really chosen."""
+    weights, plan = _obtain_weights(source, fit, plan, progress, groups)
+    if plan.workload.adapter:
+        check_head_copy(plan.workload.adapter, plan.anatomy, weights)
+    return weights, plan
+
+
+def open_cached(folder: Path, fit: Fit, progress: Progress) -> Store:
+    store = Store(Origin.local(folder), progress)
+    if fit.base_checksum not in (None, store.manifest.checksum):
+        warnings.warn(
+            f"The base was quantized again, and has rounded a little differently than when {fit.adapter} learned on "
+            "it. To keep the very same base, train and run on a folder that `snugfit quantize` wrote.",
+            stacklevel=1,
+        )
+    return store
+
+
+def _obtain_weights(source: Source, fit: Fit, plan: Plan, progress: Progress, groups: Groups) -> tuple[Weights, Plan]:
     spare_bytes = (plan.limit_bytes - plan.memory.total) // groups.crew.count
     if source.stored:
         return Store(source.origin, progress), plan
@@ -128,7 +150,7 @@ def obtain_weights(
     spare_bytes = (plan.limit_bytes - plan.quantize_peak_bytes) // groups.crew.count
     with explaining_shortage(rank_plan(plan, groups.rank, str(groups.device)).stage_peaks), writing_cache():
         convert(job, built_in(), folder, device, spare_bytes, progress, groups.crew)
-    store = Store(Origin.local(folder), progress)
+    store = open_cached(folder, fit, progress)
     return store, settle(source, plan, store.manifest.apply(source.anatomy, source.name))
 
 
@@ -150,7 +172,7 @@ def assemble(
         elif plan.fused:
             fuse(model)
         declare_devices(model, plan)
-        adopt_generation_config(model, source.origin.fetch("generation_config.json"))
+        adopt_generation_config(model, source.origin, plan.workload.adapter)
         if plan.bits is not None or plan.streamed or plan.stages or plan.workload.adapter or plan.mesh.size > 1:
             vars(model)["save_pretrained"] = Saver(model, source, weights, plan)
             hold_in_place(model)
@@ -159,6 +181,7 @@ def assemble(
             declare_quantized(model)
         model.name_or_path = model.config.name_or_path = source.name  # which PEFT writes into an adapter
         vars(model)["snugfit_plan"] = whole or plan
+        declare_footprint(model, plan)
         cpu.release_memory(collect=True)
         guard = Guard(model, plan)
         guard.arena.reserve()

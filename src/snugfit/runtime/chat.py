@@ -7,13 +7,15 @@ from itertools import accumulate
 from typing import Any
 
 from snugfit.devices.cpu import release_memory
-from snugfit.files.examples import Message
+from snugfit.files.messages import Message
 from snugfit.files.text import PIECE_CHARS
 from snugfit.hf.cache import keep_prefix, shared_length
 from snugfit.hf.generate import Answer, seed_sampling
 from snugfit.hf.guard import check_prompt
 from snugfit.hf.source import Source
-from snugfit.hf.tokenizer import Tokenizer, encode, encode_chat, encode_long
+from snugfit.hf.template import ChatTemplate, Tools
+from snugfit.hf.tokenizer import Tokenizer, encode, encode_long
+from snugfit.parallel.calls import remote
 from snugfit.parallel.team import Member, Team
 from snugfit.runtime.build import Loaded, prepare
 from snugfit.runtime.planning import Planned
@@ -40,7 +42,7 @@ def require_tokenizer(source: Source, adapter: Adapter | None = None) -> Tokeniz
 
 
 def encode_prompt(
-    tokenizer: Tokenizer, messages: list[Message], raw: bool, plan: Plan, whole: bool = False
+    template: ChatTemplate, messages: list[Message], raw: bool, plan: Plan, tools: Tools = None, whole: bool = False
 ) -> list[int]:
     """Unless the `whole` conversation is new, all but its last message are known to be of a safe length."""
     text = "".join(message["content"] for message in (messages if whole else messages[-1:]))
@@ -48,9 +50,12 @@ def encode_prompt(
         raise InputError(f"The prompt is longer than the {MAX_PROMPT_CHARS:,} characters that snugfit reads.")
     if len(text) > PIECE_CHARS:  # counted in pieces first, so that a prompt too long to run costs no memory
         pieces = (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
-        for tokens in accumulate(map(len, encode_long(tokenizer, pieces))):
+        for tokens in accumulate(map(len, encode_long(template.tokenizer, pieces, raw))):
             check_prompt(tokens, plan)
-    ids = encode(tokenizer, "".join(m["content"] for m in messages)) if raw else encode_chat(tokenizer, messages)
+    if raw and tools:
+        raise InputError("Tools need the chat template, which --raw skips.")
+    plain = "".join(message["content"] for message in messages)
+    ids = encode(template.tokenizer, plain, raw=True) if raw else template.encode_prompt(messages, tools)
     if not ids:
         raise InputError("The prompt is empty.")
     if max(ids) >= plan.anatomy.vocab_size:
@@ -68,7 +73,7 @@ class Conversation:
             )
         tokenizer: Tokenizer | None = require_tokenizer(planned.source, planned.plan.workload.adapter)
         if tokenizer is not None and prompt is not None:
-            ids = encode_prompt(tokenizer, [{"role": "user", "content": prompt}], raw, planned.plan)
+            ids = encode_prompt(ChatTemplate(tokenizer), [{"role": "user", "content": prompt}], raw, planned.plan)
             check_prompt(len(ids), planned.plan)
         if planned.plan.quantize_peak_bytes or planned.draft:
             tokenizer = None  # calibration and the draft's check load their own, and the plan counts one
@@ -86,6 +91,7 @@ def alike(sampling: Sampling, team: Team) -> Sampling:
     return replace(sampling, seed=secrets.randbits(62)) if team.size > 1 and sampling.seed is None else sampling
 
 
+@remote
 def _open_chat(
     member: Member, planned: Planned, sampling: Sampling, raw: bool, tokenizer: Tokenizer | None = None
 ) -> None:
@@ -94,6 +100,7 @@ def _open_chat(
     member.work = Chat(finish(), tokenizer, sampling, raw, member.progress)
 
 
+@remote
 def _reply(member: Member, text: str, on_text: Callable[[str], None] = lambda text: None) -> Answer:
     answer: Answer = member.work.reply(text, on_text)
     return answer
@@ -102,7 +109,7 @@ def _reply(member: Member, text: str, on_text: Callable[[str], None] = lambda te
 class Chat:
     def __init__(self, loaded: Loaded, tokenizer: Tokenizer, sampling: Sampling, raw: bool, progress: Progress) -> None:
         self._loaded, self._tokenizer, self._sampling = loaded, tokenizer, sampling
-        self._raw, self._progress = raw, progress
+        self._raw, self._progress, self._template = raw, progress, ChatTemplate(tokenizer)
         self._messages: list[Message] = []
         self._cache: Any = None
         self._cached: list[int] = []  # the tokens that the cache holds
@@ -121,15 +128,20 @@ class Chat:
         self._reuse_cache(prompt)
         seed_sampling(self._sampling)
         (answer,) = self._loaded.answer(self._tokenizer, [prompt], self._sampling, room, on_text, self._cache)
-        self._messages = [*messages, {"role": "assistant", "content": answer.text}]
+        self._messages = [*messages, {"role": "assistant", "content": self._said(answer.text)}]
         self._cached = [*prompt, *answer.token_ids[:-1]]
         return answer
+
+    def _said(self, text: str) -> str:
+        """An answer as later turns see it. Special tokens set its thoughts apart, and templates drop those."""
+        parts = [text] if self._raw else self._template.special.pattern.split(text)
+        return next((part for part in reversed(parts) if part.strip()), "")
 
     def _fitted(self, messages: list[Message]) -> tuple[list[Message], list[int]]:
         context = self._loaded.plan.workload.context
         most = context - min(self._sampling.max_new_tokens or context, context // ANSWER_SHARE)
         for first in range(0, len(messages), 2):
-            prompt = encode_prompt(self._tokenizer, messages[first:], self._raw, self._loaded.plan)
+            prompt = encode_prompt(self._template, messages[first:], self._raw, self._loaded.plan)
             if len(prompt) <= most:
                 break
         if first and len(prompt) < context:
@@ -138,7 +150,7 @@ class Chat:
 
     def _reuse_cache(self, prompt: list[int]) -> None:
         cached, self._cached = self._cached, []
-        shared = shared_length(cached, prompt)
+        shared = shared_length(cached, prompt) * self._loaded.guard.rope.alike(len(cached), len(prompt))
         if not shared or self._cache is None or not keep_prefix(self._cache, shared):
             self._cache = None  # frees the arena for the next one
             self._cache = self._loaded.guard.new_cache()

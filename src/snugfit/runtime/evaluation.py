@@ -152,7 +152,7 @@ def _predictions(subject: _Subject, windows: list[Window], advance: Advance) -> 
     for window in windows:
         ids, cache = torch.tensor([window]), loaded.guard.new_cache()
         for inputs, targets in zip(ids[:, :-1].split(chunk, 1), ids[0, 1:].split(chunk), strict=True):
-            with torch.no_grad(), quiet():
+            with torch.no_grad(), quiet(), loaded.guard.rope.within(len(window) - 1):
                 logits = model(input_ids=inputs, **forward_options(model, cache, 0)).logits[0]
             yield logits, targets
             del logits

@@ -4,8 +4,9 @@ import os
 from dataclasses import replace
 
 from snugfit.hf.skeleton import Model
-from snugfit.parallel.launch import torchrun_seat
+from snugfit.parallel.calls import remote
 from snugfit.parallel.team import Member, Team
+from snugfit.parallel.torchrun import torchrun_seat
 from snugfit.runtime.build import prepare
 from snugfit.runtime.planning import Planned, plan_here, require_fit
 from snugfit.runtime.teamwork import lead, start_ranks
@@ -36,5 +37,7 @@ def load_model(model: str | os.PathLike[str], fit: Fit, progress: Progress) -> M
     return _LOADED.pop()
 
 
+@remote
 def _load(member: Member, planned: Planned) -> None:
     _LOADED.append(prepare(planned, member.progress, member.groups)().model)
+    member.lasting = True

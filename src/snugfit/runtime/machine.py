@@ -40,7 +40,7 @@ def this_machine(limits: Limits, devices: Sequence[torch.device] = (), dtype: st
     return Hardware(
         limit_bytes=limit,
         process_bytes=round_up(cpu.resident_bytes(), PROCESS_STEP_BYTES) + backend.host_bytes,
-        threads=torch.get_num_threads(),
+        threads=cpu.limit_threads(),
         disk_bytes=limits.of(DISK, names),
         native_kernel=vector_kernel() is not None,
         startup_bytes=round_up(startup_bytes + PROCESS_STEP_BYTES, PROCESS_STEP_BYTES),

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -13,13 +14,15 @@ from snugfit.backends.survey import common_dtypes
 from snugfit.convert.calibration import built_in
 from snugfit.convert.job import Job
 from snugfit.devices import cpu
-from snugfit.hf.source import Source, open_source
+from snugfit.hf.checkpoint import check_headers
+from snugfit.hf.source import Source
 from snugfit.parallel.team import Team
 from snugfit.planner.advice import make_plan
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
 from snugfit.planner.request import Request
 from snugfit.planner.search import resident_plan
 from snugfit.runtime.machine import PROCESS_STEP_BYTES, other_machine, read_machine
+from snugfit.runtime.sources import open_model, open_other
 from snugfit.runtime.speeds import known_speeds, measure_speeds
 from snugfit.runtime.teamwork import team_hardware
 from snugfit.spec.anatomy import Anatomy
@@ -32,6 +35,7 @@ from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Bits, Recipe
 from snugfit.store.adapter import open_adapter
 from snugfit.store.cache import cache_path, cached_variants
 from snugfit.store.manifest import fetch_manifest, read_manifest
+from snugfit.store.writer import revisions
 
 DRAFT_BITS, DRAFT_CHUNK = 4, 64  # a draft should take little from the model
 
@@ -44,20 +48,26 @@ class Planned:
     draft: "Planned | None" = None
 
 
+def check_weights(source: Source) -> None:
+    """What loading would refuse, as far as the headers of the files show it."""
+    if not source.stored:
+        check_headers(source.origin, source.skeleton(), source.anatomy)
+
+
 def plan_here(model: str | os.PathLike[str], fit: Fit, team: Team | None = None) -> Planned:
     team = team or Team()
     devices = start_devices(fit, team)
-    source, draft = open_sources(model, fit, common_dtypes(devices))
+    source, draft, fit = open_sources(model, fit, common_dtypes(devices))
     return plan_for(source, draft, with_training_dtype(fit, bool(devices), common_dtypes(devices)), devices, team)
 
 
-def plan_elsewhere(model: str | os.PathLike[str], fit: Fit, hardware: str | os.PathLike[str]) -> Plan:
+def plan_elsewhere(model: str | os.PathLike[str], fit: Fit, hardware: str | os.PathLike[str]) -> Planned:
     """On the machine that `--hardware` describes."""
     machine = read_machine(hardware)
-    source, draft = open_sources(model, fit, DTYPES)
+    source, draft, fit = open_sources(model, fit, DTYPES)
     fit = with_training_dtype(fit, bool(other_machine(machine, fit.devices, fit.limits, "").accelerators), DTYPES)
     described = other_machine(machine, fit.devices, fit.limits, (fit.tuning or source.anatomy).dtype)
-    return plan_on(source, draft, fit, described, use_cache=False).plan
+    return plan_on(source, draft, fit, described, use_cache=False)
 
 
 def with_training_dtype(fit: Fit, accelerated: bool, dtypes: Collection[str]) -> Fit:
@@ -84,10 +94,10 @@ def plan_for(
     return plan_on(source, draft, fit, replace(hardware, speeds=measured))
 
 
-def open_sources(model: str | os.PathLike[str], fit: Fit, dtypes: Collection[str]) -> tuple[Source, Source | None]:
-    """The model and its draft."""
-    source = open_source(model, fit.dtype, fit.trust_remote_code, dtypes)
-    return source, open_source(fit.draft, fit.dtype, fit.trust_remote_code, dtypes) if fit.draft else None
+def open_sources(model: str | os.PathLike[str], fit: Fit, dtypes: Collection[str]) -> tuple[Source, Source | None, Fit]:
+    """The model, its draft, and the options once the adapter has filled in its own."""
+    source, settled = open_model(model, fit, dtypes)
+    return source, open_other(fit.draft, source, fit, dtypes) if fit.draft else None, settled
 
 
 def plan_on(source: Source, draft: Source | None, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Planned:
@@ -102,7 +112,7 @@ def _plan_draft(draft: Source, fit: Fit, request: Request, use_cache: bool) -> P
         raise InputError(f"{draft.name} cannot take back a wrong guess, so it cannot be a draft.")
     context = min(request.workload.context, draft.anatomy.max_context or MAX_CONTEXT)
     bits: Bits = "auto" if draft.stored else DRAFT_BITS
-    own = Fit(fit.limits, fit.devices, bits, context, 1, Recipe(), fit.dtype, fit.trust_remote_code, cache_bits="none")
+    own = Fit(fit.limits, fit.devices, bits, context, 1, Recipe(), fit.dtype, False, cache_bits="none")
     hardware, chunk = request.hardware, min(DRAFT_CHUNK, context)
     asked = request_for(draft, own, replace(hardware, accelerators=hardware.accelerators[:1]), use_cache)
     plan = resident_plan(replace(asked, workload=replace(asked.workload, chunk=chunk)))
@@ -184,8 +194,9 @@ def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = 
 
 def cache_job(source: Source, fit: Fit, bits: float, mixed: bool) -> tuple[Job, Path]:
     """The quantizing that a plan calls for, and where in the cache its result goes."""
-    job = Job(source, fit.recipe, built_in().name, bits, mixed)
-    return job, cache_path(*job.identity())
+    job = Job(source, fit.recipe, built_in().name, bits, mixed, cached=True)
+    folders = [cache_path({"model": source.name, "revision": each}, job.settings) for each in revisions(source)]
+    return job, next(filter(Path.exists, folders), folders[0])
 
 
 def require_fit(name: str, plan: Plan) -> Plan:
@@ -196,7 +207,8 @@ def require_fit(name: str, plan: Plan) -> Plan:
 
 def _cached(source: Source, fit: Fit) -> dict[tuple[float, bool], Anatomy]:
     found = {}
-    for folder in cached_variants({"model": source.name, "revision": source.origin.revision()}):
+    variants = (cached_variants({"model": source.name, "revision": each}) for each in revisions(source))
+    for folder in chain.from_iterable(variants):
         with suppress(InputError, KeyError):  # a damaged entry is reported if a plan comes to need it
             manifest = read_manifest(folder)
             key = manifest.settings["bits"], manifest.settings["mixed"]

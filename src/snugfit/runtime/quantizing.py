@@ -7,11 +7,12 @@ import torch
 
 from snugfit.backends.registry import CPU, open_devices
 from snugfit.backends.survey import explaining_shortage
-from snugfit.convert.calibration import Calibration, given
+from snugfit.convert.calibration import Calibration, Windows, given
 from snugfit.convert.job import Job
 from snugfit.convert.pipeline import convert
 from snugfit.convert.report import Report
 from snugfit.devices.cpu import tame_allocators
+from snugfit.parallel.calls import remote
 from snugfit.parallel.team import Member, Team
 from snugfit.planner.advice import memory_option
 from snugfit.planner.cluster import rank_hardware, ranks_per_host
@@ -60,11 +61,13 @@ def quantize_within(
             remedy = f"{memory_option(needed)} would fit on {device.name}, and --device cpu needs none of it."
             raise DoesNotFitError(f"{_overrun(job, needed, device.limit_bytes)}\n{remedy}")
     devices = [torch.device(device.name) for device in whole.accelerators] or [CPU] * ranks
+    windows = []
     if ranks > 1 and (job.recipe.calibrated or job.measures_sensitivity):  # the other ranks may not see its file
-        calibration = given(calibration.name, calibration.windows(job.source, job.recipe, team.member.progress))
+        windows = calibration.windows(job.source, job.recipe, team.member.progress)
     team.member.device = devices[0]
     team.start(mesh, devices[:ranks], hardware.threads)
-    team.call(_convert, job, calibration, output, hardware.limit_bytes - peak, max(planned.values(), default=0))
+    room = hardware.limit_bytes - peak, max(planned.values(), default=0)
+    team.call(_convert, job, windows, output, *room, calibration=None if windows else calibration)
     found = team.call(own_peaks)[:count]
     measured = {str(device): own for device, (own, _) in zip(devices, found, strict=False) if device != CPU}
     planned = dict.fromkeys(measured, max(planned.values(), default=0)) | {HOST: count * peak}
@@ -74,9 +77,17 @@ def quantize_within(
     return Report(tuple(entry.param for entry in entries), errors, output, measured, planned)
 
 
+@remote
 def _convert(
-    member: Member, job: Job, calibration: Calibration, output: Path, spare_bytes: int, device_bytes: int
+    member: Member,
+    job: Job,
+    windows: Windows,
+    output: Path,
+    spare_bytes: int,
+    device_bytes: int,
+    calibration: Calibration | None = None,
 ) -> None:
+    calibration = calibration or given(str(job.calibration), windows)
     with explaining_shortage({str(member.device): device_bytes} if device_bytes else {}):
         wrote = convert(job, calibration, output, member.device, spare_bytes, member.progress, member.groups.crew)
     if not wrote and not member.groups.crew.index:

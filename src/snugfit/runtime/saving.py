@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from snugfit.files.draft import alone, publish, writing
-from snugfit.files.paths import output_path
+from snugfit.files.paths import output_path, shareable_name
 from snugfit.files.text import read_json
 from snugfit.hf.hub import CONFIG_FILE, TOKENIZER_CONFIG
 from snugfit.hf.saving import (
@@ -31,6 +31,7 @@ from snugfit.runtime.host import Weights
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError, SnugfitError
 from snugfit.spec.plan import Plan
+from snugfit.store.integrity import write_checks
 from snugfit.store.manifest import Manifest
 from snugfit.store.reader import Store
 from snugfit.store.writer import complete, unit_files, write_file
@@ -104,6 +105,7 @@ class Saver:
             replace_tokenizer(draft, origin, None)
         retire_token_map(draft)
         model.generation_config.to_json_file(draft / "generation_config.json")
+        write_checks(draft, stored=isinstance(self.weights, Store))
 
     def _write_store(self, draft: Path, store: Store) -> Manifest:
         tensors, stored = self.model.state_dict(), store.manifest
@@ -121,7 +123,8 @@ class Saver:
             params = [stored.entries[param.name].param for param in self.plan.anatomy.params if param.unit == unit]
             for entry in write_file(draft / filename, params, pieces):
                 entries[entry.param.name] = replace(entry, error=stored.entries[entry.param.name].error)
-        return replace(stored, entries=entries)
+        named = {**stored.source, "model": shareable_name(str(stored.source.get("model")))}
+        return replace(stored, source=named, entries=entries)
 
     def _read(self, param: Param, expert: int | None, rows: range) -> Iterator[Tensor]:
         assert not isinstance(self.weights, Store)

@@ -9,15 +9,20 @@ import torch
 from snugfit.backends.registry import CPU, open_devices
 from snugfit.backends.survey import measured_peaks
 from snugfit.devices import cpu
-from snugfit.parallel.launch import torchrun_seat
+from snugfit.parallel import wire
+from snugfit.parallel.calls import remote
 from snugfit.parallel.team import Member, Team
+from snugfit.parallel.torchrun import torchrun_seat
 from snugfit.planner.cluster import device_name, ranks_per_host
 from snugfit.runtime.machine import this_machine
+from snugfit.runtime.portable import allow_models
 from snugfit.spec.hardware import DISK, HOST, Hardware, Limits, kind_of
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 
 T = TypeVar("T")
+
+allow_models()
 
 
 def lead(
@@ -28,6 +33,7 @@ def lead(
     following: Callable[[Member], None] | None = None,
 ) -> T:
     """Does `work` in this process. Under torchrun rank 0 does, and the others follow it to the same result."""
+    wire.allow(work.__annotations__["return"])
     with Team(progress) as team:
         if seat := torchrun_seat():
             cpu.tame_allocators()
@@ -58,6 +64,7 @@ def team_hardware(team: Team, limits: Limits, devices: Sequence[torch.device], d
     )
 
 
+@remote
 def _own_hardware(member: Member, limits: Limits, dtype: str) -> Hardware:
     own = HOST, DISK, str(member.device), kind_of(str(member.device))
     named = {name: size for name, size in limits.named.items() if name in own}
@@ -81,6 +88,7 @@ def team_peaks(team: Team, plan: Plan) -> dict[str, int]:
     }
 
 
+@remote
 def own_peaks(member: Member) -> tuple[int, int]:
     """Of its device and of its process."""
     peaks = measured_peaks([str(member.device)])

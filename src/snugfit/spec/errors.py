@@ -23,6 +23,10 @@ class WriteError(SnugfitError):
     """A disk is full or read-only."""
 
 
+class ResultWarning(UserWarning):
+    """Repeats something that the result holds. The command prints the result instead."""
+
+
 def summarize(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()

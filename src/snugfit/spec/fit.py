@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from typing import Any
 
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
@@ -29,6 +30,10 @@ class Fit:
     adapter: str | None = None  # a folder
     tuning: Tuning | None = None
     degrees: Degrees = field(default_factory=Degrees)
+    revision: str | None = None  # a branch, tag or commit on the Hub
+    force_adapter: bool = False  # it may have been trained on other weights
+    chosen: frozenset[str] = frozenset()  # the settings of `recipe` that the user gave
+    base_checksum: str | None = None  # of the quantized weights that the adapter learned on
 
     def workload(self, anatomy: Anatomy) -> Workload:
         most = anatomy.max_context
@@ -51,8 +56,8 @@ def parse_fit(
     bits: int | str | None = "auto",
     context: int | None = None,
     batch: int = 1,
-    method: str = "default",
-    group_size: int = 64,
+    method: str | None = None,
+    group_size: int | None = None,
     dtype: object = "auto",
     trust_remote_code: bool = False,
     *,
@@ -64,6 +69,8 @@ def parse_fit(
     adapter: str | os.PathLike[str] | None = None,
     tuning: Tuning | None = None,
     degrees: Degrees | None = None,
+    revision: str | None = None,
+    force_adapter: bool = False,
 ) -> Fit:
     """Checks all that can be checked without the model."""
     Workload(MAX_CONTEXT if context is None else context, batch, chunk=forward_tokens)
@@ -81,13 +88,19 @@ def parse_fit(
         raise InputError("--shard is for training. To run a model that no rank can hold, use --tp or --pp.")
     if (draft or lookup) and batch > 1:
         raise InputError("Guessing ahead works on one sequence at a time. Leave out --batch, or --draft and --lookup.")
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise InputError("The revision must be the name of a branch, tag or commit.")
+    if force_adapter and adapter is None:
+        raise InputError("--force-adapter needs --adapter.")
+    given: dict[str, Any] = {"method": method, "group_size": group_size}
+    chosen = {key: value for key, value in given.items() if value is not None}
     return Fit(
         limits=parse_limits(memory),
         devices=parse_devices(device),
         bits=parse_bits(bits),
         context=context,
         batch=batch,
-        recipe=Recipe(method, group_size),
+        recipe=Recipe(**chosen),
         dtype=str(dtype),
         trust_remote_code=trust_remote_code,
         forward_tokens=forward_tokens,
@@ -98,4 +111,7 @@ def parse_fit(
         adapter=None if adapter is None else os.fspath(adapter),
         tuning=tuning,
         degrees=degrees or Degrees(),
+        revision=revision,
+        force_adapter=bool(force_adapter),
+        chosen=frozenset(chosen),
     )

@@ -24,6 +24,11 @@ class Limits:
     def accelerators(self) -> tuple[str, ...]:
         return tuple(name for name in self.named if name not in (HOST, DISK))
 
+    @property
+    def host(self) -> int | None:
+        """The limit on the host, should the work be done there."""
+        return self.named.get(HOST, self.bare)
+
     def of(self, name: str, compute: Sequence[str] = (HOST,)) -> int | None:
         """The limit on `name` when the work is done on the devices `compute`. None if the user named none."""
         if unused := [key for key in self.accelerators if key not in (*compute, *map(kind_of, compute))]:

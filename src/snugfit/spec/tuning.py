@@ -17,7 +17,8 @@ DEFAULT_BATCH = 8
 DEFAULT_RATES = {"lora": 2e-4, "full": 2e-5}
 MAX_RANK = 4096
 MAX_STEPS = 10**9
-CHECKPOINTS_FOLDER = "checkpoints"  # in a run's output
+# In a run's output folder.
+CHECKPOINTS_FOLDER, RUN_FILE, ADAPTER_WEIGHTS = "checkpoints", "training.json", "adapter_model.safetensors"
 
 Patterns = str | Iterable[str] | None  # text has commas between them
 

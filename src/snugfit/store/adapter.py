@@ -2,9 +2,7 @@
 
 import math
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -14,22 +12,27 @@ import xxhash
 from torch import Tensor
 
 from snugfit.files.paths import user_path
-from snugfit.files.safetensors import SafetensorsWriter, open_safetensors
+from snugfit.files.safetensors import SafetensorsWriter, open_safetensors, verify_safetensors
 from snugfit.files.tensors import FileTensor
 from snugfit.files.text import read_json, write_json
 from snugfit.hf.hub import ADAPTER_CONFIG, Origin
+from snugfit.hf.multimodal import text_prefixes
 from snugfit.hf.source import Source
 from snugfit.layers.lora import LowRank
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import Layout
-from snugfit.spec.tuning import CHECKPOINTS_FOLDER, Adapter, Lora, Tuning
-from snugfit.store.manifest import fetch_manifest
+from snugfit.spec.tuning import ADAPTER_WEIGHTS, CHECKPOINTS_FOLDER, Adapter, Lora, Tuning
+from snugfit.store.adapter_base import Base
+from snugfit.store.adapter_head import HEAD_COPY
+from snugfit.store.integrity import verify_files
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ReadHalf = Callable[[str, tuple[int, int]], Tensor]  # of that name and shape
+
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_[AB]\.weight")
-_HEAD_COPY = re.compile(r".+\.lm_head\.base_layer\.(weight|bias)")  # PEFT saves it, frozen, with LoRA on the head
+# What a multimodal model puts in the names of its text model's layers.
+_TEXT_MODEL = re.compile(r"\b(language_model|text_model)\.")
 # Parts of a multimodal model that text never passes through.
 _OTHER_SENSES = re.compile(r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.")
 # With any of these set, an adapter is more than W + scale * B @ A.
@@ -41,24 +44,28 @@ _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")  # valu
 _MERGE = "Merge it with PEFT into a dense model, which `snugfit export --format hf` makes of a stored one."
 
 
+def verify_adapter(folder: Path) -> None:
+    """Raises unless it is finished, of a kind that snugfit runs, and undamaged."""
+    _check_files(folder)
+    _check_kind(read_json(folder / ADAPTER_CONFIG), folder)
+    verify_safetensors(folder / ADAPTER_WEIGHTS)
+    verify_files(Origin.local(folder))
+
+
 def open_adapter(name: str, source: Source) -> Adapter:
     """Checks it against the model, from its headers alone."""
     folder = user_path(name)
-    _check_files(folder)
     config = read_json(folder / ADAPTER_CONFIG)
-    _check_kind(config, folder)
     tensors, layers = open_safetensors(folder / ADAPTER_WEIGHTS), {}
     params = {param.name: param for param in source.anatomy.params if len(param.shape) == 2}
     if head := next((param for param in params.values() if param.role == "head"), None):
         params.setdefault("lm_head.weight", head)  # tied, it goes by the embedding's name
     for key in filterfalse(_OTHER_SENSES.search, tensors):
-        if _HEAD_COPY.fullmatch(key) and config.get("bias", "none") == "none":
-            warnings.warn(f"{folder} has a copy of its base's head. The model's own is used.", stacklevel=1)
-            continue
+        if HEAD_COPY.fullmatch(key) and config.get("bias", "none") == "none":
+            continue  # it is compared with the model's once that is at hand
         match = _KEY.fullmatch(key)
         module = match[1].removeprefix(_PREFIX) if match else ""
-        # One that was trained on a multimodal model has its text model's name in between.
-        param = params.get(f"{module}.weight") or params.get(f"{module.replace('language_model.', '')}.weight")
+        param = params.get(f"{module}.weight") or params.get(f"{_TEXT_MODEL.sub('', module)}.weight")
         if match is None:
             raise InputError(f"{folder} holds {key[:200]}, which is not LoRA on a linear layer. {_MERGE}")
         if param is None:
@@ -67,7 +74,6 @@ def open_adapter(name: str, source: Source) -> Adapter:
         layers[param.name] = Lora(match[1], rank, _scale(config, module, rank, folder))
     if not layers:
         raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no weights.")
-    _check_base(config.get("base_model_name_or_path"), source, folder)
     return Adapter(folder / ADAPTER_WEIGHTS, layers)
 
 
@@ -79,27 +85,6 @@ def _check_files(folder: Path) -> None:
         raise InputError(f"{folder} has no {ADAPTER_CONFIG}, so it is not a finished adapter.{advice}")
     if not (folder / ADAPTER_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
         raise InputError(f"{folder} has its weights as a pickle. Load it in PEFT and save it again, as safetensors.")
-
-
-def _check_base(base: object, source: Source, folder: Path) -> None:
-    """Only warns, since a model may go by many names."""
-    own = _names(source.origin, source.stored)
-    if isinstance(base, str) and base and not own & _names(Origin.local(Path(base)), maybe_stored=True):
-        warnings.warn(
-            f"{folder} was trained on {base[:200]}, not {source.name}. Unless those are the same model, the answers "
-            "will be wrong.",
-            stacklevel=1,
-        )
-
-
-def _names(origin: Origin, maybe_stored: bool) -> set[str]:
-    """Of a model and of any that it was quantized from, without their owners or parent folders."""
-    names = [origin.name]
-    if maybe_stored:
-        with suppress(InputError, OSError, ValueError):
-            names.append(str(fetch_manifest(origin).source.get("model")))
-    # The Hub's cache keeps owner/model in models--owner--model/snapshots/COMMIT.
-    return {Path(each.partition("/snapshots/")[0]).name.rpartition("--")[2].lower() for each in names}
 
 
 def _check_kind(config: Mapping[str, Any], folder: Path) -> None:
@@ -174,19 +159,23 @@ def half_names(param: Param) -> tuple[str, str]:
 
 
 def write_adapter(
-    folder: Path, layers: Sequence[Param], read: Callable[[str, tuple[int, int]], Tensor], tuning: Tuning, base: Origin
+    folder: Path, source: Source, layers: Sequence[Param], read: ReadHalf, tuning: Tuning, base: Base
 ) -> None:
-    """`read` gives the half of that name and shape."""
+    """Under the names that PEFT finds on the same checkpoint."""
+    own, published = text_prefixes(source)
+
+    def renamed(name: str) -> str:
+        return published + name.removeprefix(own) if name.startswith(own) else name
+
     shapes = {
         name: shape
         for param in layers
         for name, shape in zip(half_names(param), ((tuning.rank, param.cols), (param.rows, tuning.rank)), strict=True)
     }
-    with SafetensorsWriter(
-        folder / ADAPTER_WEIGHTS, {_PREFIX + n: Layout(s, "float32") for n, s in shapes.items()}
-    ) as writer:
+    layouts = {_PREFIX + renamed(name): Layout(shape, "float32") for name, shape in shapes.items()}
+    with SafetensorsWriter(folder / ADAPTER_WEIGHTS, layouts, base.to_metadata()) as writer:
         for name, shape in shapes.items():
-            writer.append(_PREFIX + name, read(name, shape))
+            writer.append(_PREFIX + renamed(name), read(name, shape))
         writer.finish()
     config = {
         "peft_type": "LORA",
@@ -196,7 +185,7 @@ def write_adapter(
         "r": tuning.rank,
         "lora_alpha": tuning.alpha,
         "lora_dropout": tuning.dropout,
-        "target_modules": [param.name.removesuffix(".weight") for param in layers],
+        "target_modules": [renamed(param.name).removesuffix(".weight") for param in layers],
         "fan_in_fan_out": all(param.transposed for param in layers),
         "bias": "none",
         "inference_mode": True,

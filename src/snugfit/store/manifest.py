@@ -1,19 +1,20 @@
 """snugfit.json: what a stored model holds, and how it was made. docs/format.md describes it."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from snugfit.files.checked import CHECKSUM_KEY, json_checksum
 from snugfit.files.text import read_json, write_json
-from snugfit.hf.hub import Origin
+from snugfit.hf.hub import CONFIG_FILE, Origin
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError, summarize
 from snugfit.spec.scheme import ITEM_BYTES, Scheme
 
 MANIFEST_FILE = "snugfit.json"
 FORMAT_VERSION = 1
+_DEFINING = ("shape", "dtype", "role", "transposed", "scheme", "xxh3")  # keys of an entry
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,13 @@ class Manifest:
     settings: Mapping[str, Any]
     entries: Mapping[str, Entry]
     config: Mapping[str, Any] = field(default_factory=dict)  # config.json as it was written
+    weights: str | None = None  # the fingerprint of the checkpoint that it was made from
+
+    @property
+    def checksum(self) -> str:
+        """Of how each tensor is stored and of its values, wherever the model is and whatever it is called."""
+        described = ((name, entry.to_dict()) for name, entry in self.entries.items())
+        return json_checksum({name: [each[key] for key in _DEFINING] for name, each in described})
 
     def apply(self, anatomy: Anatomy, name: str) -> Anatomy:
         """The anatomy with the schemes that are stored."""
@@ -74,16 +82,6 @@ class Manifest:
         return replace(anatomy, params=tuple(params))
 
 
-def changed_settings(written: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[str]:
-    """How a config differs from what was written. Damage cannot add a key without losing one, so additions pass."""
-    for key, before in written.items():
-        after = found.get(key)
-        if isinstance(before, dict) and isinstance(after, dict):
-            yield from (f"{key}.{change}" for change in changed_settings(before, after))
-        elif before != after and json.dumps(before) != json.dumps(after):  # NaN equals itself only as text
-            yield f"{key} was {json.dumps(before):.60} and is {json.dumps(after) if key in found else 'missing':.60}"
-
-
 def part_key(param: Param, part: str) -> str:
     """The name of a tensor in its safetensors file."""
     return f"{param.name}.{part}" if param.scheme else param.name
@@ -92,6 +90,12 @@ def part_key(param: Param, part: str) -> str:
 def fetch_manifest(origin: Origin) -> Manifest:
     origin.fetch(MANIFEST_FILE)
     return read_manifest(origin.folder)
+
+
+def find_manifest(origin: Origin) -> Manifest | None:
+    """None unless it is a stored model."""
+    marker = read_json(origin.folder / CONFIG_FILE).get("quantization_config")
+    return fetch_manifest(origin) if isinstance(marker, dict) and marker.get("quant_method") == "snugfit" else None
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -104,7 +108,11 @@ def read_manifest(folder: Path) -> Manifest:
         if raw["format"] != "snugfit" or version != FORMAT_VERSION:
             raise ValueError("it names no known format")
         entries = {name: Entry.from_dict(name, entry) for name, entry in raw["tensors"].items()}
-        return Manifest(dict(raw["source"]), dict(raw["settings"]), entries, dict(raw.get("config", {})))
+        source, settings, config = dict(raw["source"]), dict(raw["settings"]), dict(raw.get("config", {}))
+        manifest = Manifest(source, settings, entries, config, raw.get("source_weights"))
+        if raw.get(CHECKSUM_KEY, expected := _record_checksum(manifest)) != expected:
+            raise ValueError("it fails its checksum")
+        return manifest
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise InputError(f"{path} is damaged: {summarize(error)}") from error
 
@@ -114,8 +122,15 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "format": "snugfit",
         "format_version": FORMAT_VERSION,
         "source": dict(manifest.source),
+        "source_weights": manifest.weights,
         "settings": dict(manifest.settings),
+        CHECKSUM_KEY: _record_checksum(manifest),
         "config": dict(manifest.config),
         "tensors": {name: entry.to_dict() for name, entry in manifest.entries.items()},
     }
     write_json(folder / MANIFEST_FILE, content)
+
+
+def _record_checksum(manifest: Manifest) -> str:
+    """`config` is left out: it is compared with config.json, and people may change the two together."""
+    return json_checksum([manifest.checksum, dict(manifest.settings), manifest.weights])

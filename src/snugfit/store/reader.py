@@ -1,11 +1,9 @@
 """Reads a stored model, whole tensors or slabs, and checks what it reads."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
@@ -15,24 +13,21 @@ from snugfit.devices.cpu import allocate_shares
 from snugfit.files.published import Published
 from snugfit.files.safetensors import open_safetensors
 from snugfit.files.tensors import FileTensor, OpenFile, raw_bytes
-from snugfit.files.text import read_json
-from snugfit.hf.hub import CONFIG_FILE, Origin
-from snugfit.quant.packed import PackedWeight, carve, expert_parts
+from snugfit.hf.hub import Origin
+from snugfit.quant.packed import Grid, PackedWeight, carve, expert_parts
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import QUIET, Progress
 from snugfit.spec.scheme import CHUNK_COLS, ITEM_BYTES, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
 from snugfit.spec.sizes import PAGE_BYTES, ceil_div, round_up
-from snugfit.store.manifest import changed_settings, fetch_manifest
-
-SHOWN_CHANGES = 3
+from snugfit.store.integrity import verify_files
+from snugfit.store.manifest import fetch_manifest
 
 
 class Store:
     def __init__(self, origin: Origin, progress: Progress) -> None:
         self.manifest = manifest = fetch_manifest(origin)
         self._entries = manifest.entries
-        _check_config(origin.folder / CONFIG_FILE, manifest.config)
         files = {}
         for filename in dict.fromkeys(entry.file for entry in manifest.entries.values()):
             path = origin.fetch(filename, progress)
@@ -98,6 +93,24 @@ class Store:
         self._fill(param, expert, start, parts)
         return PackedWeight(param.scheme, stop - start, param.cols, **parts)
 
+    def read_rows(self, param: Param, expert: int | None, start: int, stop: int) -> Tensor:
+        """The values of those rows, in float32."""
+        if param.scheme:
+            return self.read_grid(param, expert, start, stop)[1]
+        stored, rows, cols = Published(self.parts(param)["values"]), range(start, stop), range(param.cols)
+        block = stored.block(expert or 0, cols, rows).T if param.transposed else stored.block(expert or 0, rows, cols)
+        return block.float().contiguous()
+
+    def read_grid(self, param: Param, expert: int | None, start: int, stop: int) -> tuple[Grid, Tensor]:
+        """The codes of any rows of a packed matrix, and their values in float32."""
+        assert param.scheme is not None
+        first = start - start % TILE_ROWS
+        buffer = torch.empty(param.slab_bytes(stop - first) + 1024, dtype=torch.uint8)  # with room to align its parts
+        packed = self.read_slab(param, expert, first, stop, buffer)
+        grid = Grid(*(part[start - first :] for part in vars(packed.unpack()).values()))
+        values = grid.dequantize(param.scheme.group_cols(param.cols))
+        return grid, values if packed.channel_scales is None else values.mul_(packed.channel_scales)
+
     def _fill(self, param: Param, expert: int | None, start: int, parts: Mapping[str, Tensor]) -> None:
         assert param.scheme is not None
         file, offsets = self.locate(param, expert, start)
@@ -160,17 +173,6 @@ class DirectReader:
         return PackedWeight(param.scheme, stop - start, param.cols, **parts)
 
 
-def _check_config(path: Path, written: Mapping[str, Any]) -> None:
-    """Only warns, since people also edit a config on purpose."""
-    if changes := list(changed_settings(written, read_json(path))):
-        more = f"; and {len(changes) - SHOWN_CHANGES} more" * (len(changes) > SHOWN_CHANGES)
-        warnings.warn(
-            f"{path} has changed since it was written: {'; '.join(changes[:SHOWN_CHANGES])}{more}. Unless you meant "
-            "that, it is damaged and the answers may be wrong.",
-            stacklevel=1,
-        )
-
-
 def buffer_bytes(param: Param) -> int:
     """What `read_packed` needs."""
     return sum(round_up(layout.nbytes, VECTOR_BYTES) for layout in param.layouts().values())
@@ -183,6 +185,7 @@ def _layouts(scheme: Scheme, rows: int, cols: int) -> dict[str, Layout]:
 
 def verify_store(folder: Path) -> None:
     """Reads all of it against its checksums."""
+    verify_files(Origin.local(folder))
     store = Store(Origin.local(folder), QUIET)
     for entry in store.manifest.entries.values():
         store.verify(entry.param)

@@ -1,6 +1,6 @@
 """Writes a stored model: a file for each block, and then the files that make it whole."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -10,10 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from snugfit.files.draft import Draft, drafting, require_vacant
-from snugfit.files.safetensors import SafetensorsWriter
+from snugfit.files.safetensors import SafetensorsWriter, open_safetensors
 from snugfit.files.text import write_json
 from snugfit.hf.hub import CONFIG_FILE, Origin
 from snugfit.hf.saving import copy_companions
+from snugfit.hf.source import Source
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
@@ -31,23 +32,30 @@ Pieces = Callable[[Param], Iterable[tuple[str, Tensor]]]  # of each part of a te
 
 
 def drafting_store(
-    output: Path, source: Mapping[str, Any], settings: Mapping[str, Any], progress: Progress
+    output: Path, source: Source, settings: Mapping[str, Any], progress: Progress
 ) -> AbstractContextManager[Draft | None]:
-    job = {"format_version": FORMAT_VERSION, "source": dict(source), "settings": dict(settings)}
+    named = {"model": source.name, "revision": source.origin.revision()}
+    job = {"format_version": FORMAT_VERSION, "source": named, "settings": dict(settings)}
     return drafting(output, job, partial(_is_finished, output, source, settings), progress)
 
 
-def _is_finished(output: Path, source: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
+def _is_finished(output: Path, source: Source, settings: Mapping[str, Any]) -> bool:
     """Whether `output` is this very model. Raises if it is something else that writing would destroy."""
     if not (output / MANIFEST_FILE).exists():
         require_vacant(output)
         return False
     manifest = read_manifest(output)
-    if (manifest.source, manifest.settings) != (source, settings):
+    if manifest.settings != settings or manifest.source.get("revision") not in [*revisions(source)]:
         raise InputError(
             f"{output} holds a model quantized from another source or with other settings. Name a new folder."
         )
     return True
+
+
+def revisions(source: Source) -> Iterator[str]:
+    """What a manifest or the cache may call the model's files as they are now."""
+    yield source.origin.revision()
+    yield from source.earlier_revisions()
 
 
 def unit_files(anatomy: Anatomy) -> dict[str, str]:
@@ -71,8 +79,19 @@ def finished_entries(draft: Draft, filename: str) -> list[Entry] | None:
     return [Entry.from_dict(name, entry) for name, entry in note.items()]
 
 
+def is_whole(draft: Draft, filename: str) -> bool:
+    """Whether an earlier run finished that file, and it still has the values that it was given."""
+    if (entries := finished_entries(draft, filename)) is None:
+        return False
+    try:
+        found = {key: tensor.checksum() for key, tensor in open_safetensors(draft.folder / filename).items()}
+    except InputError:
+        return False
+    return found == {entry.key(part): checksum for entry in entries for part, checksum in entry.checksums.items()}
+
+
 def complete(folder: Path, origin: Origin, manifest: Manifest, config: Mapping[str, Any]) -> None:
-    """Adds all but the weights. `config` is that of `origin`, with any changes."""
+    """Adds all but the weights and the checks of the small files. `config` is that of `origin`, with any changes."""
     copy_companions(origin, folder)
     marker = {"quant_method": "snugfit", "format_version": FORMAT_VERSION, "dtype": manifest.settings["dtype"]}
     write_json(folder / CONFIG_FILE, marked := {**config, "quantization_config": marker})

@@ -1,6 +1,5 @@
 """A run's checkpoints. Each appears whole or not at all. docs/format.md describes them."""
 
-import json
 import re
 import shutil
 from collections.abc import Callable
@@ -8,8 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
+from snugfit.files.checked import CHECKSUM_KEY, fails_checksum, with_checksum
 from snugfit.files.text import read_json, sync, write_json
 from snugfit.spec.errors import InputError, SnugfitError
 from snugfit.spec.sizes import format_size
@@ -75,7 +73,7 @@ class Checkpoints:
                 for name, entry in share.items():
                     entries.setdefault(name, entry)["files"] |= entry["files"]
             content = {"position": asdict(position), "tensors": entries}
-            write_json(draft / STATE_FILE, content | {"checksum": _checksum(content)})
+            write_json(draft / STATE_FILE, with_checksum(content))
             sync(draft)
             draft.rename(self.path(position.step))
         finally:
@@ -97,7 +95,7 @@ class Checkpoints:
 
     def _state(self, step: int) -> dict[str, Any]:
         state = read_json(self.path(step) / STATE_FILE)
-        if state.pop("checksum", None) != _checksum(state):
+        if CHECKSUM_KEY not in state or fails_checksum(state):
             raise self._damaged(step, f"{STATE_FILE} fails its checksum")
         return state
 
@@ -107,7 +105,3 @@ class Checkpoints:
     def _damage(self, step: int) -> tuple[str, str]:
         back = "the one before" if len(self.steps()) > 1 else "the start"
         return f"The checkpoint {self.path(step)} is damaged", f"Delete it to go on from {back}."
-
-
-def _checksum(content: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())

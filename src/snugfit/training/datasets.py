@@ -1,21 +1,28 @@
-"""A run's training and held-out data: opening them, and turning them into tokens."""
+"""A run's training and held-out data: opening them, turning them into tokens, and showing those."""
 
 import os
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import groupby
+from math import inf
 from pathlib import Path
+from typing import Any
 
-from snugfit.files.examples import Data
+from snugfit.files.examples import Data, DataOptions
 from snugfit.files.spill import Spill
 from snugfit.hf.answers import Marker
 from snugfit.hf.datasets import open_data
+from snugfit.hf.generation_config import configured_stops
 from snugfit.hf.source import Source
 from snugfit.runtime.chat import require_tokenizer
 from snugfit.spec.fit import Fit
 from snugfit.spec.progress import Progress
-from snugfit.training.tokens import TokenizedData
+from snugfit.spec.settings import MAX_CONTEXT
+from snugfit.store.cache import cache_root
+from snugfit.training.tokens import DataReport, Lengths, TokenizedData
 
 
 @dataclass(frozen=True)
@@ -25,41 +32,87 @@ class Datasets:
     raw: bool  # the chat template is not used
 
 
+@dataclass(frozen=True)
+class Preview:
+    """One example as the model sees it."""
+
+    pieces: tuple[tuple[str, bool], ...]  # runs of text, each with whether it is learned
+
+    @property
+    def text(self) -> str:
+        return "".join(text for text, _ in self.pieces)
+
+    @property
+    def learned(self) -> list[str]:
+        return [text for text, learned in self.pieces if learned]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"text": self.text, "learned": self.learned}
+
+
 def open_datasets(
     data: str | os.PathLike[str],
     eval_data: str | os.PathLike[str] | None,
-    columns: str | Mapping[str, str] | None,
+    options: DataOptions,
     raw: bool,
     progress: Progress,
 ) -> Datasets:
-    train = open_data(data, columns, progress=progress)
-    held_out = None if eval_data is None else open_data(eval_data, columns, ("validation", "test"), progress)
+    options = replace(options, learning=True)
+    train = open_data(data, options, progress=progress)
+    held_out = None if eval_data is None else open_data(eval_data, options, ("validation", "test"), progress)
     return Datasets(train.without(held_out) if held_out else train, held_out, raw)
 
 
 @contextmanager
 def tokenized(
-    datasets: Datasets, source: Source, fit: Fit, started: datetime, folder: Path, progress: Progress
+    datasets: Datasets, source: Source, fit: Fit, started: datetime, folder: Path, progress: Progress, most: float = inf
 ) -> Iterator[tuple[TokenizedData, TokenizedData | None]]:
     """The training and held-out tokens, in working files in `folder`. A template that prints a date gets `started`."""
-    with ExitStack() as stack:
-        anatomy, tokenizer = source.anatomy, require_tokenizer(source)
 
-        def read(data: Data) -> TokenizedData:
+    def read_both(stack: ExitStack) -> tuple[TokenizedData, TokenizedData | None]:
+        """The tokenizer lasts only this long, since the plan does not count it."""
+        anatomy, tokenizer = source.anatomy, require_tokenizer(source)
+        marker = Marker(tokenizer, datasets.raw, started, configured_stops(source.origin))
+        longest = fit.context or anatomy.max_context or MAX_CONTEXT
+        lengths = Lengths(fit.workload(anatomy).context, longest, cutting=fit.context is not None)
+
+        def read(data: Data, unseen: set[int], count: float) -> TokenizedData:
             spills = stack.enter_context(Spill(folder)), stack.enter_context(Spill(folder))
-            tokens = TokenizedData(data.name, spills, anatomy.vocab_size, fit.workload(anatomy).context)
+            tokens = TokenizedData(data.name, spills, anatomy.vocab_size, lengths, unseen)
             with progress.task(f"Reading {data.name}", data.file_count) as advance:
-                tokens.fill(data, tokenizer, Marker(tokenizer, datasets.raw, started), advance)
-            report = tokens.report
-            columns = f" from the columns {', '.join(report.columns)}" if report.columns else ""
-            progress.note(
-                f"{data.name}: {report.examples:,} examples{columns}, the longest of {report.longest:,} tokens. "
-                f"{report.learned_tokens:,} of their {report.tokens:,} tokens count in the loss."
-            )
-            for note in report.notes:
-                progress.note(note)
+                tokens.fill(data, tokenizer, marker, advance, count)
+            _tell(tokens.report, progress, whole=count == inf)
             return tokens
 
-        both = read(datasets.train), read(datasets.held_out) if datasets.held_out else None
-        tokenizer = None  # type: ignore[assignment]  # the plan does not count it
-        yield both
+        held_out = read(datasets.held_out, set(), inf) if datasets.held_out else None
+        return read(datasets.train, held_out.hashes() if held_out else set(), most), held_out
+
+    with ExitStack() as stack:
+        yield read_both(stack)
+
+
+def preview(
+    datasets: Datasets, source: Source, fit: Fit, count: int, progress: Progress
+) -> tuple[list[Preview], DataReport]:
+    """The first `count` examples, in the files' order. The rest are not read."""
+    with tokenized(datasets, source, fit, datetime.now(), cache_root(), progress, count) as (data, _):
+        tokenizer, previews = require_tokenizer(source), []
+        for example in map(data.__getitem__, range(min(count, len(data)))):
+            ids, pieces, shown, stop = example.ids.tolist(), list[tuple[str, bool]](), "", 0
+            for learned, run in groupby([False, *example.learned.tolist()[1:]]):  # nothing predicts the first token
+                stop += len([*run])
+                text = str(tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False))
+                text = text.rstrip("\ufffd") if stop < len(ids) else text  # the next token completes a character
+                pieces, shown = [*pieces, (text[len(shown) :], learned)], text
+            previews.append(Preview(tuple(pieces)))
+        return previews, data.report
+
+
+def _tell(report: DataReport, progress: Progress, whole: bool) -> None:
+    columns = f" from the columns {', '.join(report.columns)}" if report.columns else ""
+    progress.note(
+        f"{report.name}: {'' if whole else 'the first '}{report.examples:,} examples{columns}, the longest of "
+        f"{report.longest:,} tokens. {report.learned_tokens:,} of their {report.tokens:,} tokens count in the loss."
+    )
+    for note in report.notes:
+        warnings.warn(note, stacklevel=1)

@@ -6,14 +6,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from snugfit.files.checked import CHECKSUM_KEY, fails_checksum, with_checksum
 from snugfit.files.draft import alone, writing
 from snugfit.files.text import read_json, write_json
 from snugfit.spec.errors import InputError
-from snugfit.spec.tuning import CHECKPOINTS_FOLDER
+from snugfit.spec.tuning import CHECKPOINTS_FOLDER, RUN_FILE, Earlier
 from snugfit.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
-RUN_FILE, LOCK_FILE = "training.json", ".lock"
+LOCK_FILE = ".lock"
 
 
 class RunFolder:
@@ -26,7 +27,7 @@ class RunFolder:
         if type(version) is int and version > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer snugfit, in format {version}. Upgrade to go on with it.")
         whole = all(isinstance(self.record.get(key), dict) for key in ("identity", "course", "plan"))
-        if self.record and not (version == FORMAT_VERSION and whole):
+        if self.record and not (version == FORMAT_VERSION and whole and not fails_checksum(self.record)):
             raise InputError(f"{path / RUN_FILE} is damaged, or is not snugfit's. Name a new folder.")
         if not self.checkpoints.steps() and not self.record.get("result"):
             self.record = {}  # nothing came of that run, so any other may take its place
@@ -35,19 +36,40 @@ class RunFolder:
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path / RUN_FILE} is damaged: it has no valid start. Name a new folder.") from error
 
-    def check(self, identity: Mapping[str, Any]) -> None:
+    @property
+    def commit(self) -> str | None:
+        """Of a model from the Hub. In a record without that key, the commit is what identifies the weights."""
+        commit = self.record.get("commit", self.record.get("identity", {}).get("weights"))
+        return commit if isinstance(commit, str) else None
+
+    @property
+    def has_first_labels(self) -> bool:
+        """Whether snugfit 0.1.0 began it, which labelled some data wrongly. Its records have no checksum."""
+        return bool(self.record) and CHECKSUM_KEY not in self.record
+
+    def differences(self, identity: Mapping[str, Any]) -> dict[str, str]:
+        """How the run that is here differs from `identity`, in words, by key."""
         earlier = self.record.get("identity", identity)
-        if changed := [key for key in identity if earlier.get(key) != identity[key]]:
-            key = changed[0]
-            detail = f"other {key}" if key in ("weights", "data") else f"{key} {earlier.get(key)}, not {identity[key]}"
-            raise InputError(f"{self.path} holds a run with {detail}. Name a new folder, or give the same options.")
+        return {
+            key: f"other {key}" if key in ("weights", "data") else f"{key} {earlier.get(key)}, not {value}"
+            for key, value in identity.items()
+            if earlier.get(key) != value
+        }
+
+    def earlier(self) -> Earlier:
+        """What the run's plan chose."""
+        try:
+            return Earlier(**self.record["plan"])
+        except TypeError as error:
+            raise InputError(f"The record of the run in {self.path} is damaged.") from error
 
     def changes(self, course: Mapping[str, Any]) -> list[str]:
         earlier = self.record.get("course", course)
         return [f"{key} from {earlier.get(key)} to {now}" for key, now in course.items() if earlier.get(key) != now]
 
     def update(self, **entries: Any) -> None:
-        self.record = {"format_version": FORMAT_VERSION, "started": self.started.isoformat()} | self.record | entries
+        start = {"format_version": FORMAT_VERSION, "started": self.started.isoformat()}
+        self.record = with_checksum(start | self.record | entries)
         write_json(self.path / RUN_FILE, self.record)
 
 

@@ -84,6 +84,10 @@ class Loop:
                 self._save()
             self._progress.note(f"Stopped after step {self.position.step:,}. The same command goes on from there.")
             raise
+        except BrokenPipeError:  # of a listener that prints
+            if self.position.step > self._saved and self.team.size == 1:
+                self._save()
+            raise
         except NotFiniteError as error:
             raise self._diverged(error) from error
 

@@ -6,12 +6,14 @@ from pathlib import Path
 from snugfit.backends.survey import explaining_shortage
 from snugfit.files.spill import Spill
 from snugfit.hf.skeleton import quiet
+from snugfit.parallel.calls import remote
 from snugfit.parallel.team import Member
 from snugfit.runtime.build import share_out
 from snugfit.runtime.planning import Planned
 from snugfit.spec.errors import InputError
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Advance
+from snugfit.spec.tuning import CHECKPOINTS_FOLDER
 from snugfit.training.checkpoints import Checkpoints
 from snugfit.training.folder import LOCK_FILE
 from snugfit.training.learner import assemble_learner
@@ -21,11 +23,12 @@ from snugfit.training.step import NotFiniteError, Scale, Step, summed_loss, take
 from snugfit.training.watch import watching
 
 
+@remote
 def begin(
     member: Member,
     planned: Planned,
     seed: int,
-    checkpoints: Checkpoints,
+    folder: Path,
     step: int,
     stop: Callable[[], None] | None = None,
 ) -> Plan | None:
@@ -33,7 +36,7 @@ def begin(
 
     The leader's result is the plan, with the widths that quantizing chose.
     """
-    folder, groups, stack = checkpoints.folder.parent, member.groups, member.stack
+    groups, stack = member.groups, member.stack
     if not (folder / LOCK_FILE).exists():
         raise InputError(f"It does not see {folder}. The output must be on a file system that all hosts share.")
     weights, plan, own = share_out(planned, member.progress, groups)
@@ -42,7 +45,7 @@ def begin(
     with explaining_shortage(own.stage_peaks):
         member.work = learner = assemble_learner(planned.source, weights, own, seed, spills, member.progress, groups)
         if step:
-            saved = checkpoints.open(step)
+            saved = Checkpoints(folder / CHECKPOINTS_FOLDER).open(step)
             saved.verify(groups.rank, groups.mesh.size)
             for tuned in learner.optimizer.tensors:
                 saved.restore(tuned)
@@ -50,16 +53,19 @@ def begin(
     return None if groups.rank else plan
 
 
+@remote
 def step(member: Member, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
     with explaining_shortage(member.work.plan.stage_peaks):
         return take_step(member.work, step, advance)
 
 
+@remote
 def evaluate(member: Member, passes: list[list[Pass]], advance: Advance = lambda amount: None) -> float:
     with explaining_shortage(member.work.plan.stage_peaks):
         return summed_loss(member.work, passes, None, advance)
 
 
+@remote
 def save(member: Member, folder: Path) -> dict[str, Entry] | str:
     """Any gradients of a step that was abandoned are dropped. Says which tensor is not finite, if one is."""
     member.work.optimizer.discard()
@@ -69,5 +75,6 @@ def save(member: Member, folder: Path) -> dict[str, Entry] | str:
         return str(error)
 
 
+@remote
 def signalled(member: Member) -> bool:
     return member.signalled()

@@ -1,30 +1,99 @@
 """What a run leaves, written from its last checkpoint a piece at a time. It is the same whatever the mesh was."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
+from snugfit.files.draft import publish
+from snugfit.files.paths import shareable_name
 from snugfit.hf.checkpoint import Checkpoint
+from snugfit.hf.generation_config import write_generation_config
+from snugfit.hf.hub import ADAPTER_CONFIG, CONFIG_FILE
 from snugfit.hf.saving import copy_companions, write_checkpoint
 from snugfit.hf.source import Source
-from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.runtime.planning import cache_job
+from snugfit.runtime.sources import open_model
+from snugfit.spec.anatomy import Param
+from snugfit.spec.errors import InputError
+from snugfit.spec.fit import Fit
 from snugfit.spec.progress import QUIET
-from snugfit.spec.tuning import Tuning
-from snugfit.store.adapter import write_adapter
+from snugfit.spec.tuning import Earlier, Tuning
+from snugfit.store.adapter import verify_adapter, write_adapter
+from snugfit.store.adapter_base import Base
+from snugfit.store.integrity import write_checks
+from snugfit.store.manifest import find_manifest, read_manifest
+from snugfit.training.folder import RunFolder
 from snugfit.training.saved import Saved
 from snugfit.training.tuned import Box
 
 
-def write_result(source: Source, anatomy: Anatomy, tuning: Tuning, saved: Saved, folder: Path) -> None:
-    origin, trained = source.origin, tuning.trained(anatomy)
-    saved.verify()
-    copy_companions(origin, folder)
-    if tuning.task == "lora":
-        write_adapter(
-            folder, trained, lambda name, shape: saved.read(name, "weights", Box(0, 0, *shape)), tuning, origin
-        )
-        return
+@dataclass(frozen=True)
+class Result:
+    source: Source
+    fit: Fit
+    tuning: Tuning
+    name: str  # of the model, as the user gave it
+    stop_tokens: Sequence[int]  # that the examples' answers end with
+
+    @property
+    def key_file(self) -> str:
+        """Without it, nothing in the folder loads."""
+        return CONFIG_FILE if self.tuning.task == "full" else ADAPTER_CONFIG
+
+    def write(self, folder: RunFolder, step: int) -> None:
+        saved = folder.checkpoints.open(step)
+        saved.verify()
+        publish(folder.path, partial(self._write, saved, folder.earlier()), self.key_file, "model*.safetensors*")
+
+    def verify(self, folder: RunFolder) -> None:
+        """Of one that was written before."""
+        try:
+            if self.tuning.task == "lora":
+                verify_adapter(folder.path)
+            else:
+                tuned, _ = open_model(folder.path, replace(self.fit, revision=None))
+                Checkpoint(tuned.origin, tuned.skeleton(), tuned.anatomy, QUIET)
+        except InputError as error:
+            if not folder.checkpoints.steps():
+                raise
+            raise InputError(
+                f"{error} To have this command write the result again from its checkpoint, delete "
+                f"{folder.path / self.key_file}."
+            ) from error
+
+    def _write(self, saved: Saved, plan: Earlier, draft: Path) -> None:
+        source, trained = self.source, self.tuning.trained(self.source.anatomy)
+        copy_companions(source.origin, draft)
+        write_generation_config(draft, source.origin, stops=self.stop_tokens)
+        if self.tuning.task == "lora":
+            write_adapter(draft, source, trained, partial(_read_half, saved), self.tuning, self._base(plan))
+        else:
+            _write_model(draft, source, trained, saved)
+        write_checks(draft)
+
+    def _base(self, plan: Earlier) -> Base:
+        origin = self.source.origin
+        name = origin.name if origin.commit else shareable_name(self.name)
+        if not (origin.commit or name.startswith(".") or Path(self.name).is_absolute()):
+            name = f"./{name}"  # or PEFT would look for it on the Hub when it is not there
+        if manifest := find_manifest(origin):
+            return Base(name, origin.commit, manifest.weights, manifest.checksum, manifest.settings)
+        if plan.bits is None:
+            return Base(name, origin.commit, origin.fingerprint(), None, {})
+        job, cached = cache_job(self.source, self.fit, plan.bits, plan.mixed)
+        checksum = read_manifest(cached).checksum if cached.exists() else None
+        return Base(name, origin.commit, origin.fingerprint(), checksum, job.settings)
+
+
+def _read_half(saved: Saved, name: str, shape: tuple[int, int]) -> Tensor:
+    return saved.read(name, "weights", Box(0, 0, *shape))
+
+
+def _write_model(folder: Path, source: Source, trained: Sequence[Param], saved: Saved) -> None:
+    origin, anatomy = source.origin, source.anatomy
     model, names = source.skeleton(), {param.name for param in trained}
     original = Checkpoint(origin, model, anatomy, QUIET)
 

@@ -1,9 +1,8 @@
 """A whole run: data first, then the plan, the weights, the loop and the result."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,10 @@ import torch
 
 from snugfit.backends.survey import common_dtypes, measured_peaks
 from snugfit.devices import cpu
-from snugfit.files.draft import publish
-from snugfit.hf.hub import ADAPTER_CONFIG, CONFIG_FILE
 from snugfit.hf.source import Source
 from snugfit.parallel.team import Team
 from snugfit.runtime.planning import Planned, plan_for, require_fit, with_training_dtype
+from snugfit.runtime.sources import open_model
 from snugfit.runtime.teamwork import start_ranks, team_peaks
 from snugfit.spec.errors import InputError
 from snugfit.spec.fit import Fit
@@ -24,17 +22,18 @@ from snugfit.spec.progress import Progress
 from snugfit.spec.tuning import Course, Earlier, Tuning
 from snugfit.training import orders
 from snugfit.training.checkpoints import Position
-from snugfit.training.datasets import Datasets, tokenized
+from snugfit.training.datasets import Datasets, Preview, tokenized
 from snugfit.training.folder import RunFolder, open_run
 from snugfit.training.loop import Loop, Routine, extent
 from snugfit.training.metrics import Metrics, summary_writer, write_plot
-from snugfit.training.results import write_result
+from snugfit.training.results import Result
 from snugfit.training.tokens import DataReport, TokenizedData
 from snugfit.training.watch import Signals
 
 
 @dataclass(frozen=True)
 class Job:
+    name: str  # of the model, as the user gave it
     source: Source
     fit: Fit
     tuning: Tuning
@@ -57,9 +56,11 @@ class Trained:
     data: DataReport
     plan: Plan | None  # None if the run was finished already
     measured_peak_bytes: Mapping[str, int]
+    preview: Sequence[Preview] = ()  # if that was asked for, in place of training
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {
+        figures = {key: value for key, value in vars(self).items() if key != "preview"}
+        return figures | {
             "path": str(self.path),
             "data": asdict(self.data),
             "plan": self.plan and self.plan.to_dict(),
@@ -71,12 +72,21 @@ def train_into(output: Path, job: Job, team: Team, signals: Signals) -> Trained:
     if job.tensorboard:
         summary_writer()  # before planning, which counts what it imports
     with open_run(output) as folder, ExitStack() as stack:
+        job = _at_recorded_commit(job, folder)
         data, held_out = stack.enter_context(
             tokenized(job.datasets, job.source, job.fit, folder.started, output, progress)
         )
-        folder.check(identity := _identity(job, data))
+        identity, output_files = (
+            _identity(job, folder, data),
+            Result(job.source, job.fit, job.tuning, job.name, data.stop_tokens),
+        )
+        _check_identity(identity, folder, output_files)
         position, changes = _position(job, folder, held_out), folder.changes(asdict(job.course))
         if (result := folder.record.get("result")) and not changes:
+            if (output / output_files.key_file).exists() or not position.step:
+                output_files.verify(folder)
+            else:
+                output_files.write(folder, position.step)
             progress.note(f"{output} holds this run, finished. Nothing is trained or evaluated again.")
             folder.checkpoints.prune()
             return Trained(output, **result, data=data.report, plan=None, measured_peak_bytes=measured_peaks(()))
@@ -86,12 +96,13 @@ def train_into(output: Path, job: Job, team: Team, signals: Signals) -> Trained:
         )
         assert plan.training is not None
         chosen = Earlier(plan.bits, plan.mixed, plan.training.micro_batch, plan.training.loss_tokens)
-        folder.update(identity=identity, course=asdict(job.course), plan=asdict(chosen), result=None)
+        entries = {"identity": identity, "course": asdict(job.course), "plan": asdict(chosen), "result": None}
+        folder.update(**entries, commit=job.source.origin.commit)
         metrics = stack.enter_context(closing(Metrics(output, position.step, job.tensorboard)))
         loop = Loop(team, plan, data, held_out, job.course, job.routine, folder.checkpoints, metrics, position, signals)
         signals.defer()
         loop.run()
-        result = _conclude(job, plan, folder, loop.position)
+        result = _conclude(output_files, folder, loop.position)
     return Trained(output, **result, data=data.report, plan=plan, measured_peak_bytes=team_peaks(team, plan))
 
 
@@ -103,17 +114,45 @@ def _begin(job: Job, planned: Planned, folder: RunFolder, step: int, team: Team,
     start_ranks(team, plan)
     # Ranks can only stop together, and so between steps.
     stop = signals.check if team.size == 1 else None
-    settled = team.call(orders.begin, planned, job.routine.seed, folder.checkpoints, step, stop=stop)[0]
+    settled = team.call(orders.begin, planned, job.routine.seed, folder.path, step, stop=stop)[0]
     assert settled is not None
     return settled
 
 
-def _identity(job: Job, data: TokenizedData) -> dict[str, Any]:
-    tuning, fit = job.tuning, job.fit
+def _at_recorded_commit(job: Job, folder: RunFolder) -> Job:
+    """A run goes on with the files that it began with, whatever has been pushed to the Hub since."""
+    origin, commit = job.source.origin, folder.commit and folder.commit.partition("/")[0]
+    if job.fit.revision or not origin.commit or not commit or commit == origin.commit:
+        return job
+    with suppress(InputError):  # the run is of another model, or its commit is gone, so the weights decide
+        return replace(job, source=open_model(origin.at(commit), job.fit, common_dtypes(job.devices))[0])
+    return job
+
+
+def _check_identity(identity: Mapping[str, Any], folder: RunFolder, result: Result) -> None:
+    differences = folder.differences(identity)
+    if [*differences] == ["data"] and folder.has_first_labels:
+        if not (folder.path / result.key_file).exists() and (steps := folder.checkpoints.steps()):
+            replace(result, stop_tokens=()).write(folder, steps[-1])
+        merging = f"`snugfit export {result.name} --adapter {folder.path} --format hf -o merged`, and train merged"
+        raise InputError(
+            f"{folder.path} holds a run with other data or other labels. If the data is the same, the run's labels "
+            "were wrong: it was begun by a release that cut rows to 2,048 tokens (--context 2048 does that still) and "
+            "mislabelled some conversations. To carry on from what it has learned, "
+            f"{f'train {folder.path}' if result.tuning.task == 'full' else f'run {merging}'} into a new folder."
+        )
+    if differences:
+        first = next(iter(differences.values()))
+        raise InputError(f"{folder.path} holds a run with {first}. Name a new folder, or give the same options.")
+
+
+def _identity(job: Job, folder: RunFolder, data: TokenizedData) -> dict[str, Any]:
+    tuning, fit, origin = job.tuning, job.fit, job.source.origin
+    recorded = str(folder.record["identity"].get("weights")) if folder.record else None
     adapter = {"rank": tuning.rank, "alpha": tuning.alpha, "dropout": tuning.dropout, "targets": sorted(tuning.targets)}
     return {
         "task": tuning.task,
-        "weights": job.source.origin.fingerprint(),
+        "weights": recorded if recorded and origin.has_weights(recorded) else origin.fingerprint(),
         "data": data.digest,
         "seed": job.routine.seed,
         "batch": fit.batch,
@@ -152,10 +191,7 @@ def _check_course(
 
 def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData], team: Team) -> Planned:
     """For the longest example that there is."""
-    try:
-        earlier = Earlier(**folder.record["plan"]) if folder.record else None
-    except TypeError as error:
-        raise InputError(f"The record of the run in {folder.path} is damaged.") from error
+    earlier = folder.earlier() if folder.record else None
     context = max(data.report.longest for data in sets)
     fit = replace(job.fit, context=context, tuning=replace(job.tuning, earlier=earlier))
     fit = with_training_dtype(fit, bool(job.devices), common_dtypes(job.devices))
@@ -164,10 +200,9 @@ def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData], team: Team
     return planned
 
 
-def _conclude(job: Job, plan: Plan, folder: RunFolder, position: Position) -> dict[str, Any]:
+def _conclude(output_files: Result, folder: RunFolder, position: Position) -> dict[str, Any]:
     cpu.release_memory()
-    write = partial(write_result, job.source, plan.anatomy, job.tuning, folder.checkpoints.open(position.step))
-    publish(folder.path, write, CONFIG_FILE if job.tuning.task == "full" else ADAPTER_CONFIG, "model*.safetensors*")
+    output_files.write(folder, position.step)
     write_plot(folder.path, position.step, position.initial_eval_loss)
     losses = {key: getattr(position, key) for key in ("loss", "initial_eval_loss", "eval_loss")}
     folder.update(result=(result := {"steps": position.step} | losses))

@@ -1,8 +1,11 @@
 """Examples as tokens, in working files, and the order that a run takes them in. Memory does not grow with them."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
+from math import inf
 
 import torch
 import xxhash
@@ -11,14 +14,16 @@ from torch import Tensor
 from snugfit.devices import cpu
 from snugfit.files.examples import Data, Example
 from snugfit.files.spill import Spill
-from snugfit.files.text import PIECE_CHARS
+from snugfit.files.text import PIECE_CHARS, TextFile
 from snugfit.hf.answers import Marker
 from snugfit.hf.tokenizer import Tokenizer, encode_long
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Advance
 
 CHARS_PER_TOKEN = 24  # more than any tokenizer averages. Text past that many times the context is not tokenized.
+LONG_CHARS = 2**17  # tokenizing takes a hundred times a text's size in memory
 ROUNDS = 6
+_CUT, _SPELLED, _HELD_OUT = "cut", "spelled", "a copy in --eval-data"
 
 
 @dataclass(frozen=True)
@@ -46,13 +51,26 @@ class DataReport:
     notes: list[str] = field(default_factory=list)  # the same in words, with the first place of each
 
 
+@dataclass(frozen=True)
+class Lengths:
+    """In tokens."""
+
+    window: int  # that plain text is cut into
+    most: int  # of a conversation
+    cutting: bool  # the user asked for longer ones to be cut
+
+
 class TokenizedData:
     """A token that is not learned is stored as its complement. A second file has where each example ends."""
 
-    def __init__(self, name: str, spills: tuple[Spill, Spill], vocab_size: int, context: int) -> None:
+    def __init__(
+        self, name: str, spills: tuple[Spill, Spill], vocab_size: int, lengths: Lengths, unseen: Container[int] = ()
+    ) -> None:
+        """Examples whose hashes are among the `unseen` are left out."""
         self.report, self.peak_bytes = DataReport(name), 0
+        self.stop_tokens: list[int] = []  # that its answers end with
         self._tokens, self._ends = spills
-        self._vocab_size, self._context, self._digest = vocab_size, context, xxhash.xxh3_64()
+        self._vocab_size, self._lengths, self._unseen, self._digest = vocab_size, lengths, unseen, xxhash.xxh3_64()
         self._troubles: Counter[str] = Counter()
         self._first: dict[str, str] = {}
         self._ends.put(torch.zeros(1, dtype=torch.int64))
@@ -70,52 +88,105 @@ class TokenizedData:
     def digest(self) -> str:
         return self._digest.hexdigest()
 
-    def fill(self, data: Data, tokenizer: Tokenizer, marker: Marker, advance: Advance) -> None:
-        for file in data.files():
-            if file.kind == "text":
-                self._add_text(marker, encode_long(tokenizer, _stripped(file.text.pieces())))
-            for example in () if file.kind == "text" else data.examples(file):
-                self.report.columns += [name for name in example.columns if name not in self.report.columns]
-                try:
-                    self._add_example(example, marker, tokenizer)
-                except InputError as error:
-                    raise InputError(f"{example.place}: {error}") from error
-            advance(1)
+    def hashes(self) -> set[int]:
+        return {
+            _hash(torch.where(each.learned, each.ids, ~each.ids).int())
+            for each in map(self.__getitem__, range(len(self)))
+        }
+
+    def fill(self, data: Data, tokenizer: Tokenizer, marker: Marker, advance: Advance, most: float = inf) -> None:
+        """Stops once it has `most` examples."""
+        for place, item in _items(data, advance):
+            try:
+                if isinstance(item, Example):
+                    self.report.columns += [name for name in item.columns if name not in self.report.columns]
+                    self._add_example(item, marker, tokenizer)
+                else:
+                    self._add_text(_stripped(item.pieces()), place, marker, tokenizer, most)
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from error
+            if len(self) >= most:
+                break
+        self.stop_tokens = sorted(marker.used_stops)
         self._conclude()
 
     def _add_example(self, example: Example, marker: Marker, tokenizer: Tokenizer) -> None:
-        if text := example.text.strip() and example.text:
-            pieces = (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
-            return self._add_text(marker, encode_long(tokenizer, pieces))
+        if example.text.strip():
+            return self._add_text(_pieces(example.text), example.place, marker, tokenizer)
         if not example.answers:
             return self._trouble("no answer" if example.messages else "no text", example.place)
         if not any(message["content"].strip() for message in example.messages[: example.answers[-1]]):
             return self._trouble("no prompt", example.place)
-        most_chars = CHARS_PER_TOKEN * self._context
-        ids, learned = marker.mark(example, most_chars)
-        if not any(learned[1 : self._context]):
-            return self._trouble(f"no answer within {self._context:,} tokens", example.place)
-        if any(learned[self._context :]) or sum(len(m["content"]) for m in example.messages) > most_chars:
-            self._trouble("", example.place)
-        length = self._context - learned[: self._context][::-1].index(True) - max(self._context - len(ids), 0)
-        return self._add([token if keep else ~token for token, keep in zip(ids[:length], learned, strict=False)])
+        texts, most = [message["content"] for message in example.messages], self._lengths.most
+        if not marker.raw and any(map(marker.special.pattern.search, texts)):
+            self._trouble(_SPELLED, example.place)
+        if not self._lengths.cutting and sum(map(len, texts)) > LONG_CHARS:  # so that refusing it costs no memory
+            for count in accumulate(map(len, encode_long(tokenizer, _pieces("".join(texts))))):
+                self._check_length(count)
+        for (ids, learned), cut in marker.mark(example, CHARS_PER_TOKEN * most):
+            self._check_length(most + 1 if cut else len(ids))
+            if not any(learned[1:most]):
+                self._trouble(f"no answer within {most:,} tokens", example.place)
+                continue
+            if cut or len(ids) > most:
+                self._trouble(_CUT, example.place)
+            length = max(index for index, keep in enumerate(learned[:most]) if keep) + 1
+            self._add(
+                [token if keep else ~token for token, keep in zip(ids[:length], learned, strict=False)], example.place
+            )
+        return None
 
-    def _add_text(self, marker: Marker, runs: Iterable[list[int]]) -> None:
+    def _check_length(self, tokens: int) -> None:
+        if tokens > (most := self._lengths.most) and not self._lengths.cutting:
+            raise InputError(
+                f"It is longer than the {most:,} tokens that the model takes. Shorten or remove such rows, or give "
+                f"--context {most} or less to have them cut."
+            )
+
+    def _add_text(
+        self, pieces: Iterable[str], place: str, marker: Marker, tokenizer: Tokenizer, most: float = inf
+    ) -> None:
         """In windows that overlap by one token, so that each is predicted once and none is lost."""
         held: list[int] = []
-        room, empty = max(self._context - len(marker.lead), 2), True
-        for run in runs:
+        room, empty = max(self._lengths.window - len(marker.lead), 2), True
+        for run in encode_long(
+            tokenizer, pieces if marker.raw else self._unformatted(pieces, place, marker), marker.raw
+        ):
             held, empty = held + run, empty and not run
             while len(held) >= room:
-                self._add(marker.lead + held[:room])
+                self._add(marker.lead + held[:room], place)
                 held = held[room - 1 :]
+            if len(self) >= most:
+                return
         if not empty and len(marker.lead + held + marker.end) > 1:
-            self._add(marker.lead + held + marker.end)
+            self._add(marker.lead + held + marker.end, place)
 
-    def _add(self, stored: list[int]) -> None:
+    def _unformatted(self, pieces: Iterable[str], place: str, marker: Marker) -> Iterator[str]:
+        """Refuses a text that begins or ends with a special token, which was surely meant as one."""
+        pattern, tail, spelled = marker.special.pattern, None, False
+        for piece in pieces:
+            edge = pattern.match(piece.lstrip()) if tail is None else None
+            if edge:
+                break
+            tail, spelled = (tail or "")[-64:] + piece, spelled or bool(pattern.search(piece))
+            yield piece
+        else:
+            edge = re.search(rf"(?:{pattern.pattern})\Z", (tail or "").rstrip()[-64:]) if spelled else None
+        if edge:
+            raise InputError(
+                f"It begins or ends with the special token {edge[0]}, as text that has been through a chat template "
+                "does. Give --raw to read special tokens as such, or give the messages themselves."
+            )
+        if spelled:
+            self._trouble(_SPELLED, place)
+
+    def _add(self, stored: list[int], place: str) -> None:
         if (largest := max(max(stored), ~min(stored))) >= self._vocab_size:
             raise InputError(f"The tokenizer gives token {largest:,}, but the model has only {self._vocab_size:,}.")
         report, values = self.report, torch.tensor(stored, dtype=torch.int32)
+        if _hash(values) in self._unseen:
+            self._trouble(_HELD_OUT, place)
+            return
         self._tokens.put(values)
         self._digest.update(len(stored).to_bytes(4, "little") + values.numpy().tobytes())
         report.examples, report.tokens = report.examples + 1, report.tokens + len(stored)
@@ -126,20 +197,42 @@ class TokenizedData:
         self._ends.put(torch.tensor([report.tokens]))
 
     def _trouble(self, reason: str, place: str) -> None:
-        """With no reason, the example was only truncated."""
         self._troubles[reason] += 1
         self._first.setdefault(reason, place)
 
     def _conclude(self) -> None:
         report = self.report
-        report.truncated, report.dropped = self._troubles[""], {key: n for key, n in self._troubles.items() if key}
+        fates = {
+            _CUT: f"truncated to {self._lengths.most:,} tokens",
+            _SPELLED: "with special tokens spelled out, which are learned as text",
+        }
+        report.truncated = self._troubles[_CUT]
+        report.dropped = {reason: count for reason, count in self._troubles.items() if reason not in fates}
         for reason, count in self._troubles.items():
-            fate = f"dropped, with {reason}" if reason else f"truncated to {self._context:,} tokens"
+            fate = fates.get(reason, f"dropped, with {reason}")
             report.notes.append(f"{count:,} {fate}. The first is {self._first[reason]}.")
         if not report.examples:
             advice = "If the answers are in another column, name it with --columns completion=NAME."
             lines = [*report.notes, *([advice] if "no answer" in self._troubles else [])]
             raise InputError(" ".join([f"{report.name} holds nothing to learn from.", *lines]))
+
+
+def _items(data: Data, advance: Advance) -> Iterator[tuple[str, Example | TextFile]]:
+    """Each with its place. A file of plain text is one."""
+    for file in data.files():
+        if file.kind == "text":
+            yield str(file.path), file.text
+        else:
+            yield from ((example.place, example) for example in data.examples(file))
+        advance(1)
+
+
+def _hash(stored: Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(stored.numpy().tobytes())
+
+
+def _pieces(text: str) -> Iterator[str]:
+    return (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
 
 
 def _stripped(pieces: Iterable[str]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from snugfit.planner.memory import SLAB_SCRATCH_BYTES
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.plan import Plan
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StoppedError(SnugfitError):
@@ -24,7 +24,7 @@ class StoppedError(SnugfitError):
 
 
 class Signals:
-    """After `defer`, the first Ctrl-C or SIGTERM is put off until the end of this, and a second acts at once."""
+    """After `defer`, the first Ctrl-C, SIGTERM or SIGHUP is put off until the end of this. A second acts at once."""
 
     def __init__(self) -> None:
         self._came: int | None = None
@@ -53,12 +53,12 @@ class Signals:
             raise StoppedError("Training was stopped by a signal.")
 
     def _note(self, number: int, frame: object) -> None:
-        self._came = number
-        self._restore()
+        self._came = self._came or number
+        self._restore(keep=signal.SIGHUP)  # a terminal that closes may send several
 
-    def _restore(self) -> None:
-        while self._before:
-            signal.signal(*self._before.popitem())
+    def _restore(self, keep: int | None = None) -> None:
+        for number in self._before.keys() - {keep}:
+            signal.signal(number, self._before.pop(number))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 #include "stream.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -7,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <new>
+#include <set>
 
 namespace snugfit {
 namespace {
@@ -15,6 +17,12 @@ constexpr int64_t kPageBytes = 4096;
 
 int64_t skipped(const Range& range) { return range.offset % kPageBytes; }
 int64_t whole_pages(const Range& r) { return (skipped(r) + r.nbytes + kPageBytes - 1) / kPageBytes * kPageBytes; }
+
+// Every stream of the process. Never destroyed, since a stream may outlive the other statics.
+struct Streams {
+  std::mutex lock;
+  std::set<Stream*> all;
+}& streams = *new Streams;
 
 }  // namespace
 
@@ -34,10 +42,41 @@ Stream::Stream(std::vector<Range> schedule, int slots) : schedule_(std::move(sch
   if (region == MAP_FAILED) throw std::bad_alloc();
   madvise(region, slots * slot_bytes_, MADV_HUGEPAGE);  // a request is cut up if its pages are scattered
   buffers_ = static_cast<uint8_t*>(region);
-  syscall(SYS_io_setup, slots, &context_);  // where this is refused so is each request, and `fetch` does the reading
+  open();
+  static std::once_flag once;
+  std::call_once(once, [] { pthread_atfork(before_fork, [] { after_fork(false); }, [] { after_fork(true); }); });
+  const std::lock_guard<std::mutex> held(streams.lock);
+  streams.all.insert(this);
+}
+
+// Where this is refused so is each request, and `fetch` does the reading.
+void Stream::open() {
+  context_ = 0;
+  syscall(SYS_io_setup, slots_.size(), &context_);
+}
+
+// A direct read that is in flight during a fork may land in the wrong process's pages: see open(2).
+void Stream::before_fork() {
+  streams.lock.lock();
+  for (Stream* stream : streams.all) {
+    stream->lock.lock();
+    for (Slot& slot : stream->slots_) stream->wait(slot);
+  }
+}
+
+void Stream::after_fork(bool in_child) {
+  for (Stream* stream : streams.all) {
+    if (in_child) stream->open();  // a context is not inherited
+    stream->lock.unlock();
+  }
+  streams.lock.unlock();
 }
 
 Stream::~Stream() {
+  {
+    const std::lock_guard<std::mutex> held(streams.lock);
+    streams.all.erase(this);
+  }
   syscall(SYS_io_destroy, context_);  // waits for the requests in flight
   munmap(buffers_, slots_.size() * slot_bytes_);
 }
@@ -52,7 +91,7 @@ void Stream::submit() {
   next_ = (next_ + 1) % schedule_.size();
 }
 
-// Notes the requests that have finished. False if there is no way to, as in the child of a fork.
+// Notes the requests that have finished. False if there is no way to.
 bool Stream::collect(int least) {
   io_event events[8];
   const long count = syscall(SYS_io_getevents, context_, long{least}, 8L, events, nullptr);

@@ -39,6 +39,9 @@ class Stream {
 
   uint8_t* buffer(int64_t turn) const { return buffers_ + turn % slots_.size() * slot_bytes_; }
   Slot& slot(int64_t turn) { return slots_[turn % slots_.size()]; }
+  static void before_fork();
+  static void after_fork(bool in_child);
+  void open();
   void submit();
   bool collect(int least);
   void wait(Slot& slot);
