@@ -65,6 +65,7 @@ FORMS = {
     "excel.csv": b"\xef\xbb\xbf"
     + ("sep=;\r\nMy data;\r\n;\r\n" + table(";", (" Prompt", "COMPLETION")) + ";\r\n").encode(),
     "titled.csv": "Text\n\n" + table(),
+    "fenced.csv": f"```csv\n{table()}```\n",
     "described.csv": "Question, answer pairs\n" + table(";"),
     "joined.csv": table(pairs=PAIRS[:1]) + "\ufeff" + table(pairs=PAIRS[1:]),
     "tabs.tsv": table("\t"),

@@ -99,7 +99,7 @@ def _calls(value: Any, place: str) -> list[dict[str, Any]]:
         function = (_parsed(call.get("function")) or call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InputError(f"{place} has {value!r:.60} where a tool call with a name and arguments should be.")
-        given = next((function[key] for key in ("arguments", "parameters") if function.get(key)), {})
+        given: Any = next((function[key] for key in ("arguments", "parameters") if function.get(key)), {})
         if not isinstance(arguments := _parsed(given), dict):
             raise InputError(f"{place} calls {function['name'][:60]} with {given!r:.60}, which is not a JSON object.")
         named = {"id": call["id"]} if call.get("id") else {}

@@ -68,7 +68,8 @@ def table_rows(text: TextFile, usable: Usable) -> Iterator[tuple[dict[str, str],
         repeats_header = [column_name(cell[:100]) for cell in row[: len(names)]] == names and (
             len(names) > 1 or row[0] == next(islice(checked_lines(text), header.line - 1, None)).strip()
         )
-        if any(cell.strip() for cell in row) and not repeats_header:
+        closes_fence = row == ["```"] and len(names) > 1  # of a table that was copied out of Markdown
+        if any(cell.strip() for cell in row) and not (repeats_header or closes_fence):
             yield dict(zip(names, [*row, *[""] * len(names)], strict=False)), line_place(text, number)
 
 

@@ -52,7 +52,8 @@ class Guard:
 
     def __init__(self, model: Model, plan: Plan) -> None:
         self.model, self.plan = model, plan
-        self._stock: Any = type(model)
+        stock: Any = type(model)
+        self._stock = stock
         self.decode_threads = decode_threads(plan) if plan.streamed else 0  # 0 for all
         caches = plan.footprint.block_caches
         sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.stages}
@@ -65,7 +66,7 @@ class Guard:
         vars(model)["_prepare_generated_length"] = self._prepare_length
         self.rope, self._turns = LongRope(model, plan.workload.context), Turns()
         if self.rope.switch:
-            prepare = update_wrapper(partial(self._prepare_inputs), self._stock.prepare_inputs_for_generation)
+            prepare = update_wrapper(partial(self._prepare_inputs), stock.prepare_inputs_for_generation)
             vars(model)["_prefill"] = self._prefill
             vars(model)["prepare_inputs_for_generation"] = MethodType(prepare, model)
         self._caches: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # rows, of each that was used
