@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-KERNEL := setup.py $(wildcard src/snugfit/kernels/csrc/*)
+KERNEL := setup.py $(wildcard src/snugfit/kernels/cpu/csrc/*)
 # A worker for each core, with one thread each: the tests' models are too small to keep two threads busy.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 SIMULATED := PYTHONPATH=tests/simulated:.venv/triton TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=

@@ -6,7 +6,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
-SOURCES = Path("src/snugfit/kernels/csrc")
+SOURCES = Path("src/snugfit/kernels/cpu/csrc")
 
 
 class BuildKernel(build_ext):
@@ -23,7 +23,7 @@ class BuildKernel(build_ext):
 setup(
     ext_modules=[
         Extension(
-            "snugfit.kernels._native",
+            "snugfit.kernels.cpu._native",
             sources=sorted(str(path) for path in SOURCES.glob("*.cpp")),
             depends=sorted(str(path) for path in SOURCES.glob("*.h")),
             # No contraction: every instruction set must round exactly as the scalar twin does.

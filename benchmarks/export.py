@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import MEDIUM, MIB, SMALL, Scorecard, python, snugfit
 
 WINDOW = 512
-CALIBRATION = Path(__file__).parents[1] / "src/snugfit/convert/calibration.txt"
+CALIBRATION = Path(__file__).parents[1] / "src/snugfit/quantizing/calibration.txt"
 # As llama-perplexity scores: the second half of each window, whose first token is the model's BOS if it has one.
 PERPLEXITY = """
 import json, sys, torch, snugfit

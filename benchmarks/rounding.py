@@ -11,7 +11,7 @@ from harness import LARGE, MEDIUM, SMALL, Scorecard
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import snugfit
-from snugfit.kernels import native
+from snugfit.kernels.cpu import native
 
 WINDOW = 512
 

@@ -17,7 +17,7 @@ from harness import LARGE, MIB, SMALL, Scorecard
 from transformers import AutoTokenizer, DynamicCache, PreTrainedModel
 
 import snugfit
-from snugfit.devices.cpu import allocate
+from snugfit.system.host import allocate
 
 ROUNDS, NEW_TOKENS = 7, 48
 SHORT, PROMPT, LONG = 16, 256, 2048

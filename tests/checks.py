@@ -13,13 +13,14 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 import snugfit
 from snugfit.backends.survey import measured_peaks
-from snugfit.kernels import native, trust
-from snugfit.layers.standin import StandIn
-from snugfit.planner.stages import all_in_tier
-from snugfit.runtime.build import prepare
-from snugfit.runtime.planning import plan_here
-from snugfit.spec.fit import parse_fit
+from snugfit.kernels import verification
+from snugfit.kernels.cpu import native
+from snugfit.loading.assembly import prepare
+from snugfit.loading.planning import plan_here
+from snugfit.planner.accelerators import all_in_tier
+from snugfit.spec.options import parse_fit
 from snugfit.spec.progress import QUIET
+from snugfit.weights.weight_tensor import StandIn
 
 
 def load_with(folder, tier=None, slots=4, changes=None, **options):
@@ -42,7 +43,7 @@ def dequantized(original, quantized):
 
 
 def relative_error(found, expected):
-    return trust.relative_error(found.cpu(), expected.cpu())
+    return verification.relative_error(found.cpu(), expected.cpu())
 
 
 def logits(model, ids=None):

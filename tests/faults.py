@@ -24,7 +24,7 @@ _CHANGES = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.trunca
 # Children come from a process that has only imported, which saves seconds each.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["faults", "snugfit.api", "snugfit.exporting.run", "transformers.models.llama.modeling_llama"]
+    ["faults", "snugfit.api", "snugfit.exporting.export", "transformers.models.llama.modeling_llama"]
 )
 
 
@@ -64,7 +64,7 @@ class Child:
 
 def _serve(sender, environment, function, arguments):
     from snugfit.exporting import gguf_file
-    from snugfit.hf import saving
+    from snugfit.formats.huggingface import writer as saving
 
     gc.freeze()
     os.environ.update(environment)

@@ -13,7 +13,7 @@ import torch
 from tiny import token_ids
 
 import snugfit
-from snugfit.kernels import native
+from snugfit.kernels.cpu import native
 
 
 def torchrun(count, *arguments, **options):

@@ -12,7 +12,7 @@ from tiny import tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 import snugfit
-from snugfit.planner.stages import all_in_tier
+from snugfit.planner.accelerators import all_in_tier
 from snugfit.spec.training import Homes
 from snugfit.spec.tuning import Course
 from snugfit.training import run

@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from snugfit import plugin
 from snugfit.backends.startup import import_torch
+from snugfit.integrations import plugin
 from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.spec.progress import Progress
 

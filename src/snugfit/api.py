@@ -12,31 +12,31 @@ from torch import nn
 
 from snugfit.backends.registry import CPU, open_devices
 from snugfit.backends.survey import common_dtypes
-from snugfit.convert.calibration import built_in, from_data
-from snugfit.convert.job import Job
-from snugfit.convert.module import Calibrate, quantize_in_place
-from snugfit.convert.report import Report
-from snugfit.convert.targets import recipe_for
+from snugfit.data.examples import DataOptions
+from snugfit.data.locate import open_data
+from snugfit.distributed.controller import Team
 from snugfit.exporting.report import Exported
-from snugfit.files.examples import DataOptions
-from snugfit.files.paths import output_path, user_path
-from snugfit.files.text import TextFile
-from snugfit.hf.datasets import open_data
-from snugfit.hf.quantizer import SnugfitConfig
-from snugfit.hf.skeleton import Model
-from snugfit.parallel.team import Team
-from snugfit.runtime.evaluation import MAX_TEXT_BYTES, Evaluation, evaluate_text
-from snugfit.runtime.generated import generated
-from snugfit.runtime.loading import load_model
-from snugfit.runtime.planning import check_weights, plan_elsewhere, plan_here, start_devices
-from snugfit.runtime.quantizing import quantize_within, quantizing_devices
-from snugfit.runtime.sources import open_model, open_other
-from snugfit.runtime.teamwork import lead, team_hardware
+from snugfit.io.paths import output_path, user_path
+from snugfit.io.text import TextFile
+from snugfit.jobs.evaluation import MAX_TEXT_BYTES, Evaluation, evaluate_text
+from snugfit.jobs.generated_calibration import generated
+from snugfit.jobs.quantization import quantize_within, quantizing_devices
+from snugfit.loading.launch import lead, team_hardware
+from snugfit.loading.load import load_model
+from snugfit.loading.planning import check_weights, plan_elsewhere, plan_here, start_devices
+from snugfit.loading.sources import open_model, open_other
+from snugfit.modeling.quantizer import SnugfitConfig
+from snugfit.modeling.skeleton import Model
+from snugfit.quantizing.calibration import built_in, from_data
+from snugfit.quantizing.in_place import Calibrate, quantize_in_place
+from snugfit.quantizing.job import Job
+from snugfit.quantizing.report import Report
+from snugfit.quantizing.targets import recipe_for
 from snugfit.spec.checks import check_choice, check_count
 from snugfit.spec.errors import InputError, ResultWarning
-from snugfit.spec.fit import parse_fit
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
 from snugfit.spec.mesh import MAX_RANKS, Degrees
+from snugfit.spec.options import parse_fit
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress, check_listener
 from snugfit.spec.settings import MAX_CONTEXT, Recipe, parse_width
@@ -47,8 +47,8 @@ from snugfit.training import run as training
 from snugfit.training.datasets import open_datasets
 from snugfit.training.datasets import preview as preview_examples
 from snugfit.training.loop import Routine
+from snugfit.training.monitor import Signals
 from snugfit.training.run import Trained
-from snugfit.training.watch import Signals
 
 __all__ = [
     "Evaluation",
@@ -392,7 +392,7 @@ def export(
     The result's `changes` say what was not written exactly, and what that cost. Each of those and of its `notes`
     is also a warning. `target` is the command's `--for`.
     """
-    from snugfit.exporting.run import export_within, open_job  # no other verb's limit should pay for gguf
+    from snugfit.exporting.export import export_within, open_job  # no other verb's limit should pay for gguf
 
     check_listener(progress)
     check_choice("format", format, FORMATS)

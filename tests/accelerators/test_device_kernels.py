@@ -3,9 +3,9 @@ import torch
 from checks import relative_error
 
 from snugfit.backends.registry import backend_for
-from snugfit.kernels import portable
-from snugfit.kernels.trust import random_inputs, random_weight
-from snugfit.offload.site import Site
+from snugfit.kernels import reference
+from snugfit.kernels.verification import random_inputs, random_weight
+from snugfit.offload.device_loader import Site
 from snugfit.spec.scheme import WIDTHS, Scheme
 
 # (rows, cols, group size): whole and short last groups, whole rows, and sizes that fill no tile.
@@ -28,7 +28,7 @@ def test_every_kernel_agrees_with_the_host(kind, bits, float_zeros, recwarn):
             for weight in (site.copy_of(stored, kernel, dtype) for kernel in kernels):
                 for x in (random_inputs(tokens, cols) for tokens in (1, 18, 70)):
                     found = weight.matmul(x.to(site.device, dtype), bias.to(site.device, dtype))
-                    assert relative_error(found, portable.matmul(x, stored, bias)) < 0.012, weight.kernel.name
+                    assert relative_error(found, reference.matmul(x, stored, bias)) < 0.012, weight.kernel.name
     assert not [warning for warning in recwarn if "kernel failed" in str(warning.message)]
 
 

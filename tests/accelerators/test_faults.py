@@ -14,11 +14,11 @@ from tiny import token_ids
 
 import snugfit
 from snugfit.backends.copies import Copier
-from snugfit.kernels import portable
+from snugfit.kernels import reference
+from snugfit.loading.assembly import assemble, obtain_weights
+from snugfit.loading.planning import plan_here, request_for, require_fit
 from snugfit.planner.advice import make_plan
-from snugfit.runtime.build import assemble, obtain_weights
-from snugfit.runtime.planning import plan_here, request_for, require_fit
-from snugfit.spec.fit import parse_fit
+from snugfit.spec.options import parse_fit
 from snugfit.spec.progress import QUIET
 from snugfit.spec.sizes import MIB
 
@@ -179,9 +179,9 @@ def test_a_limit_above_the_devices_memory_is_lowered_with_a_warning(simulated, e
 
 def test_calibration_sends_no_bfloat16_to_a_device_without_it(simulated, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.npu, "is_bf16_supported", lambda: False)
-    seen, multiply = set(), portable.dense_matmul
+    seen, multiply = set(), reference.dense_matmul
     monkeypatch.setattr(
-        portable, "dense_matmul", lambda x, *rest: seen.add((x.device.type, x.dtype)) or multiply(x, *rest)
+        reference, "dense_matmul", lambda x, *rest: seen.add((x.device.type, x.dtype)) or multiply(x, *rest)
     )
     snugfit.quantize(llama, tmp_path / "out", dtype="float16")
     assert seen == {("npu", torch.float32)}

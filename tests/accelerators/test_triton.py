@@ -9,9 +9,9 @@ import torch
 from checks import relative_error
 
 from snugfit.backends.registry import backend_for
-from snugfit.kernels import portable
-from snugfit.kernels.trust import random_inputs, random_weight
-from snugfit.offload.site import Site
+from snugfit.kernels import reference
+from snugfit.kernels.verification import random_inputs, random_weight
+from snugfit.offload.device_loader import Site
 from snugfit.spec.scheme import WIDTHS, Scheme
 
 triton = pytest.importorskip("triton")
@@ -33,7 +33,7 @@ def test_it_agrees_with_the_portable_path(bits, dtype, tolerance):
     for index, (tokens, rows, cols, group) in enumerate(SHAPES):
         stored = random_weight(Scheme(bits, group, float_zeros=index == 1, channel_scales=index != 1), rows, cols)
         x = random_inputs(tokens, cols).to(dtype)
-        assert relative_error(matmul(x, on_host(stored)), portable.matmul(x, stored, None)) < tolerance
+        assert relative_error(matmul(x, on_host(stored)), reference.matmul(x, stored, None)) < tolerance
 
 
 def compile_for_chips():

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from snugfit.backends.copies import Copier
-from snugfit.devices import cpu
 from snugfit.kernels.device import Kernel
 from snugfit.spec.errors import summarize
 from snugfit.spec.sizes import KIB, MIB
+from snugfit.system import host
 
 
 class Backend:
@@ -104,7 +104,7 @@ class Backend:
                 return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         except RuntimeError as error:
             warnings.warn(f"Memory cannot be pinned, so copies will be slower: {summarize(error)}", stacklevel=1)
-            return cpu.allocate(nbytes)
+            return host.allocate(nbytes)
 
     def release_pinned(self) -> None:
         """torch keeps freed pinned buffers, and reuses each only for one of the same size."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from snugfit.backends.backend import Backend
-from snugfit.devices import cgroup, cpu
 from snugfit.kernels.dispatch import slow_path_notice
+from snugfit.system import cgroup, host
 
 
 class Cpu(Backend):
@@ -32,13 +32,13 @@ class Cpu(Backend):
         return platform.machine()
 
     def memory(self, device: torch.device) -> tuple[int, int]:
-        return cpu.free_bytes(), min([psutil.virtual_memory().total, *(limit for limit, _ in cgroup.allowances())])
+        return host.free_bytes(), min([psutil.virtual_memory().total, *(limit for limit, _ in cgroup.allowances())])
 
     def allocated_bytes(self, device: torch.device) -> int:
-        return cpu.resident_bytes()
+        return host.resident_bytes()
 
     def peak_bytes(self, device: torch.device) -> int:
-        return cpu.peak_bytes()
+        return host.peak_bytes()
 
     def _has_bfloat16(self, device: torch.device) -> bool:
         return True

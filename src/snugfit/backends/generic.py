@@ -3,7 +3,7 @@
 import torch
 
 from snugfit.backends.backend import Backend
-from snugfit.devices import cpu
+from snugfit.system import host
 
 SHARED_SHARE = 0.75  # of the host's free memory, for a device that has none of its own
 
@@ -19,7 +19,7 @@ class Generic(Backend):
             return super().memory(device)
         if self.shares_host_memory:
             total = self.module.recommended_max_memory()
-            return min(max(total - self.allocated_bytes(device), 0), int(SHARED_SHARE * cpu.free_bytes())), total
+            return min(max(total - self.allocated_bytes(device), 0), int(SHARED_SHARE * host.free_bytes())), total
         return torch.accelerator.get_memory_info(device)
 
     def allocated_bytes(self, device: torch.device) -> int:

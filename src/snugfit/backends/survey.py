@@ -12,12 +12,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugfit.backends.registry import CPU, accelerator_backends, backend_for, visible
-from snugfit.devices.cpu import warn_of_cap
 from snugfit.planner.advice import limits_option
 from snugfit.spec.errors import DoesNotFitError, summarize
 from snugfit.spec.hardware import HOST, Accelerator
 from snugfit.spec.settings import DTYPES
 from snugfit.spec.sizes import format_size
+from snugfit.system.host import warn_of_cap
 
 FREE_SHARE = 0.9  # of free memory, by default. The rest is for fragments, and workspaces outside the allocator.
 

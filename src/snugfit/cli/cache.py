@@ -11,7 +11,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.sizes import format_size
 
 if TYPE_CHECKING:
-    from snugfit.store.cache import CacheEntry
+    from snugfit.formats.stored.model_cache import CacheEntry
 
 app = Typer(
     help="List or remove the quantized models that snugfit has kept.", no_args_is_help=True, rich_markup_mode=None
@@ -22,7 +22,7 @@ app = Typer(
 def list_models(json: options.Json = False, verbose: options.Verbose = False) -> None:
     """Show what the cache holds."""
     import_torch()
-    from snugfit.store.cache import cache_root, list_entries
+    from snugfit.formats.stored.model_cache import cache_root, list_entries
 
     entries = list_entries()
     if json:
@@ -45,7 +45,7 @@ def remove(
 ) -> None:
     """Delete quantized models. The checkpoints they came from stay."""
     import_torch()
-    from snugfit.store.cache import list_entries, remove_entry, select_entries
+    from snugfit.formats.stored.model_cache import list_entries, remove_entry, select_entries
 
     if everything == bool(names):
         raise InputError("Name what to remove, or else pass --all. `snugfit cache list` shows what is there.")

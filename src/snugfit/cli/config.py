@@ -7,8 +7,8 @@ from typing import Any
 
 from typer import Context
 
-from snugfit.files.paths import user_path
-from snugfit.files.text import TextFile
+from snugfit.io.paths import user_path
+from snugfit.io.text import TextFile
 from snugfit.spec.errors import InputError
 from snugfit.spec.sizes import MIB
 

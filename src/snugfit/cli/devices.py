@@ -24,7 +24,7 @@ def devices(
     if not json:
         terminal.show(*_describe(found))
     if check:
-        from snugfit.conformance.checks import run_checks
+        from snugfit.selftest.checks import run_checks
 
         results = run_checks([device["name"] for device in found["devices"]], terminal.Watcher())
         found["checks"] = [asdict(result) for result in results]

@@ -11,7 +11,7 @@ import typer
 from snugfit import __version__
 from snugfit.cli import cache, devices, evaluate, export, plan, quantize, run, terminal, train
 from snugfit.cli.options import Verbose
-from snugfit.files.streams import open_missing_streams
+from snugfit.io.streams import open_missing_streams
 from snugfit.spec.errors import ResultWarning, SnugfitError, summarize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

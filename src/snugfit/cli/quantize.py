@@ -14,7 +14,7 @@ from snugfit.spec.sizes import format_size
 from snugfit.spec.targets import TARGETS
 
 if TYPE_CHECKING:
-    from snugfit.convert.report import Report
+    from snugfit.quantizing.report import Report
 
 
 def quantize(

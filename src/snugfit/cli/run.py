@@ -13,16 +13,16 @@ from snugfit.cli import options, terminal
 from snugfit.cli.startup import import_library
 from snugfit.cli.summary import describe_peaks, summarize
 from snugfit.spec.errors import InputError
-from snugfit.spec.fit import Fit, parse_fit
 from snugfit.spec.mesh import Degrees
+from snugfit.spec.options import Fit, parse_fit
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import Sampling
 
 if TYPE_CHECKING:
-    from snugfit.files.examples import DataOptions
-    from snugfit.hf.generate import Answer
-    from snugfit.parallel.team import Team
-    from snugfit.runtime.chat import Conversation
+    from snugfit.data.examples import DataOptions
+    from snugfit.distributed.controller import Team
+    from snugfit.engine.chat import Conversation
+    from snugfit.engine.generate import Answer
 
 
 def run(
@@ -81,8 +81,8 @@ def run(
         raise InputError("Give either --prompt or --input, not both.")
 
     import_library()
-    from snugfit.files.examples import DataOptions
-    from snugfit.runtime.teamwork import lead
+    from snugfit.data.examples import DataOptions
+    from snugfit.loading.launch import lead
 
     def work(team: "Team") -> None:
         if input_file is None:
@@ -103,8 +103,8 @@ def run(
 
 
 def _chat(team: "Team", model: str, fit: Fit, sampling: Sampling, raw: bool, prompt: str | None, json: bool) -> None:
-    from snugfit.runtime.chat import Conversation
-    from snugfit.runtime.planning import plan_here, require_fit
+    from snugfit.engine.chat import Conversation
+    from snugfit.loading.planning import plan_here, require_fit
 
     planned = plan_here(model, fit, team)
     terminal.tell(*summarize(require_fit(model, planned.plan)))
@@ -143,7 +143,7 @@ def _converse(chat: "Conversation", json: bool) -> None:
 
 def _piped_lines() -> Iterator[str]:
     """Each is one turn of a chat."""
-    from snugfit.runtime.chat import MAX_PROMPT_CHARS
+    from snugfit.engine.chat import MAX_PROMPT_CHARS
 
     try:
         while line := sys.stdin.readline(MAX_PROMPT_CHARS + 1):
@@ -154,7 +154,7 @@ def _piped_lines() -> Iterator[str]:
 
 
 def _answer(chat: "Conversation", text: str, json: bool) -> None:
-    from snugfit.runtime.teamwork import team_peaks
+    from snugfit.loading.launch import team_peaks
 
     answer = chat.reply(text, (lambda piece: None) if json else terminal.write)
     peaks = team_peaks(chat.team, chat.plan)
@@ -181,10 +181,10 @@ def _answer_file(
     batch: int | None,
     json: bool,
 ) -> None:
-    from snugfit.hf.datasets import open_data
-    from snugfit.runtime.batches import Batches, Prompts, plan_batches
-    from snugfit.runtime.planning import plan_here, require_fit
-    from snugfit.runtime.teamwork import team_peaks
+    from snugfit.data.locate import open_data
+    from snugfit.engine.batches import Batches, Prompts, plan_batches
+    from snugfit.loading.launch import team_peaks
+    from snugfit.loading.planning import plan_here, require_fit
 
     prompts = Prompts(open_data(*data, ("test", "validation", "train"), team.member.progress))
     planned = plan_batches(plan_here(model, replace(fit, batch=1), team), prompts, sampling, raw, batch)

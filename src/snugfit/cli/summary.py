@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from snugfit.cli import terminal
-from snugfit.planner.speed import tokens_per_second
+from snugfit.planner.forecast import tokens_per_second
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import DevicePlan, Plan
 from snugfit.spec.sizes import format_size

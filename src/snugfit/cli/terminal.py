@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TextIO, cast
 
-from snugfit.files.streams import discard_output
+from snugfit.io.streams import discard_output
 from snugfit.spec.progress import Advance, Progress
 
 LOG_SECONDS = 15  # between two lines about one task, where there is no terminal to draw a bar on

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from snugfit.exporting.weights import Form
+from snugfit.exporting.merged_weights import Form
 from snugfit.quant.packed import Grid
 from snugfit.spec.scheme import Scheme
 

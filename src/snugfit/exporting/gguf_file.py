@@ -16,20 +16,20 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from snugfit.devices.cpu import release_memory
+from snugfit.engine.generate import stop_tokens
 from snugfit.exporting.gguf_blocks import BLOCK_COLS, FORMS, encode
-from snugfit.exporting.gguf_families import Architecture
-from snugfit.exporting.gguf_vocabulary import Vocabulary
 from snugfit.exporting.job import Job, Step
-from snugfit.exporting.weights import Form, Weights
-from snugfit.files.draft import Draft
-from snugfit.files.tensors import file_checksum, raw_bytes
-from snugfit.hf.generate import stop_tokens
-from snugfit.hf.generation_config import adopt_generation_config
-from snugfit.planner.widths import OUTER_BITS
+from snugfit.exporting.merged_weights import Form, Weights
+from snugfit.formats.gguf.families import Architecture
+from snugfit.formats.gguf.vocabulary import Vocabulary
+from snugfit.io.atomic_write import Draft
+from snugfit.io.tensors import file_checksum, raw_bytes
+from snugfit.modeling.generation_config import adopt_generation_config
+from snugfit.planner.bit_allocation import OUTER_BITS
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.sizes import MIB, round_up
+from snugfit.system.host import release_memory
 
 FILENAME = "model.gguf"
 STEP_BYTES = 256 * MIB  # the most that a killed run loses, beyond one tensor

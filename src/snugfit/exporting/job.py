@@ -8,21 +8,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from snugfit.convert import job as quantizing
-from snugfit.exporting.weights import Weights, keeps
-from snugfit.files.draft import Draft
-from snugfit.files.tensors import FileTensor, OpenFile, file_checksum
-from snugfit.files.text import read_json
-from snugfit.hf.hub import TOKENIZER_CONFIG, Origin
-from snugfit.hf.source import Source
+from snugfit.exporting.merged_weights import Weights, keeps
+from snugfit.formats.peft.adapter import fingerprint
+from snugfit.formats.stored.manifest import Manifest
+from snugfit.formats.stored.writer import revisions
+from snugfit.hub.model_files import TOKENIZER_CONFIG, Origin
+from snugfit.io.atomic_write import Draft
+from snugfit.io.tensors import FileTensor, OpenFile, file_checksum
+from snugfit.io.text import read_json
+from snugfit.modeling.source import Source
+from snugfit.quantizing import job as quantizing
 from snugfit.spec.anatomy import Param
-from snugfit.spec.fit import Fit
+from snugfit.spec.options import Fit
 from snugfit.spec.scheme import Scheme
 from snugfit.spec.targets import Target
 from snugfit.spec.tuning import Adapter
-from snugfit.store.adapter import fingerprint
-from snugfit.store.manifest import Manifest
-from snugfit.store.writer import revisions
 
 RECORD_VERSION = 1
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from snugfit.kernels.trust import disagreement, random_inputs
+from snugfit.kernels.verification import disagreement, random_inputs
 from snugfit.quant.packed import PackedWeight
 from snugfit.spec.errors import summarize
 from snugfit.spec.scheme import TILE_ROWS, Layout, Scheme

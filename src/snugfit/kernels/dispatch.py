@@ -6,13 +6,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from snugfit.devices.cpu import multiplies_fast
-from snugfit.kernels import native, portable
+from snugfit.kernels import reference
+from snugfit.kernels.cpu import native
 from snugfit.kernels.device import DeviceWeight
-from snugfit.kernels.trust import disagreement, random_inputs, random_weight
+from snugfit.kernels.verification import disagreement, random_inputs, random_weight
 from snugfit.quant.packed import PackedWeight
 from snugfit.spec.errors import summarize
 from snugfit.spec.scheme import Scheme
+from snugfit.system.host import multiplies_fast
 
 Slab = PackedWeight | DeviceWeight | Tensor  # [rows, cols]
 REVERSED_WEIGHTS, REVERSED_ROWS = 2**21, 4096  # at a time: unpacked for torch, or multiplied by the kernel itself
@@ -43,12 +44,12 @@ def slow_path_notice() -> str | None:
 def matmul(x: Tensor, slab: Slab, bias: Tensor | None = None) -> Tensor:
     """x @ slab.T + bias."""
     if isinstance(slab, Tensor):
-        return portable.dense_matmul(x, slab, bias)
+        return reference.dense_matmul(x, slab, bias)
     if isinstance(slab, DeviceWeight):
         return slab.matmul(x, bias)
     if x.is_cpu and (kernel := kernel_for(slab.scheme)):
         return native.matmul(x, slab, bias, kernel)
-    return portable.matmul(x, slab, bias)
+    return reference.matmul(x, slab, bias)
 
 
 def add_reversed(total: Tensor, x: Tensor, slab: Slab) -> None:
@@ -64,7 +65,7 @@ def add_reversed(total: Tensor, x: Tensor, slab: Slab) -> None:
         return
     # With AVX-512, torch's own product is as fast as the kernel's for AVX2.
     whole = kernel == "avx2"
-    for part in portable.pieces(slab, REVERSED_ROWS * slab.cols if whole else REVERSED_WEIGHTS):
+    for part in reference.pieces(slab, REVERSED_ROWS * slab.cols if whole else REVERSED_WEIGHTS):
         columns, start = x[:, start : start + part.rows], start + part.rows
         if whole:
             native.add_reversed(total, columns, part)
@@ -89,7 +90,7 @@ def dense(slab: Slab, dtype: torch.dtype, ids: Tensor | None = None) -> Tensor:
 
 
 def _pieces(slab: PackedWeight | DeviceWeight) -> list[PackedWeight] | list[DeviceWeight]:
-    return slab.pieces() if isinstance(slab, DeviceWeight) else portable.pieces(slab)
+    return slab.pieces() if isinstance(slab, DeviceWeight) else reference.pieces(slab)
 
 
 @cache
@@ -97,7 +98,7 @@ def _trusted(instruction_set: str, scheme: Scheme) -> bool:
     weight, x = random_weight(scheme, 40, 256), random_inputs(7, 256)
     try:
         found = torch.cat([native.matmul(part, weight, None, instruction_set) for part in (x[:1], x[1:])])
-        fault = disagreement(found, portable.matmul(x, weight, None))  # one token and many take different paths
+        fault = disagreement(found, reference.matmul(x, weight, None))  # one token and many take different paths
         fault = fault or disagreement(native.dequantize(weight), weight.dequantize())
         if instruction_set == "avx2":
             native.add_reversed(total := torch.zeros(7, 256, dtype=torch.float32, device="cpu"), x[:, :40], weight)

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from snugfit.kernels import native
+from snugfit.kernels.cpu import native
+from snugfit.kernels.cpu.native import Operand
 from snugfit.kernels.dispatch import Slab
-from snugfit.kernels.native import Operand
-from snugfit.layers.matrix import Matrix
-from snugfit.offload.feeder import Feeder
-from snugfit.offload.ring import Ring
+from snugfit.offload.device_prefetch import Feeder
+from snugfit.offload.disk_prefetch import Ring
 from snugfit.spec.anatomy import Param
+from snugfit.weights.matrix import Matrix
 
 
 class StreamedMatrix(Matrix):

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from snugfit.files.spill import Spill
+from snugfit.io.spill import Spill
 from snugfit.spec.sizes import KIB
 from snugfit.spec.training import STATE_BYTES
 

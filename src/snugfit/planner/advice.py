@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from snugfit.planner.cluster import ranks_per_host
-from snugfit.planner.mesh import search_meshes as search
+from snugfit.planner.mesh_search import search_meshes as search
 from snugfit.planner.request import Request
 from snugfit.spec.hardware import DISK, HOST
 from snugfit.spec.plan import Plan

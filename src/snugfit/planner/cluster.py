@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES, solver_bytes
-from snugfit.planner.place import plan_quantize, problem
+from snugfit.planner.placement import plan_quantize, problem
 from snugfit.planner.request import Choice, Request
-from snugfit.planner.state import State
+from snugfit.planner.training_state import State
 from snugfit.spec.anatomy import OUTER
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.mesh import Mesh

@@ -1,67 +1,98 @@
-"""Which matrices leave a device's memory when the weights do not all fit."""
+"""Puts weights of one precision where they fit, and says what is wrong if they do not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
-from snugfit.spec.anatomy import Param
+from snugfit.planner.accelerators import spread
+from snugfit.planner.eviction import evict_codes, pool_experts
+from snugfit.planner.memory import quantize_peak, slot_bytes, solver_bytes, startup_peak
+from snugfit.planner.request import Choice, Request
+from snugfit.spec.anatomy import Footprint
+from snugfit.spec.plan import Memory, Plan
+from snugfit.spec.sizes import format_size
 
 
-def choose_evicted(matrices: Sequence[Param], room_bytes: int, size: Callable[[Param], int]) -> list[Param]:
-    """Those to move out so that the others fit in `room_bytes`, and little is read per token. In order of use.
+def unplaced(request: Request, choice: Choice, footprint: Footprint, memory: Memory, slots: int) -> Plan:
+    """With everything on the host."""
+    drafting = request.draft.quantize_peak_bytes if request.draft else 0
+    return Plan(
+        anatomy=choice.anatomy,
+        workload=request.workload,
+        footprint=footprint,
+        bits=choice.bits,
+        mixed=choice.mixed,
+        streamed=frozenset(),
+        slots=slots,
+        hardware=request.hardware,
+        memory=replace(memory, weights=choice.weight_bytes + choice.anatomy.buffer_bytes),
+        quantize_peak_bytes=max(plan_quantize(request, choice.mixed) if choice.quantizing else 0, drafting),
+        startup_peak_bytes=startup_peak(choice.anatomy, request.hardware),
+        tokens_per_second=0,
+        page_cache=request.page_cache is not False or bool(request.hardware.accelerators),
+        draft=request.draft,
+    )
 
-    What a token reads least of leaves first: an untied embedding, then experts, then the rest.
+
+def place(request: Request, plan: Plan, beside: Mapping[str, int]) -> Plan:
+    """With no slots, every weight stays on the device that computes with it.
+
+    `beside` has the bytes that stay on that device for a tensor, wherever the tensor is. They count as `adapter`.
     """
-    sizes = {param.name: size(param) for param in matrices}
-    tiers: list[dict[str, int]] = [{}, {}, {}]
-    for param in matrices:
-        tiers[2 if param.role == "embedding" else 1 if param.experts else 0][param.name] = sizes[param.name]
-    for tier in tiers:
-        for name in _spread(tier, room_bytes):
-            room_bytes -= sizes.pop(name)
-    return [param for param in matrices if param.name in sizes]
+    if plan.hardware.accelerators:
+        return _lend_for_quantizing(request, spread(plan, beside))
+    plan = replace(plan, memory=replace(plan.memory, adapter=sum(beside.values())))
+    return _streamed(plan, request.page_cache) if plan.slots else plan
 
 
-def pool_experts(matrices: Sequence[Param], room_bytes: int) -> tuple[list[Param], dict[str, int]]:
-    """As choose_evicted, but every stack keeps a share of its experts, so that the busiest can be the ones kept."""
-    evicted = choose_evicted(matrices, room_bytes, lambda param: param.nbytes)
-    if not any(param.experts for param in evicted):
-        return evicted, {}
-    names = {param.name for param in evicted} | {param.name for param in matrices if param.role == "embedding"}
-    stacks = [param for param in matrices if param.experts]
-    room_bytes -= sum(param.nbytes for param in matrices if not param.experts and param.name not in names)
-    share = max(room_bytes, 0) / sum(param.nbytes for param in stacks)
-    kept = {param.name: min(int(share * param.experts), param.experts) for param in stacks}
-    room_bytes -= sum(param.nbytes // param.experts * kept[param.name] for param in stacks)
-    for name in _spread({p.name: p.nbytes // p.experts for p in stacks if kept[p.name] < p.experts}, room_bytes):
-        kept[name] += 1
-    away = [p for p in matrices if (kept[p.name] < p.experts if p.experts else p.name in names)]
-    return away, {param.name: kept[param.name] for param in away if kept.get(param.name)}
+def plan_quantize(request: Request, mixed: bool) -> int:
+    """The host's peak while the checkpoint is quantized."""
+    length = request.recipe.window_tokens(request.anatomy.max_context)
+    window = request.measure(length, 1, length, "any")
+    return quantize_peak(request.anatomy, window, request.recipe, request.hardware, mixed)
 
 
-def evict_codes(matrices: Sequence[Param], room_bytes: int) -> list[Param] | None:
-    """As choose_evicted, but scales and zero-points stay, if there is room for them.
-
-    A slab is then one request to the disk and not four, and many disks limit requests before they limit bytes.
-    """
-    room_bytes -= sum(param.grid_bytes for param in matrices if param.cycled)
-    if room_bytes < 0:
-        return None
-    return choose_evicted(matrices, room_bytes, lambda param: param.nbytes - param.grid_bytes * param.cycled)
+def _lend_for_quantizing(request: Request, plan: Plan) -> Plan:
+    """The first accelerator does the solving, if it has room. Otherwise the host does."""
+    first, *others = plan.stages
+    needed = first.memory.runtime + solver_bytes(request.anatomy, request.recipe) if plan.quantize_peak_bytes else 0
+    if needed > first.limit_bytes:
+        return plan
+    return replace(plan, stages=(replace(first, quantize_peak_bytes=needed), *others))
 
 
-def _spread(sizes: dict[str, int], room_bytes: int) -> list[str]:
-    """As many as fit, spaced evenly in order of use, so that the others are read ahead while they compute."""
-    total = max(sum(sizes.values()), 1)
-    kept, passed = [], []
-    seen = used = 0
-    for name, size in sizes.items():
-        seen += size
-        if (used + size) * total <= room_bytes * seen:
-            kept.append(name)
-            used += size
-        else:
-            passed.append(name)
-    for name in sorted(passed, key=lambda name: -sizes[name]):
-        if used + sizes[name] <= room_bytes:
-            kept.append(name)
-            used += sizes[name]
-    return kept
+def _streamed(resident: Plan, page_cache: bool | None) -> Plan:
+    matrices, memory = resident.anatomy.matrices, resident.memory
+    prefetch = resident.slots * slot_bytes(matrices)
+    unmovable = memory.total - sum(param.nbytes for param in matrices) + prefetch
+    room = resident.limit_bytes - unmovable
+    streamed, experts = pool_experts(matrices, room)
+    cycled = sum(param.nbytes for param in streamed if param.cycled)
+    if page_cache is None:
+        # Read round and round, what does not all fit in the page cache is evicted before its next turn.
+        page_cache = cycled <= resident.hardware.spare_bytes
+    plan = replace(resident, page_cache=page_cache or resident.bits is None, kept_experts=experts)
+    if cycled and not plan.page_cache and (codes_only := evict_codes(matrices, room)):
+        plan, streamed = replace(plan, kept_experts={}, kept_grids=True), codes_only
+    plan = replace(plan, streamed=frozenset(param.name for param in streamed))
+    return replace(plan, memory=replace(memory, weights=memory.weights - plan.disk_bytes, prefetch=prefetch))
+
+
+def problem(plan: Plan) -> str:
+    phases = {plan.quantize_peak_bytes: "Quantizing", plan.startup_peak_bytes: "Loading libraries and the tokenizer"}
+    away, on_disk = "With every matrix offloaded,", "With every matrix on disk,"
+    if plan.training:
+        away = on_disk = "With all that may be offloaded gone, training"
+    needs = [(f"{away}{' on' * bool(plan.training)} {s.name}", s.peak_bytes, s.limit_bytes, "") for s in plan.stages]
+    work = phases.get(plan.peak_bytes, on_disk if plan.training else f"{on_disk} it")
+    needs.append((work, plan.peak_bytes, plan.limit_bytes, " of host memory" if plan.stages else ""))
+    for work, peak, limit, where in needs:
+        if peak > limit:
+            excess = f"{format_size(peak - limit)} over the limit of {format_size(limit)}"
+            return f"{work} needs {format_size(peak)}{where}, which is {excess}."
+    allowed = plan.hardware.disk_bytes
+    if allowed is not None and plan.disk_bytes > allowed:
+        return (
+            f"{format_size(plan.disk_bytes)}{'' if plan.training else ' of weights'} would have to stay on disk, "
+            f"which is {format_size(plan.disk_bytes - allowed)} over the disk limit."
+        )
+    return ""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from snugfit.planner import widths
+from snugfit.planner import bit_allocation
 from snugfit.spec.anatomy import Anatomy, Footprint, Fusion
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.mesh import Degrees
@@ -73,9 +73,9 @@ def choices(request: Request) -> Iterator[Choice]:
     if isinstance(bits, int):
         yield _quantized(request, bits, mixed=False)
         return
-    for step in widths.AUTO_STEPS:
-        if request.recipe.calibrated or step in widths.AUTO_WIDTHS:
-            yield _quantized(request, step, request.recipe.calibrated and widths.AUTO_FLOOR < step < 8)
+    for step in bit_allocation.AUTO_STEPS:
+        if request.recipe.calibrated or step in bit_allocation.AUTO_WIDTHS:
+            yield _quantized(request, step, request.recipe.calibrated and bit_allocation.AUTO_FLOOR < step < 8)
 
 
 def _quantized(request: Request, bits: float, mixed: bool) -> Choice:
@@ -83,8 +83,8 @@ def _quantized(request: Request, bits: float, mixed: bool) -> Choice:
         return Choice(ready, bits, ready.weight_bytes, mixed)
     # Until sensitivity is measured, the width just below stands in for a mixture.
     width = max(width for width in WIDTHS if width <= bits)
-    size = widths.size_at(request.anatomy, bits, request.recipe)
-    return Choice(widths.uniform(request.anatomy, width, request.recipe), bits, size, mixed, quantizing=True)
+    size = bit_allocation.size_at(request.anatomy, bits, request.recipe)
+    return Choice(bit_allocation.uniform(request.anatomy, width, request.recipe), bits, size, mixed, quantizing=True)
 
 
 def most_precise(request: Request, place: Callable[[Choice], Plan]) -> tuple[Choice, Plan]:
@@ -100,7 +100,7 @@ def _prefer_cached(request: Request, choice: Choice, place: Callable[[Choice], P
     if request.bits != "auto" or not choice.quantizing or choice.bits is None or resumed:
         return None
     for bits, mixed in sorted(request.cached, reverse=True):
-        if max(choice.bits - CACHED_BITS_SLACK, widths.AUTO_FLOOR) <= bits <= choice.bits:
+        if max(choice.bits - CACHED_BITS_SLACK, bit_allocation.AUTO_FLOOR) <= bits <= choice.bits:
             cached = _quantized(request, bits, mixed)
             if (plan := place(cached)).fits:
                 return cached, plan

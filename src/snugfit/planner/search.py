@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from snugfit.planner.forecast import tokens_per_second
 from snugfit.planner.memory import adapter_bytes, draft_bytes, run_memory
-from snugfit.planner.place import place, problem, unplaced
+from snugfit.planner.placement import place, problem, unplaced
 from snugfit.planner.request import Choice, Request, choices, most_precise
-from snugfit.planner.speed import tokens_per_second
 from snugfit.planner.training import search_training
 from snugfit.spec.anatomy import Footprint
 from snugfit.spec.errors import InputError

@@ -6,10 +6,10 @@ from itertools import product
 from math import inf
 
 from snugfit.planner import memory as accounts
-from snugfit.planner.place import place, problem, unplaced
+from snugfit.planner.forecast import trained_per_second
+from snugfit.planner.placement import place, problem, unplaced
 from snugfit.planner.request import Choice, Request, most_precise
-from snugfit.planner.speed import trained_per_second
-from snugfit.planner.state import State, fill
+from snugfit.planner.training_state import State, fill
 from snugfit.spec.anatomy import Footprint
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Speeds

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snugfit.quant.groups import grouped, snap
 from snugfit.quant.packed import Grid
 from snugfit.quant.ranges import search_ranges
+from snugfit.quant.rtn import grouped, snap
 from snugfit.quant.statistics import Moments
 from snugfit.spec.scheme import Scheme
 from snugfit.spec.sizes import ceil_div

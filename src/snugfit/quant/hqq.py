@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from snugfit.quant.groups import cover, extent, grouped, snap
 from snugfit.quant.packed import Grid
+from snugfit.quant.rtn import cover, extent, grouped, snap
 from snugfit.spec.scheme import Scheme
 
 NORM = 0.7

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from snugfit.quant.channels import INPUT_POWER
-from snugfit.quant.groups import extent, grouped
+from snugfit.quant.rtn import extent, grouped
 from snugfit.spec.scheme import Scheme
 
 RUN_WEIGHTS = 2**18

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from snugfit.quant.groups import storable
+from snugfit.quant.rtn import storable
 from snugfit.spec.scheme import CHUNK_COLS, Scheme
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from snugfit.quant.groups import cover, extent, storable
+from snugfit.quant.rtn import cover, extent, storable
 from snugfit.spec.scheme import Scheme
 
 # Shares of a group's full range to try. The fewer the bits, the more it pays to clip the extremes.

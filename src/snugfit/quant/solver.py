@@ -8,12 +8,12 @@ from math import sqrt
 import torch
 from torch import Tensor
 
-from snugfit.quant import feedback
+from snugfit.quant import gptq
 from snugfit.quant.cancel import plan_stages, round_in_stages
 from snugfit.quant.channels import channel_scales, column_energy
-from snugfit.quant.groups import round_to_nearest
 from snugfit.quant.hqq import half_quadratic
 from snugfit.quant.packed import Grid, pack
+from snugfit.quant.rtn import round_to_nearest
 from snugfit.quant.statistics import Moments, Statistics, featureless
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
@@ -74,8 +74,8 @@ class Solver:
         if self._method in ("hqq", "rtn"):
             return partial(self._round_plainly, moments.to(self._device)), RUN_WEIGHTS
         if statistics and statistics.inputs and statistics.level and statistics.tokens >= FEEDBACK_TOKENS:
-            panels = feedback.factor(statistics, moments, units, self._scheme, self._device)
-            return partial(feedback.round_with_feedback, panels=panels, scheme=self._scheme), FEEDBACK_RUN_WEIGHTS
+            panels = gptq.factor(statistics, moments, units, self._scheme, self._device)
+            return partial(gptq.round_with_feedback, panels=panels, scheme=self._scheme), FEEDBACK_RUN_WEIGHTS
         stages = plan_stages(moments, self._scheme, self._device)
         return partial(round_in_stages, stages=stages, scheme=self._scheme), STAGED_RUN_WEIGHTS
 

@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from snugfit.files.checked import CHECKSUM_KEY, fails_checksum, with_checksum
-from snugfit.files.text import read_json, sync, write_json
+from snugfit.io.checked_json import CHECKSUM_KEY, fails_checksum, with_checksum
+from snugfit.io.text import read_json, sync, write_json
 from snugfit.spec.errors import InputError, SnugfitError
 from snugfit.spec.sizes import format_size
 from snugfit.spec.training import STATE_BYTES
-from snugfit.training.saved import PARTS, Entry, Saved
+from snugfit.training.checkpoint_tensors import PARTS, Entry, Saved
 from snugfit.training.step import Scale
 
 STATE_FILE = "state.json"

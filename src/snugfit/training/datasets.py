@@ -11,17 +11,17 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from snugfit.files.examples import Data, DataOptions
-from snugfit.files.spill import Spill
-from snugfit.hf.answers import Marker
-from snugfit.hf.datasets import open_data
-from snugfit.hf.generation_config import configured_stops
-from snugfit.hf.source import Source
-from snugfit.runtime.chat import require_tokenizer
-from snugfit.spec.fit import Fit
+from snugfit.data.examples import Data, DataOptions
+from snugfit.data.locate import open_data
+from snugfit.data.loss_masks import Marker
+from snugfit.engine.chat import require_tokenizer
+from snugfit.formats.stored.model_cache import cache_root
+from snugfit.io.spill import Spill
+from snugfit.modeling.generation_config import configured_stops
+from snugfit.modeling.source import Source
+from snugfit.spec.options import Fit
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import MAX_CONTEXT
-from snugfit.store.cache import cache_root
 from snugfit.training.tokens import DataReport, Lengths, TokenizedData
 
 

@@ -6,9 +6,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from snugfit.files.checked import CHECKSUM_KEY, fails_checksum, with_checksum
-from snugfit.files.draft import alone, writing
-from snugfit.files.text import read_json, write_json
+from snugfit.io.atomic_write import alone, writing
+from snugfit.io.checked_json import CHECKSUM_KEY, fails_checksum, with_checksum
+from snugfit.io.text import read_json, write_json
 from snugfit.spec.errors import InputError
 from snugfit.spec.tuning import CHECKPOINTS_FOLDER, RUN_FILE, Earlier
 from snugfit.training.checkpoints import Checkpoints

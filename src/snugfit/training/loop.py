@@ -5,22 +5,22 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from snugfit.parallel.team import Team
+from snugfit.distributed.controller import Team
 from snugfit.spec.checks import check_count
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Advance, Progress
 from snugfit.spec.sizes import ceil_div
 from snugfit.spec.tuning import MAX_STEPS, Course
-from snugfit.training import orders
+from snugfit.training import worker_calls
+from snugfit.training.checkpoint_tensors import Entry
 from snugfit.training.checkpoints import Checkpoints, Position
-from snugfit.training.homes import derived_seed
 from snugfit.training.metrics import Metrics
-from snugfit.training.passes import deal
-from snugfit.training.saved import Entry
+from snugfit.training.micro_batches import deal
+from snugfit.training.monitor import Signals, StoppedError
+from snugfit.training.state_placement import derived_seed
 from snugfit.training.step import NotFiniteError, Step
 from snugfit.training.tokens import TokenizedData, shuffled
-from snugfit.training.watch import Signals, StoppedError
 
 SAVE_SECONDS, SAVE_SHARE = 600, 1 / 20  # without --save-every: that often, but for at most that share of the time
 EVAL_EXAMPLES = 64  # in memory at a time
@@ -69,7 +69,7 @@ class Loop:
             with self._progress.task("Training", total - self.position.examples) as advance:
                 while self.position.step < steps:
                     self.signals.check()
-                    if any(self.team.call(orders.signalled)):
+                    if any(self.team.call(worker_calls.signalled)):
                         raise StoppedError("Training was stopped by a signal to another rank.")
                     self._step(steps, total, advance)
                     self.checkpoints.prune()
@@ -107,7 +107,7 @@ class Loop:
         step = Step(
             deal(examples, self.plan), count, self.course, rate, derived_seed(seed, position.step), position.scale
         )
-        loss, norm, scale = self.team.call(orders.step, step, shared=(NotFiniteError,), advance=advance)[0]
+        loss, norm, scale = self.team.call(worker_calls.step, step, shared=(NotFiniteError,), advance=advance)[0]
         self.position = replace(
             position, step=position.step + 1, examples=places.stop, scale=scale, loss=loss, eval_loss=None
         )
@@ -132,14 +132,14 @@ class Loop:
             ):
                 self.signals.check()
                 examples = [data[index] for index in range(start, min(start + count, len(data)))]
-                total += self.team.call(orders.evaluate, deal(examples, self.plan), advance=advance)[0]
+                total += self.team.call(worker_calls.evaluate, deal(examples, self.plan), advance=advance)[0]
         if not math.isfinite(total):
             raise NotFiniteError(f"The held-out loss is {total}")
         return total / data.report.learned_tokens
 
     def _save(self) -> None:
         def write(folder: Path) -> list[dict[str, Entry]]:
-            shares = self.team.call(orders.save, folder)
+            shares = self.team.call(worker_calls.save, folder)
             if faults := [share for share in shares if isinstance(share, str)]:
                 raise NotFiniteError(faults[0])
             return [share for share in shares if not isinstance(share, str)]

@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from snugfit.backends.registry import CPU, backend_for
-from snugfit.offload.conveyor import Conveyor
-from snugfit.parallel.groups import Axis, Groups
-from snugfit.training.tuned import Tuned
+from snugfit.distributed.groups import Axis, Groups
+from snugfit.offload.staging import Conveyor
+from snugfit.training.trained_tensor import Tuned
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 AXES: tuple[Axis, ...] = ("tp", "dp", "pp", "ends")

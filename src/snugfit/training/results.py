@@ -7,27 +7,27 @@ from pathlib import Path
 
 from torch import Tensor
 
-from snugfit.files.draft import publish
-from snugfit.files.paths import shareable_name
-from snugfit.hf.checkpoint import Checkpoint
-from snugfit.hf.generation_config import write_generation_config
-from snugfit.hf.hub import ADAPTER_CONFIG, CONFIG_FILE
-from snugfit.hf.saving import copy_companions, write_checkpoint
-from snugfit.hf.source import Source
-from snugfit.runtime.planning import cache_job
-from snugfit.runtime.sources import open_model
+from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.formats.huggingface.writer import copy_companions, write_checkpoint
+from snugfit.formats.peft.adapter import verify_adapter, write_adapter
+from snugfit.formats.peft.base_model import Base
+from snugfit.formats.stored.integrity import write_checks
+from snugfit.formats.stored.manifest import find_manifest, read_manifest
+from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE
+from snugfit.io.atomic_write import publish
+from snugfit.io.paths import shareable_name
+from snugfit.loading.planning import cache_job
+from snugfit.loading.sources import open_model
+from snugfit.modeling.generation_config import write_generation_config
+from snugfit.modeling.source import Source
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
-from snugfit.spec.fit import Fit
+from snugfit.spec.options import Fit
 from snugfit.spec.progress import QUIET
 from snugfit.spec.tuning import Earlier, Tuning
-from snugfit.store.adapter import verify_adapter, write_adapter
-from snugfit.store.adapter_base import Base
-from snugfit.store.integrity import write_checks
-from snugfit.store.manifest import find_manifest, read_manifest
+from snugfit.training.checkpoint_tensors import Saved
 from snugfit.training.folder import RunFolder
-from snugfit.training.saved import Saved
-from snugfit.training.tuned import Box
+from snugfit.training.trained_tensor import Box
 
 
 @dataclass(frozen=True)

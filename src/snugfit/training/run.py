@@ -9,26 +9,26 @@ from typing import Any
 import torch
 
 from snugfit.backends.survey import common_dtypes, measured_peaks
-from snugfit.devices import cpu
-from snugfit.hf.source import Source
-from snugfit.parallel.team import Team
-from snugfit.runtime.planning import Planned, plan_for, require_fit, with_training_dtype
-from snugfit.runtime.sources import open_model
-from snugfit.runtime.teamwork import start_ranks, team_peaks
+from snugfit.distributed.controller import Team
+from snugfit.loading.launch import start_ranks, team_peaks
+from snugfit.loading.planning import Planned, plan_for, require_fit, with_training_dtype
+from snugfit.loading.sources import open_model
+from snugfit.modeling.source import Source
 from snugfit.spec.errors import InputError
-from snugfit.spec.fit import Fit
+from snugfit.spec.options import Fit
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.spec.tuning import Course, Earlier, Tuning
-from snugfit.training import orders
+from snugfit.system import host
+from snugfit.training import worker_calls
 from snugfit.training.checkpoints import Position
 from snugfit.training.datasets import Datasets, Preview, tokenized
 from snugfit.training.folder import RunFolder, open_run
 from snugfit.training.loop import Loop, Routine, extent
 from snugfit.training.metrics import Metrics, summary_writer, write_plot
+from snugfit.training.monitor import Signals
 from snugfit.training.results import Result
 from snugfit.training.tokens import DataReport, TokenizedData
-from snugfit.training.watch import Signals
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _begin(job: Job, planned: Planned, folder: RunFolder, step: int, team: Team,
     start_ranks(team, plan)
     # Ranks can only stop together, and so between steps.
     stop = signals.check if team.size == 1 else None
-    settled = team.call(orders.begin, planned, job.routine.seed, folder.path, step, stop=stop)[0]
+    settled = team.call(worker_calls.begin, planned, job.routine.seed, folder.path, step, stop=stop)[0]
     assert settled is not None
     return settled
 
@@ -201,7 +201,7 @@ def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData], team: Team
 
 
 def _conclude(output_files: Result, folder: RunFolder, position: Position) -> dict[str, Any]:
-    cpu.release_memory()
+    host.release_memory()
     output_files.write(folder, position.step)
     write_plot(folder.path, position.step, position.initial_eval_loss)
     losses = {key: getattr(position, key) for key in ("loss", "initial_eval_loss", "eval_loss")}

@@ -8,15 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from snugfit.parallel.pipeline import run_pipeline
+from snugfit.distributed.pipeline import run_pipeline
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.progress import Advance
 from snugfit.spec.sizes import ceil_div
 from snugfit.spec.training import ROUND_PASSES
 from snugfit.spec.tuning import Course
-from snugfit.training.homes import derived_seed
-from snugfit.training.learner import Learner
-from snugfit.training.passes import Pass
+from snugfit.training.micro_batches import Pass
+from snugfit.training.state_placement import derived_seed
+from snugfit.training.trainer import Learner
 
 FIRST_SCALE, GROWTH_STEPS = 2.0**16, 1000  # of float16's loss
 

@@ -11,14 +11,14 @@ import torch
 import xxhash
 from torch import Tensor
 
-from snugfit.devices import cpu
-from snugfit.files.examples import Data, Example
-from snugfit.files.spill import Spill
-from snugfit.files.text import PIECE_CHARS, TextFile
-from snugfit.hf.answers import Marker
-from snugfit.hf.tokenizer import Tokenizer, encode_long
+from snugfit.data.examples import Data, Example
+from snugfit.data.loss_masks import Marker
+from snugfit.io.spill import Spill
+from snugfit.io.text import PIECE_CHARS, TextFile
+from snugfit.modeling.tokenizer import Tokenizer, encode_long
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Advance
+from snugfit.system import host
 
 CHARS_PER_TOKEN = 24  # more than any tokenizer averages. Text past that many times the context is not tokenized.
 LONG_CHARS = 2**17  # tokenizing takes a hundred times a text's size in memory
@@ -193,7 +193,7 @@ class TokenizedData:
         report.learned_tokens += sum(token >= 0 for token in stored[1:])
         if len(stored) > report.longest or not report.examples % 256:
             report.longest = max(report.longest, len(stored))
-            self.peak_bytes = max(self.peak_bytes, cpu.resident_bytes())
+            self.peak_bytes = max(self.peak_bytes, host.resident_bytes())
         self._ends.put(torch.tensor([report.tokens]))
 
     def _trouble(self, reason: str, place: str) -> None:

@@ -1,1 +1,0 @@
-"""`snugfit devices --check`: whether each device computes, copies and trains rightly, and how fast."""

@@ -1,0 +1,1 @@
+"""Datasets: rows, examples, chat templates and loss masks."""

@@ -1,0 +1,176 @@
+"""A model's chat template, given messages in the forms that it expects. Small trial conversations show which."""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from snugfit.data.messages import REASONING_KEYS, Message, linked
+from snugfit.data.special_tokens import SpecialTokens, unmarked
+from snugfit.modeling.tokenizer import Tokenizer, encode
+from snugfit.spec.errors import InputError, summarize
+
+Tools = list[Any] | None
+
+_DATE = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")  # a template's call for today's date
+_SYSTEM, _ASKED, _ANSWER = ({"role": role, "content": f"Trial{role}"} for role in ("system", "user", "assistant"))
+
+
+class ChatTemplate:
+    """Its texts have the marks of `SpecialTokens`. `now` is for templates that write the date."""
+
+    def __init__(self, tokenizer: Tokenizer, now: datetime | None = None) -> None:
+        self.tokenizer, self._now, self.special = tokenizer, now or datetime.now(), SpecialTokens(tokenizer)
+
+    def encode_prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
+        """Up to where the assistant speaks. A model without a chat template continues the plain text."""
+        if not self.tokenizer.chat_template:
+            if tools:
+                raise InputError("The model has no chat template, so it cannot be given tools.")
+            return encode(self.tokenizer, "".join(message["content"] for message in messages))
+        messages, tools = self.prepare(messages, tools, answered=False)
+        self.check_context(text := self.render(messages, tools, inviting=True), messages, tools)
+        return self.special.encode(text)
+
+    def prepare(self, messages: list[Message], tools: Tools, answered: bool) -> tuple[list[Message], Tools]:
+        """For `render`. A system message that the template would refuse or drop joins the next user's message."""
+        prepared = [self._prepared(message, tools) for message in messages]
+        if any(message["role"] == "system" for message in messages) and not self._keeps_system[answered]:
+            prepared = list(_without_system(prepared))
+        return prepared, self.special.protect(tools)
+
+    def render(self, messages: list[Message], tools: Tools, inviting: bool) -> str:
+        """An `inviting` text ends with the generation prompt."""
+        return self._render(list(map(_in_parts, messages)) if self._takes_parts else messages, tools, inviting)
+
+    def check_context(self, text: str, messages: list[Message], tools: Tools = None) -> None:
+        """Many templates pass over tools and their results in silence."""
+        names = (tool.get("function", tool) for tool in tools or ())
+        if any(not shows(text, str(each.get("name", ""))) for each in names if isinstance(each, dict)):
+            raise InputError("The model's chat template has no place for tools.")
+        if any(message["role"] == "tool" and not shows(text, message["content"]) for message in messages):
+            raise InputError("The model's chat template has no place for the results of tool calls.")
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The special token that closes an answer, or without one the token that opens the next turn."""
+        last, followed = (
+            self.special.encode(self._trial([_ASKED, _ANSWER, *more]).partition(_ANSWER["content"])[2])
+            for more in ([], [_ASKED])
+        )
+        alike = followed[: common_length(last, followed)]
+        if self.tokenizer.eos_token_id in alike:
+            return int(self.tokenizer.eos_token_id)
+        closing = [token for token in alike or last if token in self.special.added]
+        opening = [token for token in followed if self.special.text_of(token).strip()][:1]
+        return next((token for token in [*reversed(closing), *opening] if token in self.special.added), None)
+
+    def _prepared(self, message: Message, tools: Tools) -> Message:
+        content = self.special.protect(message["content"], thinks=message["role"] == "assistant")
+        message = {**self.special.protect(message), "content": content}
+        if reasoning := message.get("reasoning_content"):
+            source = self._source(tools)
+            if keys := [key for key in REASONING_KEYS if re.search(rf"""[.'"]{key}\b""", source)]:
+                message |= dict.fromkeys(keys, reasoning)
+            elif "<think>" in source:
+                message["content"] = f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"
+        if message.get("tool_calls") and not self._takes_objects:
+            message["tool_calls"] = [*map(_with_text_arguments, message["tool_calls"])]
+        return message
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """A multimodal model's may read only lists of parts."""
+        for form in (_ASKED, _in_parts(_ASKED)):
+            try:
+                if _ASKED["content"] in self._render([form], None, True):
+                    return form is not _ASKED
+            except InputError:
+                continue
+        return False
+
+    @cached_property
+    def _keeps_system(self) -> dict[bool, bool]:
+        """By whether the conversation ends with an answer."""
+        return {
+            answered: _SYSTEM["content"] in self._trial([_SYSTEM, _ASKED, *[_ANSWER] * answered])
+            for answered in (False, True)
+        }
+
+    @cached_property
+    def _takes_objects(self) -> bool:
+        """As a call's arguments. Others take JSON as text, and would fail on an object or print it as Python does."""
+        call = {"type": "function", "function": {"name": "trial", "arguments": {"trialkey": "a"}}}
+        text = self._trial(linked([dict(_ASKED), _ANSWER | {"content": "", "tool_calls": [call]}], None))
+        return "trialkey" in text and "{'trialkey'" not in text
+
+    def _trial(self, messages: list[Message]) -> str:
+        try:
+            return self.render(messages, None, inviting=False)
+        except InputError:
+            return ""
+
+    def _source(self, tools: Tools) -> str:
+        try:
+            return str(self.tokenizer.get_chat_template(tools=tools))
+        except ValueError as error:
+            raise InputError(f"The model has no chat template to use: {summarize(error)} --raw skips it.") from error
+
+    def _render(self, messages: list[Message], tools: Tools, inviting: bool) -> str:
+        dated = _DATE.sub(lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False), self._source(tools))
+        try:
+            options: dict[str, Any] = {"chat_template": dated, "add_generation_prompt": inviting, "tokenize": False}
+            return str(self.tokenizer.apply_chat_template(messages, tools=tools, **options))
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(
+                f"The model's chat template failed: {unmarked(summarize(error))} --raw skips it."
+            ) from error
+
+
+def tokenizer_stops(tokenizer: Tokenizer) -> list[int]:
+    """Its end of text, and its template's end of turn. A base model's config lacks the second."""
+    stops = tokenizer.eos_token_id, ChatTemplate(tokenizer).end_of_turn if tokenizer.chat_template else None
+    return [token for token in dict.fromkeys(stops) if isinstance(token, int)]
+
+
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the start that both have."""
+    return bisect_left(range(len(first)), True, key=lambda last: first[: last + 1] != second[: last + 1])
+
+
+def shows(text: str, value: str) -> bool:
+    """Whether the value's words are in the text, in order, however a template has escaped what is between them."""
+    if value.strip() in text:
+        return True
+    at, words = 0, re.findall(r"[A-Za-z0-9]+", value)
+    if not words:
+        return any(json.dumps(value.strip(), ensure_ascii=escaped)[1:-1] in text for escaped in (False, True))
+    return all((at := text.find(word, at) + 1) for word in words)
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _without_system(messages: list[Message]) -> Iterator[Message]:
+    held: list[str] = []
+    for message in messages:
+        if message["role"] == "system":
+            held.append(message["content"])
+            continue
+        if held and message["role"] != "user":
+            yield {"role": "user", "content": "\n\n".join(held)}
+        elif held:
+            message = message | {"content": "\n\n".join([*held, message["content"]])}
+        held = []
+        yield message
+    if held:
+        yield {"role": "user", "content": "\n\n".join(held)}

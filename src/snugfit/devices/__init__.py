@@ -1,1 +1,0 @@
-"""The host's memory: what there is, and control of it."""

@@ -1,0 +1,1 @@
+"""Several ranks: starting and watching them, and tensor, pipeline and data parallelism."""

@@ -1,0 +1,62 @@
+"""Makes one rank's share of the tensors act as the whole model."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from snugfit.distributed.groups import Groups
+from snugfit.distributed.tensor_parallel import Parts, Split
+from snugfit.modeling.pipeline_stage import Relay
+from snugfit.modeling.skeleton import Model
+from snugfit.modeling.source import Source
+from snugfit.planner.mesh_search import relay_form
+from snugfit.spec.anatomy import OUTER, Anatomy, Param
+from snugfit.spec.plan import Plan
+from snugfit.weights.install import as_stand_in, stand_in
+from snugfit.weights.wrapper import Elsewhere
+
+
+def whole_again(
+    tensors: Iterable[tuple[Param, Tensor]], whole: Anatomy, plan: Plan, groups: Groups
+) -> Iterator[tuple[Param, Tensor]]:
+    """The `tensors` of the rank's plan, and stand-ins for an embedding or head that it lacks."""
+    parts, order = Parts(groups, bool(plan.training)), {p.name: index for index, p in enumerate(whole.params)}
+    firsts = {min(region.opening, key=order.__getitem__) for region in whole.regions}
+    absent = {p.name: p for p in whole.params if p.unit == OUTER and p.role in ("head", "embedding")}
+    for param, tensor in tensors:
+        tied = absent.pop(param.name, param).role == "head" and whole.tied_head and groups.mesh.pp > 1
+        if param.is_matrix and (param.cut or tied):
+            matrix = as_stand_in(tensor, param).matrix
+            matrix = Split(matrix, parts, param.name in firsts) if param.cut else matrix
+            matrix = Elsewhere(matrix.param, matrix, looks_up=not groups.place.stage) if tied else matrix
+            tensor = stand_in(matrix, groups.device).to(tensor.dtype)
+        yield param, tensor
+    yield from ((param, stand_in(Elsewhere(param), groups.device)) for param in absent.values() if groups.mesh.pp > 1)
+
+
+def relay_for(model: Model, source: Source, plan: Plan) -> Relay:
+    form = relay_form(source.rehearse, (plan.training or plan.anatomy).dtype)
+    assert form is not None
+    return Relay(model, source.anatomy.blocks, plan.anatomy.blocks, form)
+
+
+def pass_along(model: Model, relay: Relay, groups: Groups) -> None:
+    """To run a pipeline. Every stage gets the last one's logits, and so picks the same tokens."""
+    group, stage, last = groups.group("pp"), groups.place.stage, groups.mesh.pp - 1
+
+    def receive(like: Tensor) -> Tensor:
+        dist.recv(
+            hidden := torch.empty_like(like, memory_format=torch.contiguous_format), group=group, group_src=stage - 1
+        )
+        return hidden
+
+    def announce(module: Any, args: Any, output: Any) -> None:
+        dist.broadcast(logits := output.logits.detach().contiguous(), group=group, group_src=last)
+        output.logits = logits
+
+    relay.receive = receive
+    relay.send = lambda hidden: dist.send(hidden.detach().contiguous(), group=group, group_dst=stage + 1)
+    model.register_forward_hook(announce, prepend=True)

@@ -1,0 +1,93 @@
+"""Starts ranks on this machine, with this process as rank 0. They meet through a file, and talk over loopback."""
+
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
+
+import torch
+import torch.distributed as dist
+
+from snugfit.distributed import world
+from snugfit.distributed.failure import Failure
+from snugfit.distributed.peers import Peer
+from snugfit.distributed.watchdog import POLL_SECONDS, Sentry
+from snugfit.spec.errors import InputError
+
+EXIT_SECONDS = 10  # for a killed rank, which a wedged driver can keep from ever going
+
+
+@contextmanager
+def started(devices: Sequence[torch.device], threads: int) -> Iterator[Sentry]:
+    """There is a rank for each of the `devices`, and this process has the first."""
+    if dist.is_available() and dist.is_initialized():
+        raise InputError("This process is in a process group already, so snugfit cannot start ranks of its own.")
+    children: list[Popen[bytes]] = []
+
+    def unblock(failure: Failure) -> None:
+        for child in children:
+            child.kill()  # which also ends any collective of the host's that the leader waits in
+        world.abort(devices[0])
+
+    with tempfile.TemporaryDirectory(prefix="snugfit-") as folder, _environment(world.loopback(devices[0])):
+        store, sentry = dist.FileStore(str(Path(folder, "store"))), Sentry(0, [], unblock)
+        try:
+            for rank, device in enumerate(devices[1:], 1):
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    children.append(
+                        child := _start([folder, str(rank), str(len(devices)), str(device)], theirs, threads)
+                    )
+                sentry.peers.append(Peer(rank, ours, child.pid, child))
+            sentry.start()
+            while not store.check([f"ready/{rank}" for rank in range(1, len(devices))]):
+                sentry.check()
+                time.sleep(POLL_SECONDS / 5)
+            _meet(sentry, store, devices)
+            yield sentry
+        finally:
+            sentry.stop()
+            _end(children)
+            world.abort(devices[0])
+            world.leave()
+
+
+def _start(arguments: list[str], connection: socket.socket, threads: int) -> Popen[bytes]:
+    """In a session of its own, so that Ctrl-C reaches the leader alone. It ends when its input does."""
+    line = [sys.executable, "-P", "-m", "snugfit.distributed.worker_main", *arguments, str(connection.fileno())]
+    own = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    return Popen(
+        line, stdin=PIPE, stdout=DEVNULL, env=os.environ | own, start_new_session=True, pass_fds=[connection.fileno()]
+    )
+
+
+def _meet(sentry: Sentry, store: dist.Store, devices: Sequence[torch.device]) -> None:
+    try:
+        world.meet(store, world.Seat(0, len(devices), len(devices)), devices[0])
+    except RuntimeError as error:
+        raise sentry.blame(error).error() from error
+
+
+def _end(children: Sequence[Popen[bytes]]) -> None:
+    for child in children:
+        child.kill()
+    for child in children:
+        with suppress(TimeoutExpired):
+            child.communicate(timeout=EXIT_SECONDS)
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})

@@ -1,0 +1,76 @@
+"""A rank that snugfit started: `python -m snugfit.distributed.worker_main FOLDER RANK SIZE DEVICE SOCKET`."""
+
+import ctypes
+import gc
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import warnings
+from importlib import import_module
+from pathlib import Path
+
+from snugfit.distributed.failure import Failure
+from snugfit.distributed.peers import Peer
+from snugfit.distributed.watchdog import Sentry
+from snugfit.io.streams import open_missing_streams
+
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
+
+
+def main(folder: str, rank: int, size: int, name: str, descriptor: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # the leader decides when to stop, and may need this rank to save
+    open_missing_streams()
+    os.set_inheritable(descriptor, False)
+    # When the leader dies, rank 1 wakes up even if it is stopped, to clean up. The others just go.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT if rank == 1 else signal.SIGKILL)
+    threading.Thread(target=_outlive_nobody, args=(folder, rank), daemon=True).start()
+    # A leader that is silent may only be suspended by Ctrl-Z, which does not reach this process.
+    sentry = Sentry(rank, [Peer(0, socket.socket(fileno=descriptor))], lambda failure: None, watches_silence=False)
+    sentry.start(interrupts=False)
+    warnings.simplefilter("ignore")  # those of its work go to the leader
+    try:
+        _work(sentry, Path(folder), rank, size, name)
+    except Exception as error:
+        sentry.blame(error)
+    threading.Event().wait()  # for the leader to end it
+
+
+def _work(sentry: Sentry, folder: Path, rank: int, size: int, name: str) -> None:
+    gc.disable()
+    import_module("snugfit.backends.startup").import_torch()
+    import torch.distributed as dist
+
+    from snugfit.backends.registry import CPU, open_devices
+    from snugfit.distributed.controller import Team
+    from snugfit.distributed.world import Seat, meet
+    from snugfit.spec.hardware import Limits
+    from snugfit.system.host import shed_code, tame_allocators
+
+    import_module("snugfit.modeling.source")
+    gc.freeze()
+    gc.enable()
+    tame_allocators()
+    team, store = Team(), dist.FileStore(str(folder / "store"))
+    team.sentry = sentry
+    team.member.seat, (team.member.device,) = Seat(rank, size, size), open_devices([name], Limits()) or (CPU,)
+    shed_code()
+    store.set(f"ready/{rank}", "")
+    meet(store, team.member.seat, team.member.device)
+    team.follow(verbose=os.environ.get("TRANSFORMERS_VERBOSITY") != "error")
+
+
+def _outlive_nobody(folder: str, rank: int) -> None:
+    """The leader kills its ranks before it closes their input, so an end of input means that it has died."""
+    os.read(0, 1)
+    if rank == 1:
+        shutil.rmtree(folder, ignore_errors=True)
+        Failure(0, "it was killed.").announce()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], int(sys.argv[5]))

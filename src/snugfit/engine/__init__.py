@@ -1,0 +1,1 @@
+"""The inference engine: scheduler, sampler and speculative decoding, on top of a runner."""

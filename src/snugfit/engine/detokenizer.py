@@ -1,0 +1,60 @@
+"""One sequence's new tokens as text, streamed up to a stop token or a stop string."""
+
+from collections.abc import Callable, Container, Sequence
+
+from snugfit.modeling.tokenizer import Tokenizer
+
+
+class Completion:
+    """Special tokens stay in the text, as they set thoughts and tool calls apart. Only the `hidden` ones do not."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop_tokens: Container[int],
+        stop_strings: Sequence[str],
+        hidden: Container[int | None],
+        on_text: Callable[[str], None],
+    ) -> None:
+        self.ids: list[int] = []
+        self.text, self.stopped = "", False
+        self._tokenizer, self._on_text, self._hidden = tokenizer, on_text, hidden
+        self._stop_tokens, self._stop_strings = stop_tokens, stop_strings
+        self._held = ""  # text that may yet turn out to begin a stop string
+        self._visible: list[int] = []
+        self._context = self._decoded = 0  # decoding from `_context` keeps the spaces before later tokens right
+
+    def add(self, token: int) -> None:
+        if self.stopped:
+            return
+        self.ids.append(token)
+        self.stopped = token in self._stop_tokens
+        if token not in self._hidden and not self.stopped:
+            self._visible.append(token)
+            self._emit(self._new_text(final=False), final=False)
+
+    def finish(self) -> None:
+        self._emit(self._new_text(final=True), final=True)
+
+    def _new_text(self, final: bool) -> str:
+        before, after = (self._decode(self._visible[self._context : stop]) for stop in (self._decoded, None))
+        # A trailing U+FFFD is the first bytes of a character that the next token completes.
+        if len(after) <= len(before) or (after.endswith("\ufffd") and not final):
+            return ""
+        self._context, self._decoded = self._decoded, len(self._visible)
+        return after[len(before) :]
+
+    def _emit(self, new: str, final: bool) -> None:
+        text, self._held = self._held + new, ""
+        if found := [at for each in self._stop_strings if (at := text.find(each)) >= 0]:
+            text, self.stopped = text[: min(found)], True
+        elif not final:
+            begun = (at for at in range(len(text)) if any(each.startswith(text[at:]) for each in self._stop_strings))
+            cut = next(begun, len(text))
+            text, self._held = text[:cut], text[cut:]
+        if text:
+            self.text += text
+            self._on_text(text)
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -1,0 +1,186 @@
+"""A whole export: what cannot be held is refused first, then come the limit, the weights and the result."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from snugfit.distributed.controller import Team
+from snugfit.exporting import gguf_file, hf_folder
+from snugfit.exporting.job import Job, QuantizedBase, Writer
+from snugfit.exporting.merged_weights import Weights
+from snugfit.exporting.report import Change, Exported, summed
+from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.formats.peft.adapter import open_adapter
+from snugfit.formats.peft.head_copy import check_head_copy
+from snugfit.formats.stored.manifest import fetch_manifest, read_manifest
+from snugfit.formats.stored.model_cache import writing_cache
+from snugfit.formats.stored.reader import Store
+from snugfit.io.atomic_write import Draft, drafting
+from snugfit.jobs.quantization import quantize_within
+from snugfit.loading.assembly import open_cached
+from snugfit.loading.machine import this_machine
+from snugfit.loading.planning import cache_job
+from snugfit.loading.sources import open_model
+from snugfit.modeling.source import Source, open_source
+from snugfit.planner.advice import memory_option
+from snugfit.planner.memory import export_peak
+from snugfit.quantizing.calibration import built_in
+from snugfit.spec.errors import DoesNotFitError, InputError
+from snugfit.spec.hardware import HOST, Limits
+from snugfit.spec.options import Fit
+from snugfit.spec.progress import Progress
+from snugfit.spec.settings import Mixed
+from snugfit.spec.sizes import format_size
+from snugfit.spec.targets import GGUF, HF, TARGETS, Target
+from snugfit.system import host
+
+
+def open_job(model: str | os.PathLike[str], format: str, target: Target | None, bits: int | None, fit: Fit) -> Job:
+    """The bits of `fit` are those of the base that its adapter is merged into."""
+    if fit.bits != "auto" and fit.adapter is None:
+        raise InputError("--base-bits needs --adapter.")
+    if target and target.format != format:
+        raise InputError(f"{target.name} takes --format {target.format}, not {format}.")
+    if format == HF and bits:
+        raise InputError("The hf format is dense. Leave out --bits, or choose gguf or compressed-tensors.")
+    source, base = _open_base(model, fit)
+    manifest = fetch_manifest(source.origin) if source.stored else None
+    if manifest and isinstance(fit.bits, int) and fit.bits != manifest.apply(source.anatomy, source.name).bits:
+        raise InputError(f"{source.name} is quantized already. Leave out --base-bits.")
+    made_for = TARGETS.get(str(manifest.settings.get("target"))) if manifest else None
+    target = next((each for each in (target, made_for, *TARGETS.values()) if each and each.format == format), None)
+    if target and bits:
+        target.check_bits(bits)
+    merged = open_adapter(fit.adapter, source) if fit.adapter else None
+    if (
+        merged
+        and source.anatomy.tied_head
+        and any(p.role == "head" and p.name in merged.layers for p in source.anatomy.params)
+    ):
+        raise InputError(f"{fit.adapter} adapts the head, which is the embedding too, so it cannot be merged.")
+    return Job(source, manifest, merged, target, bits, base)
+
+
+def _open_base(model: str | os.PathLike[str], fit: Fit) -> tuple[Source, QuantizedBase | None]:
+    """The dtype of `fit` is that of the export, and has no say in how the base is quantized."""
+    source, trained = open_model(model, replace(fit, dtype="auto") if fit.adapter else fit)
+    bits, base = trained.bits, None
+    if not source.stored and isinstance(bits, int | Mixed):
+        mean, mixed = (bits.mean, True) if isinstance(bits, Mixed) else (bits, False)
+        base = QuantizedBase(*cache_job(source, trained, mean, mixed), trained)
+    return open_source(source.origin, fit.dtype, fit.trust_remote_code) if fit.adapter else source, base
+
+
+def export_within(job: Job, format: str, output: Path, limits: Limits, progress: Progress) -> Exported:
+    kind = gguf_file if format == GGUF else hf_folder
+    new_writer: Callable[[Job], Writer] = gguf_file.GgufWriter if format == GGUF else hf_folder.CheckpointWriter
+    identities = list(job.identities())
+
+    def is_finished() -> bool:
+        record = kind.read_record(output)
+        if record is not None and not any(identity.items() <= record.items() for identity in identities):
+            raise InputError(f"{output} holds an export of another model or with other settings. Name a new one.")
+        return record is not None
+
+    is_finished()  # an output that is taken is refused before any planning
+    peak, spare_bytes = _plan(job, format, limits)
+    writer = new_writer(job)
+    with drafting(output, identities[0], is_finished, progress) as draft:
+        if draft is None:
+            record = kind.read_record(output) or {}
+            if not kind.is_intact(output, record):
+                raise InputError(f"{output} is damaged or was changed since its export. Delete it, or name a new one.")
+            changes = _recorded_changes(record, output)
+            progress.note(f"{output} holds this export already.")
+        else:
+            if job.base:
+                del writer  # with its tokenizer, as calibration loads its own
+                peak = max(peak, _quantize_base(job.base, limits, progress))
+                writer = new_writer(job := replace(job, manifest=read_manifest(job.base.folder)))
+            draft.require_room("The export", writer.nbytes)
+            changes = _write(job, writer, draft, spare_bytes, progress)
+            writer.commit(draft, identities[0] | {"changes": [asdict(change) for change in changes]})
+    nbytes = sum(path.stat().st_size for path in (output, *output.rglob("*")) if path.is_file())
+    notes = (*writer.notes, *_notes(job, changes))
+    return Exported(output, format, nbytes, changes, notes, {HOST: peak}, {HOST: host.peak_bytes()})
+
+
+def _quantize_base(base: QuantizedBase, limits: Limits, progress: Progress) -> int:
+    """Unless the cache has it. Returns the planned peak."""
+    if base.folder.exists():
+        return 0
+    host.release_memory(collect=True)
+    with Team(progress) as team, writing_cache():
+        return quantize_within(base.job, built_in(), base.folder, this_machine(limits), 1, team).planned_peak_bytes[
+            HOST
+        ]
+
+
+def _recorded_changes(record: dict[str, Any], output: Path) -> tuple[Change, ...]:
+    try:
+        return tuple(Change(**change) for change in record["changes"])
+    except (KeyError, TypeError) as error:
+        raise InputError(f"The record of the export in {output} is damaged.") from error
+
+
+def _plan(job: Job, format: str, limits: Limits) -> tuple[int, int]:
+    """The peak, and what that leaves of the limit."""
+    host.tame_allocators()
+    hardware = this_machine(limits)
+    peak, limit = export_peak(job.source.anatomy, hardware, job.adapter, format == GGUF), hardware.limit_bytes
+    if peak > limit:
+        raise DoesNotFitError(
+            f"Exporting {job.source.name} needs {format_size(peak)}, which is {format_size(peak - limit)} over the "
+            f"limit of {format_size(limit)}.\n{memory_option(peak)} would fit."
+        )
+    return peak, limit - peak
+
+
+def _write(job: Job, writer: Writer, draft: Draft, spare_bytes: int, progress: Progress) -> tuple[Change, ...]:
+    reader = _open_reader(job, spare_bytes, progress)
+    if job.adapter:
+        check_head_copy(job.adapter, replace(job.source.anatomy, params=job.params), reader)
+    with progress.task("Exporting", sum(param.count for param in job.params)) as advance:
+        weights = Weights(reader, job.adapter, advance)
+        steps, done = writer.steps(draft, weights), draft.recall("steps") or {}
+        checksums = done.get("checksums", [])
+        if checksums and checksums == [step.checksum() for step in steps[: len(checksums)]]:
+            weights.restore(done["losses"])
+            progress.note(f"Resuming after {len(checksums)} of {len(steps)} parts.")
+            advance(sum(param.count for param in job.params if param.name in weights.losses))
+        else:
+            checksums = []
+        for step in steps[len(checksums) :]:
+            step.write()
+            checksums.append(step.checksum())
+            draft.remember("steps", {"checksums": checksums, "losses": weights.state()}, finished=bool(weights.losses))
+    return summed(weights.losses)
+
+
+def _open_reader(job: Job, spare_bytes: int, progress: Progress) -> Store | Checkpoint:
+    source = job.source
+    if job.base:
+        return open_cached(job.base.folder, job.base.fit, progress)
+    if source.stored:
+        return Store(source.origin, progress)
+    reader = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
+    wide = tuple(replace(param, dtype="float32") for param in source.anatomy.params)
+    reader.check_room(replace(source.anatomy, params=wide), spare_bytes)
+    return reader
+
+
+def _notes(job: Job, changes: tuple[Change, ...]) -> list[str]:
+    notes = []
+    if job.target and any(change.action != "rounded" for change in changes):
+        start = "export it as hf with the adapter, then" if job.adapter else "take the original model, and"
+        notes.append(
+            f"For the least error at a size, {start} run `snugfit quantize --for {job.target.name}`. "
+            "That calibrates, and its result exports exactly."
+        )
+    if job.tokenizer_origin != job.source.origin:
+        notes.append("The tokenizer and chat template are those that were saved with the adapter.")
+    if job.source.multimodal:
+        notes.append("Only the text model is exported.")
+    return notes

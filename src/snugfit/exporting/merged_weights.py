@@ -1,0 +1,153 @@
+"""A model's weights with its adapter merged, a run of rows at a time, in the form that a format asks for."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.backends.registry import CPU
+from snugfit.exporting.report import Loss
+from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.formats.peft.adapter import AdapterReader
+from snugfit.formats.stored.reader import Store
+from snugfit.planner.memory import EXPORT_RUN_WEIGHTS
+from snugfit.quant.packed import Grid
+from snugfit.quant.ranges import search_ranges
+from snugfit.quant.regrid import holds, regrid
+from snugfit.quant.rtn import grouped, snap
+from snugfit.spec.anatomy import Param
+from snugfit.spec.errors import InputError
+from snugfit.spec.scheme import CHUNK_COLS, Scheme
+from snugfit.spec.tuning import Adapter
+from snugfit.system.host import release_memory
+from snugfit.weights.lora import LowRank
+
+# Small objects settle between freed runs, which glibc then cannot reuse, so the heap would grow with the model.
+TRIM_WEIGHTS = 8 * EXPORT_RUN_WEIGHTS
+
+
+@dataclass(frozen=True)
+class Form:
+    """A way that a format has of holding a quantized matrix."""
+
+    name: str
+    scheme: Scheme
+    decode: Callable[[Grid], Tensor]  # the values that its runtime will see
+
+
+@dataclass(frozen=True)
+class _Run:
+    values: Tensor  # [rows, cols] float32
+    grid: Grid | None = None  # as it is stored
+    update: float = 0.0  # the sum of the squares of what the adapter added
+
+
+class Weights:
+    """Params have the schemes that are stored. `losses` has what each tensor that was asked for has lost."""
+
+    def __init__(self, reader: Store | Checkpoint, adapter: Adapter | None, advance: Callable[[int], None]) -> None:
+        self._reader, self._advance, self._merged = reader, advance, adapter.layers if adapter else {}
+        self._verified: set[str] = set()
+        self._untrimmed = 0  # weights
+        self._low_rank: Callable[[Param], LowRank] | None = None
+        if adapter:
+            self._low_rank = lru_cache(1)(partial(AdapterReader(adapter).read, device=CPU))
+        self.losses: dict[str, Loss] = {}
+
+    def state(self) -> dict[str, Any]:
+        return {name: asdict(loss) for name, loss in self.losses.items()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.losses = {name: Loss(**loss) for name, loss in state.items()}
+
+    def dense(self, param: Param, expert: int | None, rows: range, multiple: int = 1) -> Iterator[Tensor]:
+        """In the param's dtype, as `hf.saving.Read`. Runs are a `multiple` of that many rows."""
+        reason = "an adapter is merged" if param.name in self._merged else f"{param.dtype} has too few digits for them"
+        loss = self.losses.setdefault(param.name, Loss("rounded", param.dtype, reason))
+        for run in self._runs(param, expert, rows, multiple):
+            written = run.values.to(getattr(torch, param.dtype))
+            if written.is_floating_point() and written.dtype != run.values.dtype:
+                finite = run.values.isfinite()  # some masks hold infinity on purpose
+                if not torch.equal(finite, written.isfinite()):
+                    raise InputError(f"{param.name} overflows {param.dtype}. Use --dtype bfloat16 or float32.")
+                loss.add(run.values.where(finite, 0), written.where(finite, 0), run.update)
+            yield written
+
+    def grids(self, param: Param, expert: int | None, rows: range, form: Form, multiple: int = 1) -> Iterator[Grid]:
+        """The stored codes if the form holds them, and else new ones."""
+        kept = param.scheme if keeps(param, form.scheme, param.name in self._merged) else None
+        loss = self.losses.setdefault(param.name, self._loss(param, form, bool(kept)))
+        for run in self._runs(param, expert, rows, multiple):
+            grid = regrid(run.grid, kept, form.scheme) if kept and run.grid else _quantized(run.values, form.scheme)
+            if not grid.scales.isfinite().all():
+                raise InputError(f"{param.name} holds values too large to quantize.")
+            loss.add(run.values, form.decode(grid), run.update)
+            yield grid
+
+    def _loss(self, param: Param, form: Form, kept: bool) -> Loss:
+        if kept:
+            return Loss("rounded", form.name, "it has fewer digits for scales or zero-points")
+        if param.scheme is None:
+            return Loss("quantized", form.name, "the model has them dense")
+        if param.name in self._merged:
+            return Loss("requantized", form.name, "an adapter is merged")
+        cause = "has no scales for input channels" if param.scheme.channel_scales else "cannot hold their grid"
+        return Loss("requantized", form.name, f"it {cause}")
+
+    def _runs(self, param: Param, expert: int | None, rows: range, multiple: int) -> Iterator[_Run]:
+        if isinstance(self._reader, Store) and param.name not in self._verified:
+            self._reader.verify(param)
+            self._verified.add(param.name)
+        if len(param.shape) not in (2, 3) or "float" not in param.dtype or not param.count:
+            yield self._checked(param, _Run(self._reader.read(_widened(param))))
+            return
+        unit = CHUNK_COLS if multiple == 1 else multiple
+        step = max(EXPORT_RUN_WEIGHTS // param.cols // unit, 1) * unit
+        for each in (expert,) if rows else param.each_expert():
+            wanted = rows or range(param.rows)
+            for start in wanted[::step]:
+                yield self._checked(param, self._merge(param, each, start, min(start + step, wanted.stop)))
+
+    def _checked(self, param: Param, run: _Run) -> _Run:
+        if run.values.is_floating_point() and run.values.sum().isnan() and run.values.isnan().any():
+            raise InputError(f"{param.name} holds NaN.")
+        self._advance(run.values.numel())
+        self._untrimmed += run.values.numel()
+        if self._untrimmed >= TRIM_WEIGHTS:
+            self._untrimmed = 0
+            release_memory()
+        return run
+
+    def _merge(self, param: Param, expert: int | None, start: int, stop: int) -> _Run:
+        run = self._read(param, expert, start, stop)
+        if self._low_rank is None or param.name not in self._merged:
+            return run
+        low_rank = self._low_rank(param)
+        update = low_rank.up[start:stop] @ low_rank.down * low_rank.scale
+        return _Run(run.values + update, None, float(update.norm()) ** 2)
+
+    def _read(self, param: Param, expert: int | None, start: int, stop: int) -> _Run:
+        if isinstance(self._reader, Checkpoint):
+            return _Run(self._reader.read_rows(_widened(param), expert, start, stop))
+        if param.scheme is None:
+            return _Run(self._reader.read_rows(param, expert, start, stop))
+        grid, values = self._reader.read_grid(param, expert, start, stop)
+        return _Run(values, grid)
+
+
+def keeps(param: Param, scheme: Scheme, merged: bool) -> bool:
+    """Whether the matrix can go into `scheme` with the codes that it has."""
+    return param.scheme is not None and not merged and holds(scheme, param.scheme, param.cols)
+
+
+def _widened(param: Param) -> Param:
+    """So that nothing is rounded before it is measured."""
+    return replace(param, dtype="float32") if "float" in param.dtype else param
+
+
+def _quantized(values: Tensor, scheme: Scheme) -> Grid:
+    groups = grouped(values, scheme)
+    return snap(groups, *search_ranges(groups, torch.ones(groups.shape[1:]), scheme), scheme, values.shape[1])

@@ -1,1 +1,0 @@
-"""Tensor files, read and written by byte range so that nothing is mapped into memory."""

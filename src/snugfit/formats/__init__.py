@@ -1,0 +1,1 @@
+"""File formats of models and adapters, each with its reader beside its writer."""

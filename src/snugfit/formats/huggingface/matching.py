@@ -1,0 +1,134 @@
+"""Matches the tensors of a checkpoint's files to those of its model, by names and shapes alone."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from snugfit.io.number_formats import Published
+from snugfit.modeling.skeleton import Model, find_blocks
+from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.spec.errors import InputError, summarize
+from snugfit.weights.install import aliases
+
+# Settings that count the blocks, after the last, that predict further tokens. transformers does not run those.
+_EXTRA_BLOCKS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers")
+
+
+@dataclass(eq=False)
+class Conversion:
+    """One of transformers' recipes for joining, splitting or permuting tensors, with its ingredients."""
+
+    converter: Any
+    first_target: str
+    sources: dict[str, list[tuple[str, Published]]] = field(default_factory=dict)  # by pattern
+
+    def run(self, model: Model, dtype: torch.dtype, expert: int | None = None, meta: bool = False) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for pattern, sources in self.sources.items():
+            for key, source in sources if expert is None else sources[expert : expert + 1]:
+                read = partial(torch.empty, source.shape, device="meta") if meta else source.read
+                converter.add_tensor(self.first_target, key, pattern, partial(read, dtype=dtype))
+        results = converter.convert(self.first_target, model=model, config=model.config)
+        return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+
+    def ingredients(self) -> list[Published]:
+        return [source for group in self.sources.values() for _, source in group]
+
+    def per_expert(self, param: Param) -> bool:
+        return all("*" in pattern and len(found) == param.experts for pattern, found in self.sources.items())
+
+
+Found = dict[str, tuple[Published | Conversion, tuple[int, ...]]]  # by the model's name, with its shape
+
+
+def match_tensors(
+    name: str, tensors: Mapping[str, Published], model: Model, anatomy: Anatomy
+) -> dict[str, list[tuple[str, Published | Conversion]]]:
+    """For each of the model's tensors, those of its tied names that the checkpoint has, with their sources."""
+    found, unplaced = _resolve(name, tensors, model)
+    matched, names = {}, aliases(model)
+    for param in anatomy.params:
+        matched[param.name] = [(alias, found[alias][0]) for alias in names[param.name] if alias in found]
+        if not matched[param.name]:
+            raise InputError(f"The checkpoint of {name} has no tensor for {param.name}.")
+        alias, source = matched[param.name][0]
+        if (shape := found[alias][1]) != param.shape:
+            raise InputError(f"{param.name} is {shape} in {name}, but its config calls for {param.shape}.")
+        for each in [source] if isinstance(source, Published) else source.ingredients():
+            if "float" in param.dtype and type(each) is Published and not each.data.torch_dtype.is_floating_point:
+                raise InputError(f"{param.name} in {name} holds {each.data.dtype} codes, which snugfit cannot read.")
+    if left := _left_out(unplaced, model):
+        raise InputError(
+            f"The checkpoint of {name} holds {left[0][:200]}{f' and {len(left) - 1:,} more' * (len(left) > 1)}, which "
+            "its config leaves out, so the answers would be wrong. Mend config.json, or save the model again."
+        )
+    return matched
+
+
+def _resolve(name: str, tensors: Mapping[str, Published], model: Model) -> tuple[Found, list[str]]:
+    """What the checkpoint fills, and its other tensors under the names that they would have in the model."""
+    wanted, transforms = model.state_dict(), get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    found: Found = {}
+    conversions, unplaced = dict[str, Conversion](), list[str]()
+    for key in sorted(tensors, key=dot_natural_key):
+        attempts: list[tuple[str, str | None]] = []
+        for spelling in _spellings(key):
+            for rules in ((renamings, converters), ([], [])):
+                if not attempts or attempts[-1][0] not in wanted:
+                    attempts.append(rename_source_key(spelling, *rules, model.base_model_prefix, wanted))
+        target, pattern = attempts[-1]
+        if target not in wanted:
+            unplaced += dict.fromkeys(renamed for renamed, _ in attempts[::2])
+        elif pattern is None:
+            found[target] = tensors[key], tensors[key].shape
+        else:
+            conversion = conversions.setdefault(target, Conversion(by_pattern[pattern], target))
+            conversion.sources.setdefault(pattern, []).append((key, tensors[key]))
+    for target, conversion in conversions.items():
+        try:
+            results = conversion.run(model, torch.float32, meta=True)
+        except Exception as error:
+            raise InputError(
+                f"The tensors for {target} in {name} are incomplete or misshapen: {summarize(error)}"
+            ) from error
+        found |= {each: (conversion, tuple(result.shape)) for each, result in results.items()}
+    return found, unplaced
+
+
+def _left_out(unplaced: Iterable[str], model: Model) -> list[str]:
+    """The weights of blocks, and the biases of layers, that the model has no place for. Other heads and towers pass."""
+    blocks, own = find_blocks(model), model.state_dict()
+    stacks = {name.rpartition(".")[0] for name in blocks}
+    extra = max(getattr(model.config, key, None) or 0 for key in _EXTRA_BLOCKS)
+    ignored = [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()), r"cross_?attention"]
+
+    def matters(name: str) -> bool:
+        if name.endswith(".bias") and f"{name.removesuffix('bias')}weight" in own:
+            return True
+        match = re.fullmatch(r"(.+?)\.(\d+)\..+\.weight", name)
+        return bool(match and match[1] in stacks and not len(blocks) <= int(match[2]) < len(blocks) + extra)
+
+    prefixes = ("", f"{model.base_model_prefix}.")
+    return [
+        name
+        for name in unplaced
+        if any(matters(prefix + name) for prefix in prefixes)
+        and not any(re.search(pattern, prefix + name) for pattern in ignored for prefix in prefixes)
+    ]
+
+
+def _spellings(key: str) -> list[str]:
+    """The key, and what it would be if the text model had been saved without the multimodal one around it."""
+    before, nested, after = key.partition("language_model.")
+    return [key, before + after, after] if nested else [key]

@@ -1,0 +1,121 @@
+"""The base model that an adapter learned on, and whether a given model is that base."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from snugfit.formats.stored.manifest import find_manifest
+from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, Origin
+from snugfit.io.paths import shareable_name, user_path
+from snugfit.io.safetensors import read_metadata
+from snugfit.io.text import read_json
+from snugfit.spec.errors import InputError
+from snugfit.spec.settings import Bits, Mixed
+from snugfit.spec.tuning import ADAPTER_WEIGHTS, RUN_FILE
+
+BASE_KEY = "snugfit.base"  # in the metadata of the adapter's weights
+
+
+@dataclass(frozen=True)
+class Base:
+    """Of an adapter from PEFT, only the name and commit are known."""
+
+    name: str | None = None  # a Hub id or a path
+    commit: str | None = None
+    weights: str | None = None  # the fingerprint of the checkpoint
+    quantized: str | None = None  # the checksum of the stored model that was made from it
+    settings: Mapping[str, Any] | None = None  # that made the stored model; empty if the base was not quantized
+    either: str | None = None  # a fingerprint that may be of the checkpoint or of the stored model
+
+    @property
+    def bits(self) -> Bits | None:
+        """What makes the base from its checkpoint. None if it takes options that only `quantize` has."""
+        settings = self.settings or {}
+        own_text = not (settings.get("calibration") or "built-in").startswith("built-in")
+        if own_text or settings.get("size_bytes") or settings.get("target"):
+            return None
+        if settings.get("bits") is None:
+            return "none"
+        return Mixed(settings["bits"]) if settings["mixed"] else int(settings["bits"])
+
+    def to_metadata(self) -> dict[str, str]:
+        """The name and commit go in adapter_config.json, where PEFT reads them."""
+        return {BASE_KEY: json.dumps({key: asdict(self)[key] for key in ("weights", "quantized", "settings")})}
+
+
+def read_base(folder: Path) -> Base:
+    config = read_json(folder / ADAPTER_CONFIG)
+    name, commit = (config.get(key) for key in ("base_model_name_or_path", "revision"))
+    named = Base(name if isinstance(name, str) and name else None, commit if isinstance(commit, str) else None)
+    if recorded := read_metadata(folder / ADAPTER_WEIGHTS).get(BASE_KEY):
+        return replace(named, **json.loads(recorded))
+    return _from_run(folder / RUN_FILE, named) if (folder / RUN_FILE).is_file() else named
+
+
+def _from_run(path: Path, named: Base) -> Base:
+    """Format 1 lets an adapter leave its base to the record of its run."""
+    run = read_json(path)
+    try:
+        identity, plan = run["identity"], run["plan"]
+        settings = {key: plan[key] for key in ("bits", "mixed")} | {k: identity[k] for k in ("method", "group_size")}
+        return replace(named, either=identity["weights"], settings=settings if plan["bits"] else {})
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, so the adapter's base is unknown.") from error
+
+
+def match_base(base: Base, origin: Origin) -> Base | None:
+    """The base, with what its folder adds, if the model has its weights at any precision. Else None.
+
+    Names decide only where the weights are unknown.
+    """
+    folder, manifest = _folder(base), find_manifest(origin)
+    if base.either and origin.has_weights(base.either):
+        return base
+    if not (base.weights or base.quantized):
+        if not base.either and (base.name is None or (folder and folder.name == origin.name)):
+            return base
+        if folder and (not base.either or folder.has_weights(base.either)):
+            base = _with_folder(base, folder)
+        elif base.either and not manifest and not (folder and find_manifest(folder)):
+            return None
+    if manifest and base.quantized == manifest.checksum:
+        return base
+    if base.weights and manifest is None:
+        return base if origin.has_weights(base.weights) else None
+    if base.weights and manifest and manifest.weights:
+        return base if manifest.weights == base.weights else None
+    return base if _has_name(base, folder, origin) else None
+
+
+def _with_folder(base: Base, folder: Origin) -> Base:
+    if manifest := find_manifest(folder):
+        return Base(base.name, None, manifest.weights, manifest.checksum, manifest.settings)
+    return replace(base, weights=folder.fingerprint())
+
+
+def _has_name(base: Base, folder: Origin | None, origin: Origin) -> bool:
+    theirs, ours = _names(folder) or [base.name or ""], _names(origin)
+    if folder and all(Path(name).is_absolute() for name in (*theirs, *ours)):  # v1/final is not v2/final
+        return bool({*theirs} & {*ours})
+    return bool({*map(_last_name, theirs)} & {*map(_last_name, ours)})
+
+
+def _folder(base: Base) -> Origin | None:
+    """The one that it names, if that is here."""
+    path = user_path(base.name or "")
+    return Origin.local(path.resolve()) if base.name and os.path.isfile(path / CONFIG_FILE) else None  # noqa: PTH113
+
+
+def _names(origin: Origin | None) -> list[str]:
+    """Of a model, and of the one that it was quantized from."""
+    if origin is None:
+        return []
+    manifest = find_manifest(origin)
+    return [origin.name, str(manifest.source.get("model"))] if manifest else [origin.name]
+
+
+def _last_name(name: str) -> str:
+    return Path(shareable_name(name)).name.lower()

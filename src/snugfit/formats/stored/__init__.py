@@ -1,0 +1,1 @@
+"""snugfit's own format for quantized models, and the model cache. See docs/format.md."""

@@ -1,0 +1,117 @@
+"""Checks for the small files of a folder that snugfit wrote: its tokenizer, chat templates and configs.
+
+Weights carry checksums of their own. docs/format.md describes both.
+"""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from snugfit.formats.huggingface.writer import FREE_SETTINGS
+from snugfit.formats.stored.manifest import MANIFEST_FILE, find_manifest
+from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, GENERATION_CONFIG, TOKENIZER_CONFIG, Origin
+from snugfit.io.tensors import file_checksum
+from snugfit.io.text import read_json, write_json
+from snugfit.spec.errors import InputError
+
+CHECKS_FILE = "snugfit-checks.json"
+SHOWN_CHANGES = 3
+# Settings of a model's config that its weights do not depend on.
+EDITABLE = (*FREE_SETTINGS, "max_position_embeddings", "transformers_version", "_name_or_path")
+# Of the other configs, the only settings that are checked.
+_CHECKED = {GENERATION_CONFIG: ("eos_token_id",), ADAPTER_CONFIG: ("peft_type", "r", "lora_alpha", "fan_in_fan_out")}
+
+
+def write_checks(folder: Path, stored: bool = False) -> None:
+    """Call it once the other files are written. The config of a `stored` model is checked by its manifest instead."""
+    names = (GENERATION_CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG, *(() if stored else (CONFIG_FILE,)))
+    configs = {name: read_json(folder / name) for name in names if (folder / name).is_file()}
+    for name, config in configs.items():
+        write_json(folder / name, config)  # in a layout that `_saved_anew` tells from that of transformers
+    configs.pop(TOKENIZER_CONFIG, None)
+    files = Origin.local(folder).tokenizer_files()
+    checks = {
+        "tokenizer": {str(path.relative_to(folder)): file_checksum(path) for path in files},
+        "settings": {name: _checked_settings(name, config) for name, config in configs.items()},
+    }
+    write_json(folder / CHECKS_FILE, checks)
+
+
+def verify_files(origin: Origin) -> None:
+    """Raises if a file differs from what snugfit wrote. A folder from elsewhere has no checks, and passes."""
+    if (origin.folder / CONFIG_FILE).is_file() and (manifest := find_manifest(origin)):
+        _verify_stored_config(origin.folder / CONFIG_FILE, manifest.config)
+    if not origin.has(CHECKS_FILE) or (path := origin.fetch(CHECKS_FILE)) is None:
+        return
+    checks = read_json(path)
+    try:
+        faults = [*_tokenizer_faults(origin, checks["tokenizer"]), *_config_faults(origin, checks["settings"])]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged. Copy {origin.name} again.") from error
+    if faults:
+        raise InputError(
+            f"{origin.name} is damaged, or was edited: {_listed(faults)}. Copy or make it again. "
+            f"If you edited it on purpose, delete its {CHECKS_FILE}."
+        )
+
+
+def _verify_stored_config(path: Path, written: Mapping[str, Any]) -> None:
+    found = read_json(path)
+    if faults := [*_changed_settings(_checked_settings(CONFIG_FILE, written), found)]:
+        raise InputError(
+            f"{path} has changed since it was written, or is damaged: {_listed(faults)}. The weights depend on that. "
+            f'If you meant it, make the same change under "config" in {MANIFEST_FILE}.'
+        )
+    if edits := [*_changed_settings(written, found)]:
+        warnings.warn(f"{path} has changed since it was written: {_listed(edits)}.", stacklevel=1)
+
+
+def _checked_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the config file `name`, the settings that a change would make the answers wrong."""
+    if name in _CHECKED:
+        return {key: config[key] for key in _CHECKED[name] if key in config}
+    kept = {key: value for key, value in config.items() if key not in EDITABLE}
+    return {key: _checked_settings(name, value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _changed_settings(written: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[str]:
+    """How a config differs from what was written. Damage cannot add a key without losing one, so additions pass."""
+    for key, before in written.items():
+        after = found.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from (f"{key}.{change}" for change in _changed_settings(before, after))
+        elif before != after and json.dumps(before) != json.dumps(after):  # NaN equals itself only as text
+            yield f"{key} was {json.dumps(before):.60} and is {json.dumps(after) if key in found else 'missing':.60}"
+
+
+def _listed(changes: list[str]) -> str:
+    more = len(changes) - SHOWN_CHANGES
+    return "; ".join(changes[:SHOWN_CHANGES]) + (f"; and {more} more" if more > 0 else "")
+
+
+def _tokenizer_faults(origin: Origin, checksums: Mapping[str, str]) -> Iterator[str]:
+    found = {str(path.relative_to(origin.folder)): path for path in origin.tokenizer_files()}
+    if not found or (TOKENIZER_CONFIG in found and _saved_anew(found[TOKENIZER_CONFIG])):
+        return
+    for name, checksum in checksums.items():
+        if name not in found:
+            yield f"{name} is missing"
+        elif file_checksum(found[name]) != checksum:
+            yield f"{name} fails its checksum"
+
+
+def _config_faults(origin: Origin, settings: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    for name, written in settings.items():
+        if (path := origin.fetch(name)) is None:
+            yield f"{name} is missing"
+        elif not _saved_anew(path):
+            yield from (f"in {name}, {change}" for change in _changed_settings(written, read_json(path)))
+
+
+def _saved_anew(path: Path) -> bool:
+    """Whether the user's own `save_pretrained` has replaced the file. Damage does not indent and sort a file anew."""
+    content, data = read_json(path), path.read_bytes().rstrip()
+    layouts = (json.dumps(content, indent=2, sort_keys=True, ensure_ascii=escaped) for escaped in (False, True))
+    return any(data == layout.encode(errors="replace") for layout in layouts)

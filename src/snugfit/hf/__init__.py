@@ -1,1 +1,0 @@
-"""Everything that touches transformers or the Hub."""

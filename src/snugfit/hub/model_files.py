@@ -1,0 +1,233 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub. Nothing is fetched before it is needed."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from snugfit.hub.client import NoSuchRevisionError, OutOfReachError, out_of_reach
+from snugfit.hub.repository import COMMIT, SHA256, Repository, open_repository
+from snugfit.io.digests import digest_of, sampled_digest, sha256_of
+from snugfit.io.paths import user_path
+from snugfit.io.tensors import file_checksum
+from snugfit.io.text import read_json
+from snugfit.spec.errors import InputError
+from snugfit.spec.progress import QUIET, Progress
+
+CONFIG_FILE, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+TOKENIZER_FILES = (
+    *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "*.spm", "tekken.json", "bpe.codes"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template*", "additional_chat_templates/*.jinja"),
+    "processor_config.json",  # a multimodal model's may hold the chat template
+)
+_LEGAL_FILES = ("LICENSE*", "NOTICE*")
+_MANIFEST_FILE = "snugfit.json"  # of a stored model
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model comes from. `locate` makes one from a user's name for it."""
+
+    name: str  # a Hub id, or an absolute path
+    folder: Path
+    repository: Repository | None  # None for a local folder
+    trust_remote_code: bool = False
+    subfolder: str = ""  # of its repository
+
+    @staticmethod
+    def local(folder: Path, trust_remote_code: bool = False) -> "Origin":
+        return Origin(str(folder), folder, None, trust_remote_code)
+
+    def __fspath__(self) -> str:
+        """So it can stand wherever a model is named."""
+        return self.name
+
+    @property
+    def commit(self) -> str | None:
+        return self.repository.commit if self.repository else None
+
+    def at(self, commit: str) -> "Origin":
+        """The same model on the Hub, at another commit."""
+        assert self.repository is not None
+        return locate(self.name, self.trust_remote_code, self.subfolder, commit, **self.repository.client)
+
+    def remote_path(self, filename: str) -> str:
+        if Path(filename).is_absolute() or ".." in Path(filename).parts or "\0" in filename:
+            raise InputError(f"{self.name} names the file {filename!r}, which is outside its folder.")
+        return str(PurePosixPath(self.subfolder, filename))
+
+    def has(self, filename: str) -> bool:
+        """In offline mode, a file of a commit that was never listed counts only if it is here."""
+        remote, repository = self.remote_path(filename), self.repository
+        if (self.folder / filename).exists():
+            return True
+        return repository is not None and not repository.lacks(remote) and repository.listing is not None
+
+    def fetch(self, filename: str, progress: Progress = QUIET) -> Path | None:
+        """The file's local path, or None if the model has no such file."""
+        path, remote, repository = self.folder / filename, self.remote_path(filename), self.repository
+        if not self.has(filename):
+            if repository and not repository.lacks(remote):
+                self._require_download()
+            return None
+        if repository and (repository.client.get("force_download") or not path.exists()):
+            repository.download(remote, progress)
+        if repository and repository.branch and _holds_weights(filename):
+            self._advance_branch(repository)
+        return path
+
+    def companions(self) -> list[Path]:
+        """Fetches what a model needs beside its config and weights: the tokenizer and the other small files."""
+        if self.repository and self.repository.listing is None:
+            self._require_download()
+        return [path for name in sorted({*self._settings(), *self._find(_LEGAL_FILES)}) if (path := self.fetch(name))]
+
+    def tokenizer_files(self) -> list[Path]:
+        """The companions that make up the tokenizer and its chat templates. None of them is code."""
+        names = {self.folder / name for name in self._tokenizer_names()}
+        return [path for path in self.companions() if path in names]
+
+    def weight_files(self) -> list[str]:
+        """Their names, or none if the model has only a config. Only an index is fetched."""
+        if self.has(_MANIFEST_FILE) and not self.has(WEIGHT_FILES[0]):
+            return [name for name in self._find(["*.safetensors"]) if not name.startswith(("adapter", "consolidated"))]
+        # What is on disk comes first, so that a model downloaded earlier opens without the network.
+        names = [name for single in WEIGHT_FILES for name in (single, f"{single}.index.json")]
+        found = sorted(filter(self.has, names), key=lambda name: not (self.folder / name).exists())
+        if not found or found[0] in WEIGHT_FILES:
+            return found[:1]
+        shards = read_json(path := self.fetch(found[0]) or self.folder / found[0]).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+            raise InputError(f"{path} has no weight_map from tensor names to files.")
+        return sorted(set(shards.values()))
+
+    def revision(self) -> str:
+        """Changes with the config, weights, tokenizer, generation config or trusted code, and with nothing else."""
+        names = {CONFIG_FILE, _MANIFEST_FILE, *self._settings(), *self.weight_files()}
+        return digest_of({name: self._version(name) for name in names if self.has(name)})[:40]
+
+    def earlier_revisions(self) -> list[str]:
+        """What snugfit 0.1 recorded as the revision of these files: a commit, or a digest of a folder's listing."""
+        if not self.repository:
+            files = (path for path in self.folder.iterdir() if path.is_file())
+            own = sorted(path for path in files if path.name[0] != "." and path.suffix != ".gguf")
+            listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in own]
+            return [hashlib.sha256(repr(listing).encode()).hexdigest()[:40]]
+        commits, revision = [self.repository.commit], self.revision()
+        for other in self.repository.cached_commits():
+            with suppress(InputError):
+                if replace(self, folder=other.snapshot / self.subfolder, repository=other).revision() == revision:
+                    commits.append(other.commit)
+        return [f"{commit}/{self.subfolder}" if self.subfolder else commit for commit in commits]
+
+    def fingerprint(self) -> str:
+        """Of the content of the files of weights. It is the same on the Hub and in any copy."""
+        return digest_of(sorted(map(self._sha256, self.weight_files())))
+
+    def sample(self) -> str:
+        """A quick digest of some pages of the weights that are on disk. snugfit 0.1 recorded it for a folder."""
+        return sampled_digest(sorted(path for path in self.folder.iterdir() if _holds_weights(path.name)))
+
+    def has_weights(self, recorded: str) -> bool:
+        """`recorded` is a fingerprint, a sample, or a commit of this repository, perhaps with the subfolder."""
+        if SHA256.fullmatch(recorded):
+            return recorded == self.fingerprint()
+        commit, _, subfolder = recorded.partition("/")
+        if recorded == self.sample():
+            return True
+        if not self.repository or not COMMIT.fullmatch(commit) or subfolder not in ("", self.subfolder):
+            return False
+        with suppress(NoSuchRevisionError):
+            other = self if commit == self.commit else self.at(commit)
+            return other is self or (other.commit == commit and other.fingerprint() == self.fingerprint())
+        return False
+
+    def _find(self, patterns: Iterable[str]) -> list[str]:
+        """The names of the files that match. `*` stays within a folder."""
+        if self.repository and self.repository.listing is not None:
+            paths = (PurePosixPath("/", path) for path in self.repository.listing)
+            inside = [path for path in paths if path.is_relative_to(f"/{self.subfolder}")]
+            names = [path.relative_to(f"/{self.subfolder}") for path in inside]
+            return sorted({str(name) for each in patterns for name in names if ("/" / name).match(f"/{each}")})
+        found = (path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file())
+        return sorted({str(path.relative_to(self.folder)) for path in found if path.name[0] != "."})
+
+    def _tokenizer_names(self) -> list[str]:
+        return [name for name in self._find(TOKENIZER_FILES) if not name.endswith((".safetensors", ".py"))]
+
+    def _settings(self) -> list[str]:
+        """The companions that decide what the model does."""
+        return [*self._tokenizer_names(), *self._find([GENERATION_CONFIG, *["*.py"] * self.trust_remote_code])]
+
+    def _listed_digest(self, filename: str) -> str | None:
+        if self.repository and self.repository.listing is not None:
+            listed = self.repository.listing.get(self.remote_path(filename))
+            return listed.digest if listed else None
+        path = self.folder / filename
+        return path.readlink().name if self.repository and path.is_symlink() else None
+
+    def _version(self, filename: str) -> object:
+        if digest := self._listed_digest(filename):
+            return digest
+        path = self.folder / filename
+        if _holds_weights(filename):  # too large to read for a plan
+            return path.stat().st_size, path.stat().st_mtime_ns, sampled_digest([path])
+        return file_checksum(path)
+
+    def _sha256(self, filename: str) -> str:
+        if SHA256.fullmatch(digest := self._listed_digest(filename) or ""):
+            return digest
+        if (path := self.fetch(filename)) is None:
+            raise InputError(f"{self.name} lacks {filename}, which its index lists.")
+        return sha256_of(path)
+
+    def _require_download(self) -> None:
+        """In offline mode with no listing, a model whose tokenizer is here is taken to have all its files here."""
+        if not (self.folder / TOKENIZER_CONFIG).exists():
+            raise out_of_reach(self.name)
+
+    def _advance_branch(self, repository: Repository) -> None:
+        if all((self.folder / name).exists() for name in self.weight_files()):
+            with suppress(OutOfReachError):
+                self.companions()
+                repository.advance_branch()
+
+
+def _holds_weights(filename: str) -> bool:
+    return filename.endswith((".safetensors", ".bin"))
+
+
+def locate(
+    model: str | os.PathLike[str],
+    trust_remote_code: bool = False,
+    subfolder: str = "",
+    revision: str | None = None,
+    **client: Any,
+) -> Origin:
+    """Makes sure of config.json, and of nothing else. `client` has options for the Hub's."""
+    if isinstance(model, Origin):
+        return model
+    name = os.fspath(model)
+    folder = user_path(name)
+    if name and os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        folder /= subfolder
+        if revision is not None:
+            raise InputError(f"{folder} is a folder, and only a model on the Hub has revisions.")
+        if not (folder / CONFIG_FILE).is_file():
+            advice = (
+                " It is an adapter: name its base, and give this as --adapter." * (folder / ADAPTER_CONFIG).exists()
+            )
+            raise InputError(f"{folder} has no {CONFIG_FILE}, so it is not a model folder.{advice}")
+        return Origin.local(folder.resolve(), trust_remote_code)
+    if os.path.exists(folder) and name:  # noqa: PTH110
+        raise InputError(f"{folder} is a file. Name the folder that holds the model's {CONFIG_FILE}.")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(f"{name[:200]!r} is neither a folder nor a Hugging Face id such as owner/model.")
+    repository = open_repository(name, str(PurePosixPath(subfolder, CONFIG_FILE)), revision, client)
+    return Origin(name, repository.snapshot / subfolder, repository, trust_remote_code, subfolder)

@@ -1,0 +1,217 @@
+"""One commit of a repository on the Hub: which files it has, and fetching them whole or by byte range."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import (
+    _CACHED_NO_EXIST,
+    RepoFile,
+    constants,
+    dataset_info,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    list_repo_tree,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
+
+from snugfit.hub.client import OutOfReachError, download_bar, hub_errors, out_of_reach
+from snugfit.io.tensors import OpenFile
+from snugfit.io.text import read_json, write_json
+from snugfit.spec.errors import InputError, SnugfitError
+from snugfit.spec.progress import QUIET, Progress
+
+COMMIT, SHA256 = re.compile(r"[0-9a-f]{40}"), re.compile(r"[0-9a-f]{64}")
+NOTES = "snugfit"  # a folder of ours, beside the client's own in its cache for the repository
+
+
+@dataclass(frozen=True)
+class Listed:
+    size: int
+    digest: str  # SHA-256 for a large file, and git's id for a small one. The client names its copy by it.
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    commit: str
+    cache: Path  # the client's folder for this repository
+    client: Mapping[str, Any] = field(repr=False, compare=False)  # options, such as a token
+    branch: str | None = field(default=None, compare=False)  # which the cache still has at an older commit
+
+    @property
+    def snapshot(self) -> Path:
+        return self.cache / "snapshots" / self.commit
+
+    @property
+    def kind(self) -> str:
+        return str(self.client.get("repo_type", "model"))
+
+    @property
+    def offline(self) -> bool:
+        return _is_offline(self.client)
+
+    @cached_property
+    def listing(self) -> Mapping[str, Listed] | None:
+        """Every file, by its path. It is asked for once for each commit. None in offline mode, if it never was."""
+        own = self.cache / NOTES / f"{self.commit}.json"
+        for path in (own, self.cache / "trees" / own.name):  # the client saves one when it downloads a snapshot
+            with suppress(InputError, OSError, KeyError, TypeError, AttributeError):
+                return _listed(read_json(path)["files"])
+        if self.offline:
+            return None
+        try:
+            with hub_errors(self.name, self.kind):
+                options: dict[str, Any] = {
+                    "revision": self.commit,
+                    "repo_type": self.kind,
+                    "token": self.client.get("token"),
+                }
+                tree = list_repo_tree(self.name, recursive=True, **options)
+                files = {each.path: _described(each) for each in tree if isinstance(each, RepoFile)}
+        except OutOfReachError as error:
+            raise OutOfReachError(f"{error} Set HF_HUB_OFFLINE=1 to use only the files that are here.") from error
+        with suppress(OSError):  # the cache may be read-only
+            own.parent.mkdir(parents=True, exist_ok=True)
+            write_json(own, {"files": files})
+        return _listed(files)
+
+    def cached_commits(self) -> list["Repository"]:
+        """The others that have been downloaded, as far as they are known without the network."""
+        commits = sorted({path.name for path in self.snapshot.parent.iterdir() if path.is_dir()} - {self.commit})
+        return [replace(self, commit=each, client={**self.client, "local_files_only": True}) for each in commits]
+
+    def lacks(self, path: str) -> bool:
+        """Whether the Hub has said so. A Hub that fails has said nothing."""
+        if try_to_load_from_cache(self.name, path, self.client.get("cache_dir"), self.commit) is _CACHED_NO_EXIST:
+            return True
+        return self.listing is not None and path not in self.listing
+
+    def download(self, path: str, progress: Progress) -> None:
+        with hub_errors(self.name, self.kind), download_bar(Path(path).name, progress) as bar:
+            hf_hub_download(self.name, path, revision=self.commit, tqdm_class=bar, **self.client)
+
+    def read_range(self, path: str, start: int, count: int) -> bytes:
+        """A small part of a listed file, without the rest. It is saved, so that it is fetched once."""
+        note = self.cache / NOTES / f"{(self.listing or {})[path].digest}-{start}-{count}"
+        with suppress(OSError):
+            if len(content := note.read_bytes()) == count:
+                return content
+        if self.offline:
+            raise out_of_reach(self.name)
+        with hub_errors(self.name):
+            content = self._request_range(path, start, count)
+        with suppress(OSError):
+            _write_whole(note, content)
+        return content
+
+    def advance_branch(self) -> None:
+        """Makes this commit the one that the branch means offline. Call it once the commit can be used offline."""
+        if self.branch:
+            with suppress(OSError):
+                _write_whole(self.cache / "refs" / self.branch, self.commit.encode())
+
+    def _request_range(self, path: str, start: int, count: int) -> bytes:
+        headers = build_hf_headers(token=self.client.get("token"))
+        headers |= {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+        url, content = hf_hub_url(self.name, path, revision=self.commit), bytearray()
+        with http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+            hf_raise_for_status(response)
+            # A server that knows no ranges sends the file from its start.
+            skipped = 0 if response.status_code == 206 else start
+            if skipped > 4096:
+                raise OutOfReachError(f"{self.name} is not downloaded, and its Hub sends no parts of files.")
+            for piece in response.iter_bytes():
+                content += piece
+                if len(content) >= skipped + count:
+                    return bytes(content[skipped : skipped + count])
+        raise SnugfitError(f"Downloading {self.name} failed: {path} is shorter than the Hub lists it.")
+
+
+class RemoteFile(OpenFile):
+    """A listed file that has not been downloaded. Only `read` works, and it is meant for a header."""
+
+    def __init__(self, repository: Repository, path: str) -> None:
+        self._repository, self._remote = repository, path
+        self.path, self.size = Path(repository.name, path), (repository.listing or {})[path].size
+
+    def read(self, offset: int, count: int) -> bytearray:
+        return bytearray(self._repository.read_range(self._remote, offset, count) if count else b"")
+
+
+def open_repository(name: str, path: str, revision: str | None, client: Mapping[str, Any]) -> Repository:
+    """Downloads the file at `path`, from the newest commit of `revision` that can be had.
+
+    The client would point its cache's branch at a new commit as soon as one file of it has come, and the model would
+    then be missing offline. So a new commit is fetched by its hash, and the branch follows with `advance_branch`.
+    """
+    branch = revision or constants.DEFAULT_REVISION
+    with hub_errors(name), download_bar(path, QUIET) as bar:
+        cached = try_to_load_from_cache(name, path, client.get("cache_dir"), branch)
+        known = _snapshot(cached, path).name if isinstance(cached, str) else None
+        asking = known and not COMMIT.fullmatch(branch) and not _is_offline(client)
+        wanted = (_newest_commit(name, path, branch, client) if asking else None) or known or branch
+        snapshot = _snapshot(hf_hub_download(name, path, revision=wanted, tqdm_class=bar, **client), path)
+    behind = asking and snapshot.name != known
+    return Repository(name, snapshot.name, snapshot.parents[1], client, branch if behind else None)
+
+
+def open_dataset(name: str) -> Repository:
+    """At its newest commit. While the Hub cannot be asked, the commit that was last read serves."""
+    cache, branch = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}"), constants.DEFAULT_REVISION
+    try:
+        with hub_errors(name, "dataset"):
+            commit = str(dataset_info(name, expand=["sha"]).sha)
+    except SnugfitError:
+        if not (cache / "refs" / branch).is_file():
+            raise
+        commit = (cache / "refs" / branch).read_text()
+    if not COMMIT.fullmatch(commit):
+        raise SnugfitError(f"Downloading {name} failed: the Hub names no commit of it.")
+    return Repository(name, commit, cache, {"repo_type": "dataset"}, branch)
+
+
+def _newest_commit(name: str, path: str, branch: str, client: Mapping[str, Any]) -> str | None:
+    """None if the Hub does not say. As with the client, what is in the cache then serves."""
+    try:
+        return get_hf_file_metadata(hf_hub_url(name, path, revision=branch), client.get("token")).commit_hash
+    except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError):
+        raise
+    except Exception:
+        return None
+
+
+def _is_offline(client: Mapping[str, Any]) -> bool:
+    return bool(client.get("local_files_only")) or constants.is_offline_mode()
+
+
+def _snapshot(downloaded: str, path: str) -> Path:
+    return Path(downloaded).parents[len(Path(path).parts) - 1]
+
+
+def _described(file: RepoFile) -> dict[str, Any]:
+    return {"size": file.size, "blob_id": file.blob_id, "lfs_sha256": file.lfs and file.lfs.sha256}
+
+
+def _listed(files: Mapping[str, Any]) -> dict[str, Listed]:
+    def digest(file: Mapping[str, Any]) -> str:
+        """The Hub blanks out the SHA-256 for those who may not read the file."""
+        large = file.get("lfs_sha256") or ""
+        return large if SHA256.fullmatch(large) else Path(file["blob_id"]).name
+
+    return {path: Listed(int(file["size"]), digest(file)) for path, file in files.items()}
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    draft.write_bytes(content)
+    draft.replace(path)

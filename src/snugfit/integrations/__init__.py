@@ -1,0 +1,1 @@
+"""Hooks into other libraries: transformers' `from_pretrained`."""

@@ -1,0 +1,1 @@
+"""Files: tensors read by byte range, users' text, and atomic writes."""

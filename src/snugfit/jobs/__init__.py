@@ -1,0 +1,1 @@
+"""`quantize` and `eval` from start to finish."""

@@ -1,0 +1,106 @@
+"""Plans a conversion within the limit, runs it, and reports on it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from snugfit.backends.registry import CPU, open_devices
+from snugfit.backends.survey import explaining_shortage
+from snugfit.distributed.controller import Member, Team
+from snugfit.distributed.remote_calls import remote
+from snugfit.formats.stored.manifest import read_manifest
+from snugfit.formats.stored.reader import verify_store
+from snugfit.loading.launch import own_peaks
+from snugfit.planner.advice import memory_option
+from snugfit.planner.cluster import rank_hardware, ranks_per_host
+from snugfit.planner.memory import solver_bytes
+from snugfit.planner.placement import plan_quantize
+from snugfit.planner.request import Request
+from snugfit.quantizing.calibration import Calibration, Windows, given
+from snugfit.quantizing.job import Job
+from snugfit.quantizing.pipeline import convert
+from snugfit.quantizing.report import Report
+from snugfit.spec.errors import DoesNotFitError, InputError
+from snugfit.spec.hardware import HOST, Hardware, Limits
+from snugfit.spec.mesh import Mesh
+from snugfit.spec.settings import Recipe, Workload
+from snugfit.spec.sizes import format_size
+from snugfit.system.host import tame_allocators
+
+
+def quantizing_devices(team: Team, names: Sequence[str], limits: Limits, ranks: int | None) -> tuple[torch.device, ...]:
+    """The accelerators that are named one by one, or as many as `ranks`, or one."""
+    if team.size > 1:
+        return (team.member.device,) if team.member.device != CPU else ()
+    tame_allocators()
+    devices = open_devices(names, limits, most=ranks or max(len(names or limits.accelerators), 1))
+    if devices and ranks and len(devices) < ranks:
+        raise InputError(f"{ranks} ranks need as many devices, but there are {len(devices)}. Or use --device cpu.")
+    return devices
+
+
+def quantize_within(
+    job: Job, calibration: Calibration, output: Path, whole: Hardware, ranks: int, team: Team
+) -> Report:
+    """Each rank works on its own accelerator, if there are any."""
+    mesh = Mesh(dp=ranks)
+    hardware, count = (rank_hardware(whole, mesh), ranks_per_host(whole, mesh)) if ranks > 1 else (whole, 1)
+    peak = _peak(job, job.recipe, hardware)
+    if peak > hardware.limit_bytes:
+        remedies = [f"{memory_option(count * peak, named=bool(hardware.accelerators))} would fit."]
+        for method in ("default", "rtn"):
+            if _peak(job, Recipe(method), hardware) <= hardware.limit_bytes:
+                remedies.append(f"--method {method} would fit, at a cost in quality.")
+                break
+        raise DoesNotFitError("\n".join([_overrun(job, count * peak, whole.limit_bytes), *remedies]))
+    planned = {}
+    for device in hardware.accelerators:
+        needed = planned[device.name] = device.held_bytes + solver_bytes(job.source.anatomy, job.recipe)
+        if needed > device.limit_bytes:
+            remedy = f"{memory_option(needed)} would fit on {device.name}, and --device cpu needs none of it."
+            raise DoesNotFitError(f"{_overrun(job, needed, device.limit_bytes)}\n{remedy}")
+    devices = [torch.device(device.name) for device in whole.accelerators] or [CPU] * ranks
+    windows = []
+    if ranks > 1 and (job.recipe.calibrated or job.measures_sensitivity):  # the other ranks may not see its file
+        windows = calibration.windows(job.source, job.recipe, team.member.progress)
+    team.member.device = devices[0]
+    team.start(mesh, devices[:ranks], hardware.threads)
+    room = hardware.limit_bytes - peak, max(planned.values(), default=0)
+    team.call(_convert, job, windows, output, *room, calibration=None if windows else calibration)
+    found = team.call(own_peaks)[:count]
+    measured = {str(device): own for device, (own, _) in zip(devices, found, strict=False) if device != CPU}
+    planned = dict.fromkeys(measured, max(planned.values(), default=0)) | {HOST: count * peak}
+    entries = read_manifest(output).entries.values()
+    errors = {entry.param.name: entry.error for entry in entries if entry.error is not None}
+    measured[HOST] = sum(process for _, process in found)
+    return Report(tuple(entry.param for entry in entries), errors, output, measured, planned)
+
+
+@remote
+def _convert(
+    member: Member,
+    job: Job,
+    windows: Windows,
+    output: Path,
+    spare_bytes: int,
+    device_bytes: int,
+    calibration: Calibration | None = None,
+) -> None:
+    calibration = calibration or given(str(job.calibration), windows)
+    with explaining_shortage({str(member.device): device_bytes} if device_bytes else {}):
+        wrote = convert(job, calibration, output, member.device, spare_bytes, member.progress, member.groups.crew)
+    if not wrote and not member.groups.crew.index:
+        verify_store(output)  # here and not in convert, since loading checks each weight as it reads it
+
+
+def _peak(job: Job, recipe: Recipe, hardware: Hardware) -> int:
+    request = Request(job.source.anatomy, job.source.measure, hardware, Workload(2), recipe=recipe)
+    return plan_quantize(request, job.measures_sensitivity)
+
+
+def _overrun(job: Job, needed: int, limit: int) -> str:
+    return (
+        f"Quantizing {job.source.name} needs {format_size(needed)}, which is {format_size(needed - limit)} "
+        f"over the limit of {format_size(limit)}."
+    )

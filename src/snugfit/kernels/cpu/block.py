@@ -1,0 +1,222 @@
+"""The compiled decoder block. Every tensor is checked here, since the kernel takes raw pointers."""
+
+import threading
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.kernels.cpu import native
+from snugfit.kernels.cpu.native import DTYPES, Operand
+from snugfit.spec.scheme import cache_row_bytes
+from snugfit.spec.sizes import MIB, round_up
+from snugfit.system.host import allocate
+
+LANES, MAX_HEAD_SIZE = 8, 256
+KEPT_WORKSPACE_BYTES = 2 * MIB  # a larger one is freed after each pass
+
+Step = IntEnum("Step", "ENTER PROJECT_IN ROTATE ATTEND PROJECT_OUT RENORMALIZE WIDEN GATE NARROW LEAVE END", start=0)
+# Of the query, key, value, output, gate, up and down projections.
+PROJECTION_STEPS = (*[Step.PROJECT_IN] * 3, Step.PROJECT_OUT, Step.WIDEN, Step.WIDEN, Step.NARROW)
+NO_CACHE = (0, 0, 0, 0), (0, 0, 0, 0), 0, 0, False, 0, 0
+_INT8, _END = 3, int(Step.END)
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    hidden: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    scaling: float  # of attention's scores
+
+    @property
+    def supported(self) -> bool:
+        whole = not (self.hidden % LANES or self.head_size % LANES or self.heads % self.kv_heads)
+        return whole and self.head_size <= MAX_HEAD_SIZE
+
+    @cached_property
+    def columns(self) -> list[tuple[range, range]]:
+        """Where each projection's input and output lie in a token's row of the workspace, after the residual."""
+
+        def runs(start: int, *widths: int) -> list[range]:
+            return [range(*ends) for ends in pairwise(accumulate(widths, initial=start))]
+
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        normed, query, key, value, mixed = runs(self.hidden, self.hidden, queries, keys, keys, queries)
+        gate, up = runs(normed.stop, self.inner, self.inner)
+        sources = normed, normed, normed, mixed, normed, normed, gate
+        return list(zip(sources, (query, key, value, normed, gate, up, normed), strict=True))
+
+    @cached_property
+    def stride(self) -> int:
+        """An odd count of cache lines, so that tokens fall in different cache sets."""
+        return round_up(max(run.stop for pair in self.columns for run in pair), 32) + 16
+
+
+class Workspace(threading.local):
+    """Float32 rows that a model's blocks share. Fresh pages for each block would cost a tenth of a prompt's time."""
+
+    rows: Tensor | None = None
+
+    def __deepcopy__(self, memo: object) -> "Workspace":
+        return Workspace()
+
+    def take(self, tokens: int, stride: int) -> Tensor:
+        if self.rows is None or self.rows.shape != (tokens, stride):
+            self.rows, nbytes = None, 4 * tokens * stride
+            with torch.inference_mode(False):
+                large = nbytes > KEPT_WORKSPACE_BYTES
+                buffer = allocate(nbytes) if large else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+                self.rows = buffer.view(torch.float32).view(tokens, stride)
+        return self.rows
+
+    def trim(self) -> None:
+        if self.rows is not None and self.rows.nbytes > KEPT_WORKSPACE_BYTES:
+            self.rows = None
+
+
+class Block:
+    """`weights` has None for each projection that the caller does. The caller keeps the vectors alive."""
+
+    def __init__(
+        self,
+        shape: BlockShape,
+        weights: Sequence[Operand | None],
+        biases: Sequence[tuple[int, int]],
+        norms: Sequence[tuple[tuple[int, int], float]],
+        instruction_set: str,
+    ) -> None:
+        projections = []
+        for weight, bias, (source, target) in zip(weights, biases, shape.columns, strict=True):
+            if weight and (weight.rows, weight.cols) != (len(target), len(source)):
+                raise ValueError(f"a {weight.rows} x {weight.cols} projection does not belong in {shape}")
+            projections.append((weight.description if weight else None, bias, source.start, target.start))
+        sizes = shape.hidden, shape.inner, shape.stride, shape.heads, shape.kv_heads, shape.head_size
+        self.description = native._native.block(projections, list(norms), *sizes, shape.scaling)  # type: ignore[attr-defined]
+        self.shape, self.weights, self.instruction_set = shape, weights, instruction_set
+
+
+class Call:
+    """One block's work on [rows, tokens, hidden]. `suits` must hold for its tensors."""
+
+    def __init__(
+        self,
+        block: Block,
+        hidden: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: Tensor | None,
+        space: Workspace,
+        threads: int = 0,
+    ) -> None:
+        self.block, self.mask, (self.rows, self.tokens, _) = block, mask, hidden.shape
+        self._hidden, self._angles = hidden.contiguous(), (cos.contiguous(), sin.contiguous())
+        self.out = torch.empty_like(self._hidden)
+        self.workspace = space.take(self.rows * self.tokens, block.shape.stride)
+        seen = (0, 0, 0) if mask is None else (mask.data_ptr(), mask.stride(0) * (len(mask) > 1), mask.stride(2))
+        self._tokens = (
+            self.workspace.data_ptr(),
+            self._angles[0].data_ptr(),
+            self._angles[1].data_ptr(),
+            self.tokens * (cos.shape[0] > 1),
+            self.rows,
+            self.tokens,
+            DTYPES[hidden.dtype],
+            threads or torch.get_num_threads(),
+            *seen,
+        )
+        self._cache: tuple[Any, ...] = NO_CACHE
+
+    @staticmethod
+    def suits(shape: BlockShape, hidden: Tensor, cos: Tensor, sin: Tensor, mask: object) -> bool:
+        if type(hidden) is not Tensor or hidden.dim() != 3 or hidden.dtype not in DTYPES or not hidden.is_cpu:
+            return False
+        (rows, tokens, width), angles = hidden.shape, cos.shape
+        if width != shape.hidden or not rows * tokens or angles != sin.shape or not (cos.is_cpu and sin.is_cpu):
+            return False
+        if angles not in ((1, tokens, shape.head_size), (rows, tokens, shape.head_size)):
+            return False
+        if not cos.dtype == sin.dtype == hidden.dtype:
+            return False
+        return mask is None or (
+            type(mask) is Tensor
+            and (mask.dtype, mask.is_cpu, mask.stride(-1)) == (torch.bool, True, 1)
+            and mask.shape[:-1] in ((1, 1, tokens), (rows, 1, tokens))
+        )
+
+    def columns(self, run: range) -> Tensor:
+        """[rows, tokens, len(run)] of the workspace."""
+        return self.workspace[:, run.start : run.stop].view(self.rows, self.tokens, -1)
+
+    def use_cache(self, keys: Tensor, values: Tensor, append: bool) -> None:
+        """Each is [rows, kv heads, length, head size], or rows of an 8-bit cache. They end with these tokens."""
+        length = keys.shape[2]
+        if length < self.tokens or (self.mask is not None and self.mask.shape[-1] != length):
+            raise ValueError(f"a cache of {length:,} tokens does not match the new tokens or their attention mask")
+        *places, dtype = _describe_cache(self.block.shape, self.rows, keys, values)
+        self._held, self._cache = (keys, values), (*places, length, dtype, append, 0, 0)
+
+    def run(self, first: int, stop: int) -> None:
+        block = self.block
+        ends = self._hidden.data_ptr(), self.out.data_ptr()
+        try:
+            native._native.run_block(  # type: ignore[attr-defined]
+                block.instruction_set, block.description, first, stop, *ends, self._tokens, self._cache
+            )
+        except EOFError:
+            native.cut_short(*filter(None, block.weights))
+
+
+class Stack:
+    """Blocks of one shape that need no help, each with room for one sequence's keys and values."""
+
+    def __init__(self, blocks: Sequence[Block], rooms: Sequence[tuple[Tensor, Tensor]], space: Workspace) -> None:
+        self.shape, self.capacity = blocks[0].shape, min(keys.shape[2] for keys, _ in rooms)
+        if any(block.shape != self.shape or not all(block.weights) for block in blocks):
+            raise ValueError("the blocks differ in shape, or leave projections to the caller")
+        self._blocks, self._rooms, self._space = blocks, rooms, space
+        self._caches = [_describe_cache(self.shape, 1, *room) for room in rooms]
+
+    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor, length: int, places: list[int], threads: int) -> Tensor:
+        """For tokens that follow `length` earlier ones. The last are branches: alternatives for those at `places`.
+
+        No `threads` means all of torch's.
+        """
+        stop, branches = length + hidden.shape[1], array("q", places)
+        within = stop <= self.capacity and all(length < place < stop - len(places) for place in places)
+        if len(hidden) != 1 or not within or not Call.suits(self.shape, hidden, cos, sin, None):
+            raise ValueError(f"{tuple(hidden.shape)} after {length:,} tokens does not suit {self.shape}")
+        call, described = Call(self._blocks[0], hidden, cos, sin, None, self._space, threads), branches.buffer_info()
+        for block, (keys, values, dtype) in zip(self._blocks, self._caches, strict=True):
+            call.block, call._cache = block, (keys, values, stop, dtype, True, *described)
+            call.run(0, _END)
+            call._hidden = call.out  # a block reads all of its input before it writes
+        return call.out
+
+    def move(self, source: int, target: int) -> None:
+        """One token's keys and values."""
+        for held in chain.from_iterable(self._rooms):
+            held[:, :, target] = held[:, :, source]
+
+
+def _describe_cache(shape: BlockShape, rows: int, keys: Tensor, values: Tensor) -> tuple[Any, ...]:
+    narrow = keys.dtype == torch.uint8
+    expected = rows, shape.kv_heads, keys.shape[2], cache_row_bytes(shape.head_size) if narrow else shape.head_size
+    if not keys.shape == values.shape == expected or keys.dtype != values.dtype:
+        raise ValueError(f"a cache of {tuple(keys.shape)} and {tuple(values.shape)} does not suit {shape}")
+    return _place(keys), _place(values), _INT8 if narrow else DTYPES[keys.dtype]
+
+
+def _place(held: Tensor) -> tuple[int, int, int, int]:
+    (row, head, token, column), size = held.stride(), held.element_size()
+    if column != 1 or not held.is_cpu:
+        raise ValueError("the kernel needs each key and value in one piece, in the host's memory")
+    return held.data_ptr(), row * size, head * size, token * size

@@ -1,0 +1,156 @@
+"""The compiled CPU kernel, where the install could build it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn, Protocol
+
+# torch comes first so that the kernel binds to the OpenMP runtime torch loaded, and shares its threads.
+import torch
+from torch import Tensor
+
+from snugfit.quant.packed import PackedWeight
+from snugfit.spec.anatomy import Param
+from snugfit.spec.errors import InputError
+from snugfit.spec.scheme import TILE_ROWS, Scheme
+from snugfit.spec.sizes import ceil_div
+
+try:
+    from snugfit.kernels.cpu import _native
+
+    INSTRUCTION_SETS = tuple(_native.instruction_sets())  # fastest first; the last is the scalar twin
+except ImportError:
+    INSTRUCTION_SETS = ()
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_PARTS = ("codes", "scales", "zeros", "channel_scales")
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A packed matrix as the kernel takes it."""
+
+    description: bytes
+    rows: int
+    cols: int
+    instruction_set: str
+    owner: object  # keeps the memory alive, and the file open
+    path: Path | None = None  # of the file
+
+    def __deepcopy__(self, memo: object) -> "Operand":
+        return self
+
+
+class File(Protocol):
+    path: Path
+    descriptor: int
+
+    @property
+    def direct(self) -> int | None: ...
+
+
+def in_memory(weight: PackedWeight, instruction_set: str) -> Operand:
+    if not weight.codes.is_cpu:
+        raise ValueError(f"cannot multiply by a weight on {weight.codes.device}")
+    description = _describe(weight.scheme, *weight.shape, _addresses(weight.parts()))
+    return Operand(description, *weight.shape, instruction_set, weight)
+
+
+def in_file(scheme: Scheme, rows: int, cols: int, file: File, offsets: Mapping[str, int], kernel: str) -> Operand:
+    """Each thread reads a little of it at a time, and multiplies by that while it is in the core's own cache."""
+    return Operand(_describe(scheme, rows, cols, offsets, file.descriptor), rows, cols, kernel, file, file.path)
+
+
+def in_stream(
+    matrices: Sequence[tuple[Param, File, int, Mapping[str, Tensor]]], slots: int, kernel: str
+) -> dict[str, Operand]:
+    """Their codes are read ahead past the page cache. Each comes with their file and offset, and its other parts."""
+    ranges: list[tuple[int, int, int]] = []
+    firsts = []
+    for param, file, offset, _ in matrices:
+        assert file.direct is not None
+        firsts.append(len(ranges))
+        tile_bytes = param.layouts()["codes"].nbytes // ceil_div(param.rows, TILE_ROWS)
+        for start, stop in param.slabs():
+            nbytes = ceil_div(stop - start, TILE_ROWS) * tile_bytes
+            ranges.append((file.direct, offset + start // TILE_ROWS * tile_bytes, nbytes))
+    stream, operands = _native.stream(ranges, slots), {}
+    for first, (param, file, _, grids) in zip(firsts, matrices, strict=True):
+        assert param.scheme is not None
+        whole = _describe(param.scheme, param.rows, param.cols, _addresses(grids))
+        description = _native.streamed(whole, stream, first, ceil_div(param.slab_rows(), TILE_ROWS))
+        operands[param.name] = Operand(description, param.rows, param.cols, kernel, (stream, matrices), file.path)
+    return operands
+
+
+def _addresses(parts: Mapping[str, Tensor]) -> dict[str, int]:
+    return {name: part.data_ptr() for name, part in parts.items()}
+
+
+def _describe(scheme: Scheme, rows: int, cols: int, places: Mapping[str, int], file: int = -1) -> bytes:
+    codes, scales, zeros, channels = (places.get(name, 0) for name in _PARTS)
+    form = rows, cols, scheme.group_cols(cols), scheme.bits, scheme.float_zeros
+    return _native.weight(codes, scales, zeros, channels, *form, file)
+
+
+def vector(values: Tensor | None, length: int) -> tuple[int, int] | None:
+    """A bias or a norm's weight as the kernel takes it, or None if it cannot."""
+    if values is None:
+        return 0, 0
+    plain = type(values) in (Tensor, torch.nn.Parameter) and values.is_cpu and values.is_contiguous()
+    usable = plain and values.shape == (length,) and values.dtype in DTYPES
+    return (values.data_ptr(), DTYPES[values.dtype]) if usable else None
+
+
+def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None, instruction_set: str) -> Tensor:
+    return multiply(x, in_memory(weight, instruction_set), bias)
+
+
+def multiply(x: Tensor, weight: Operand, bias: Tensor | None) -> Tensor:
+    """[..., cols] to [..., rows], in x's dtype."""
+    if x.dtype not in DTYPES:
+        return multiply(x.float(), weight, bias).to(x.dtype)
+    if x.shape[-1] != weight.cols or not x.is_cpu:
+        raise ValueError(f"cannot multiply {tuple(x.shape)} on {x.device} by a {weight.rows} x {weight.cols} weight")
+    if (added := vector(bias, weight.rows)) is None:
+        assert bias is not None
+        return multiply(x, weight, torch.empty(weight.rows, dtype=torch.float32, device="cpu").copy_(bias))
+    x = x.contiguous()
+    y = x.new_empty((*x.shape[:-1], weight.rows))
+    call = x.data_ptr(), y.data_ptr(), x.numel() // weight.cols, DTYPES[x.dtype], torch.get_num_threads()
+    try:
+        _native.matmul(weight.instruction_set, weight.description, added, *call)
+    except EOFError:
+        cut_short(weight)
+    return y
+
+
+def look_up(weight: Operand, ids: Tensor) -> Tensor:
+    """Those rows of a weight in memory, in float32."""
+    ids, rows = ids.to("cpu", torch.int64).contiguous(), torch.empty(ids.numel(), weight.cols, dtype=torch.float32)
+    _native.look_up(weight.description, ids.data_ptr(), len(rows), rows.data_ptr())
+    return rows
+
+
+def add_reversed(total: Tensor, x: Tensor, weight: PackedWeight) -> None:
+    """total += x @ weight, for float32 `total` of [tokens, cols]. It needs AVX2."""
+    x = x if x.dtype in DTYPES else x.float()
+    x = x if x.stride(1) == 1 else x.contiguous()
+    plain = total.dtype == torch.float32 and total.is_contiguous() and total.is_cpu and x.is_cpu
+    if not plain or (x.shape, total.shape) != ((len(x), weight.rows), (len(x), weight.cols)):
+        raise ValueError(f"cannot add {tuple(x.shape)} times a {weight.shape} weight to {tuple(total.shape)}")
+    call = x.data_ptr(), x.stride(0), total.data_ptr(), len(x), DTYPES[x.dtype], torch.get_num_threads()
+    _native.add_reversed(in_memory(weight, "").description, *call)
+
+
+def dequantize(weight: PackedWeight) -> Tensor:
+    """As `weight.dequantize()`, but stored column by column, which is how a tile unpacks."""
+    stride = (len(weight.codes) | 1) * TILE_ROWS  # an odd count of cache lines, so that columns share no cache set
+    values = torch.empty(weight.cols, stride, dtype=torch.float32, device="cpu")
+    _native.dequantize(in_memory(weight, "").description, values.data_ptr(), stride, torch.get_num_threads())
+    return values[:, : weight.rows].T
+
+
+def cut_short(*weights: Operand) -> NoReturn:
+    files = dict.fromkeys(str(weight.path) for weight in weights if weight.path)
+    raise InputError(f"{' or '.join(files)} is cut short, though it was whole when the model was loaded.")

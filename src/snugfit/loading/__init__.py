@@ -1,0 +1,1 @@
+"""Plans for this machine, and then assembles the model as the plan says."""

@@ -1,0 +1,207 @@
+"""Carries a plan out: the one place where a model is put together."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.backends.survey import explaining_shortage
+from snugfit.distributed.groups import ALONE, Groups
+from snugfit.distributed.parallelize import pass_along, relay_for, whole_again
+from snugfit.engine.decode import Decoder
+from snugfit.engine.generate import Answer, generate
+from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.formats.peft.adapter import AdapterReader
+from snugfit.formats.peft.head_copy import check_head_copy
+from snugfit.formats.stored.model_cache import writing_cache
+from snugfit.formats.stored.reader import Store
+from snugfit.hub.model_files import Origin
+from snugfit.kernels.dispatch import slow_path_notice
+from snugfit.loading.onto_accelerators import connect, declare_devices, on_accelerators
+from snugfit.loading.onto_host import Weights, on_host
+from snugfit.loading.planning import Planned, cache_job, settle
+from snugfit.loading.save_pretrained import Saver
+from snugfit.modeling.footprint import declare_footprint
+from snugfit.modeling.generation_config import adopt_generation_config
+from snugfit.modeling.quantizer import declare_quantized
+from snugfit.modeling.skeleton import Model, compute_buffers
+from snugfit.modeling.source import Source
+from snugfit.modeling.tokenizer import encode
+from snugfit.planner.shares import rank_plan
+from snugfit.quantizing.calibration import built_in
+from snugfit.quantizing.pipeline import convert
+from snugfit.runners.fused_block import fuse
+from snugfit.runners.guard import Guard
+from snugfit.spec.anatomy import Param
+from snugfit.spec.errors import InputError
+from snugfit.spec.hardware import HOST
+from snugfit.spec.options import Fit
+from snugfit.spec.plan import Plan
+from snugfit.spec.progress import Progress
+from snugfit.system import host
+from snugfit.weights.install import (
+    aliases,
+    as_stand_in,
+    attach,
+    hold_in_place,
+    install,
+    leave_out_of_adapters,
+    spare_dense_weights,
+)
+
+TOKENIZER_SAMPLE = "The quick brown fox, 12345 times:\n    def jump(self): return 'überall'  # 你好"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Model
+    guard: Guard
+    plan: Plan
+    decoder: Decoder | None = None
+
+    @property
+    def whole(self) -> Plan:
+        """With several ranks, `plan` is only this one's."""
+        plan: Plan = vars(self.model)["snugfit_plan"]
+        return plan
+
+    def answer(self, *args: Any) -> list[Answer]:
+        """As `generate`, with the count of guesses."""
+        answers = generate(self.model, *args)
+        if self.decoder is None:
+            return answers
+        tally = self.decoder.tally
+        return [replace(each, guessed_tokens=tally.guessed, accepted_tokens=tally.accepted) for each in answers]
+
+
+def prepare(planned: Planned, progress: Progress, groups: Groups = ALONE) -> Callable[[], Loaded]:
+    """Does all the downloading and quantizing, while nothing is loaded. The result loads the model and its draft."""
+    if planned.draft:
+        _check_tokenizers(planned.source, planned.draft.source)
+    weights, whole, plan = share_out(planned, progress, groups)
+    load_draft = planned.draft and prepare(planned.draft, progress)
+
+    def load() -> Loaded:
+        loaded = assemble(planned.source, weights, plan, progress, groups, whole)
+        if whole.shares or not (plan.workload.guesses or (plan.fused and plan.anatomy.rewinds)):
+            return loaded
+        return replace(loaded, decoder=Decoder(loaded.guard, load_draft().guard if load_draft else None))
+
+    return load
+
+
+def _check_tokenizers(source: Source, draft: Source) -> None:
+    """With another tokenizer a draft would be wrong every time. They are loaded in turn, as the plan counts one."""
+
+    def sample(each: Source) -> list[int] | None:
+        tokenizer = each.tokenizer()
+        return None if tokenizer is None else encode(tokenizer, TOKENIZER_SAMPLE, special_tokens=False)
+
+    ours, theirs = map(sample, (source, draft))
+    host.release_memory(collect=True)
+    if ours and theirs and ours != theirs:
+        raise InputError(f"{draft.name} has another tokenizer than {source.name}, so it cannot be its draft.")
+
+
+def share_out(planned: Planned, progress: Progress, groups: Groups) -> tuple[Weights, Plan, Plan]:
+    """As `obtain_weights`, and with this rank's own plan."""
+    weights, plan = obtain_weights(planned.source, planned.fit, planned.plan, progress, groups)
+    return weights, plan, rank_plan(plan, groups.rank, str(groups.device))
+
+
+def obtain_weights(
+    source: Source, fit: Fit, plan: Plan, progress: Progress, groups: Groups = ALONE
+) -> tuple[Weights, Plan]:
+    """Downloads and quantizes if need be. The plan comes back with the widths that were really chosen."""
+    weights, plan = _obtain_weights(source, fit, plan, progress, groups)
+    if plan.workload.adapter:
+        check_head_copy(plan.workload.adapter, plan.anatomy, weights)
+    return weights, plan
+
+
+def open_cached(folder: Path, fit: Fit, progress: Progress) -> Store:
+    store = Store(Origin.local(folder), progress)
+    if fit.base_checksum not in (None, store.manifest.checksum):
+        warnings.warn(
+            f"The base was quantized again, and has rounded a little differently than when {fit.adapter} learned on "
+            "it. To keep the very same base, train and run on a folder that `snugfit quantize` wrote.",
+            stacklevel=1,
+        )
+    return store
+
+
+def _obtain_weights(source: Source, fit: Fit, plan: Plan, progress: Progress, groups: Groups) -> tuple[Weights, Plan]:
+    spare_bytes = (plan.limit_bytes - plan.memory.total) // groups.crew.count
+    if source.stored:
+        return Store(source.origin, progress), plan
+    if plan.bits is None:
+        checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
+        checkpoint.check_room(source.anatomy, spare_bytes)
+        return checkpoint, plan
+    job, folder = cache_job(source, fit, plan.bits, plan.mixed)
+    device = torch.device(next((stage.name for stage in plan.stages if stage.quantize_peak_bytes), HOST))
+    if plan.shares and device.type != HOST:
+        device = groups.device
+    spare_bytes = (plan.limit_bytes - plan.quantize_peak_bytes) // groups.crew.count
+    with explaining_shortage(rank_plan(plan, groups.rank, str(groups.device)).stage_peaks), writing_cache():
+        convert(job, built_in(), folder, device, spare_bytes, progress, groups.crew)
+    store = open_cached(folder, fit, progress)
+    return store, settle(source, plan, store.manifest.apply(source.anatomy, source.name))
+
+
+def assemble(
+    source: Source, weights: Weights, plan: Plan, progress: Progress, groups: Groups = ALONE, whole: Plan | None = None
+) -> Loaded:
+    """With several ranks, `plan` is this one's share of the `whole`."""
+    if plan.bits is not None and not plan.stages and (notice := slow_path_notice()):
+        warnings.warn(notice, stacklevel=3)
+    model = source.skeleton()
+    compute_buffers(model)
+    with explaining_shortage(plan.stage_peaks):
+        _load_weights(model, whole_again(placed(weights, plan, progress), source.anatomy, plan, groups), plan)
+        spare_dense_weights(model)
+        if plan.mesh.pp > 1:
+            pass_along(model, relay_for(model, source, plan), groups)
+        if plan.stages:
+            connect(model, plan)
+        elif plan.fused:
+            fuse(model)
+        declare_devices(model, plan)
+        adopt_generation_config(model, source.origin, plan.workload.adapter)
+        if plan.bits is not None or plan.streamed or plan.stages or plan.workload.adapter or plan.mesh.size > 1:
+            vars(model)["save_pretrained"] = Saver(model, source, weights, plan)
+            hold_in_place(model)
+            leave_out_of_adapters(model)
+        if plan.bits is not None:
+            declare_quantized(model)
+        model.name_or_path = model.config.name_or_path = source.name  # which PEFT writes into an adapter
+        vars(model)["snugfit_plan"] = whole or plan
+        declare_footprint(model, plan)
+        host.release_memory(collect=True)
+        guard = Guard(model, plan)
+        guard.arena.reserve()
+    return Loaded(model, guard, plan)
+
+
+def _load_weights(model: Model, tensors: Iterator[tuple[Param, Tensor]], plan: Plan) -> None:
+    names, adapter = aliases(model), plan.workload.adapter
+    reader = adapter and AdapterReader(adapter)
+    held = {param.name for param in plan.anatomy.params}
+    for param, tensor in tensors:
+        if adapter and reader and param.name in adapter.layers and param.name in held:
+            tensor = as_stand_in(tensor, param)
+            attach(tensor, partial(reader.read, param))
+        install(model, names[param.name], tensor)
+
+
+def placed(weights: Weights, plan: Plan, progress: Progress) -> Iterator[tuple[Param, Tensor]]:
+    """Each of the model's tensors, where the plan wants it."""
+    with progress.task("Loading", plan.anatomy.weight_bytes) as advance:
+        for param, tensor in (on_accelerators if plan.stages else on_host)(weights, plan):
+            yield param, tensor
+            advance(param.nbytes)

@@ -1,0 +1,95 @@
+"""A verb's work on one process or on many: joining or starting ranks, and what their machines have and used."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from snugfit.backends.registry import CPU, open_devices
+from snugfit.backends.survey import measured_peaks
+from snugfit.distributed import wire
+from snugfit.distributed.controller import Member, Team
+from snugfit.distributed.remote_calls import remote
+from snugfit.distributed.torchrun import torchrun_seat
+from snugfit.loading.machine import this_machine
+from snugfit.loading.wire_types import allow_models
+from snugfit.planner.cluster import device_name, ranks_per_host
+from snugfit.spec.hardware import DISK, HOST, Hardware, Limits, kind_of
+from snugfit.spec.plan import Plan
+from snugfit.spec.progress import Progress
+from snugfit.system import host
+
+T = TypeVar("T")
+
+allow_models()
+
+
+def lead(
+    work: Callable[[Team], T],
+    names: Sequence[str],
+    limits: Limits,
+    progress: Progress,
+    following: Callable[[Member], None] | None = None,
+) -> T:
+    """Does `work` in this process. Under torchrun rank 0 does, and the others follow it to the same result."""
+    wire.allow(work.__annotations__["return"])
+    with Team(progress) as team:
+        if seat := torchrun_seat():
+            host.tame_allocators()
+            team.join(seat, next(iter(open_devices(names, limits, only=seat.rank % seat.per_host)), CPU))
+        if not team.member.seat.rank:
+            return team.conclude(work(team))
+        if following:
+            following(team.member)
+        result: T = team.follow()
+        return result
+
+
+def team_hardware(team: Team, limits: Limits, devices: Sequence[torch.device], dtype: str) -> Hardware:
+    """With torchrun's ranks, every host is taken to have what the poorest has."""
+    if team.size == 1:
+        return this_machine(limits, devices, dtype)
+    found, count = team.call(_own_hardware, limits, dtype), team.member.seat.per_host
+    columns = ([each.accelerators[0] for each in found[local::count]] for local in range(count * bool(devices)))
+    return replace(
+        found[0],
+        limit_bytes=min(each.limit_bytes for each in found),
+        process_bytes=max(each.process_bytes for each in found),
+        threads=count * min(each.threads for each in found),
+        native_kernel=all(each.native_kernel for each in found),
+        accelerators=tuple(min(column, key=lambda device: device.limit_bytes) for column in columns),
+        hosts=team.size // count,
+        ranks=count,
+    )
+
+
+@remote
+def _own_hardware(member: Member, limits: Limits, dtype: str) -> Hardware:
+    own = HOST, DISK, str(member.device), kind_of(str(member.device))
+    named = {name: size for name, size in limits.named.items() if name in own}
+    return this_machine(Limits(limits.bare, named), [member.device] * (member.device != CPU), dtype)
+
+
+def start_ranks(team: Team, plan: Plan) -> None:
+    if plan.shares:
+        devices = [torch.device(device.name) for device in plan.hardware.accelerators] or [CPU] * plan.mesh.size
+        team.start(plan.mesh, devices[: plan.mesh.size], plan.shares[0].hardware.threads)
+
+
+def team_peaks(team: Team, plan: Plan) -> dict[str, int]:
+    """Of each device. The host's is the sum over the ranks of the fullest."""
+    if team.size == 1:
+        return measured_peaks(plan.stage_peaks)
+    found, count = team.call(own_peaks), ranks_per_host(plan.hardware, plan.mesh)
+    peaks = {device_name(plan.hardware, plan.mesh, rank): each[0] for rank, each in enumerate(found) if plan.stages}
+    return peaks | {
+        HOST: max(sum(each[1] for each in found[start : start + count]) for start in range(0, team.size, count))
+    }
+
+
+@remote
+def own_peaks(member: Member) -> tuple[int, int]:
+    """Of its device and of its process."""
+    peaks = measured_peaks([str(member.device)])
+    return peaks[str(member.device)], peaks[HOST]

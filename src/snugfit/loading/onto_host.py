@@ -1,0 +1,104 @@
+"""Puts a model's tensors in the host's memory, or leaves them on disk, as its plan says."""
+
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.formats.stored.reader import DirectReader, Store, buffer_bytes
+from snugfit.kernels.cpu import native
+from snugfit.kernels.dispatch import kernel_for, vector_kernel
+from snugfit.offload.disk_prefetch import Ring
+from snugfit.offload.expert_pool import ExpertPool
+from snugfit.offload.streamed import StreamedMatrix
+from snugfit.spec.anatomy import Param
+from snugfit.spec.plan import Plan
+from snugfit.spec.sizes import MIB
+from snugfit.system import host
+from snugfit.weights.install import stand_in
+from snugfit.weights.matrix import Matrix, ResidentMatrix
+
+Weights = Store | Checkpoint
+Operands = dict[str, dict[int | None, native.Operand]]  # by name, then by expert
+
+DIRECT_READERS = 3  # threads, where the kernel does not do the reading
+MAPPED_DENSE_BYTES = 4 * MIB
+LOADERS = 4  # threads that read and check a store
+
+
+def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
+    params = plan.anatomy.params
+    streamed = _streamed(weights, plan)
+    if isinstance(weights, Checkpoint):
+        yield from ((p, stand_in(streamed[p.name]) if p.name in streamed else weights.read(p)) for p in params)
+        return
+    sizes = {p.name: buffer_bytes(p) for p in params if p.scheme and p.name not in streamed}
+    buffers = host.allocate_shares(sizes)  # their pages are not taken until they are written
+    # Dense tensors are copied, and would count a second time in their mapped files.
+    mapping = plan.page_cache and not streamed and sum(p.nbytes for p in params if not p.scheme) <= MAPPED_DENSE_BYTES
+    mapped = weights.map_files() if mapping and plan.mesh.size == 1 else {}
+
+    def read(param: Param) -> dict[str, Tensor] | None:
+        if param.name in streamed:
+            weights.verify(param)
+        if param.name not in buffers:
+            return None
+        return weights.view_packed(param, mapped) or weights.read_packed(param, buffers[param.name])
+
+    pool = ThreadPoolExecutor(min(torch.get_num_threads(), LOADERS), "snugfit-loader")
+    try:
+        for param, parts in zip(params, pool.map(read, params), strict=True):
+            matrix = ResidentMatrix(param, parts) if parts else streamed.get(param.name)
+            yield param, stand_in(matrix) if matrix else weights.read(param)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _streamed(weights: Weights, plan: Plan) -> dict[str, Matrix]:
+    params = [param for param in plan.anatomy.params if param.name in plan.streamed]
+    if not params:
+        return {}
+    # The kernel reads whole rows.
+    compiled = all(p.scheme and kernel_for(p.scheme) and not (p.cut and p.cut.columns) for p in params)
+    operands: Operands = {}
+    if isinstance(weights, Store) and not plan.page_cache and _reads_direct(weights, params):
+        cycled = [param for param in params if plan.kept_grids and param.cycled]
+        reader = DirectReader(weights, cycled)
+        operands = (
+            _from_disk(weights, reader, cycled, plan.slots - 1) if compiled and cycled and not plan.training else {}
+        )
+        ring = Ring(reader, params, 1 if operands else plan.slots, threads=DIRECT_READERS, recomputed=plan.recomputed)
+    elif isinstance(weights, Store) and plan.page_cache and compiled:
+        # Copying from the page cache is the cores' own work, so a thread that read ahead would only compete.
+        operands, ring = _from_page_cache(weights, params), Ring(weights, params, slots=1)
+    else:
+        ring = Ring(weights, params, plan.slots, recomputed=plan.recomputed)
+    matrices, kept = [StreamedMatrix(param, ring, operands.get(param.name)) for param in params], plan.kept_experts
+    return {m.param.name: ExpertPool(m, kept[m.param.name]) if m.param.name in kept else m for m in matrices}
+
+
+def _reads_direct(store: Store, params: list[Param]) -> bool:
+    for file in {store.locate(param, None)[0] for param in params}:
+        if file.direct is None:
+            warnings.warn(f"The file system of {file.path.parent} cannot bypass the page cache.", stacklevel=1)
+            return False
+    return True
+
+
+def _from_disk(store: Store, reader: DirectReader, params: list[Param], slots: int) -> Operands:
+    places = [(param, *store.locate(param, None)) for param in params]
+    matrices = [(param, file, offsets["codes"], reader.grids[param.name]) for param, file, offsets in places]
+    streamed = native.in_stream(matrices, max(slots, 1), vector_kernel() or "")
+    return {name: {None: operand} for name, operand in streamed.items()}
+
+
+def _from_page_cache(store: Store, params: list[Param]) -> Operands:
+    kernel = vector_kernel() or ""
+    return {
+        p.name: {e: native.in_file(p.scheme, p.rows, p.cols, *store.locate(p, e), kernel) for e in p.each_expert()}
+        for p in params
+        if p.scheme
+    }

@@ -1,0 +1,217 @@
+"""Gathers what the planner needs: the machine as it is now, the model, and what the cache holds."""
+
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+
+import torch
+
+from snugfit.backends.registry import open_devices
+from snugfit.backends.survey import common_dtypes
+from snugfit.distributed.controller import Team
+from snugfit.formats.huggingface.reader import check_headers
+from snugfit.formats.peft.adapter import open_adapter
+from snugfit.formats.stored.manifest import fetch_manifest, read_manifest
+from snugfit.formats.stored.model_cache import cache_path, cached_variants
+from snugfit.formats.stored.writer import revisions
+from snugfit.loading.launch import team_hardware
+from snugfit.loading.machine import PROCESS_STEP_BYTES, other_machine, read_machine
+from snugfit.loading.sources import open_model, open_other
+from snugfit.loading.speed_probe import known_speeds, measure_speeds
+from snugfit.modeling.source import Source
+from snugfit.planner.advice import make_plan
+from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
+from snugfit.planner.request import Request
+from snugfit.planner.search import resident_plan
+from snugfit.quantizing.calibration import built_in
+from snugfit.quantizing.job import Job
+from snugfit.spec.anatomy import Anatomy
+from snugfit.spec.errors import DoesNotFitError, InputError
+from snugfit.spec.hardware import HOST, Hardware
+from snugfit.spec.mesh import Degrees
+from snugfit.spec.options import Fit
+from snugfit.spec.plan import Plan
+from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Bits, Recipe
+from snugfit.system import host
+
+DRAFT_BITS, DRAFT_CHUNK = 4, 64  # a draft should take little from the model
+
+
+@dataclass(frozen=True)
+class Planned:
+    source: Source
+    fit: Fit
+    plan: Plan
+    draft: "Planned | None" = None
+
+
+def check_weights(source: Source) -> None:
+    """What loading would refuse, as far as the headers of the files show it."""
+    if not source.stored:
+        check_headers(source.origin, source.skeleton(), source.anatomy)
+
+
+def plan_here(model: str | os.PathLike[str], fit: Fit, team: Team | None = None) -> Planned:
+    team = team or Team()
+    devices = start_devices(fit, team)
+    source, draft, fit = open_sources(model, fit, common_dtypes(devices))
+    return plan_for(source, draft, with_training_dtype(fit, bool(devices), common_dtypes(devices)), devices, team)
+
+
+def plan_elsewhere(model: str | os.PathLike[str], fit: Fit, hardware: str | os.PathLike[str]) -> Planned:
+    """On the machine that `--hardware` describes."""
+    machine = read_machine(hardware)
+    source, draft, fit = open_sources(model, fit, DTYPES)
+    fit = with_training_dtype(fit, bool(other_machine(machine, fit.devices, fit.limits, "").accelerators), DTYPES)
+    described = other_machine(machine, fit.devices, fit.limits, (fit.tuning or source.anatomy).dtype)
+    return plan_on(source, draft, fit, described, use_cache=False)
+
+
+def with_training_dtype(fit: Fit, accelerated: bool, dtypes: Collection[str]) -> Fit:
+    """Whatever the weights are stored in: bfloat16, or float16 without it, or float32 on a host that emulates both."""
+    if fit.tuning is None:
+        return fit
+    narrow = "bfloat16" if "bfloat16" in dtypes else "float16"
+    best = narrow if accelerated or host.multiplies_fast(torch.bfloat16) else "float32"
+    dtype = fit.dtype.removeprefix("torch.")
+    return replace(fit, tuning=replace(fit.tuning, dtype=best if dtype == "auto" else dtype))
+
+
+def plan_for(
+    source: Source, draft: Source | None, fit: Fit, devices: Sequence[torch.device], team: Team, held_bytes: int = 0
+) -> Planned:
+    """On this machine as it is now. `held_bytes` is the most that the process has held for the work so far."""
+    hardware = team_hardware(team, fit.limits, devices, (fit.tuning or source.anatomy).dtype)
+    hardware = replace(hardware, startup_bytes=max(hardware.startup_bytes, held_bytes + 2 * PROCESS_STEP_BYTES))
+    speeds = known_speeds()
+    # Another host may lack what this one has in its cache.
+    planned = plan_on(source, draft, fit, replace(hardware, speeds=speeds), use_cache=hardware.hosts == 1)
+    if (measured := measure_speeds(planned.plan, speeds)) is speeds:
+        return planned
+    return plan_on(source, draft, fit, replace(hardware, speeds=measured))
+
+
+def open_sources(model: str | os.PathLike[str], fit: Fit, dtypes: Collection[str]) -> tuple[Source, Source | None, Fit]:
+    """The model, its draft, and the options once the adapter has filled in its own."""
+    source, settled = open_model(model, fit, dtypes)
+    return source, open_other(fit.draft, source, fit, dtypes) if fit.draft else None, settled
+
+
+def plan_on(source: Source, draft: Source | None, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Planned:
+    request = request_for(source, fit, hardware, use_cache)
+    drafting = _plan_draft(draft, fit, request, use_cache) if draft else None
+    return Planned(source, fit, make_plan(replace(request, draft=drafting.plan if drafting else None)), drafting)
+
+
+def _plan_draft(draft: Source, fit: Fit, request: Request, use_cache: bool) -> Planned:
+    """As if it had room, so that the model's plan is the one to say what does not fit."""
+    if not draft.anatomy.rewinds:
+        raise InputError(f"{draft.name} cannot take back a wrong guess, so it cannot be a draft.")
+    context = min(request.workload.context, draft.anatomy.max_context or MAX_CONTEXT)
+    bits: Bits = "auto" if draft.stored else DRAFT_BITS
+    own = Fit(fit.limits, fit.devices, bits, context, 1, Recipe(), fit.dtype, False, cache_bits="none")
+    hardware, chunk = request.hardware, min(DRAFT_CHUNK, context)
+    asked = request_for(draft, own, replace(hardware, accelerators=hardware.accelerators[:1]), use_cache)
+    plan = resident_plan(replace(asked, workload=replace(asked.workload, chunk=chunk)))
+    return Planned(draft, own, plan)
+
+
+def start_devices(fit: Fit, team: Team | None = None) -> tuple[torch.device, ...]:
+    if team and team.size > 1:  # each of torchrun's ranks has opened its own
+        return (team.member.device,) if team.member.device.type != HOST else ()
+    host.tame_allocators()
+    devices = open_devices(fit.devices, fit.limits)
+    fit.limits.of(HOST, [str(device) for device in devices] or [HOST])  # a wrong name is refused before any download
+    return devices
+
+
+def settle(source: Source, plan: Plan, anatomy: Anatomy) -> Plan:
+    """The plan for the widths that quantizing really chose. Until then a mixture's split was provisional."""
+    if not plan.stages and not plan.training and not plan.shares:
+        weights = anatomy.weight_bytes + anatomy.buffer_bytes - plan.disk_bytes
+        return replace(plan, anatomy=anatomy, memory=replace(plan.memory, weights=weights))
+    if not (plan.mixed and plan.quantize_peak_bytes):
+        return replace(plan, anatomy=anatomy)
+    hardware = replace(plan.hardware, process_bytes=plan.hardware.process_bytes + QUANTIZER_RESIDUE_BYTES)
+    return with_quantizing(
+        require_fit(source.name, make_plan(again(source, replace(plan, anatomy=anatomy), hardware))), plan
+    )
+
+
+def again(source: Source, plan: Plan, hardware: Hardware) -> Request:
+    """To place the plan's weights and cache, at the widths that it gave them."""
+    request = Request(
+        plan.anatomy,
+        source.measure,
+        hardware,
+        plan.workload,
+        "none",
+        draft=plan.draft,
+        rehearse=source.rehearse,
+        degrees=Degrees(1, 1, 1),
+    )
+    page_cache = None if plan.page_cache and not plan.streamed else plan.page_cache
+    return replace(request, cache_bits=8 if plan.footprint.narrow else "none", page_cache=page_cache)
+
+
+def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
+    """`plan`, which is for weights that exist, with the bits and the peaks of the `earlier` one that made them."""
+    peaks = {stage.name: stage.quantize_peak_bytes for stage in earlier.stages}
+    return replace(
+        plan,
+        bits=earlier.bits,
+        mixed=earlier.mixed,
+        quantize_peak_bytes=earlier.quantize_peak_bytes,
+        stages=tuple(replace(stage, quantize_peak_bytes=peaks[stage.name]) for stage in plan.stages),
+    )
+
+
+def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Request:
+    adapter = open_adapter(fit.adapter, source) if fit.adapter else None
+    workload = replace(fit.workload(source.anatomy), adapter=adapter)
+    request = Request(source.anatomy, source.measure, hardware, workload, fit.bits, fit.recipe)
+    request = replace(
+        request, cache_bits=fit.cache_bits, page_cache=fit.page_cache, rehearse=source.rehearse, degrees=fit.degrees
+    )
+    if not source.stored:
+        return replace(request, cached=_cached(source, fit)) if use_cache else request
+    manifest = fetch_manifest(source.origin)
+    anatomy = manifest.apply(source.anatomy, source.name)
+    if isinstance(fit.bits, int) and fit.bits != anatomy.bits:
+        raise InputError(
+            f"{source.name} is stored at {anatomy.bits} bits, not {fit.bits}. "
+            "Leave out --bits, or name the model that it was made from."
+        )
+    if any(
+        value not in (getattr(Recipe(), key), manifest.settings.get(key)) for key, value in vars(fit.recipe).items()
+    ):
+        raise InputError(f"{source.name} is quantized already. Leave out --method and --group-size.")
+    return replace(request, anatomy=anatomy)
+
+
+def cache_job(source: Source, fit: Fit, bits: float, mixed: bool) -> tuple[Job, Path]:
+    """The quantizing that a plan calls for, and where in the cache its result goes."""
+    job = Job(source, fit.recipe, built_in().name, bits, mixed, cached=True)
+    folders = [cache_path({"model": source.name, "revision": each}, job.settings) for each in revisions(source)]
+    return job, next(filter(Path.exists, folders), folders[0])
+
+
+def require_fit(name: str, plan: Plan) -> Plan:
+    if not plan.fits:
+        raise DoesNotFitError(plan.refusal(name))
+    return plan
+
+
+def _cached(source: Source, fit: Fit) -> dict[tuple[float, bool], Anatomy]:
+    found = {}
+    variants = (cached_variants({"model": source.name, "revision": each}) for each in revisions(source))
+    for folder in chain.from_iterable(variants):
+        with suppress(InputError, KeyError):  # a damaged entry is reported if a plan comes to need it
+            manifest = read_manifest(folder)
+            key = manifest.settings["bits"], manifest.settings["mixed"]
+            if cache_job(source, fit, *key)[1] == folder:
+                found[key] = manifest.apply(source.anatomy, source.name)
+    return found

@@ -1,0 +1,100 @@
+"""Opens the models that a command names: checked for damage, and an adapter's base as the adapter learned on it."""
+
+import os
+import warnings
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from snugfit.formats.peft.adapter import open_adapter, verify_adapter
+from snugfit.formats.peft.base_model import Base, match_base, read_base
+from snugfit.formats.stored.integrity import verify_files
+from snugfit.formats.stored.manifest import find_manifest
+from snugfit.hub.model_files import CONFIG_FILE, Origin, locate
+from snugfit.io.paths import user_path
+from snugfit.io.text import read_json
+from snugfit.modeling.source import Source, open_source
+from snugfit.spec.errors import InputError
+from snugfit.spec.options import Fit
+from snugfit.spec.settings import DTYPES, Recipe
+
+Name = str | os.PathLike[str]
+
+
+def open_model(model: Name, fit: Fit, dtypes: Collection[str] = DTYPES) -> tuple[Source, Fit]:
+    """With an adapter, `fit` comes back with the adapter's own choice for each option that the user left out."""
+    origin = locate(model, fit.trust_remote_code, revision=fit.revision)
+    if fit.adapter is None:
+        return _open(origin, fit, dtypes), fit
+    verify_adapter(folder := user_path(fit.adapter))
+    base = read_base(folder)
+    origin = _at_commit(origin, base, fit)
+    own = match_base(base, origin)
+    if own and own.settings is not None and not find_manifest(origin):
+        fit = _as_trained(fit, own, folder, dtypes)
+    source = _open(origin, fit, dtypes)
+    open_adapter(fit.adapter or "", source)  # other shapes are the plainer fault, which no option can overrule
+    if not own:
+        _refuse_or_warn(base, source, folder, fit.force_adapter)
+    return source, fit
+
+
+def open_other(model: Name, main: Source, fit: Fit, dtypes: Collection[str]) -> Source:
+    """A draft or reference model. Trust in the `main` model's code extends only to the very same code."""
+    origin = locate(model)
+    if main.origin.trust_remote_code and _code(trusted := replace(origin, trust_remote_code=True)) == _code(
+        main.origin
+    ):
+        origin = trusted
+    try:
+        return _open(origin, fit, dtypes)
+    except InputError as error:
+        if not origin.trust_remote_code and "--trust-remote-code" in str(error):
+            raise InputError(
+                f"{origin.name} brings Python code of its own. --trust-remote-code covers only that of {main.name}."
+            ) from error
+        raise
+
+
+def _open(origin: Origin, fit: Fit, dtypes: Collection[str]) -> Source:
+    verify_files(origin)
+    return open_source(origin, fit.dtype, origin.trust_remote_code, dtypes)
+
+
+def _code(origin: Origin) -> tuple[object, ...]:
+    """Its Python files, and the entry points that its configs name, which may be in other repositories."""
+    files = origin.companions()
+    configs = (origin.folder / CONFIG_FILE, *(path for path in files if path.name.endswith("_config.json")))
+    entry_points = {path.name: named for path in configs if (named := read_json(path).get("auto_map"))}
+    return {path.name: path.read_bytes() for path in files if path.suffix == ".py"}, entry_points
+
+
+def _at_commit(origin: Origin, base: Base, fit: Fit) -> Origin:
+    """PEFT loads a base at the commit that the adapter names."""
+    if fit.revision or not origin.commit or not base.commit or base.name != origin.name:
+        return origin
+    return origin if origin.has_weights(base.weights or base.commit) else origin.at(base.commit)
+
+
+def _as_trained(fit: Fit, base: Base, folder: Path, dtypes: Collection[str]) -> Fit:
+    """The adapter has learned to undo its base's rounding errors, so other errors would harm it."""
+    settings = base.settings or {}
+    if fit.bits == "auto":
+        if base.bits is None:
+            raise InputError(
+                f"{folder} was trained on {base.name}, which `snugfit quantize` made from this model. Name that as "
+                "the model, or choose another base with --bits (--base-bits to export)."
+            )
+        fit = replace(fit, bits=base.bits, base_checksum=None if fit.chosen else base.quantized)
+    if fit.bits == "none" or not settings or base.bits is None:
+        return fit
+    recipe = {key: value if key in fit.chosen else settings[key] for key, value in vars(fit.recipe).items()}
+    dtype = settings["dtype"] if fit.dtype == "auto" and settings.get("dtype") in dtypes else fit.dtype
+    return replace(fit, recipe=Recipe(**recipe), dtype=dtype)
+
+
+def _refuse_or_warn(base: Base, source: Source, folder: Path, forced: bool) -> None:
+    problem = f"{folder} was trained on {base.name!s:.200}, and {source.name} is not known to have the same weights."
+    if not forced:
+        raise InputError(f"{problem} Name that model, or pass --force-adapter to use the adapter all the same.")
+    warnings.warn(f"{problem} Unless it has, the answers will be wrong.", stacklevel=1)

@@ -1,0 +1,67 @@
+"""What travels between ranks besides dataclasses. A model goes as its address, and each rank opens it for itself."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from snugfit.distributed import wire
+from snugfit.formats.peft.adapter import fingerprint
+from snugfit.hub.model_files import CONFIG_FILE, Origin, locate
+from snugfit.io.atomic_write import Draft
+from snugfit.modeling.source import Source, open_source
+from snugfit.spec.anatomy import Anatomy
+from snugfit.spec.errors import InputError
+from snugfit.spec.tuning import Adapter
+
+# Of the Hub client's. No token is sent: each rank uses the one that its own host has.
+SHARED_OPTIONS = ("cache_dir", "local_files_only")
+
+
+def _describe_source(source: Source) -> dict[str, Any]:
+    origin = source.origin
+    client = origin.repository.client if origin.repository else {}
+    return {
+        "name": origin.name,
+        "commit": origin.commit,
+        "subfolder": origin.subfolder,
+        "trust_remote_code": origin.trust_remote_code,
+        "options": {key: client[key] for key in SHARED_OPTIONS if key in client},
+        "dtype": source.anatomy.dtype,
+        "contents": _contents(origin),
+    }
+
+
+def _reopen_source(sent: dict[str, Any]) -> Source:
+    name, trusted = sent["name"], sent["trust_remote_code"]
+    if sent["commit"] is None and not Path(name).is_dir():
+        raise InputError(f"It does not see {name}. Every host needs the model at the same path.")
+    options = {key: value for key, value in sent["options"].items() if key in SHARED_OPTIONS}
+    origin = locate(name, trusted, sent["subfolder"], sent["commit"], **options)
+    for part, digest in _contents(origin).items():
+        if digest != sent["contents"][part]:
+            raise InputError(f"It sees {part} in {name} than rank 0 does. Every host needs the same copy.")
+    return open_source(origin, sent["dtype"], trusted)
+
+
+def _contents(origin: Origin) -> dict[str, str]:
+    config = hashlib.sha256((origin.folder / CONFIG_FILE).read_bytes()).hexdigest()
+    return {"other weights": origin.commit or origin.sample(), "another config": config}
+
+
+def _describe_adapter(adapter: Adapter) -> list[Any]:
+    return [vars(adapter), fingerprint(adapter)]
+
+
+def _reopen_adapter(sent: list[Any]) -> Adapter:
+    adapter = Adapter(**sent[0])
+    if fingerprint(adapter) != sent[1]:
+        raise InputError(f"It sees other weights in {adapter.path} than rank 0 does. Every host needs the same copy.")
+    return adapter
+
+
+def allow_models() -> None:
+    wire.allow_as(Source, _describe_source, _reopen_source)
+    wire.allow(Adapter)  # for the classes of its fields
+    wire.allow_as(Adapter, _describe_adapter, _reopen_adapter)
+    wire.allow_attributes(Draft)
+    wire.allow(Anatomy)

@@ -1,0 +1,1 @@
+"""transformers models without their weights: skeletons, dry runs, tokenizers and the KV cache."""

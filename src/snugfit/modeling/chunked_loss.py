@@ -1,0 +1,115 @@
+"""The loss of next-token prediction, a chunk of positions at a time, so that the logits never all exist.
+
+The model's own forward runs in two halves: up to the end of its body, and from there on with the body replaced by
+a chunk of its result. Whatever a family does to its logits is then done here too.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.modeling.probe import forward_options
+from snugfit.modeling.skeleton import Model, find_blocks
+from snugfit.spec.errors import InputError
+
+IGNORED = -100  # a label that has no loss
+
+
+class _BodyDone(Exception):
+    pass
+
+
+class Objective:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        if getattr(model.config, "output_router_logits", False):
+            model.config.output_router_logits = False  # its balancing loss needs the whole pass at once
+        parts = next(iter(find_blocks(model)), "").split(".")[:-1]
+        self._around = [model.get_submodule(".".join(parts[: depth + 1])) for depth in range(len(parts))]
+        self._options = forward_options(model, None, 0)
+        self._body: nn.Module | None = None
+        self._wrap: Callable[[Tensor], Any] = lambda hidden: hidden
+
+    def loss(
+        self, hidden: Tensor, labels: Tensor, chunk_tokens: int, weight: float | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The sum over `labels` of [rows, tokens] on the host, each of which should follow its position.
+
+        With a `weight`, that sum times it is backpropagated through the head, and the gradient of `hidden` comes too.
+        """
+        flat, total = hidden.detach().flatten(0, 1), hidden.new_zeros((), dtype=torch.float32)
+        gradient = None if weight is None else torch.zeros_like(flat)
+        wanted = (labels.flatten() != IGNORED).nonzero()[:, 0]
+        for places in wanted.split(chunk_tokens) if len(wanted) else ():
+            targets, places = labels.flatten()[places].to(flat.device), places.to(flat.device)
+            loss, back = self.chunk(flat[places], targets, weight)
+            total += loss
+            if gradient is not None and back is not None:
+                gradient[places] = back
+        return total, None if gradient is None else gradient.view(hidden.shape)
+
+    def hidden(self, ids: Tensor) -> Tensor:
+        """What the body gives: the outermost module around the blocks that the model calls."""
+        found: list[Any] = []
+
+        def enter(module: nn.Module, _: Any) -> None:
+            self._body = self._body or module
+
+        def leave(module: nn.Module, _: Any, output: Any) -> None:
+            if module is self._body:
+                found.append(output)
+                raise _BodyDone
+
+        hooks = [
+            hook for m in self._around for hook in (m.register_forward_pre_hook(enter), m.register_forward_hook(leave))
+        ]
+        try:
+            self.model(input_ids=ids, **self._options)
+        except _BodyDone:
+            hidden, self._wrap = _opened(found.pop())
+            if hidden.shape[:2] == ids.shape:
+                return hidden
+        finally:
+            for hook in hooks:
+                hook.remove()
+        raise self._unsupported()
+
+    def chunk(self, hidden: Tensor, targets: Tensor, weight: float | None) -> tuple[Tensor, Tensor | None]:
+        """The summed loss of [tokens, ...] hidden states, and with a `weight` their gradient."""
+        logits = self._logits(hidden.requires_grad_(weight is not None))
+        with torch.no_grad():
+            values = torch.log_softmax(logits, -1, dtype=torch.float32)
+            chosen = values.gather(1, targets[:, None])
+            if weight is None:
+                return -chosen.sum(), None
+            values = values.exp_().scatter_(1, targets[:, None], chosen.expm1()).mul_(weight).to(logits.dtype)
+        logits.backward(values)
+        return -chosen.sum(), hidden.grad
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        assert self._body is not None
+        vars(self._body)["forward"] = lambda *_, **__: self._wrap(hidden[None])
+        try:
+            ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
+            logits: Tensor = self.model(input_ids=ids, **self._options).logits
+        finally:
+            del vars(self._body)["forward"]
+        if logits.dim() != 3 or logits.shape[:2] != ids.shape:
+            raise self._unsupported()
+        return logits.squeeze(0)
+
+    def _unsupported(self) -> InputError:
+        return InputError(f"A {self.model.config.model_type} model cannot be trained: its head does not follow a body.")
+
+
+def _opened(output: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    """The hidden states in a body's result, and a way to make such a result of others."""
+    if isinstance(output, Tensor):
+        return output, lambda hidden: hidden
+    if isinstance(output, dict):
+        kind, key = type(output), next(iter(output))
+        return output[key], lambda hidden: kind(**{key: hidden})
+    rest = (None,) * (len(output) - 1)
+    return output[0], lambda hidden: (hidden, *rest)

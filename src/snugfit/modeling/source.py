@@ -1,0 +1,91 @@
+"""A model as far as its config tells: what to plan for, and what to build."""
+
+import os
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from snugfit.hub.model_files import CONFIG_FILE, TOKENIZER_CONFIG, Origin, locate
+from snugfit.io.text import read_json
+from snugfit.modeling.checkpoint_files import is_fp8, quantization_of, weights_dtype
+from snugfit.modeling.inspector import Inspector
+from snugfit.modeling.skeleton import Config, Model, build_skeleton, read_config, resolve_dtype
+from snugfit.modeling.tokenizer import Tokenizer, load_tokenizer
+from snugfit.modeling.training_trace import rehearse
+from snugfit.planner.request import Measure
+from snugfit.spec.anatomy import Anatomy, Fusion
+from snugfit.spec.settings import DTYPES
+from snugfit.spec.training import Rehearsal
+from snugfit.spec.tuning import Adapter, Tuning
+
+
+@dataclass(frozen=True)
+class Source:
+    origin: Origin
+    config: Config
+    anatomy: Anatomy
+    measure: Measure
+    stored: bool  # snugfit wrote it
+    _rehearsals: dict[object, Rehearsal] = field(default_factory=dict, compare=False)
+
+    @property
+    def name(self) -> str:
+        return self.origin.name
+
+    @property
+    def multimodal(self) -> bool:
+        """Whether `config` is only the text model's part of the one that was published."""
+        return "text_config" in read_json(self.origin.folder / CONFIG_FILE) and not hasattr(self.config, "text_config")
+
+    def earlier_revisions(self) -> list[str]:
+        """What snugfit 0.1 recorded for these files. It could misread FP8 scales, so what it made of FP8 is redone."""
+        return [] if is_fp8(quantization_of(self.origin)) else self.origin.earlier_revisions()
+
+    def skeleton(self, dtype: str | None = None) -> Model:
+        return build_skeleton(self.config, getattr(torch, dtype or self.anatomy.dtype), self.origin.trust_remote_code)
+
+    def rehearse(self, tuning: Tuning, context: int, fusion: Fusion) -> Rehearsal:
+        key = tuning.rehearsed(), context, fusion
+        if key not in self._rehearsals:
+            self._rehearsals[key] = rehearse(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
+        return self._rehearsals[key]
+
+    def tokenizer_origin(self, adapter: Adapter | None) -> Origin:
+        """An adapter that was saved with a tokenizer was trained with it, perhaps with a new template or stop token."""
+        if adapter and ((folder := adapter.path.parent) / TOKENIZER_CONFIG).is_file():
+            return Origin.local(folder)  # trust in the model does not extend to it
+        return self.origin
+
+    def tokenizer(self, adapter: Adapter | None = None) -> Tokenizer | None:
+        (origin := self.tokenizer_origin(adapter)).companions()
+        tokenizer, rows = load_tokenizer(origin.folder, self.config, origin.trust_remote_code), self.anatomy.vocab_size
+        added = tokenizer.added_tokens_decoder if tokenizer is not None and origin != self.origin else {}
+        if beyond := [token.content for index, token in added.items() if index >= rows]:
+            warnings.warn(
+                f"The tokenizer in {origin.name} has {len(beyond):,} more than the {rows:,} tokens that {self.name} "
+                f"knows, such as {beyond[0]!r:.60}. Text that holds them cannot be run.",
+                stacklevel=1,
+            )
+        return tokenizer
+
+
+def open_source(
+    model: str | os.PathLike[str],
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    dtypes: Collection[str] = DTYPES,
+) -> Source:
+    """Downloads config.json and no weights. `dtypes` are those that the device supports."""
+    origin = locate(model, trust_remote_code)
+    marker = quantization_of(origin)
+    stored = marker.get("quant_method") == "snugfit"
+    config = read_config(origin)
+    usual = (
+        marker.get("dtype") if stored else weights_dtype(origin) if config.dtype is None and dtype == "auto" else None
+    )
+    resolved = resolve_dtype(config, dtype, usual, dtypes)
+    inspector = Inspector(build_skeleton(config, resolved, trust_remote_code))
+    return Source(origin, config, inspector.anatomy, inspector.measure, stored)

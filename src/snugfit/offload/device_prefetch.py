@@ -1,0 +1,136 @@
+"""A few buffers on an accelerator that slabs pass through, copied in on a stream that runs ahead of the computation.
+
+Three fences keep that right. A product waits for its slab's copy. A copy waits for the last product that read its
+buffer. The disk's reader waits for the copy out of its own buffer.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from snugfit.backends.copies import Event
+from snugfit.kernels.dispatch import Slab
+from snugfit.offload.device_loader import Read, Site, fill
+from snugfit.offload.disk_prefetch import Ring, SlabReader
+from snugfit.offload.order import Order
+from snugfit.offload.pinned import PinnedSlabs
+from snugfit.planner.memory import device_slot_bytes, pinned_ring_bytes
+from snugfit.quant.packed import PackedWeight
+from snugfit.spec.anatomy import Param
+from snugfit.spec.scheme import TILE_ROWS
+
+
+@dataclass(eq=False)
+class _Slot:
+    buffer: Tensor
+    released: Event  # after the last computation that read it
+    ready: Event = None  # after the last copy into it
+    views: dict[object, Slab] = field(default_factory=dict)  # by shape and layout
+
+
+class _RawReader:
+    """Gives the bytes that a slab was read into."""
+
+    def __init__(self, reader: SlabReader) -> None:
+        self._reader = reader
+
+    def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> Tensor:
+        self._reader.read_slab(param, expert, start, stop, buffer)
+        return buffer[: param.device_bytes(stop - start)]
+
+
+class Feeder:
+    """Serves `params`, which are in order of use. Any other order is slower, never wrong.
+
+    Those in `on_disk` come from `reader`. The others must each be given to `pin` first.
+    """
+
+    def __init__(
+        self,
+        site: Site,
+        params: Sequence[Param],
+        on_disk: Set[str],
+        reader: SlabReader,
+        pinned: PinnedSlabs,
+        slots: int,
+        recomputed: Set[str] | None = None,
+    ) -> None:
+        self.lock = threading.RLock()  # held while a fetched slab is in use
+        self._site, self._on_disk, self._pinned = site, on_disk, pinned
+        self._copier, size = site.backend.copier(site.device), device_slot_bytes(params)
+        region = site.allocate((slots + any(param.scheme for param in params)) * size)
+        self._copier.adopt(region)
+        buffers = [_Slot(buffer, self._copier.computed()) for buffer in region.split(size)]
+        self._spare, self._free, self._repacked = buffers[0], deque(buffers[1:slots]), buffers[-1]
+        self._ring = None
+        if streamed := [param for param in params if param.name in on_disk]:
+            staging = site.backend.pinned(pinned_ring_bytes(streamed, slots))
+            self._ring = Ring(_RawReader(reader), streamed, slots, staging, recomputed=recomputed)
+        self._order = Order(params, recomputed)
+        self._pending: deque[tuple[int, _Slot]] = deque()
+        self._in_use: _Slot | None = None
+        self._left_ring: Event = None
+
+    def pin(self, param: Param, read: Read) -> None:
+        """Through the device, which puts each slab in its kernel's layout."""
+        for expert in param.each_expert():
+            for start, stop in param.slabs():
+                self._site.load(param, expert, start, stop, read, self._spare.buffer)
+                self._pinned.put((param.name, expert, start), self._spare.buffer[: param.device_bytes(stop - start)])
+        self._spare.released = self._copier.computed()
+
+    def lookup_rows(self, param: Param) -> int:
+        return TILE_ROWS if param.name in self._on_disk else param.slab_rows()
+
+    def fetch(self, param: Param, expert: int | None, start: int, stop: int) -> Slab:
+        """Valid until the next call."""
+        self._release()
+        if (param.name, start, stop) not in self._order:
+            self._send(self._spare, param, expert, start, stop)
+            self._in_use = self._spare
+        else:
+            place = self._order.want((param.name, start, stop))
+            while self._pending and self._pending[0][0] != place:
+                self._free.append(self._pending.popleft()[1])
+            if not self._pending:
+                self._order.restart(place)
+            self._send_ahead()
+            self._in_use = self._pending.popleft()[1]
+        self._copier.compute_after(self._in_use.ready)
+        slab = self._view(self._in_use, param, stop - start, stored=param.name in self._on_disk)
+        if not isinstance(slab, PackedWeight):
+            return slab
+        repacked = self._view(self._repacked, param, stop - start, stored=False)
+        fill(repacked, 0, slab)
+        return repacked
+
+    def _release(self) -> None:
+        if self._in_use is not None:
+            self._in_use.released = self._copier.computed()
+            if self._in_use is not self._spare:
+                self._free.append(self._in_use)
+            self._in_use = None
+
+    def _send_ahead(self) -> None:
+        while self._free:
+            place, param, start, stop = self._order.take()
+            self._send(self._free[0], param, None, start, stop)
+            self._pending.append((place, self._free.popleft()))
+
+    def _send(self, slot: _Slot, param: Param, expert: int | None, start: int, stop: int) -> None:
+        if self._ring is None or param.name not in self._on_disk:
+            slot.ready = self._copier.send(self._pinned.get((param.name, expert, start)), slot.buffer, slot.released)
+            return
+        self._copier.block_until(self._left_ring)  # the ring's next fetch takes its last buffer back
+        raw = self._ring.fetch(param, expert, start, stop)
+        assert isinstance(raw, Tensor)
+        slot.ready = self._left_ring = self._copier.send([raw], slot.buffer, slot.released)
+
+    def _view(self, slot: _Slot, param: Param, rows: int, stored: bool) -> Slab:
+        key = param.scheme, rows, param.cols, param.dtype, param.role, stored
+        if key not in slot.views:
+            slot.views[key] = (self._site.view_stored if stored else self._site.view)(param, rows, slot.buffer)
+        return slot.views[key]

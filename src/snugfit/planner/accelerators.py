@@ -1,0 +1,169 @@
+"""Shares a model out among accelerators, and sends what they cannot keep to pinned memory and to disk.
+
+The first device in use is home: the code around the blocks runs there, so inputs and logits are there too. The head's
+matrix is on the last, and tied to the embedding it is on whichever of the two gives the better split.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+from snugfit.planner import memory
+from snugfit.planner.eviction import choose_evicted
+from snugfit.planner.partition import Bin, partition
+from snugfit.spec.anatomy import OUTER, Param
+from snugfit.spec.hardware import Accelerator
+from snugfit.spec.plan import Memory, Plan, Stage
+
+
+@dataclass
+class _Piece:
+    """What must stay together on one device."""
+
+    params: list[Param] = field(default_factory=list)
+    blocks: list[str] = field(default_factory=list)
+    cache_bytes: int = 0
+    logit_bytes: int = 0
+    beside_bytes: int = 0  # of adapters and training state
+    unseen_bytes: int = 0  # of a mixture of widths, beyond the narrower one that stands in for it
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(param.device_bytes() for param in self.params) + self.unseen_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.logit_bytes + self.beside_bytes
+
+    @property
+    def unmovable_bytes(self) -> int:
+        return self.nbytes - sum(param.device_bytes() for param in self.params if param.is_matrix)
+
+
+def spread(plan: Plan, beside: Mapping[str, int]) -> Plan:
+    """`plan` has every weight on the host. The result has them on accelerators, and offloads if it has slots."""
+    arrangements = _arrangements(plan)
+    for piece in chain.from_iterable(arrangements):
+        piece.beside_bytes = sum(beside.get(param.name, 0) for param in piece.params)
+    stages = min((_split(plan, pieces, "nbytes") for pieces in arrangements), key=_fullest)
+    host = Memory(plan.memory.runtime, scratch=memory.staging_bytes(plan.anatomy))
+    if not plan.slots:
+        return replace(plan, stages=stages, memory=host)
+    offloaded = _offload(plan, stages, host)
+    if _fullest(offloaded.stages) > 1:  # a small device may have room for less cache than its even share
+        offloaded = _offload(plan, _split(plan, arrangements[0], "unmovable_bytes"), host)
+    return offloaded
+
+
+def all_in_tier(plan: Plan, tier: str, slots: int) -> Plan:
+    """Every matrix `pinned` or `streamed`, needed or not, to try that path. The peaks stay as they were."""
+    matrices = plan.anatomy.matrices
+    names = frozenset(param.name for param in matrices)
+    if tier == "streamed":
+        return replace(plan, slots=slots, streamed=names)
+    return replace(plan, slots=slots, pinned=names, memory=replace(plan.memory, weights=_pinned_region(matrices)))
+
+
+def _pinned_region(params: Sequence[Param]) -> int:
+    return sum(memory.pinned_chunks(sum(map(memory.pinned_bytes, params))))
+
+
+def _fullest(stages: Sequence[Stage]) -> float:
+    return max(stage.memory.total / max(stage.limit_bytes, 1) for stage in stages)
+
+
+def _arrangements(plan: Plan) -> list[list[_Piece]]:
+    anatomy, units = plan.anatomy, defaultdict(list)
+    for param in anatomy.params:
+        units[param.unit].append(param)
+    unseen = plan.memory.weights - anatomy.buffer_bytes - anatomy.weight_bytes
+    count = max(sum(param.count for param in anatomy.matrices if param.unit != OUTER), 1)
+    blocks: list[_Piece] = []
+    for name in anatomy.blocks:
+        if name not in anatomy.joined:
+            blocks.append(_Piece())
+        blocks[-1].params += units[name]
+        blocks[-1].blocks.append(name)
+        blocks[-1].cache_bytes += plan.footprint.block_caches[name][0]
+        blocks[-1].unseen_bytes += unseen * sum(param.count for param in units[name] if param.is_matrix) // count
+    head = [param for param in units[OUTER] if param.role == "head"]
+    home = _Piece([param for param in units[OUTER] if param.role != "head"], logit_bytes=plan.memory.logits)
+    together = [replace(home, params=units[OUTER]), *blocks]
+    if not head or len(plan.hardware.accelerators) == 1:
+        return [together]
+    apart = [home, *blocks, _Piece(head, logit_bytes=memory.logit_bytes(plan.footprint, plan.workload))]
+    return [apart, together] if anatomy.tied_head else [apart]
+
+
+def _split(plan: Plan, pieces: list[_Piece], cost: str) -> tuple[Stage, ...]:
+    devices = plan.hardware.accelerators
+    # Which blocks a mixture will widen is not known yet, so each device keeps room for one more.
+    leeway = max(piece.nbytes for piece in pieces if piece.blocks) if _unsettled(pieces, devices) else 0
+    bases = [_overhead(plan, device, leeway) for device in devices]
+    bins = [Bin(device.limit_bytes, base.total) for device, base in zip(devices, bases, strict=True)]
+    runs = partition([getattr(piece, cost) for piece in pieces], bins)
+    stages = [
+        _stage(plan, device, base, pieces[run.start : run.stop])
+        for device, base, run in zip(devices, bases, runs, strict=True)
+    ]
+    return tuple(sorted(stages, key=lambda stage: not stage.params))
+
+
+def _unsettled(pieces: list[_Piece], devices: Sequence[Accelerator]) -> bool:
+    return len(devices) > 1 and any(piece.unseen_bytes for piece in pieces)
+
+
+def _overhead(plan: Plan, device: Accelerator, leeway_bytes: int) -> Memory:
+    scratch = memory.device_scratch_bytes(plan, memory.tile_weights(device)) + leeway_bytes
+    scratch += plan.memory.scratch if plan.training else 0
+    activations = int(memory.DEVICE_SLACK * plan.footprint.activation_bytes)
+    draft = plan.memory.draft if device is plan.hardware.accelerators[0] else 0
+    return Memory(device.held_bytes, plan.anatomy.buffer_bytes, activations=activations, scratch=scratch, draft=draft)
+
+
+def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) -> Stage:
+    used = replace(
+        base,
+        weights=base.weights + sum(piece.weight_bytes for piece in pieces),
+        cache=sum(piece.cache_bytes for piece in pieces),
+        logits=sum(piece.logit_bytes for piece in pieces),
+        adapter=sum(piece.beside_bytes for piece in pieces),
+    )
+    return Stage(
+        name=device.name,
+        limit_bytes=device.limit_bytes,
+        memory=used if pieces else Memory(min(device.held_bytes, device.limit_bytes), draft=base.draft),
+        blocks=tuple(chain.from_iterable(piece.blocks for piece in pieces)),
+        params=frozenset(param.name for piece in pieces for param in piece.params),
+        tile_weights=memory.tile_weights(device),
+    )
+
+
+def _offload(plan: Plan, stages: Sequence[Stage], host: Memory) -> Plan:
+    relieved, evicted = zip(*(_relieve(plan, stage) for stage in stages), strict=True)
+    away = list(chain.from_iterable(evicted))
+    streamed: list[Param] = []
+    room, step = plan.hardware.limit_bytes - host.total, memory.PINNED_STEP_BYTES
+    if _pinned_region(away) > room:
+        rings = sum(memory.pinned_ring_bytes(params, plan.slots) for params in evicted if params)
+        host = replace(host, prefetch=rings)
+        streamed = choose_evicted(away, (room - rings) // step * step, memory.pinned_bytes)
+    on_disk = frozenset(param.name for param in streamed)
+    pinned = [param for param in away if param.name not in on_disk]
+    host = replace(host, weights=_pinned_region(pinned))
+    return replace(plan, stages=relieved, memory=host, streamed=on_disk, pinned=frozenset(p.name for p in pinned))
+
+
+def _relieve(plan: Plan, stage: Stage) -> tuple[Stage, list[Param]]:
+    """The stage within its limit, if it can be, and the matrices that had to leave."""
+    matrices = [param for param in plan.anatomy.matrices if param.name in stage.params]
+    if stage.memory.total <= stage.limit_bytes:
+        return stage, []
+    # One slot more, for a slab from disk to be put in its kernel's layout.
+    prefetch = (plan.slots + (plan.bits is not None)) * memory.device_slot_bytes(matrices)
+    movable = sum(param.device_bytes() for param in matrices)
+    room = stage.limit_bytes - (stage.memory.total - movable + prefetch)
+    evicted = choose_evicted(matrices, room, Param.device_bytes)
+    weights = stage.memory.weights - sum(param.device_bytes() for param in evicted)
+    return replace(stage, memory=replace(stage.memory, weights=weights, prefetch=prefetch)), evicted

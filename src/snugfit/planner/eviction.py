@@ -1,0 +1,67 @@
+"""Which matrices leave a device's memory when the weights do not all fit."""
+
+from collections.abc import Callable, Sequence
+
+from snugfit.spec.anatomy import Param
+
+
+def choose_evicted(matrices: Sequence[Param], room_bytes: int, size: Callable[[Param], int]) -> list[Param]:
+    """Those to move out so that the others fit in `room_bytes`, and little is read per token. In order of use.
+
+    What a token reads least of leaves first: an untied embedding, then experts, then the rest.
+    """
+    sizes = {param.name: size(param) for param in matrices}
+    tiers: list[dict[str, int]] = [{}, {}, {}]
+    for param in matrices:
+        tiers[2 if param.role == "embedding" else 1 if param.experts else 0][param.name] = sizes[param.name]
+    for tier in tiers:
+        for name in _spread(tier, room_bytes):
+            room_bytes -= sizes.pop(name)
+    return [param for param in matrices if param.name in sizes]
+
+
+def pool_experts(matrices: Sequence[Param], room_bytes: int) -> tuple[list[Param], dict[str, int]]:
+    """As choose_evicted, but every stack keeps a share of its experts, so that the busiest can be the ones kept."""
+    evicted = choose_evicted(matrices, room_bytes, lambda param: param.nbytes)
+    if not any(param.experts for param in evicted):
+        return evicted, {}
+    names = {param.name for param in evicted} | {param.name for param in matrices if param.role == "embedding"}
+    stacks = [param for param in matrices if param.experts]
+    room_bytes -= sum(param.nbytes for param in matrices if not param.experts and param.name not in names)
+    share = max(room_bytes, 0) / sum(param.nbytes for param in stacks)
+    kept = {param.name: min(int(share * param.experts), param.experts) for param in stacks}
+    room_bytes -= sum(param.nbytes // param.experts * kept[param.name] for param in stacks)
+    for name in _spread({p.name: p.nbytes // p.experts for p in stacks if kept[p.name] < p.experts}, room_bytes):
+        kept[name] += 1
+    away = [p for p in matrices if (kept[p.name] < p.experts if p.experts else p.name in names)]
+    return away, {param.name: kept[param.name] for param in away if kept.get(param.name)}
+
+
+def evict_codes(matrices: Sequence[Param], room_bytes: int) -> list[Param] | None:
+    """As choose_evicted, but scales and zero-points stay, if there is room for them.
+
+    A slab is then one request to the disk and not four, and many disks limit requests before they limit bytes.
+    """
+    room_bytes -= sum(param.grid_bytes for param in matrices if param.cycled)
+    if room_bytes < 0:
+        return None
+    return choose_evicted(matrices, room_bytes, lambda param: param.nbytes - param.grid_bytes * param.cycled)
+
+
+def _spread(sizes: dict[str, int], room_bytes: int) -> list[str]:
+    """As many as fit, spaced evenly in order of use, so that the others are read ahead while they compute."""
+    total = max(sum(sizes.values()), 1)
+    kept, passed = [], []
+    seen = used = 0
+    for name, size in sizes.items():
+        seen += size
+        if (used + size) * total <= room_bytes * seen:
+            kept.append(name)
+            used += size
+        else:
+            passed.append(name)
+    for name in sorted(passed, key=lambda name: -sizes[name]):
+        if used + sizes[name] <= room_bytes:
+            kept.append(name)
+            used += sizes[name]
+    return kept

@@ -1,0 +1,114 @@
+"""Forecasts of speed. A pass reads its weights once to decode, and up to three times to train."""
+
+from math import ceil
+
+from snugfit.planner.training_state import State, moved_bytes
+from snugfit.spec.anatomy import Param
+from snugfit.spec.hardware import Speeds
+from snugfit.spec.plan import Plan
+
+EARLY_TOKENS = 96  # in the cache, for the headline figure
+# Python's overhead, in small torch operations. Between two products it runs with cold caches.
+PASS_OPERATIONS = 600
+BLOCK_OPERATIONS, FUSED_OPERATIONS, LEAN_OPERATIONS = 600, 60, 20  # in transformers, the kernel, and the lean loop
+UNHIDDEN_SHARE = 1 / 3  # of the shorter of computing and reading: they share memory, and the ring is small
+PORTABLE_WEIGHTS_PER_SECOND = 1e9  # unpacked by the torch path on the host
+# Training, in tokens' worth of a dense product.
+WEIGHT_TOKENS = {False: 24, True: 200}  # for each use of a weight, to fetch or unpack it; by whether on an accelerator
+VALUE_PRODUCTS = 120  # for each value that goes into or comes out of a product, for all the work between products
+UPDATE_BYTES = 32  # of memory traffic for each parameter
+
+
+def tokens_per_second(plan: Plan, length: int = EARLY_TOKENS) -> float:
+    """For each sequence, once it is `length` tokens long."""
+    return 1 / pass_seconds(plan, plan.workload.batch, length)
+
+
+def pass_seconds(plan: Plan, tokens: int, length: int = EARLY_TOKENS) -> float:
+    """Of one pass over `tokens` tokens. Computing, copying and reading ahead mostly overlap."""
+    busy = _busy_seconds(plan, tokens, length)
+    return max(busy) + UNHIDDEN_SHARE * (sum(busy) - max(busy))
+
+
+def decode_threads(plan: Plan) -> int:
+    """Enough to keep up with the disk. More would only spin, and a virtual machine's disk needs a core too."""
+    (compute, _, disk), threads = _busy_seconds(plan, 1, plan.workload.context), plan.hardware.threads
+    return min(ceil(threads * compute / disk), threads) if disk and plan.speed_measured else threads
+
+
+def _busy_seconds(plan: Plan, tokens: int, length: int) -> tuple[float, float, float]:
+    """Of the processors, the link to the accelerators, and the disk."""
+    anatomy, speeds, offloaded = plan.anatomy, plan.hardware.speeds, plan.offloaded
+    devices = {device.name: device for device in plan.hardware.accelerators}
+    device_of = {name: devices[stage.name] for stage in plan.stages for name in stage.params}
+    per_block = BLOCK_OPERATIONS if not plan.fused else FUSED_OPERATIONS if plan.workload.batch > 1 else LEAN_OPERATIONS
+    operations = PASS_OPERATIONS + len(anatomy.blocks) * per_block
+    cache_rate = max((d.memory_bytes_per_second for d in devices.values()), default=speeds.bytes_per_second(4))
+    compute = operations * speeds.operation_seconds
+    compute += plan.footprint.cache_bytes * min(length / plan.workload.context, 1) / cache_rate
+    link = disk = waiting = 0.0
+    for param in anatomy.matrices:
+        touched, device = min(anatomy.bytes_per_token(param) * tokens, param.nbytes), device_of.get(param.name)
+        away = plan.away(param, touched) if param.name in offloaded else 0
+        if device:
+            compute += touched / device.memory_bytes_per_second
+            link += away / device.link_bytes_per_second
+        else:
+            compute += _host_seconds(plan, param, tokens, touched, away * plan.page_cache)
+        if param.name in plan.streamed and (device or not _cached(plan)):
+            disk += away / speeds.disk_bytes_per_second
+            waiting += away / speeds.disk_bytes_per_second * bool(param.experts)  # they cannot be read ahead
+    return compute + waiting, link, disk
+
+
+def _cached(plan: Plan) -> bool:
+    return plan.page_cache and plan.disk_bytes <= plan.hardware.spare_bytes
+
+
+def _host_seconds(plan: Plan, param: Param, tokens: int, touched: int, copied: int) -> float:
+    speeds, key = plan.hardware.speeds, param.scheme.bits if param.scheme else param.dtype
+    if param.scheme and not plan.hardware.native_kernel:
+        return param.count * touched / param.nbytes / PORTABLE_WEIGHTS_PER_SECOND
+    copying = max(1 / speeds.cached_bytes_per_second - 1 / speeds.bytes_per_second(4), 0)
+    products = param.count * plan.anatomy.bytes_per_token(param) / param.nbytes * tokens * (tokens > 1)
+    return max(touched / speeds.bytes_per_second(key), products / speeds.products_per_second(key)) + copied * copying
+
+
+def least_chance(plan: Plan, drafted: bool) -> float:
+    """How likely a guess must be, with all those before it, to save more time than making and checking it costs."""
+    alone, most = pass_seconds(plan, 1), max(plan.workload.guesses, 1)
+    cost = (pass_seconds(plan, 1 + most) - alone) / most + (
+        pass_seconds(plan.draft, 1) if drafted and plan.draft else 0
+    )
+    return min(2 * cost / (alone + 2 * cost), 0.9)  # a good guess saves a token's time, which guessing about halves
+
+
+def trained_per_second(plan: Plan, state: State, speeds: Speeds) -> float:
+    """Tokens, if every example fills the context."""
+    training, workload = plan.training, plan.workload
+    assert training is not None
+    device = plan.hardware.accelerators[0] if plan.stages else None
+    dense = device.products_per_second if device else speeds.training.get(training.dtype, 100e9)
+    tokens, compute = training.micro_batch * workload.context, 0.0
+    for param in plan.anatomy.matrices:
+        runs = 1 + (param.unit in training.recomputed)
+        rate = speeds.products_per_second(param.scheme.bits) if param.scheme and not device else dense
+        uses = ceil(tokens / training.loss_tokens) if param.role == "head" else param.role == "linear"
+        backward = 1 + (state.full and param.name in state.counts)
+        active = tokens * param.count * plan.anatomy.bytes_per_token(param) / param.nbytes * bool(uses)
+        between = (runs + 2) * VALUE_PRODUCTS * (1 / param.rows + 1 / param.cols)
+        compute += active * (runs / rate + (backward + between) / dense)
+        compute += uses * (1 + backward) * param.count * WEIGHT_TOKENS[bool(device)] / dense
+    operations = (3 * len(plan.anatomy.blocks) + len(training.recomputed)) * BLOCK_OPERATIONS
+    compute += operations * speeds.operation_seconds
+    link = device.link_bytes_per_second if device else speeds.cached_bytes_per_second
+    on_disk = sum(param.nbytes for param in plan.anatomy.matrices if param.name in plan.streamed)
+    disk = link if plan.disk_bytes <= plan.hardware.spare_bytes else speeds.disk_bytes_per_second
+    (host_pass, _), (disk_pass, disk_step) = (moved_bytes(state, training, tier) for tier in ("cpu", "disk"))
+    moving = (3 * plan.pinned_bytes + host_pass) / link + (3 * on_disk + disk_pass) / disk
+    on_host = sum(
+        count for name, count in state.counts.items() if not device or training.homes[name].weights != "device"
+    )
+    update = on_host * UPDATE_BYTES / speeds.bytes_per_second("float32") + disk_step / disk
+    each = max(compute, moving) + UNHIDDEN_SHARE * min(compute, moving)
+    return workload.batch * workload.context / (each * workload.batch / training.micro_batch + update)

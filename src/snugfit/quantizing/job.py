@@ -1,0 +1,98 @@
+"""What to make of a checkpoint. The same settings on the same files give the same model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from snugfit.modeling.source import Source
+from snugfit.planner import bit_allocation
+from snugfit.quantizing.targets import restrict
+from snugfit.spec.anatomy import Anatomy
+from snugfit.spec.errors import InputError
+from snugfit.spec.scheme import WIDTHS
+from snugfit.spec.settings import Recipe
+from snugfit.spec.sizes import MIB, ceil_div, format_size
+from snugfit.spec.targets import Target
+
+HEADER_BYTES = 640  # at most, for one tensor in its file's header
+FILE_BYTES = 4096  # of padding in each file
+
+
+@dataclass(frozen=True)
+class Job:
+    """Give `bits` or `size_bytes`."""
+
+    source: Source
+    recipe: Recipe
+    calibration: str | None  # names the text
+    bits: float | None = None
+    mixed: bool = False  # `bits` is the mean
+    size_bytes: int | None = None  # of the weight files
+    target: Target | None = None  # another runtime, which must hold the result exactly
+    cached: bool = False  # the result stays on this machine, so it may name the user's folders
+
+    def __post_init__(self) -> None:
+        if self.source.stored:
+            raise InputError(f"{self.source.name} is quantized already. Name the model that it was made from.")
+        if self.size_bytes is not None:
+            least = bit_allocation.smallest_size(self._unquantized, self._widths[0], self.recipe) + self._overhead()
+            if self.size_bytes < least:
+                raise InputError(
+                    f"{self.source.name} cannot be made {format_size(self.size_bytes)}. "
+                    f"At {self._widths[0]} bits it needs --size {ceil_div(least, MIB)}MiB."
+                )
+
+    @property
+    def measures_sensitivity(self) -> bool:
+        return self.mixed or self.size_bytes is not None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As the manifest has them."""
+        return {
+            "method": self.recipe.method,
+            "bits": self.bits,
+            "mixed": self.measures_sensitivity,
+            "size_bytes": self.size_bytes,
+            "group_size": self.recipe.group_size,
+            "dtype": self.source.anatomy.dtype,
+            "calibration": self.calibration if self.recipe.calibrated or self.measures_sensitivity else None,
+        } | ({"target": self.target.name} if self.target else {})
+
+    def weight_bytes(self) -> int:
+        """At most."""
+        if self.size_bytes is None:
+            assert self.bits is not None
+            return bit_allocation.size_at(self._unquantized, self.bits, self.recipe)
+        widest = bit_allocation.smallest_size(self._unquantized, WIDTHS[-1], self.recipe)
+        return min(self.size_bytes - self._overhead(), widest)
+
+    def anatomy(self, sensitivity: dict[str, float]) -> Anatomy:
+        """With a scheme for every matrix."""
+        if self.measures_sensitivity:
+            choices = bit_allocation.AUTO_WIDTHS if self.size_bytes is None else self._widths
+            anatomy = bit_allocation.allocate(self._unquantized, sensitivity, self.weight_bytes(), choices, self.recipe)
+        else:
+            assert self.bits is not None
+            anatomy = bit_allocation.uniform(self._unquantized, int(self.bits), self.recipe)
+        if self.target is None:
+            return anatomy
+        experts, schemes = any(param.experts for param in anatomy.matrices), {}
+        for param in anatomy.matrices:
+            assert param.scheme is not None
+            # As in llama.cpp's own files, an embedding that is not the head too is no wider than the rest.
+            bits = int(self.bits) if self.bits and param.role == "embedding" else param.scheme.bits
+            schemes[param.name] = self.target.scheme(bits, self.recipe.group_size, experts)
+        return anatomy.with_schemes(schemes)
+
+    @cached_property
+    def _unquantized(self) -> Anatomy:
+        return restrict(self.source, self.target) if self.target else self.source.anatomy
+
+    @property
+    def _widths(self) -> tuple[int, ...]:
+        return self.target.widths if self.target else WIDTHS
+
+    def _overhead(self) -> int:
+        anatomy = self.source.anatomy
+        return len(anatomy.units) * FILE_BYTES + len(anatomy.params) * HEADER_BYTES

@@ -1,0 +1,80 @@
+"""A model that runs from its checkpoint on disk, with an observer on every matrix."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from snugfit.backends.registry import backend_for
+from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.modeling.skeleton import Model, compute_buffers
+from snugfit.modeling.source import Source
+from snugfit.offload.disk_prefetch import Ring
+from snugfit.offload.streamed import StreamedMatrix
+from snugfit.spec.anatomy import Param
+from snugfit.spec.errors import InputError
+from snugfit.weights.install import aliases, install
+from snugfit.weights.matrix import Matrix
+from snugfit.weights.weight_tensor import StandIn
+
+
+class ObservedMatrix(StreamedMatrix):
+    """Multiplies on `device`, a slab at a time. Everything else stays on the host."""
+
+    def __init__(self, param: Param, ring: Ring, device: torch.device) -> None:
+        super().__init__(param, ring)
+        self.device = device
+        self._dtype = None if "bfloat16" in backend_for(device).dtypes(device) else torch.float32
+
+    def slabs(self, expert: int | None) -> Iterator[Tensor]:
+        for slab in super().slabs(expert):
+            assert isinstance(slab, Tensor)
+            yield slab.to(self.device)
+
+    def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        return super().multiply(self._sent(x), None if bias is None else self._sent(bias), expert).cpu().to(x.dtype)
+
+    def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
+        return super().multiply_reversed(self._sent(x), expert).cpu().to(x.dtype)
+
+    def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:
+        return super().dense(expert, self._dtype or dtype).cpu().to(dtype)
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype or tensor.dtype).to(self.device)
+
+
+def observed_model(source: Source, checkpoint: Checkpoint, observer: Callable[[Param, Ring], Matrix]) -> Model:
+    # float16 overflows on some models, and bfloat16 is precise enough for statistics.
+    model = source.skeleton("bfloat16" if source.anatomy.dtype == "float16" else None)
+    compute_buffers(model)
+    names, wanted = aliases(model), model.state_dict()
+    ring = Ring(checkpoint, source.anatomy.matrices, slots=1)
+    for param in source.anatomy.params:
+        dtype = wanted[param.name].dtype
+        if param.is_matrix:
+            tensor: Tensor = StandIn(observer(param, ring), dtype, torch.device("cpu"), param.transposed)
+        else:
+            tensor = read_dense(checkpoint, param).to(dtype)
+        install(model, names[param.name], tensor)
+    return model
+
+
+def read_dense(checkpoint: Checkpoint, param: Param) -> Tensor:
+    return _checked(param, checkpoint.read(param))
+
+
+def dense_pieces(checkpoint: Checkpoint, param: Param) -> Iterator[Tensor]:
+    """The same in runs of rows, if it has any: a matrix that is left dense may be the model's largest."""
+    if len(param.shape) not in (2, 3) or not param.count:
+        yield read_dense(checkpoint, param)
+        return
+    for expert in param.each_expert():
+        for start, stop in param.runs(range(param.rows)):
+            yield _checked(param, checkpoint.read_rows(param, expert, start, stop))
+
+
+def _checked(param: Param, values: Tensor) -> Tensor:
+    if values.is_floating_point() and values.isnan().any():
+        raise InputError(f"{param.name} holds NaN in the checkpoint.")
+    return values

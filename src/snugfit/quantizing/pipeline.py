@@ -1,0 +1,200 @@
+"""Quantizes a checkpoint into a stored model: one file for each block, one slab in memory at a time."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from snugfit.distributed.groups import SOLO, Crew
+from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.formats.stored.integrity import write_checks
+from snugfit.formats.stored.manifest import Entry, Manifest
+from snugfit.formats.stored.writer import complete, drafting_store, finished_entries, is_whole, unit_files, write_file
+from snugfit.hub.model_files import CONFIG_FILE
+from snugfit.io.atomic_write import Draft
+from snugfit.io.paths import shareable_name
+from snugfit.io.spill import Spill
+from snugfit.io.text import read_json
+from snugfit.quant.solver import Solver
+from snugfit.quant.statistics import Sample, Statistics
+from snugfit.quantizing.calibration import Calibration, Windows
+from snugfit.quantizing.job import Job
+from snugfit.quantizing.observed import dense_pieces, read_dense
+from snugfit.quantizing.sensitivity import measure_sensitivity
+from snugfit.quantizing.sequential_calibration import Key, Lockstep
+from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.spec.progress import Progress
+from snugfit.system.host import release_memory, shed_code
+
+
+def convert(
+    job: Job,
+    calibration: Calibration,
+    output: Path,
+    device: torch.device,
+    spare_bytes: int,
+    progress: Progress,
+    crew: Crew = SOLO,
+) -> bool:
+    """Does nothing and returns False if `output` is this model already.
+
+    `spare_bytes` is what the plan leaves of the limit. A crew's first rank calibrates and keeps the draft. Each then
+    solves a run of blocks, from the same statistics.
+    """
+    if not crew.index:
+        wrote = _lead(job, calibration, output, device, spare_bytes, progress, crew)
+    elif wrote := (work := crew.share(None)) is not None:
+        checkpoint = Checkpoint(job.source.origin, job.source.skeleton(), job.source.anatomy, progress)
+        _write_units(job, checkpoint, *work, device, progress, crew)
+        crew.wait()
+    crew.wait()
+    release_memory(collect=True)
+    shed_code()
+    return wrote
+
+
+def _lead(
+    job: Job,
+    calibration: Calibration,
+    output: Path,
+    device: torch.device,
+    spare_bytes: int,
+    progress: Progress,
+    crew: Crew,
+) -> bool:
+    with drafting_store(output, job.source, job.settings, progress) as draft:
+        if draft is None:
+            crew.share(None)
+            return False
+        draft.require_room("The quantized model", job.weight_bytes())
+        source = job.source
+        windows = _windows(job, calibration, draft, progress)
+        checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
+        checkpoint.check_room(source.anatomy, spare_bytes)
+        anatomy = job.anatomy(_sensitivity(job, checkpoint, windows, draft, device, progress))
+        release_memory(collect=True)
+        files = unit_files(anatomy)
+        left = {unit: filename for unit, filename in files.items() if not is_whole(draft, filename)}
+        if len(left) < len(files):
+            progress.note(f"Resuming with {len(files) - len(left)} of {len(files)} files finished.")
+        _write_units(job, checkpoint, *crew.share((anatomy, windows, draft, left)), device, progress, crew)
+        crew.wait()
+        entries = {e.param.name: e for name in files.values() for e in finished_entries(draft, name) or ()}
+        _complete(job, draft.folder, entries)
+        draft.commit()
+    return True
+
+
+def _complete(job: Job, folder: Path, entries: Mapping[str, Entry]) -> None:
+    origin = job.source.origin
+    named = {"model": origin.name if job.cached else shareable_name(origin.name), "revision": origin.revision()}
+    manifest = Manifest(named, job.settings, entries, weights=origin.fingerprint())
+    complete(folder, origin, manifest, read_json(origin.folder / CONFIG_FILE))
+    write_checks(folder, stored=True)
+
+
+def _windows(job: Job, calibration: Calibration, draft: Draft, progress: Progress) -> Windows:
+    if not job.recipe.calibrated and not job.measures_sensitivity:
+        return []
+    if (note := draft.recall("calibration")) is None:
+        note = {"windows": calibration.windows(job.source, job.recipe, progress)}
+        draft.remember("calibration", note, finished=False)
+        release_memory(collect=True)
+    return list(note["windows"])
+
+
+def _sensitivity(
+    job: Job, checkpoint: Checkpoint, windows: Windows, draft: Draft, device: torch.device, progress: Progress
+) -> dict[str, float]:
+    if not job.measures_sensitivity:
+        return {}
+    if (note := draft.recall("sensitivity")) is None:
+        scheme = job.recipe.scheme(4)
+        note = measure_sensitivity(job.source, checkpoint, windows, scheme, device, draft.folder, progress)
+        draft.remember("sensitivity", note)
+    return note
+
+
+def _write_units(
+    job: Job,
+    checkpoint: Checkpoint,
+    anatomy: Anatomy,
+    windows: Windows,
+    draft: Draft,
+    left: dict[str, str],
+    device: torch.device,
+    progress: Progress,
+    crew: Crew,
+) -> None:
+    """This rank's share of the files that are `left`, by unit."""
+    own = [*left][len(left) * crew.index // crew.count : len(left) * (crew.index + 1) // crew.count]
+    units = anatomy.units[: anatomy.units.index(own[-1]) + 1] if own else ()
+    with (
+        Spill(draft.folder) as spill,
+        _calibrating(job, checkpoint, windows, spill, device, set(own)) as lockstep,
+        progress.task("Quantizing", len(units)) as advance,
+    ):
+        for unit in units:
+            # Other blocks run too: the next ones need their outputs.
+            seen = lockstep.run_through(unit) if lockstep else _from_last_norm(anatomy, unit, checkpoint)
+            if unit in own:
+                params = [param for param in anatomy.params if param.unit == unit]
+                written = _write_file(draft.folder / left[unit], params, checkpoint, seen, job.recipe.method, device)
+                draft.remember(left[unit], {entry.param.name: entry.to_dict() for entry in written})
+            del seen
+            if lockstep and not lockstep.pending:
+                spill.clear()
+            release_memory()
+            advance(1)
+
+
+@contextmanager
+def _calibrating(
+    job: Job, checkpoint: Checkpoint, windows: Windows, spill: Spill, device: torch.device, units: set[str]
+) -> Iterator[Lockstep | None]:
+    if not job.recipe.calibrated or not units:
+        yield None
+        return
+    keep = spill.keep if job.recipe.method == "best" else None
+    with closing(Lockstep(job.source, checkpoint, windows, units, keep, device)) as lockstep:
+        yield lockstep
+
+
+def _from_last_norm(anatomy: Anatomy, unit: str, checkpoint: Checkpoint) -> dict[Key, Statistics]:
+    """Without calibration, the head's inputs are taken to be as large as the gains of the norm that makes them."""
+    params = [param for param in anatomy.params if param.unit == unit]
+    head = next((p for p in params if p.role == "head" and p.scheme and p.scheme.channel_scales), None)
+    norms = [p for p in params if head and p.shape == (head.cols,) and p.name.endswith("weight")]
+    if head is None or not norms:
+        return {}
+    statistics, tokens = Statistics(head.cols, 1), 256
+    squares = tokens * read_dense(checkpoint, norms[-1]).float().square()
+    statistics.add(Sample(tokens, squares, torch.zeros(head.cols, 1), None))
+    return {(head.name, None): statistics}
+
+
+def _write_file(
+    path: Path,
+    params: list[Param],
+    checkpoint: Checkpoint,
+    seen: Mapping[Key, Statistics],
+    method: str,
+    device: torch.device,
+) -> list[Entry]:
+    solvers = {param.name: Solver(param, method, device) for param in params if param.scheme}
+
+    def pieces(param: Param) -> Iterator[tuple[str, Tensor]]:
+        if param.scheme is None:
+            yield from (("values", piece) for piece in dense_pieces(checkpoint, param))
+            return
+        for expert in param.each_expert():
+            read = partial(checkpoint.read_rows, param, expert)
+            yield from solvers[param.name].solve(read, seen.get((param.name, expert)))
+
+    with torch.no_grad():
+        entries = write_file(path, params, pieces)
+    return [replace(e, error=solvers[e.param.name].error) if e.param.scheme else e for e in entries]

@@ -1,1 +1,0 @@
-"""The folder format of a quantized model, and the cache of such folders."""

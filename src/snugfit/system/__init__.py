@@ -1,0 +1,1 @@
+"""The host: its memory, cores, container limits and forks."""

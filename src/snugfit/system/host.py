@@ -1,0 +1,143 @@
+"""The host's memory: how much there is, how much this process holds, and keeping that predictable."""
+
+import ctypes
+import gc
+import mmap
+import os
+import re
+import resource
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from snugfit.spec.sizes import KIB, MIB, format_size
+from snugfit.system import cgroup
+
+FREE_SHARE = 0.95  # of free memory, taken when the user names no limit
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from glibc's malloc.h
+_DEFAULT_MMAP_MAX = 65536
+_CODE = re.compile(r"^(\w+)-(\w+) r-xp .*/.*\.so[.\d]*\n(?:\w+:.*\n)*?Anonymous: +(\d+)", re.MULTILINE)  # in smaps
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_bytes() -> int:
+    """This process's largest resident set so far."""
+    with suppress(OSError, IndexError):
+        # ru_maxrss is the same figure, but starts at the parent's when a large process launches this one.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * KIB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    return min([psutil.virtual_memory().available, *(max(limit - used, 0) for limit, used in cgroup.allowances(root))])
+
+
+def limit_bytes(asked: int | None, root: Path = Path("/")) -> int:
+    """What the process may hold in all: what was asked if that much can be had, or else most of what is free."""
+    held, free = resident_bytes(), free_bytes(root)
+    ceiling = min([psutil.virtual_memory().total, *(limit for limit, _ in cgroup.allowances(root))])
+    if asked is not None and asked <= min(held + free, ceiling):
+        return asked
+    limit = min(held + int(free * FREE_SHARE), ceiling)
+    if asked is not None:
+        where = "this machine's RAM" if ceiling == psutil.virtual_memory().total else "this container's RAM"
+        warn_of_cap(asked, f"{where} ({format_size(ceiling)})")
+    return limit
+
+
+def warn_of_cap(asked: int, memory: str) -> None:
+    """It gives no figure for what is free, so that a process which plans several times warns once."""
+    warnings.warn(
+        f"The limit of {format_size(asked)} is more than is free of {memory}, so it is lowered to what is free. "
+        "To plan for another machine, use --hardware.",
+        stacklevel=1,
+    )
+
+
+def limit_threads(root: Path = Path("/")) -> int:
+    """Holds torch's threads to a container's CPU quota, unless the environment sets their number. Returns it."""
+    if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
+        most = min((max(int(cores), 1) for cores in cgroup.cpu_quotas(root)), default=None)
+        if most is not None and most < torch.get_num_threads():
+            torch.set_num_threads(most)
+    return torch.get_num_threads()
+
+
+def tame_allocators() -> None:
+    """Stops glibc and oneDNN from keeping memory that the plan cannot count. Affects the whole process."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        # By default both thresholds rise with use, to 32 and 64 MiB, and freed tensors stay in the heap.
+        libc.mallopt(_M_MMAP_THRESHOLD, 5 * MIB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
+        libc.mallopt(_M_ARENA_MAX, 1)  # or each thread that calls a model keeps that much in a heap of its own
+    # oneDNN, and torch's wrapper of it, each keep compiled code for the last 1,024 matrix shapes.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+
+
+@contextmanager
+def reusing_heap() -> Iterator[None]:
+    """Meanwhile freed memory stays until `release_memory`, since fresh pages can cost more than the work in them."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):
+        yield
+        return
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        tame_allocators()
+        release_memory()
+
+
+def release_memory(collect: bool = False) -> None:
+    """Returns freed heap pages to the system."""
+    if collect:
+        gc.collect()
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def shed_code() -> None:
+    """Unmaps the pages of libraries' code, most of which ran once at import. What runs again is paged back in."""
+    with suppress(OSError):
+        for start, stop, modified in _CODE.findall(Path("/proc/self/smaps").read_text(errors="replace")):
+            if modified == "0":
+                address, length = ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(int(stop, 16) - int(start, 16))
+                ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
+
+
+def allocate(nbytes: int) -> Tensor:
+    """A long-lived, page-aligned uint8 buffer outside the heap, in huge pages where the system has them."""
+    region = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        return torch.frombuffer(region, dtype=torch.uint8)[:nbytes]
+
+
+def allocate_shares(sizes: Mapping[str, int], source: Callable[[int], Tensor] = allocate) -> dict[str, Tensor]:
+    """Buffers cut from one region, so that huge pages can back it and no allocator rounds each up."""
+    return dict(zip(sizes, source(sum(sizes.values())).split([*sizes.values()]), strict=True)) if sizes else {}
+
+
+@cache
+def multiplies_fast(dtype: torch.dtype) -> bool:
+    """Whether dense matrix products in `dtype` have instructions of their own here."""
+    if dtype == torch.bfloat16:
+        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return dtype in (torch.float32, torch.float64)

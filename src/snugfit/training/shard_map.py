@@ -1,0 +1,67 @@
+"""Which boxes of each trained tensor a rank holds, and with which other ranks it shares their gradient."""
+
+from snugfit.distributed.fsdp import runs
+from snugfit.distributed.groups import Axis
+from snugfit.planner.shares import holders
+from snugfit.spec.anatomy import OUTER, Anatomy, Param
+from snugfit.spec.mesh import Place
+from snugfit.spec.plan import Plan
+from snugfit.spec.training import Training
+from snugfit.training.trained_tensor import Box, Holding
+
+
+class Holdings:
+    def __init__(self, whole: Anatomy, plan: Plan, training: Training) -> None:
+        self._whole, self._mesh, self._training = whole, plan.mesh, training
+        self._params, self._place = {param.name: param for param in whole.params}, plan.workload.place or Place()
+        cut = {param.name for param in plan.anatomy.params if param.cut and param.cut.columns}
+        # Each part uses these on its own heads only.
+        self._partial = {name for region in whole.regions if region.closing in cut for name in region.shared}
+
+    def matrix(self, param: Param, span: range | None = None) -> Holding:
+        """With a `span`, the replica has only those rows of the part's stack."""
+        whole, (top, left) = param.whole(), _corner(param)
+        rows = runs(
+            range(param.rows * (param.experts or 1)) if span is None else span,
+            param.rows,
+            self._training.piece_rows(param.cols),
+        )
+        boxes = [Box(expert * whole.rows + top + start, left, stop - start, param.cols) for expert, start, stop in rows]
+        return self._holding(
+            param, (whole.rows * (whole.experts or 1), whole.cols), boxes, bool(param.cut), False, span is not None
+        )
+
+    def dense(self, param: Param) -> Holding:
+        boxes = self._boxes(param.cut.start if param.cut else 0, 0, param.count, 1)
+        return self._holding(param, (param.whole().count, 1), boxes, bool(param.cut), param.name in self._partial)
+
+    def adapter(self, param: Param, rank: int) -> tuple[Holding, Holding]:
+        """Of its two halves. On a part of a matrix one is cut, and each part finds a share of the other's gradient."""
+        whole, (top, left) = param.whole(), _corner(param)
+        by_columns, by_rows = (bool(param.cut and param.cut.columns is side) for side in (True, False))
+        down = self._holding(param, (rank, whole.cols), self._boxes(0, left, rank, param.cols), by_columns, by_rows)
+        return down, self._holding(
+            param, (whole.rows, rank), self._boxes(top, 0, param.rows, rank), by_rows, by_columns
+        )
+
+    def _boxes(self, top: int, left: int, rows: int, cols: int) -> list[Box]:
+        step = self._training.piece_rows(cols)
+        return [Box(top + start, left, min(step, rows - start), cols) for start in range(0, rows, step)]
+
+    def _holding(
+        self, param: Param, shape: tuple[int, int], boxes: list[Box], cut: bool, partial: bool, sharded: bool = False
+    ) -> Holding:
+        mesh, place = self._mesh, self._place
+        stages = holders(self._whole, self._params[param.name], mesh.pp) if param.unit == OUTER else [place.stage]
+        shared: dict[Axis, bool] = {
+            "tp": partial,
+            "dp": mesh.dp > 1 and not sharded,
+            "pp" if len(stages) == mesh.pp else "ends": len(stages) > 1,
+        }
+        owned = (cut or not place.part) and (sharded or not place.replica) and place.stage == stages[0]
+        return Holding(shape, boxes, tuple(axis for axis in shared if shared[axis]), owned)
+
+
+def _corner(param: Param) -> tuple[int, int]:
+    start = param.cut.start if param.cut else 0
+    return (0, start) if param.cut and param.cut.columns else (start, 0)

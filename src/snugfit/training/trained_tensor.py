@@ -1,0 +1,192 @@
+"""One trained tensor's state, and the matrix that computes from it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snugfit.distributed.groups import Axis
+from snugfit.kernels.dispatch import Slab
+from snugfit.offload.staging import Conveyor
+from snugfit.offload.values import Values
+from snugfit.spec.anatomy import Param
+from snugfit.spec.training import STATE_BYTES
+from snugfit.system.host import allocate, multiplies_fast
+from snugfit.weights.trainable import LearningMatrix, add_at
+
+
+class Buffers:
+    """On the host, one piece of each kind for what is read from disk. Pages are taken only if they are used."""
+
+    def __init__(self, count: int) -> None:
+        self.weights, self.gradient, self.mean, self.variance = (
+            allocate(count * STATE_BYTES).view(torch.float32) for _ in range(4)
+        )
+
+
+class Box(NamedTuple):
+    """Part of a tensor seen as a matrix: a stack's experts lie one above another, and anything else is a column."""
+
+    top: int
+    left: int
+    rows: int
+    cols: int
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What this rank has of a tensor."""
+
+    shape: tuple[int, int]  # of the whole, seen as a matrix
+    boxes: list[Box]  # one for each piece, in the order that they are held
+    sums: tuple[Axis, ...] = ()  # along which ranks have other shares of the same gradient
+    owned: bool = True  # of the ranks that hold the same, this is the one that counts and saves it
+
+
+@dataclass(eq=False)
+class Tuned:
+    """Everything is flat. A matrix is laid out as [experts, rows, cols], whichever way the model holds it."""
+
+    name: str
+    holding: Holding
+    buffers: Buffers
+    weights: Values
+    gradient: Values | None  # None if it is frozen
+    moments: tuple[Values, ...]  # the running mean and variance
+    copy: Tensor | None = None  # of the weights, in the dtype that is computed in
+    conveyor: Conveyor | None = None  # to its accelerator, if any of it is elsewhere
+    decays: bool = False
+    steps: int = 0
+    # By the start of each piece that has a gradient in this step: its sum of squares, if that is known.
+    summed: dict[int, Tensor | None] = field(default_factory=dict)
+    update: Callable[[], None] | None = None  # that is due, and must come before the weights are used
+
+    def settle(self) -> None:
+        if self.update:
+            update, self.update = self.update, None
+            update()
+
+    @cached_property
+    def pieces(self) -> list[slice]:
+        ends = accumulate((box.rows * box.cols for box in self.holding.boxes), initial=0)
+        return [slice(start, stop) for start, stop in pairwise(ends)]
+
+    def set_weights(self, piece: slice, values: Tensor) -> None:
+        self.weights.write(piece, values)
+        if self.copy is not None:
+            # A plain copy from the host would wait for the device's work, and leave it idle during the next update.
+            sent = self.conveyor.upload(values, self.copy.dtype) if self.conveyor and values.is_cpu else values
+            self.copy[piece].copy_(sent.to(self.copy.dtype))
+
+    def read_gradient(self, piece: slice) -> Tensor:
+        assert self.gradient is not None
+        if piece.start in self.summed:
+            return self.gradient.read(piece, self.buffers.gradient)
+        held = self.gradient.tensor
+        return (self.buffers.gradient[: piece.stop - piece.start] if held is None else held[piece]).zero_()
+
+    @contextmanager
+    def summing(self, piece: slice) -> Iterator[Tensor]:
+        """That piece of the gradient, to add to."""
+        assert self.gradient is not None
+        total = self.read_gradient(piece)
+        yield total
+        self.gradient.write(piece, total)
+        # While it is at hand, which spares reading it from disk again for the norm.
+        self.summed[piece.start] = torch.dot(total, total) if self.gradient.tensor is None else None
+
+    def add_gradient(self, piece: slice, addend: Tensor) -> None:
+        with self.summing(piece) as total:
+            total += addend.flatten().to(total.device)
+
+    def squares(self) -> list[Tensor]:
+        found = []
+        for piece in self.pieces:
+            if piece.start in self.summed:
+                known = self.summed[piece.start]
+                found.append(torch.dot(values := self.read_gradient(piece), values) if known is None else known)
+        return found
+
+    def add_all(self, gradient: Tensor) -> None:
+        flat = gradient.flatten()
+        for piece in self.pieces:
+            self.add_gradient(piece, flat[piece])
+
+    def collect(self, leaf: Tensor) -> None:
+        """Takes over the gradient that autograd has left on an ordinary tensor."""
+        assert leaf.grad is not None
+        self.add_all(leaf.grad)
+        leaf.grad = None
+
+
+class TunedMatrix(LearningMatrix):
+    def __init__(self, param: Param, tuned: Tuned, dtype: torch.dtype) -> None:
+        super().__init__(param, learns=tuned.gradient is not None)
+        self.tuned, self._dtype, self._conveyor = tuned, dtype, tuned.conveyor
+
+    def slabs(self, expert: int | None) -> Iterator[Slab]:
+        tuned, pieces = self.tuned, [piece for piece, _ in self._pieces(expert)]
+        tuned.settle()
+        for piece, following in zip(pieces, [*pieces[1:], None], strict=True):
+            if tuned.copy is not None:
+                yield tuned.copy[piece].view(-1, self.param.cols)
+                continue
+            if following:
+                tuned.weights.expect(following)
+            values = tuned.weights.read(piece, tuned.buffers.weights)
+            if self._conveyor and values.is_cpu:
+                values = self._conveyor.upload(values, self._dtype)
+            yield values.view(-1, self.param.cols)
+
+    def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        tuned, cols = self.tuned, self.param.cols
+        tuned.settle()
+        held = tuned.weights.tensor if tuned.copy is None else tuned.copy
+        if held is not None:
+            return held.view(-1, cols)[ids.to(held.device)].to(dtype).to(ids.device)
+        distinct, places = ids.cpu().unique(return_inverse=True)
+        found = torch.empty(len(distinct), cols, dtype=torch.float32)
+        for row, target in zip(distinct.tolist(), found, strict=True):
+            tuned.weights.read(slice(row * cols, (row + 1) * cols), target)
+        return found.to(dtype)[places].to(ids.device)
+
+    def add_outer(self, left: Tensor, right: Tensor, expert: int | None) -> None:
+        tuned = self.tuned
+        assert tuned.gradient is not None
+        remote = not left.is_cpu and (tuned.gradient.tensor is None or tuned.gradient.tensor.is_cpu)
+        dtype = torch.float32 if left.is_cpu and not multiplies_fast(left.dtype) else left.dtype
+        right = right.to(dtype)
+        for piece, rows in self._pieces(expert):
+            part = left[:, rows].T.to(dtype)
+            if remote:
+                assert self._conveyor is not None
+                self._conveyor.download(part @ right, partial(tuned.add_gradient, piece))
+            elif dtype == torch.float32:
+                with tuned.summing(piece) as total:
+                    total.view(-1, self.param.cols).addmm_(part, right)
+            else:
+                tuned.add_gradient(piece, part @ right)
+
+    def add_rows(self, ids: Tensor, rows: Tensor) -> None:
+        assert self.tuned.gradient is not None
+        held, ids = self.tuned.gradient.tensor, ids.cpu()
+        rows = rows.to("cpu" if held is None else held.device)
+        for piece, span in self._pieces(None):
+            (places,) = torch.where((span.start <= ids) & (ids < span.stop))
+            if not len(places):
+                continue
+            index, addend = (ids[places] - span.start).to(rows.device), rows[places.to(rows.device)].float()
+            with self.tuned.summing(piece) as total:
+                add_at(total.view(-1, self.param.cols), index, addend)
+
+    def _pieces(self, expert: int | None) -> Iterator[tuple[slice, slice]]:
+        """Those of one matrix, each with its rows."""
+        param, count = self.param, len(self.tuned.pieces) // (self.param.experts or 1)
+        first, top = (expert or 0) * count, (expert or 0) * param.rows
+        for piece in self.tuned.pieces[first : first + count]:
+            yield piece, slice(piece.start // param.cols - top, piece.stop // param.cols - top)

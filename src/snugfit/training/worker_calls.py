@@ -1,0 +1,80 @@
+"""What the leader has every rank do. With one process it is just a call."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from snugfit.backends.survey import explaining_shortage
+from snugfit.distributed.controller import Member
+from snugfit.distributed.remote_calls import remote
+from snugfit.io.spill import Spill
+from snugfit.loading.assembly import share_out
+from snugfit.loading.planning import Planned
+from snugfit.modeling.skeleton import quiet
+from snugfit.spec.errors import InputError
+from snugfit.spec.plan import Plan
+from snugfit.spec.progress import Advance
+from snugfit.spec.tuning import CHECKPOINTS_FOLDER
+from snugfit.training.checkpoint_tensors import Entry, write_share
+from snugfit.training.checkpoints import Checkpoints
+from snugfit.training.folder import LOCK_FILE
+from snugfit.training.micro_batches import Pass
+from snugfit.training.monitor import watching
+from snugfit.training.step import NotFiniteError, Scale, Step, summed_loss, take_step
+from snugfit.training.trainer import assemble_learner
+
+
+@remote
+def begin(
+    member: Member,
+    planned: Planned,
+    seed: int,
+    folder: Path,
+    step: int,
+    stop: Callable[[], None] | None = None,
+) -> Plan | None:
+    """Loads the model, and the checkpoint of `step` if there is one. `stop` is asked before each product.
+
+    The leader's result is the plan, with the widths that quantizing chose.
+    """
+    groups, stack = member.groups, member.stack
+    if not (folder / LOCK_FILE).exists():
+        raise InputError(f"It does not see {folder}. The output must be on a file system that all hosts share.")
+    weights, plan, own = share_out(planned, member.progress, groups)
+    spills = stack.enter_context(Spill(folder)), stack.enter_context(Spill(folder))
+    stack.enter_context(quiet())
+    with explaining_shortage(own.stage_peaks):
+        member.work = learner = assemble_learner(planned.source, weights, own, seed, spills, member.progress, groups)
+        if step:
+            saved = Checkpoints(folder / CHECKPOINTS_FOLDER).open(step)
+            saved.verify(groups.rank, groups.mesh.size)
+            for tuned in learner.optimizer.tensors:
+                saved.restore(tuned)
+    stack.enter_context(watching(learner.model, own, stop))
+    return None if groups.rank else plan
+
+
+@remote
+def step(member: Member, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
+    with explaining_shortage(member.work.plan.stage_peaks):
+        return take_step(member.work, step, advance)
+
+
+@remote
+def evaluate(member: Member, passes: list[list[Pass]], advance: Advance = lambda amount: None) -> float:
+    with explaining_shortage(member.work.plan.stage_peaks):
+        return summed_loss(member.work, passes, None, advance)
+
+
+@remote
+def save(member: Member, folder: Path) -> dict[str, Entry] | str:
+    """Any gradients of a step that was abandoned are dropped. Says which tensor is not finite, if one is."""
+    member.work.optimizer.discard()
+    try:
+        return write_share(folder / f"rank-{member.groups.rank}.safetensors", member.work.optimizer.tensors)
+    except NotFiniteError as error:
+        return str(error)
+
+
+@remote
+def signalled(member: Member) -> bool:
+    return member.signalled()

@@ -1,0 +1,1 @@
+"""A tensor subclass for packed or offloaded weights, the matrices behind it, and LoRA."""

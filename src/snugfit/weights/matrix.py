@@ -1,0 +1,154 @@
+"""A weight matrix, or a stack of experts, wherever its bytes are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from snugfit.kernels import dispatch
+from snugfit.kernels.cpu import native
+from snugfit.kernels.dispatch import Slab
+from snugfit.quant.packed import PackedWeight, expert_parts
+from snugfit.spec.anatomy import Param
+from snugfit.spec.scheme import DEVICE_RUN_ROWS
+from snugfit.weights.lora import LowRank
+
+FEW_ROWS = 32  # the kernel looks rows up one value at a time, which beats torch's overhead only for a few
+
+
+class Matrix(ABC):
+    """W of [rows, cols]. `expert` picks one matrix of a stack, and is None for a plain matrix."""
+
+    operand: native.Operand | None = None  # where the CPU kernel can multiply by all of it in one call
+    adapter: LowRank | None = None
+    on_use: Callable[[], None] | None = None  # called before each product, in both passes
+
+    def __init__(self, param: Param) -> None:
+        self.param = param
+
+    def __deepcopy__(self, memo: object) -> "Matrix":
+        return self  # it cannot be changed
+
+    @abstractmethod
+    def slabs(self, expert: int | None) -> Iterator[Slab]:
+        """Runs of rows, top to bottom. Each is valid only until the next is asked for."""
+
+    @abstractmethod
+    def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """W[ids], for one-dimensional ids."""
+
+    def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        """x @ W.T + bias."""
+        y, start = x.new_empty((*x.shape[:-1], self.param.rows)), 0
+        for slab in self.slabs(expert):
+            rows = slice(start, start + slab.shape[0])
+            y[..., rows] = dispatch.matmul(x, slab, None if bias is None else bias[rows])
+            start = rows.stop
+        return y
+
+    def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
+        """x @ W."""
+        flat, start = x.reshape(-1, self.param.rows), 0
+        total = flat.new_zeros((len(flat), self.param.cols), dtype=torch.float32)
+        for slab in self.slabs(expert):
+            dispatch.add_reversed(total, flat[:, start : start + slab.shape[0]], slab)
+            start += slab.shape[0]
+        return total.to(x.dtype).view(*x.shape[:-1], self.param.cols)
+
+    def branch(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor | None:
+        """What to add to x @ W.T, or to x @ W if `flipped`. Gradients reach whatever is trained through it."""
+        return self.adapter(x, flipped) if self.adapter else None
+
+    def watch(self, x: Tensor, y: Tensor, expert: int | None) -> None:  # noqa: B027
+        """Called with each y = x @ W.T that autograd tracks."""
+
+    def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:
+        """W itself, for the operations that nothing else covers."""
+        return torch.cat([dispatch.dense(slab, dtype) for slab in self.slabs(expert)])
+
+    def _gather(self, ids: Tensor, dtype: torch.dtype, step: int, fetch: Callable[[int, int], Slab]) -> Tensor:
+        """W[ids], from only those runs of `step` rows that hold them."""
+        rows, on_host = torch.empty(len(ids), self.param.cols, dtype=dtype, device=ids.device), ids.cpu()
+        runs = on_host // step
+        for run in runs.unique().tolist():
+            start, (wanted,) = run * step, torch.where(runs == run)
+            slab = fetch(start, min(start + step, self.param.rows))
+            rows[wanted.to(ids.device)] = dispatch.dense(slab, dtype, (on_host[wanted] - start).to(ids.device))
+        return rows
+
+
+class ResidentMatrix(Matrix):
+    """Packed, in the host's memory."""
+
+    def __init__(self, param: Param, parts: Mapping[str, Tensor]) -> None:
+        super().__init__(param)
+        assert param.scheme is not None
+        self.parts = parts
+        self.weights = {
+            expert: PackedWeight(param.scheme, param.rows, param.cols, **expert_parts(parts, expert))
+            for expert in param.each_expert()
+        }
+        kernel = dispatch.kernel_for(param.scheme) if parts["codes"].is_cpu else None
+        self._operands = {e: native.in_memory(weight, kernel) for e, weight in self.weights.items()} if kernel else {}
+        self.operand = self._operands.get(None)
+
+    def slabs(self, expert: int | None) -> Iterator[Slab]:
+        """Cut as they would be on disk, so that sums over them are the same wherever the matrix is."""
+        return (self.weights[expert].slab(start, stop) for start, stop in self.param.slabs())
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.operand and len(ids) <= FEW_ROWS:
+            return native.look_up(self.operand, ids).to(dtype)
+        return dispatch.dense(self.weights[None], dtype, ids)
+
+    def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        if self._operands and x.is_cpu:
+            return native.multiply(x, self._operands[expert], bias)
+        return dispatch.matmul(x, self.weights[expert], bias)
+
+
+class DeviceMatrix(Matrix):
+    """In an accelerator's memory, in runs of DEVICE_RUN_ROWS."""
+
+    def __init__(self, param: Param, runs: Mapping[int | None, list[Slab]]) -> None:
+        super().__init__(param)
+        self.runs = runs
+
+    def slabs(self, expert: int | None) -> Iterator[Slab]:
+        return iter(self.runs[expert])
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._gather(ids, dtype, DEVICE_RUN_ROWS, lambda start, _: self.runs[None][start // DEVICE_RUN_ROWS])
+
+    def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        runs = self.runs[expert]
+        return dispatch.matmul(x, runs[0], bias) if len(runs) == 1 else super().multiply(x, bias, expert)
+
+
+class DenseMatrix(Matrix):
+    """An ordinary tensor, so that it can take an adapter, or inputs of another dtype."""
+
+    def __init__(self, param: Param, tensor: Tensor) -> None:
+        super().__init__(param)
+        self.values = tensor.detach().mT if param.transposed else tensor.detach()
+
+    def slabs(self, expert: int | None) -> Iterator[Slab]:
+        return (self._of(expert)[start:stop] for start, stop in self.param.slabs())
+
+    def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        return linear(x, self._of(expert), bias) if self._suits(x) else super().multiply(x, bias, expert)
+
+    def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
+        return x @ self._of(expert) if self._suits(x) else super().multiply_reversed(x, expert)
+
+    def _of(self, expert: int | None) -> Tensor:
+        return self.values if expert is None else self.values[expert]
+
+    def _suits(self, x: Tensor) -> bool:
+        """Whether one call can do it all. The host goes by slabs, and so gives what a streamed matrix would."""
+        return not x.is_cpu and x.dtype == self.values.dtype
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.values[ids].to(dtype)

@@ -1,0 +1,91 @@
+"""A matrix that is trained. Autograd hands it what its gradient is made of, and never holds the gradient itself."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.spec.anatomy import Param
+from snugfit.spec.errors import SnugfitError
+from snugfit.weights.matrix import Matrix
+
+
+class LearningMatrix(Matrix):
+    def __init__(self, param: Param, learns: bool) -> None:
+        super().__init__(param)
+        self._learns = learns
+
+    @abstractmethod
+    def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """W[ids], untracked."""
+
+    @abstractmethod
+    def add_outer(self, left: Tensor, right: Tensor, expert: int | None) -> None:
+        """gradient += left.T @ right, for [tokens, rows] and [tokens, cols]."""
+
+    @abstractmethod
+    def add_rows(self, ids: Tensor, rows: Tensor) -> None:
+        """gradient[ids] += rows."""
+
+    def branch(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor | None:
+        if not self._tracked():
+            return super().branch(x, flipped, expert)
+        zeros: Tensor = _Outer.apply(_anchor(x), x.detach(), self, flipped, expert)
+        return zeros
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        found: Tensor = _Rows.apply(_anchor(ids), ids, self, dtype) if self._tracked() else self.rows(ids, dtype)
+        return found
+
+    def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:
+        if self._learns:
+            raise SnugfitError(f"While it trains, the model reads {self.param.name} directly. --freeze it.")
+        return super().dense(expert, dtype)
+
+    def _tracked(self) -> bool:
+        return self._learns and torch.is_grad_enabled()
+
+
+def add_at(total: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """total[ids] += rows. Each of these adds in a fixed order only on its own kind of device."""
+    if total.is_cpu:
+        total.index_add_(0, ids, rows.to(total.dtype))
+    else:
+        total.index_put_((ids,), rows.to(total.dtype), accumulate=True)
+
+
+def _anchor(like: Tensor) -> Tensor:
+    """Stands for the weight, so that autograd tracks a result whose other inputs need no gradient."""
+    return torch.empty(0, device=like.device, requires_grad=True)
+
+
+class _Outer(torch.autograd.Function):
+    """Zeros of a product's shape. Added to it, they receive its gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, x: Tensor, matrix: LearningMatrix, flipped: bool, expert: int | None
+    ) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight = matrix, flipped, expert
+        return x.new_zeros(()).expand(*x.shape[:-1], matrix.param.cols if flipped else matrix.param.rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        matrix, flipped, expert = ctx.weight
+        after, before = (each.reshape(-1, each.shape[-1]) for each in (gradient, *ctx.saved_tensors))
+        matrix.add_outer(*((before, after) if flipped else (after, before)), expert)
+        return (None,) * 5
+
+
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, ids: Tensor, matrix: LearningMatrix, dtype: torch.dtype) -> Tensor:
+        ctx.ids, ctx.matrix = ids, matrix
+        return matrix.rows(ids, dtype).clone()  # not a view, since some models scale their embeddings in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        ctx.matrix.add_rows(ctx.ids, gradient)
+        return (None,) * 4

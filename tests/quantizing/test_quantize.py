@@ -1,0 +1,169 @@
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+from checks import contents, dequantized, logits, relative_error
+from safetensors.torch import load_file, save_file
+from tiny import save_tiny, tiny_model, token_ids
+
+import snugfit
+from snugfit import DoesNotFitError, InputError
+from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.modeling.source import open_source
+from snugfit.quantizing.sequential_calibration import Lockstep
+from snugfit.spec.progress import QUIET
+from snugfit.spec.scheme import WIDTHS
+from snugfit.spec.settings import METHODS
+
+TEXT = "Le café ferme à six heures, and the train leaves at seven.\n" * 30
+
+
+def distance(folder, original):
+    return relative_error(logits(snugfit.load(folder), token_ids(4, 60)), logits(original, token_ids(4, 60)))
+
+
+def test_every_width_runs_on_sizes_that_do_not_divide(tmp_path):
+    original = save_tiny(tmp_path / "in", hidden_size=100, intermediate_size=576, vocab_size=301, num_hidden_layers=2)
+    errors = []
+    for bits in WIDTHS:
+        report = snugfit.quantize(tmp_path / "in", tmp_path / str(bits), bits=bits, group_size=128, method="rtn")
+        assert all(len(param.shape) == 1 for param in report.dense)
+        model = snugfit.load(report.path)
+        assert relative_error(logits(model), logits(dequantized(original, model))) < 0.04
+        errors.append(distance(report.path, original))
+    assert errors == sorted(errors, reverse=True)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_stays_near_the_original(llama, tmp_path, method):
+    report = snugfit.quantize(llama, tmp_path / "out", bits=6, method=method)
+    assert distance(report.path, tiny_model("llama")) < 0.08
+    assert report.weights_by_bits == {6: 4 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 96 * 64), 8: 2 * 300 * 64}
+
+
+def test_block_by_block_statistics_equal_those_of_whole_passes(llama):
+    source, model, ids, expected = open_source(llama), tiny_model("llama"), token_ids(3, 40), {}
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, args, name=name: expected.update({f"{name}.weight": args[0]}))
+    logits(model, ids)
+    checkpoint, units = Checkpoint(source.origin, source.skeleton(), source.anatomy, QUIET), source.anatomy.units
+    lockstep = Lockstep(source, checkpoint, ids.tolist(), set(units), None, torch.device("cpu"))
+    found = {name: seen.level for unit in units for (name, _), seen in lockstep.run_through(unit).items()}
+    assert found == pytest.approx({name: float(x.square().mean()) for name, x in expected.items()}, rel=1e-4)
+
+
+def test_size_is_met_and_the_sensitive_layers_get_the_bits(tmp_path):
+    model = save_tiny(tmp_path / "in", hidden_size=128, intermediate_size=512)
+    with torch.no_grad():
+        model.model.layers[1].mlp.down_proj.weight *= 4
+        model.model.layers[2].mlp.down_proj.weight /= 20
+    model.save_pretrained(tmp_path / "in")
+    uniform = snugfit.quantize(tmp_path / "in", tmp_path / "uniform", bits=3)
+    size = sum(path.stat().st_size for path in uniform.path.glob("*.safetensors"))
+    mixed = snugfit.quantize(tmp_path / "in", tmp_path / "mixed", size=size)
+    assert 0.93 * size < sum(path.stat().st_size for path in mixed.path.glob("*.safetensors")) <= size
+    bits = {param.name: param.scheme.bits for param in mixed.params if param.scheme}
+    assert bits["model.layers.1.mlp.up_proj.weight"] > bits["model.layers.2.mlp.up_proj.weight"]
+    assert distance(mixed.path, model) < 0.85 * distance(uniform.path, model)
+
+
+def test_calibration_text_matters_and_its_encoding_does_not(llama, stored, tmp_path):
+    (tmp_path / "clean.txt").write_text(TEXT, encoding="utf-8")
+    (tmp_path / "notepad.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+    clean, notepad, generated = (
+        contents(snugfit.quantize(llama, tmp_path / f"out{index}", calibration=text).path)
+        for index, text in enumerate([tmp_path / "clean.txt", tmp_path / "notepad.txt", "generated"])
+    )
+    assert clean == notepad
+    assert len({files["weights-00000.safetensors"] for files in (clean, generated, contents(stored))}) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"bits": 7}, "Choose 2, 3"),
+        ({"bits": 4, "size": "1GiB"}, "not both"),
+        ({"size": "1KB"}, "needs --size 1MiB"),
+        ({"group_size": 48}, "multiple of 32"),
+        ({"method": "awq"}, "Unknown method"),
+        ({"calibration": "absent.txt"}, "absent.txt"),
+        ({"calibration": "generated", "method": "rtn"}, "no calibration"),
+        ({"device": "cuda:99"}, "cannot be used"),
+    ],
+)
+def test_bad_options_write_nothing(llama, tmp_path, options, cause):
+    with pytest.raises(InputError, match=cause):
+        snugfit.quantize(llama, tmp_path / "out", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_too_little_memory(llama, tmp_path):
+    with pytest.raises(DoesNotFitError, match=r"over the limit.*\n--memory \d+MiB would fit"):
+        snugfit.quantize(llama, tmp_path / "out", memory="100MiB")
+
+
+@pytest.mark.parametrize("name", ["model.layers.2.mlp.up_proj.weight", "model.norm.weight"])
+@pytest.mark.parametrize("method", ["default", "rtn"])
+def test_nan_in_a_checkpoint_is_named(llama, own, tmp_path, name, method):
+    path = own(llama) / "model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    tensors[name][3] = torch.nan
+    save_file(tensors, path)
+    with pytest.raises(InputError, match=f"{name} holds NaN"):
+        snugfit.quantize(path.parent, tmp_path / "out", method=method)
+    assert not (tmp_path / "out").exists()
+
+
+KILLED_IN_THE_THIRD_BLOCK = """
+import os, signal, sys, snugfit
+from snugfit.io.safetensors import SafetensorsWriter as Writer
+append = Writer.append
+def dying(self, name, piece):
+    if "layers.2.mlp" in name:
+        os.kill(os.getpid(), signal.SIGKILL)
+    append(self, name, piece)
+Writer.append = dying
+snugfit.quantize(sys.argv[1], sys.argv[2], size=150_000, method="best")
+"""
+
+
+def test_a_killed_run_resumes_and_writes_the_same_bytes(llama, tmp_path):
+    output = tmp_path / "out"
+    killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_THIRD_BLOCK, llama, output], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert not output.exists()
+    times = {path.name: path.stat().st_mtime_ns for path in tmp_path.glob(".*/model/*.safetensors")}
+    for folder in (output, tmp_path / "unbroken"):
+        snugfit.quantize(llama, folder, size=150_000, method="best")
+    assert contents(output) == contents(tmp_path / "unbroken")
+    assert [(output / name).stat().st_mtime_ns == times[name] for name in sorted(times)] == [True, True, False]
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_blocks_made_with_other_settings_are_not_reused(llama, stored, tmp_path):
+    class Interrupt(snugfit.Progress):
+        @contextmanager
+        def task(self, label, total):
+            def advance(amount):
+                raise KeyboardInterrupt
+
+            yield advance
+
+    with pytest.raises(KeyboardInterrupt):
+        snugfit.quantize(llama, tmp_path / "out", method="best", progress=Interrupt())
+    assert list(tmp_path.glob(".*/model/*.safetensors"))
+    assert contents(snugfit.quantize(llama, tmp_path / "out").path) == contents(stored)
+
+
+def test_hqq_spares_the_heads_loud_inputs(tmp_path):
+    model = save_tiny(tmp_path / "dense", "gpt2")
+    with torch.no_grad():
+        model.transformer.ln_f.weight[5] = 30
+    model.save_pretrained(tmp_path / "dense")
+    head = snugfit.load(tmp_path / "dense", bits=4, method="hqq").lm_head.weight.dequantize()
+    errors = (head - model.lm_head.weight).square().mean(0).sqrt()
+    assert errors[5] < 0.6 * errors.median()
