@@ -13,7 +13,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from snugfit.spec.tuning import DEFAULT_RATES, Course
+from snugfit.spec.tuning import DEFAULT_RATES, Schedule
 from snugfit.training.tokens import shuffled
 
 TOKENS = 512
@@ -82,7 +82,7 @@ def quality(name: str, train: str, held_out: str, steps: str, batch: str) -> dic
         count = sum(int((labels[0, 1:] != -100).sum()) for _, labels in tests)
         return sum(float(model.eval()(input_ids=i, labels=t, num_items_in_batch=count).loss) for i, t in tests)
 
-    course, size = Course(int(steps), None, DEFAULT_RATES["lora"]), int(batch)
+    course, size = Schedule(int(steps), None, DEFAULT_RATES["lora"]), int(batch)
     for done in range(int(steps)):
         chosen = [rows[shuffled(place, len(rows), 0)] for place in range(done * size, (done + 1) * size)]
         step(model, optimizer, chosen, course.rate(done + 1, int(steps)))

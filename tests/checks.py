@@ -18,21 +18,21 @@ from snugfit.kernels.cpu import native
 from snugfit.loading.assembly import prepare
 from snugfit.loading.planning import plan_here
 from snugfit.planner.accelerators import all_in_tier
-from snugfit.spec.options import parse_fit
+from snugfit.spec.options import parse_options
 from snugfit.spec.progress import QUIET
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 
 
 def load_with(folder, tier=None, slots=4, changes=None, **options):
     """As snugfit.load, but with every matrix in `tier`, streamed or pinned, however small the model."""
-    planned = plan_here(folder, parse_fit(**options))
+    planned = plan_here(folder, parse_options(**options))
     plan = all_in_tier(planned.plan, tier, slots) if tier else planned.plan
     page_cache = options.get("page_cache", True)
     return prepare(replace(planned, plan=replace(plan, page_cache=page_cache, **changes or {})), QUIET)().model
 
 
 def dense_state(model):
-    return {name: t.dequantize() if isinstance(t, StandIn) else t for name, t in model.state_dict().items()}
+    return {name: t.dequantize() if isinstance(t, WeightTensor) else t for name, t in model.state_dict().items()}
 
 
 def dequantized(original, quantized):
@@ -116,10 +116,10 @@ def check_split(stored, kind):
 
 
 def within_plan(plan):
-    measured = measured_peaks(plan.stage_peaks)
-    for stage in plan.stages:
+    measured = measured_peaks(plan.accelerator_peaks)
+    for stage in plan.accelerators:
         assert measured[stage.name] <= stage.peak_bytes <= stage.limit_bytes, (measured, stage.name, stage.memory)
-    return bool(plan.stages)
+    return bool(plan.accelerators)
 
 
 def _text_part(whole, like):

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import snugfit
 from snugfit.planner.accelerators import all_in_tier
-from snugfit.spec.training import Homes
-from snugfit.spec.tuning import Course
+from snugfit.spec.training import StateTiers
+from snugfit.spec.tuning import Schedule
 from snugfit.training import run
 from snugfit.training.optimizer import Optimizer
 from snugfit.training.tokens import shuffled
@@ -46,7 +46,7 @@ def train(model, data, output, tier=None, homes=None, changes=None, **options):
         for param in plan.anatomy.params if homes else ():
             if param.name in kept and kept[param.name].gradient:
                 movable = param.is_matrix and options.get("task") == "full"
-                kept[param.name] = homes if movable else Homes(moments=homes.moments)
+                kept[param.name] = homes if movable else StateTiers(moments=homes.moments)
         return replace(made, plan=replace(plan, training=replace(plan.training, homes=kept, **changes or {})))
 
     with mock.patch.object(run, "plan_for", planned):
@@ -75,7 +75,7 @@ def plain_training(model, pairs=PAIRS):
     trained = [p for p in model.parameters() if p.requires_grad]
     groups = [{"params": [p for p in trained if p.dim() > 1]}, {"params": [p for p in trained if p.dim() < 2]}]
     optimizer = torch.optim.AdamW([groups[0], groups[1] | {"weight_decay": 0}], weight_decay=SETTINGS["weight_decay"])
-    course, figures = Course(steps, None, SETTINGS["lr"], warmup=SETTINGS["warmup"]), []
+    course, figures = Schedule(steps, None, SETTINGS["lr"], warmup=SETTINGS["warmup"]), []
     for step in range(steps):
         ids, labels = [], []
         for place in range(step * size, (step + 1) * size):
@@ -137,6 +137,6 @@ def weights(output):
 
 
 def within_plan(result):
-    for stage in result.plan.stages:
+    for stage in result.plan.accelerators:
         assert result.measured_peak_bytes[stage.name] <= stage.peak_bytes <= stage.limit_bytes, stage.memory
-    return bool(result.plan.stages)
+    return bool(result.plan.accelerators)

@@ -14,14 +14,14 @@ from snugfit.backends.registry import CPU, open_devices
 from snugfit.backends.survey import common_dtypes
 from snugfit.data.examples import DataOptions
 from snugfit.data.locate import open_data
-from snugfit.distributed.controller import Team
+from snugfit.distributed.controller import Controller
 from snugfit.exporting.report import Exported
 from snugfit.io.paths import output_path, user_path
 from snugfit.io.text import TextFile
 from snugfit.jobs.evaluation import MAX_TEXT_BYTES, Evaluation, evaluate_text
 from snugfit.jobs.generated_calibration import generated
 from snugfit.jobs.quantization import quantize_within, quantizing_devices
-from snugfit.loading.launch import lead, team_hardware
+from snugfit.loading.launch import cluster_hardware, run_on_ranks
 from snugfit.loading.load import load_model
 from snugfit.loading.planning import check_weights, plan_elsewhere, plan_here, start_devices
 from snugfit.loading.sources import open_model, open_other
@@ -36,13 +36,13 @@ from snugfit.spec.checks import check_choice, check_count
 from snugfit.spec.errors import InputError, ResultWarning
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
 from snugfit.spec.mesh import MAX_RANKS, Degrees
-from snugfit.spec.options import parse_fit
+from snugfit.spec.options import parse_options
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress, check_listener
 from snugfit.spec.settings import MAX_CONTEXT, Recipe, parse_width
 from snugfit.spec.sizes import parse_size
 from snugfit.spec.targets import FORMATS, GGUF, parse_target
-from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, TASKS, Course, Patterns, parse_tuning
+from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, TASKS, Patterns, Schedule, parse_tuning
 from snugfit.training import run as training
 from snugfit.training.datasets import open_datasets
 from snugfit.training.datasets import preview as preview_examples
@@ -109,7 +109,7 @@ def load(
     Raises DoesNotFitError, before any weights are downloaded, if no plan fits.
     """
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(
+    fit = parse_options(
         *basics,
         forward_tokens=forward_tokens,
         cache_bits=cache_bits,
@@ -166,7 +166,7 @@ def plan(
         tuning = parse_tuning(task, rank, None, dropout, targets, freeze, offload, micro_batch, recompute)
     batch = batch if batch is not None else DEFAULT_BATCH if tuning else 1
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(
+    fit = parse_options(
         *basics,
         forward_tokens=forward_tokens,
         cache_bits=cache_bits,
@@ -225,23 +225,23 @@ def quantize(
     if calibration is not None and not recipe.calibrated and size is None:
         raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
     folder, names = output_path(output), parse_devices(device)
-    fit = parse_fit(dtype=dtype, trust_remote_code=trust_remote_code, revision=revision)
+    fit = parse_options(dtype=dtype, trust_remote_code=trust_remote_code, revision=revision)
     if ranks is not None:
         check_count("ranks", ranks, 1, MAX_RANKS)
 
-    def work(team: Team) -> Report:
+    def work(controller: Controller) -> Report:
         text = None if calibration is not None else built_in()
         if calibration is not None and calibration != "generated":
             text = from_data(open_data(calibration, DataOptions(columns, encoding, limits.host), progress=progress))
-        devices = quantizing_devices(team, names, limits, ranks)
+        devices = quantizing_devices(controller, names, limits, ranks)
         source, _ = open_model(model, fit, common_dtypes(devices))
-        hardware = team_hardware(team, limits, devices, source.anatomy.dtype)
+        hardware = cluster_hardware(controller, limits, devices, source.anatomy.dtype)
         text = text or generated(replace(hardware, accelerators=hardware.accelerators[:1], hosts=1, ranks=None))
         job = Job(source, recipe_for(source, runtime, method, group_size), text.name, width, False, size_bytes, runtime)
-        count = team.size if team.size > 1 else ranks or max(len(devices), 1)
-        return quantize_within(job, text, folder, hardware, count, team)
+        count = controller.size if controller.size > 1 else ranks or max(len(devices), 1)
+        return quantize_within(job, text, folder, hardware, count, controller)
 
-    return lead(work, names, limits, progress)
+    return run_on_ranks(work, names, limits, progress)
 
 
 def evaluate(
@@ -271,7 +271,7 @@ def evaluate(
     With a `reference`, which runs at the precision it is stored in, also the KL divergence from it.
     """
     basics = memory, device, bits, context, 1, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(
+    fit = parse_options(
         *basics,
         cache_bits=cache_bits,
         page_cache=page_cache,
@@ -344,10 +344,10 @@ def train(
     check_listener(progress)
     tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute)
     basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(
+    fit = parse_options(
         *basics, page_cache=page_cache, tuning=tuning, degrees=Degrees(tp, pp, dp, shard), revision=revision
     )
-    course = Course(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)
+    course = Schedule(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)
     routine = Routine(seed, save_every, eval_every)
     if eval_every is not None and eval_data is None:
         raise InputError("--eval-every needs --eval-data.")
@@ -360,15 +360,15 @@ def train(
         raise InputError("Name a folder for the result with --output.")
     folder, signals = output_path(output), Signals()
 
-    def work(team: Team) -> Trained:
+    def work(controller: Controller) -> Trained:
         datasets = opening()
-        devices = start_devices(fit, team)
+        devices = start_devices(fit, controller)
         source, _ = open_model(model, fit, common_dtypes(devices))
         job = training.Job(os.fspath(model), source, fit, tuning, devices, datasets, course, routine, tensorboard)
-        return training.train_into(folder, job, team, signals)
+        return training.train_into(folder, job, controller, signals)
 
     with signals, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-        return lead(work, fit.devices, fit.limits, progress, following=signals.follow)
+        return run_on_ranks(work, fit.devices, fit.limits, progress, following=signals.follow)
 
 
 def export(
@@ -398,7 +398,7 @@ def export(
     check_choice("format", format, FORMATS)
     path, fit = (
         output_path(output, format == GGUF),
-        parse_fit(
+        parse_options(
             memory,
             bits=base_bits,
             dtype=dtype,

@@ -17,8 +17,8 @@ from snugfit.backends.copies import Copier
 from snugfit.kernels import reference
 from snugfit.loading.assembly import assemble, obtain_weights
 from snugfit.loading.planning import plan_here, request_for, require_fit
-from snugfit.planner.advice import make_plan
-from snugfit.spec.options import parse_fit
+from snugfit.planner.plan import make_plan
+from snugfit.spec.options import parse_options
 from snugfit.spec.progress import QUIET
 from snugfit.spec.sizes import MIB
 
@@ -55,7 +55,7 @@ def test_the_simulator_is_strict(simulated):
 
 def test_all_three_tiers_at_once(simulated, eight_blocks):
     wanted, limit = generated_logits(snugfit.load(eight_blocks, **FIT)), 7 * MIB // 2
-    fit = parse_fit(limit, **FIT)
+    fit = parse_options(limit, **FIT)
     planned = plan_here(eight_blocks, fit)
     source, two_tiers = planned.source, planned.plan
     # The host gets a little less than those two tiers took. This process's earlier peaks are beside the point.
@@ -160,7 +160,7 @@ def test_a_busy_device_gets_less(simulated, eight_blocks):
         simulated.set_capacity(index, size)
     model = snugfit.load(eight_blocks, context=32)
     assert generated_logits(model).isfinite().all()
-    assert [stage.name for stage in model.snugfit_plan.stages if not stage.blocks] == ["npu:2"]
+    assert [stage.name for stage in model.snugfit_plan.accelerators if not stage.blocks] == ["npu:2"]
 
 
 def test_a_device_without_bfloat16_computes_in_float16(simulated, eight_blocks, monkeypatch):

@@ -27,6 +27,6 @@ def test_each_axis_on_a_device_each_follows_one_process(several, tmp_path, pairs
 def test_ranks_of_its_own_stay_within_their_plan(several, eight_blocks, pairs, tmp_path):
     devices = f"{several}:1,{several}:0"
     result = snugfit.train(eight_blocks, pairs, tmp_path / "out", steps=2, batch=2, device=devices, shard=True)
-    for stage in result.plan.stages:
+    for stage in result.plan.accelerators:
         assert result.measured_peak_bytes[stage.name] <= stage.peak_bytes
         assert stage.memory.weights < 0.6 * result.plan.anatomy.weight_bytes

@@ -52,7 +52,7 @@ def test_gradients_pass_through_packed_weights(kind, stored, tier):
 
 def test_every_device_gets_blocks_and_none_passes_its_plan(several, eight_blocks):
     model = snugfit.load(eight_blocks, device=f"{several}:1,{several}:0", memory="1GiB", context=256, batch=2)
-    assert [len(stage.blocks) for stage in model.snugfit_plan.stages] == [4, 4]
+    assert [len(stage.blocks) for stage in model.snugfit_plan.accelerators] == [4, 4]
     assert model.device == torch.device(several, 1)
     ids = token_ids(2, 250).to(model.device)
     model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6, do_sample=True, top_p=0.9)
@@ -117,7 +117,7 @@ def test_a_mixture_is_split_again_once_its_widths_are_known(several, eight_block
     dense = eight_blocks.parent / "dense"
     limit = 2**30
     for _ in range(2):  # a smaller limit brings smaller tiles
-        limit = max(stage.memory.total for stage in snugfit.plan(dense, bits=8, memory=limit, **options).stages)
+        limit = max(stage.memory.total for stage in snugfit.plan(dense, bits=8, memory=limit, **options).accelerators)
     limit -= 2**18
     model = snugfit.load(dense, memory=limit, **options)
     plan = model.snugfit_plan
@@ -150,5 +150,5 @@ def test_a_model_on_devices_stays_there_and_is_saved_whole(kind, llama, tmp_path
     model.save_pretrained(tmp_path / "saved")
     config, limits = snugfit.SnugfitConfig("auto", context=64), {0: "1GiB"}
     again = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", quantization_config=config, max_memory=limits)
-    assert [(stage.name, stage.limit_bytes) for stage in again.snugfit_plan.stages] == [(f"{kind}:0", 2**30)]
+    assert [(stage.name, stage.limit_bytes) for stage in again.snugfit_plan.accelerators] == [(f"{kind}:0", 2**30)]
     assert relative_error(logits(again.to(f"{kind}:0")), logits(model)) < 1e-4

@@ -36,7 +36,7 @@ def test_split_over_every_device(kind, prompt, request):
     model = snugfit.load(NAME, device=kind, context=256)
     plan = model.snugfit_plan
     assert greedy(model, prompt) == request.getfixturevalue("expected")
-    assert sum(bool(stage.blocks) for stage in plan.stages) == backend_for(kind).count()
+    assert sum(bool(stage.blocks) for stage in plan.accelerators) == backend_for(kind).count()
     assert within_plan(plan)
 
 

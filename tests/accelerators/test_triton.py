@@ -11,7 +11,7 @@ from checks import relative_error
 from snugfit.backends.registry import backend_for
 from snugfit.kernels import reference
 from snugfit.kernels.verification import random_inputs, random_weight
-from snugfit.offload.device_loader import Site
+from snugfit.offload.device_loader import DeviceLoader
 from snugfit.spec.scheme import WIDTHS, Scheme
 
 triton = pytest.importorskip("triton")
@@ -21,7 +21,7 @@ SHAPES = [(1, 64, 256, 64), (19, 21, 100, 32), (3, 40, 576, 128), (16, 33, 160, 
 
 
 def on_host(stored):
-    return Site(torch.device("cpu"), 2**20).copy_of(stored, backend_for("cpu").portable, torch.float16)
+    return DeviceLoader(torch.device("cpu"), 2**20).copy_of(stored, backend_for("cpu").portable, torch.float16)
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")

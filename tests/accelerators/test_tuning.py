@@ -8,7 +8,7 @@ import snugfit
 from snugfit.backends.registry import backend_for
 from snugfit.backends.survey import accelerator
 from snugfit.spec import anatomy
-from snugfit.spec.training import Homes
+from snugfit.spec.training import StateTiers
 
 SMALL_PIECES = {"piece_weights": 4000, "loss_tokens": 16}
 
@@ -18,7 +18,7 @@ SMALL_PIECES = {"piece_weights": 4000, "loss_tokens": 16}
     [
         ("llama", {"tie_word_embeddings": True}, {"offload": "none"}),
         ("gpt2", NO_DROPOUT["gpt2"], {"offload": "cpu", "recompute": True}),
-        ("mixtral", {}, {"homes": Homes("disk", "disk", "disk"), "changes": SMALL_PIECES}),
+        ("mixtral", {}, {"homes": StateTiers("disk", "disk", "disk"), "changes": SMALL_PIECES}),
     ],
     ids=["tied", "host", "disk"],
 )
@@ -51,7 +51,7 @@ def test_gradients_are_the_same_wherever_the_state_waits(kind, tmp_path, pairs):
     save_tiny(folder := tmp_path / "model", "gpt2", n_layer=2)
     options = {"device": f"{kind}:0", "task": "full", "micro_batch": 1}
     resident = gradients(folder, pairs, tmp_path / "0", recompute=False, changes=SMALL_PIECES, **options)
-    for index, homes in enumerate([Homes("cpu", "device", "cpu", copied=True), Homes("cpu", "cpu", "disk")]):
+    for index, homes in enumerate([StateTiers("cpu", "device", "cpu", copied=True), StateTiers("cpu", "cpu", "disk")]):
         away = {"homes": homes, "recompute": True, "changes": SMALL_PIECES | {"inputs": "cpu"}}
         assert relative_error(gradients(folder, pairs, tmp_path / f"away{index}", **away, **options), resident) < 1e-4
 

@@ -15,7 +15,7 @@ from snugfit.backends.registry import backend_for
 from snugfit.kernels import dispatch, reference
 from snugfit.kernels.cpu import native
 from snugfit.kernels.verification import random_inputs, random_weight
-from snugfit.offload.device_loader import Site
+from snugfit.offload.device_loader import DeviceLoader
 from snugfit.spec.scheme import Scheme
 
 SOURCE = Path(snugfit.__file__).parent
@@ -67,11 +67,11 @@ def tinygemm(monkeypatch):
 @pytest.mark.parametrize(("cols", "group"), [(256, 64), (192, 64), (96, 32), (512, 256), (128, 0)])
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_tinygemms_operands_follow_its_contract(tinygemm, cols, group, calibrated):
-    scheme, site = Scheme(4, group, not calibrated, calibrated), Site(torch.device("cpu"), 4096)
+    scheme, loader = Scheme(4, group, not calibrated, calibrated), DeviceLoader(torch.device("cpu"), 4096)
     assert tinygemm.accepts(scheme, cols, torch.bfloat16)
-    assert site.trial(tinygemm, scheme, cols, torch.bfloat16) is None
+    assert loader.trial(tinygemm, scheme, cols, torch.bfloat16) is None
     stored = random_weight(scheme, 75, cols)
-    weight = site.copy_of(stored, tinygemm, torch.bfloat16)
+    weight = loader.copy_of(stored, tinygemm, torch.bfloat16)
     for x in (random_inputs(2, cols), random_inputs(100, cols)):
         assert relative_error(weight.matmul(x.bfloat16(), None), reference.matmul(x, stored, None)) < 0.01
 

@@ -18,7 +18,7 @@ from snugfit.engine.speculative import look_up
 from snugfit.engine.track import Branch, Track
 from snugfit.loading.assembly import prepare
 from snugfit.loading.planning import plan_here
-from snugfit.spec.options import parse_fit
+from snugfit.spec.options import parse_options
 from snugfit.spec.progress import QUIET
 
 LONG = {"max_new_tokens": 40, "eos_token_id": None}
@@ -108,7 +108,7 @@ def test_the_draft_is_in_the_plan(llama, stored):
     assert drafted.memory.draft > drafted.draft.anatomy.weight_bytes + drafted.draft.memory.cache
     assert drafted.memory.logits > plain.memory.logits
     assert snugfit.plan(llama, draft=llama).quantize_peak_bytes > plain.quantize_peak_bytes
-    stages = snugfit.plan(llama, draft=stored, hardware="npu:0=1GiB,npu:1=1GiB").stages
+    stages = snugfit.plan(llama, draft=stored, hardware="npu:0=1GiB,npu:1=1GiB").accelerators
     assert [stage.name for stage in stages if stage.memory.draft] == ["npu:0"]
 
 
@@ -163,7 +163,7 @@ def test_a_wrapper_that_prepares_the_inputs_is_obeyed(stored):
 @pytest.mark.parametrize("cache_bits", [None, 8])
 def test_a_branch_gives_exactly_the_logits_of_its_own_sequence(stored, cache_bits):
     def track(tokens):
-        guard = prepare(plan_here(stored, parse_fit(cache_bits=cache_bits)), QUIET)().guard
+        guard = prepare(plan_here(stored, parse_options(cache_bits=cache_bits)), QUIET)().guard
         made = Track(guard, guard.new_cache())
         return made, made.feed(tokens)[0]
 

@@ -19,7 +19,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, LlamaFo
 import snugfit
 from snugfit import DoesNotFitError, InputError, SnugfitConfig, SnugfitError
 from snugfit.integrations import plugin
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 load = AutoModelForCausalLM.from_pretrained
@@ -185,7 +185,7 @@ def test_a_packed_weight_that_asks_for_a_gradient_is_refused(tmp_path, family, k
     save_tiny(tmp_path / "dense", family, tie_word_embeddings=False)
     model = snugfit.load(tmp_path / "dense", bits=8, method="rtn")
     layer = list(model.base_model.modules()) if kind == "block" else [getattr(model, f"get_{kind}_embeddings")()]
-    [each for each in layer if isinstance(getattr(each, "weight", None), StandIn)][-1].requires_grad_()
+    [each for each in layer if isinstance(getattr(each, "weight", None), WeightTensor)][-1].requires_grad_()
     assert logits(model).isfinite().all()
     with pytest.raises(SnugfitError, match="cannot be trained"):
         model(token_ids())
@@ -209,7 +209,7 @@ def test_layers_that_peft_repeats_keep_their_own_cache(llama, tmp_path):
 def test_pefts_preparation_widens_a_16_bit_model(llama):
     model = snugfit.load(llama, bits=8, dtype="bfloat16")
     expected, model = logits(model), prepare_model_for_kbit_training(model)
-    assert isinstance(model.lm_head.weight, StandIn)
+    assert isinstance(model.lm_head.weight, WeightTensor)
     assert logits(model).dtype == torch.float32
     assert relative_error(logits(model), expected) < 0.03
 

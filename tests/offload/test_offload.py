@@ -17,7 +17,7 @@ from snugfit.io.tensors import OpenFile
 from snugfit.loading.assembly import prepare
 from snugfit.loading.planning import plan_here
 from snugfit.spec import anatomy
-from snugfit.spec.options import parse_fit
+from snugfit.spec.options import parse_options
 from snugfit.spec.progress import QUIET
 
 
@@ -139,7 +139,7 @@ def test_a_resident_model_is_mapped_or_copied_and_outlives_its_files(stored, own
 
 def test_a_mapping_ends_with_its_model_though_the_store_stays_open(stored, own):
     """`eval` loads two models in turn."""
-    load = prepare(plan_here(folder := own(stored), parse_fit()), QUIET)
+    load = prepare(plan_here(folder := own(stored), parse_options()), QUIET)
     logits(load().model)
     gc.collect()
     assert str(folder) not in Path("/proc/self/maps").read_text()

@@ -10,7 +10,7 @@ from transformers import LlamaConfig, MistralConfig, MixtralConfig
 import snugfit
 from snugfit.modeling.source import open_source
 from snugfit.planner import bit_allocation
-from snugfit.planner.advice import make_plan
+from snugfit.planner.plan import make_plan
 from snugfit.planner.request import Request
 from snugfit.planner.search import search
 from snugfit.spec.hardware import Hardware

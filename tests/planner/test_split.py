@@ -12,8 +12,8 @@ from transformers import LlamaConfig
 
 import snugfit
 from snugfit.modeling.source import open_source
-from snugfit.planner.advice import make_plan
 from snugfit.planner.partition import Bin, partition
+from snugfit.planner.plan import make_plan
 from snugfit.planner.request import Request
 from snugfit.planner.search import search
 from snugfit.spec.hardware import Accelerator, Hardware, parse_limits
@@ -83,7 +83,7 @@ def test_a_plans_split_equals_brute_force(source, limits, tied, context):
     plan = search(ask(model, [limit * MIB for limit in limits], context=context, bits="none"))
     if plan.slots:
         return
-    home, anatomy = plan.stages[0].memory, plan.anatomy
+    home, anatomy = plan.accelerators[0].memory, plan.anatomy
     overhead, table = home.activations + home.scratch + anatomy.buffer_bytes, 61440 * 1024 * 2
     block = sum(p.nbytes for p in anatomy.params if p.unit == anatomy.blocks[0]) + 2 * 1024 * 2 * context
     logits, sampling, norm = plan.footprint.logit_bytes, 48 * 61440, 2048
@@ -91,14 +91,14 @@ def test_a_plans_split_equals_brute_force(source, limits, tied, context):
     rows += [[logits + sampling + norm + table, *[block] * 7]] * tied
     bins = [Bin(limit * MIB, overhead) for limit in limits]
     least = min(fullest(row, bins, cut) for row in rows for cut in every_cut(len(row), len(bins)))
-    assert max(stage.peak_bytes / stage.limit_bytes for stage in plan.stages) == pytest.approx(least, rel=1e-3)
-    assert sum(stage.memory.weights for stage in plan.stages) == pytest.approx(anatomy.weight_bytes, rel=1e-3)
+    assert max(stage.peak_bytes / stage.limit_bytes for stage in plan.accelerators) == pytest.approx(least, rel=1e-3)
+    assert sum(stage.memory.weights for stage in plan.accelerators) == pytest.approx(anatomy.weight_bytes, rel=1e-3)
 
 
 @pytest.mark.parametrize(("sizes", "count", "most"), [(LLAMA_13B, 4, 1.03), ({}, 8, 1.12)], ids=["13B", "7B"])
 def test_llama_2_splits_evenly(source, sizes, count, most):
     plan = snugfit.plan(source(**sizes).name, hardware=",".join(f"npu:{index}=32GiB" for index in range(count)))
-    assert all(stage.blocks for stage in plan.stages)
+    assert all(stage.blocks for stage in plan.accelerators)
     for loads in ([d.weight_bytes for d in plan.devices], [d.peak_bytes for d in plan.devices]):
         assert len(loads) == count
         assert max(loads) * count / sum(loads) <= most
@@ -107,7 +107,7 @@ def test_llama_2_splits_evenly(source, sizes, count, most):
 def test_a_model_that_fits_two_devices_is_left_alone(source):
     plan = snugfit.plan(source(**YI_34B).name, hardware="npu:0=60GiB,npu:1=60GiB,cpu=16GiB")
     assert (plan.fits, plan.bits, plan.offloaded) == (True, None, frozenset())
-    assert [len(stage.blocks) for stage in plan.stages] == [30, 30]
+    assert [len(stage.blocks) for stage in plan.accelerators] == [30, 30]
 
 
 def test_one_too_small_device_quantizes_or_offloads(source):
@@ -122,7 +122,7 @@ def test_one_too_small_device_quantizes_or_offloads(source):
 
 
 def test_offload_uses_the_device_memory_it_has(source):
-    need = search(ask(source(), [64 * GIB], bits=4)).stages[0].memory.total
+    need = search(ask(source(), [64 * GIB], bits=4)).accelerators[0].memory.total
     plans = [search(ask(source(), [int(need * share)], bits=4)) for share in (0.4, 0.6, 0.85, 1.1)]
     assert all(plan.fits and not plan.streamed for plan in plans)
     assert all(a.streamed_bytes_per_token > b.streamed_bytes_per_token for a, b in pairwise(plans))
@@ -134,7 +134,9 @@ def test_a_plan_fits_exactly_when_every_device_does(source, limits, host, bits):
     plan = search(ask(source(), [limit * MIB for limit in limits], host * MIB, bits=bits))
     assert plan.fits == all(device.peak_bytes <= device.limit_bytes for device in plan.devices)
     assert plan.fits or sum(limits) < 2000 or host < 900
-    assert sorted(name for stage in plan.stages for name in stage.params) == sorted(p.name for p in plan.anatomy.params)
+    assert sorted(name for stage in plan.accelerators for name in stage.params) == sorted(
+        p.name for p in plan.anatomy.params
+    )
 
 
 @pytest.mark.parametrize(("limits", "host", "disk"), [([300 * MIB] * 2, 64 * GIB, None), ([2 * GIB], GIB, 0)])

@@ -51,7 +51,7 @@ def test_room_buys_bits_first_and_then_speed(plan):
 
 def test_the_split_counts_the_state(plan):
     made = plan("npu:0=8GiB,npu:1=8GiB", task="full", recompute=True, tp=1, pp=1, dp=1)
-    first, second = (stage.peak_bytes for stage in made.stages)
+    first, second = (stage.peak_bytes for stage in made.accelerators)
     assert (made.fits, made.offloaded_state, abs(first - second) < GIB) == (True, {}, True)
 
 

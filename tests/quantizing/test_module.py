@@ -9,7 +9,7 @@ from transformers import T5ForConditionalGeneration, ViTForImageClassification
 
 import snugfit
 from snugfit import InputError
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 
 
 def vit():
@@ -44,7 +44,7 @@ def test_any_module_is_quantized_in_place(make, method):
     assert snugfit.quantize_module(module, 6, method=method, calibrate=run if method == "best" else None) is module
     report = module.snugfit_report
     assert sum(report.weights_by_bits.values()) > 0.6 * sum(param.count for param in report.params)
-    assert all(isinstance(module.get_parameter(p.name), StandIn) == bool(p.scheme) for p in report.params)
+    assert all(isinstance(module.get_parameter(p.name), WeightTensor) == bool(p.scheme) for p in report.params)
     with torch.no_grad():
         assert relative_error(run(module), run(dequantized(original, module))) < 1e-3
         assert 0 < relative_error(run(module), run(original)) < 0.2
@@ -55,7 +55,7 @@ def test_a_failure_leaves_the_module_as_it_was():
     module[1].weight.data[0, 0] = torch.nan
     with pytest.raises(InputError, match=r"1\.weight holds NaN"):
         snugfit.quantize_module(module)
-    assert not isinstance(module[0].weight, StandIn)
+    assert not isinstance(module[0].weight, WeightTensor)
 
 
 def test_what_cannot_be_quantized_is_refused():

@@ -13,7 +13,7 @@ import snugfit
 from snugfit import DoesNotFitError, InputError
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.modeling.source import open_source
-from snugfit.quantizing.sequential_calibration import Lockstep
+from snugfit.quantizing.sequential_calibration import SequentialCalibration
 from snugfit.spec.progress import QUIET
 from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import METHODS
@@ -51,7 +51,7 @@ def test_block_by_block_statistics_equal_those_of_whole_passes(llama):
             module.register_forward_pre_hook(lambda _, args, name=name: expected.update({f"{name}.weight": args[0]}))
     logits(model, ids)
     checkpoint, units = Checkpoint(source.origin, source.skeleton(), source.anatomy, QUIET), source.anatomy.units
-    lockstep = Lockstep(source, checkpoint, ids.tolist(), set(units), None, torch.device("cpu"))
+    lockstep = SequentialCalibration(source, checkpoint, ids.tolist(), set(units), None, torch.device("cpu"))
     found = {name: seen.level for unit in units for (name, _), seen in lockstep.run_through(unit).items()}
     assert found == pytest.approx({name: float(x.square().mean()) for name, x in expected.items()}, rel=1e-4)
 

@@ -15,11 +15,11 @@ from snugfit.kernels import verification
 from snugfit.kernels.cpu import native
 from snugfit.spec import anatomy
 from snugfit.spec.scheme import WIDTHS, Scheme
-from snugfit.spec.training import Homes
-from snugfit.spec.tuning import Course
+from snugfit.spec.training import StateTiers
+from snugfit.spec.tuning import Schedule
 from snugfit.training import micro_batches, step
 
-ON_DISK = Homes("disk", "disk", "disk")
+ON_DISK = StateTiers("disk", "disk", "disk")
 SMALL_PIECES = {"piece_weights": 2000, "loss_tokens": 7}
 
 
@@ -124,10 +124,10 @@ def test_sixteen_bits_follow_float32(tmp_path, llama, pairs, monkeypatch, dtype)
 
 
 def test_rates_rise_and_fall():
-    rates = {name: [Course(6, None, 1.0, name, 2).rate(n, 6) for n in range(1, 7)] for name in ("linear", "cosine")}
+    rates = {name: [Schedule(6, None, 1.0, name, 2).rate(n, 6) for n in range(1, 7)] for name in ("linear", "cosine")}
     assert rates["linear"] == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert rates["cosine"] == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4)
-    assert [Course(None, 1, 2.0, "constant", 0.5).rate(n, 4) for n in range(1, 5)] == [1, 2, 2, 2]
+    assert [Schedule(None, 1, 2.0, "constant", 0.5).rate(n, 4) for n in range(1, 5)] == [1, 2, 2, 2]
 
 
 def test_a_packed_model_learns_its_answers_and_runs_with_them(cli, stored, tmp_path):

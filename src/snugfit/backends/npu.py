@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from snugfit.backends.backend import Backend
-from snugfit.backends.startup import import_failure
+from snugfit.backends.extensions import import_failure
 from snugfit.kernels.device import DeviceWeight, Kernel, channel_layouts, scale_channels, split_channels
 from snugfit.quant.packed import PackedWeight, bit_field
 from snugfit.spec.errors import summarize

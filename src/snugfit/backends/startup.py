@@ -2,8 +2,9 @@
 
 import os
 import sys
-from functools import cache
 from importlib import import_module
+
+from snugfit.backends.extensions import import_failure
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
@@ -21,16 +22,7 @@ def import_torch() -> None:
         for entry in import_module("importlib.metadata").entry_points(group="torch.backends"):
             if import_failure(entry.module.partition(".")[0]) is None:
                 entry.load()()
-    for backend in import_module("snugfit.backends.registry").VENDORS:
+    from snugfit.backends.registry import VENDORS  # it imports torch
+
+    for backend in VENDORS:
         backend.load()
-
-
-@cache
-def import_failure(package: str) -> Exception | None:
-    """Imports `package`. If that fails it looks absent from then on, so that no other library trips over it."""
-    try:
-        import_module(package)
-    except Exception as error:
-        sys.modules[package] = None  # type: ignore[assignment]
-        return error
-    return None

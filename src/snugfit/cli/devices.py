@@ -26,7 +26,7 @@ def devices(
     if check:
         from snugfit.selftest.checks import run_checks
 
-        results = run_checks([device["name"] for device in found["devices"]], terminal.Watcher())
+        results = run_checks([device["name"] for device in found["devices"]], terminal.ProgressDisplay())
         found["checks"] = [asdict(result) for result in results]
     if json:
         terminal.show_json(found)

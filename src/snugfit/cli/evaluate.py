@@ -33,7 +33,7 @@ def evaluate(
     verbose: options.Verbose = False,
 ) -> None:
     """Measure perplexity, and KL divergence from a reference."""
-    result = snugfit.evaluate(**options.keywords(invocation), progress=terminal.Watcher())
+    result = snugfit.evaluate(**options.keywords(invocation), progress=terminal.ProgressDisplay())
     terminal.tell(summarize(result.plan)[0], describe_peaks(result.measured_peak_bytes, {}))
     if json:
         terminal.show_json(result.to_dict())

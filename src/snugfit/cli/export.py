@@ -47,7 +47,7 @@ def export(
 ) -> None:
     """Write a model for transformers, llama.cpp or vLLM."""
     import_library()
-    result = snugfit.export(**options.keywords(invocation), progress=terminal.Watcher())
+    result = snugfit.export(**options.keywords(invocation), progress=terminal.ProgressDisplay())
     terminal.tell(describe_peaks(result.measured_peak_bytes, result.planned_peak_bytes))
     if json:
         terminal.show_json(result.to_dict())

@@ -48,7 +48,7 @@ def quantize(
     verbose: options.Verbose = False,
 ) -> None:
     """Write a quantized copy of a model, a block at a time."""
-    report = snugfit.quantize(**options.keywords(invocation), progress=terminal.Watcher())
+    report = snugfit.quantize(**options.keywords(invocation), progress=terminal.ProgressDisplay())
     if json:
         terminal.show_json(report.to_dict())
     else:

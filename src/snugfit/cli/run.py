@@ -14,15 +14,15 @@ from snugfit.cli.startup import import_library
 from snugfit.cli.summary import describe_peaks, summarize
 from snugfit.spec.errors import InputError
 from snugfit.spec.mesh import Degrees
-from snugfit.spec.options import Fit, parse_fit
+from snugfit.spec.options import Options, parse_options
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import Sampling
 
 if TYPE_CHECKING:
     from snugfit.data.examples import DataOptions
-    from snugfit.distributed.controller import Team
+    from snugfit.distributed.controller import Controller
     from snugfit.engine.chat import Conversation
-    from snugfit.engine.generate import Answer
+    from snugfit.engine.generate import Reply
 
 
 def run(
@@ -65,7 +65,7 @@ def run(
 ) -> None:
     """Answer a prompt or a file of them, or chat, within a memory limit."""
     basics = memory, device, bits, context, 1 if batch is None else batch, method, group_size, dtype, trust_remote_code
-    fit = parse_fit(
+    fit = parse_options(
         *basics,
         cache_bits=cache_bits,
         page_cache=page_cache,
@@ -82,14 +82,14 @@ def run(
 
     import_library()
     from snugfit.data.examples import DataOptions
-    from snugfit.loading.launch import lead
+    from snugfit.loading.launch import run_on_ranks
 
-    def work(team: "Team") -> None:
+    def work(controller: "Controller") -> None:
         if input_file is None:
-            _chat(team, model, fit, sampling, raw, prompt, json)
+            _chat(controller, model, fit, sampling, raw, prompt, json)
         else:
             _answer_file(
-                team,
+                controller,
                 model,
                 fit,
                 sampling,
@@ -99,16 +99,18 @@ def run(
                 json,
             )
 
-    lead(work, fit.devices, fit.limits, terminal.Watcher())
+    run_on_ranks(work, fit.devices, fit.limits, terminal.ProgressDisplay())
 
 
-def _chat(team: "Team", model: str, fit: Fit, sampling: Sampling, raw: bool, prompt: str | None, json: bool) -> None:
+def _chat(
+    controller: "Controller", model: str, fit: Options, sampling: Sampling, raw: bool, prompt: str | None, json: bool
+) -> None:
     from snugfit.engine.chat import Conversation
     from snugfit.loading.planning import plan_here, require_fit
 
-    planned = plan_here(model, fit, team)
+    planned = plan_here(model, fit, controller)
     terminal.tell(*summarize(require_fit(model, planned.plan)))
-    chat = Conversation(team, planned, sampling, raw, prompt)
+    chat = Conversation(controller, planned, sampling, raw, prompt)
     if prompt is not None:
         _answer(chat, prompt, json)
     elif sys.stdin.isatty():
@@ -121,7 +123,9 @@ def _chat(team: "Team", model: str, fit: Fit, sampling: Sampling, raw: bool, pro
 def _converse(chat: "Conversation", json: bool) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() line editing and history)
-    terminal.tell("Ctrl-C stops an answer. Ctrl-D ends the chat." if chat.team.size == 1 else "Ctrl-D ends the chat.")
+    terminal.tell(
+        "Ctrl-C stops an answer. Ctrl-D ends the chat." if chat.controller.size == 1 else "Ctrl-D ends the chat."
+    )
     while True:
         try:
             if not sys.stdout.isatty():
@@ -134,7 +138,7 @@ def _converse(chat: "Conversation", json: bool) -> None:
             if line.strip():
                 _answer(chat, line, json)
         except KeyboardInterrupt:
-            if chat.team.size > 1:  # the other ranks are in the middle of the answer
+            if chat.controller.size > 1:  # the other ranks are in the middle of the answer
                 raise
             terminal.tell("")
         except InputError as error:
@@ -154,10 +158,10 @@ def _piped_lines() -> Iterator[str]:
 
 
 def _answer(chat: "Conversation", text: str, json: bool) -> None:
-    from snugfit.loading.launch import team_peaks
+    from snugfit.loading.launch import cluster_peaks
 
     answer = chat.reply(text, (lambda piece: None) if json else terminal.write)
-    peaks = team_peaks(chat.team, chat.plan)
+    peaks = cluster_peaks(chat.controller, chat.plan)
     _show(answer if json else replace(answer, text=""), chat.plan, peaks, json)  # the text is out already
     if answer.stop_reason == "context":
         terminal.tell(f"The answer stops here because the context of {chat.plan.workload.context:,} tokens is full.")
@@ -172,9 +176,9 @@ def _answer(chat: "Conversation", text: str, json: bool) -> None:
 
 
 def _answer_file(
-    team: "Team",
+    controller: "Controller",
     model: str,
-    fit: Fit,
+    fit: Options,
     sampling: Sampling,
     raw: bool,
     data: tuple[str, "DataOptions"],
@@ -183,16 +187,16 @@ def _answer_file(
 ) -> None:
     from snugfit.data.locate import open_data
     from snugfit.engine.batches import Batches, Prompts, plan_batches
-    from snugfit.loading.launch import team_peaks
+    from snugfit.loading.launch import cluster_peaks
     from snugfit.loading.planning import plan_here, require_fit
 
-    prompts = Prompts(open_data(*data, ("test", "validation", "train"), team.member.progress))
-    planned = plan_batches(plan_here(model, replace(fit, batch=1), team), prompts, sampling, raw, batch)
+    prompts = Prompts(open_data(*data, ("test", "validation", "train"), controller.worker.progress))
+    planned = plan_batches(plan_here(model, replace(fit, batch=1), controller), prompts, sampling, raw, batch)
     terminal.tell(*summarize(require_fit(model, planned.plan)))
-    batches = Batches(team, planned, sampling, raw)
+    batches = Batches(controller, planned, sampling, raw)
     plan, start, done, tokens, cut = batches.plan, time.perf_counter(), 0, 0, 0
     for answers in batches.answers(prompts):
-        peaks = team_peaks(team, plan)
+        peaks = cluster_peaks(controller, plan)
         for answer in answers:
             done, tokens, cut = done + 1, tokens + len(answer.token_ids), cut + (answer.stop_reason == "context")
             _show(answer if json else replace(answer, text=f"[{done}] {answer.text}\n"), plan, peaks, json)
@@ -203,7 +207,7 @@ def _answer_file(
     terminal.tell(_described(peaks, plan))
 
 
-def _show(answer: "Answer", plan: Plan, peaks: dict[str, int], json: bool) -> None:
+def _show(answer: "Reply", plan: Plan, peaks: dict[str, int], json: bool) -> None:
     if json:
         terminal.show_json(asdict(answer) | {"plan": plan.to_dict(), "measured_peak_bytes": peaks})
     else:

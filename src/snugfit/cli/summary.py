@@ -17,7 +17,7 @@ def summarize(made: Plan) -> list[str]:
     away = {"in host memory": made.host_bytes, "on disk" if made.training else "streamed from disk": made.disk_bytes}
     places = [f"{format_size(nbytes)} {place}" for place, nbytes in away.items() if nbytes] or ["all in memory"]
     peaks = [
-        f"{format_size(d.peak_bytes)} of {format_size(d.limit_bytes)}{f' on {d.name}' if made.stages else ''}"
+        f"{format_size(d.peak_bytes)} of {format_size(d.limit_bytes)}{f' on {d.name}' if made.accelerators else ''}"
         for d in _some(made)
     ]
     batch = f"{made.workload.batch} x " if made.workload.batch > 1 else ""
@@ -29,7 +29,7 @@ def summarize(made: Plan) -> list[str]:
 def _some(made: Plan) -> Sequence[DevicePlan]:
     """With several ranks, the first of each stage, whose others hold no more."""
     step = made.mesh.tp * made.mesh.dp if made.shares else 1
-    return (*made.devices[: len(made.stages) : step], *made.devices[len(made.stages) :])
+    return (*made.devices[: len(made.accelerators) : step], *made.devices[len(made.accelerators) :])
 
 
 def _mesh(made: Plan) -> list[str]:
@@ -74,7 +74,7 @@ def describe_peaks(measured: Mapping[str, int], planned: Mapping[str, int]) -> s
 
 def describe(model: str, made: Plan) -> list[str]:
     amount = _amount(sum(param.count for param in made.anatomy.params))
-    if made.stages:
+    if made.accelerators:
         work = f"{made.workload.batch} x {made.workload.context:,} tokens{_cache_precision(made)}"
         lines = [f"{model}: {amount} parameters, {_precision(made)}, {work}", "", *_device_table(made), ""]
     else:
@@ -146,7 +146,7 @@ def _host_table(made: Plan) -> list[str]:
 
 
 def _device_table(made: Plan) -> list[str]:
-    stages = {stage.name: stage for stage in made.stages}
+    stages = {stage.name: stage for stage in made.accelerators}
     rows: list[tuple[str, ...]] = [
         ("Device", "Blocks", "Weights", "State" if made.training else "Cache", "Other", "Peak", "Limit", "", "")
     ]

@@ -84,7 +84,7 @@ def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
     return ["".join(f"  {cell:{side}{width}}" for cell, side, width in row).rstrip() for row in cells]
 
 
-class Watcher(Progress):
+class ProgressDisplay(Progress):
     """Progress on standard error."""
 
     status = ""  # shown with the task at hand

@@ -129,7 +129,7 @@ def _show_examples(examples: Sequence["Preview"], json: bool) -> None:
             terminal.show(f"--- Example {number}", marked)
 
 
-class _Watcher(terminal.Watcher):
+class _Watcher(terminal.ProgressDisplay):
     def planned(self, plan: Plan) -> None:
         terminal.tell(*summarize(plan))
 

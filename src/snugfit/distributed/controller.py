@@ -15,8 +15,8 @@ from snugfit.distributed.groups import ALONE, Groups, form_groups
 from snugfit.distributed.notices import Notices
 from snugfit.distributed.spawn import started
 from snugfit.distributed.torchrun import joined
-from snugfit.distributed.watchdog import INTERRUPTED, Sentry
-from snugfit.distributed.world import PATIENCE, Seat
+from snugfit.distributed.watchdog import INTERRUPTED, Watchdog
+from snugfit.distributed.world import PATIENCE, RankInfo
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.mesh import Mesh
 from snugfit.spec.progress import QUIET, Progress
@@ -26,10 +26,10 @@ Errors = tuple[type[Exception], ...]
 
 
 @dataclass
-class Member:
+class Worker:
     """What a rank keeps between calls."""
 
-    seat: Seat = field(default_factory=Seat)
+    rank_info: RankInfo = field(default_factory=RankInfo)
     device: torch.device = CPU
     progress: Progress = QUIET
     groups: Groups = ALONE
@@ -39,7 +39,7 @@ class Member:
     stack: ExitStack = field(default_factory=ExitStack)  # closed when the team breaks up
 
 
-class Team:
+class Controller:
     """A team of one until it `join`s torchrun's ranks or `start`s its own.
 
     An order is two messages: the name of a call with those of the errors that it may raise on every rank, and its
@@ -47,8 +47,8 @@ class Team:
     """
 
     def __init__(self, progress: Progress = QUIET) -> None:
-        self.member = Member(progress=progress)
-        self.sentry: Sentry | None = None
+        self.worker = Worker(progress=progress)
+        self.watchdog: Watchdog | None = None
         self._stack, self._notices = ExitStack(), Notices()
         self._calling, self._joined, self._result = False, False, None
 
@@ -57,31 +57,31 @@ class Team:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        with self._stack, self.member.stack:
-            if self.sentry is None:
+        with self._stack, self.worker.stack:
+            if self.watchdog is None:
                 return
-            self.sentry.lasting = self.member.lasting and error is None
-            if self._calling or self.sentry.failure:
-                self.sentry.blame(SnugfitError(INTERRUPTED))  # which counts only if nothing has failed
-            elif self._joined and not self.member.seat.rank:
-                self._dismiss(self.sentry, error)
+            self.watchdog.lasting = self.worker.lasting and error is None
+            if self._calling or self.watchdog.failure:
+                self.watchdog.blame(SnugfitError(INTERRUPTED))  # which counts only if nothing has failed
+            elif self._joined and not self.worker.rank_info.rank:
+                self._dismiss(self.watchdog, error)
 
     @property
     def size(self) -> int:
-        return self.member.seat.size
+        return self.worker.rank_info.size
 
-    def join(self, seat: Seat, device: torch.device) -> None:
-        self.sentry, self._joined = self._stack.enter_context(joined(seat, device)), True
-        self.member.seat, self.member.device = seat, device
-        self.member.progress = QUIET if seat.rank else self.member.progress
+    def join(self, rank_info: RankInfo, device: torch.device) -> None:
+        self.watchdog, self._joined = self._stack.enter_context(joined(rank_info, device)), True
+        self.worker.rank_info, self.worker.device = rank_info, device
+        self.worker.progress = QUIET if rank_info.rank else self.worker.progress
 
     def start(self, mesh: Mesh, devices: Sequence[torch.device], threads: int) -> None:
         """Gives each rank its place. Unless they are there already, it first starts one on each of the `devices`."""
         if mesh.size == 1:
             return
-        if self.sentry is None:
-            self.sentry = self._stack.enter_context(started(devices, threads))
-            self.member.seat, self.member.device = Seat(0, mesh.size, mesh.size), devices[0]
+        if self.watchdog is None:
+            self.watchdog = self._stack.enter_context(started(devices, threads))
+            self.worker.rank_info, self.worker.device = RankInfo(0, mesh.size, mesh.size), devices[0]
         self.call(_take_place, mesh, threads)
 
     def call(self, function: Callable[..., T], *arguments: Any, shared: Errors = (), **own: Any) -> list[T]:
@@ -90,16 +90,16 @@ class Team:
         An error ends the team, unless it is of a `shared` kind, which every rank raises at the same point.
         """
         name = remote_calls.name_of(function)
-        if self.sentry is None:
-            return [function(self.member, *arguments, **own)]
-        self.sentry.check()
+        if self.watchdog is None:
+            return [function(self.worker, *arguments, **own)]
+        self.watchdog.check()
         self._calling = True
         try:
             self._order(name, [kind.__name__ for kind in shared], arguments)
             result, error = self._obey(function, arguments, own, [kind.__name__ for kind in shared])
             replies = [wire.decode(reply) for reply in broadcast.gather(wire.encode(None))[1:]]
         except Exception as failure:
-            raise self.sentry.blame(failure).error() from failure
+            raise self.watchdog.blame(failure).error() from failure
         self._calling = False
         for notice in (notice for _, notices in replies for notice in notices):
             self._notices.repeat(notice)
@@ -114,15 +114,15 @@ class Team:
 
     def follow(self, verbose: bool = False) -> Any:
         """Does as the leader says. If `verbose`, a failure that began here is printed with its traceback."""
-        assert self.sentry is not None
+        assert self.watchdog is not None
         self._calling = True
         try:
             while (heading := wire.decode(broadcast.broadcast(None)))[0] is not None:
-                broadcast.gather(self._reply(self.sentry, heading[0], heading[1], broadcast.broadcast(None)))
+                broadcast.gather(self._reply(self.watchdog, heading[0], heading[1], broadcast.broadcast(None)))
             result, error = wire.decode(broadcast.broadcast(None))
             broadcast.gather(wire.encode(None))
         except Exception as failure:
-            if (first := self.sentry.blame(failure)).rank == self.member.seat.rank and verbose:
+            if (first := self.watchdog.blame(failure)).rank == self.worker.rank_info.rank and verbose:
                 with suppress(OSError):
                     traceback.print_exc()
             raise first.error() from failure
@@ -135,35 +135,35 @@ class Team:
         for message in (wire.encode([name, shared]), wire.encode(arguments)):
             broadcast.broadcast(message)
 
-    def _reply(self, sentry: Sentry, name: str, shared: list[str], arguments: bytearray) -> bytearray:
-        sentry.stall.armed = True
+    def _reply(self, watchdog: Watchdog, name: str, shared: list[str], arguments: bytearray) -> bytearray:
+        watchdog.stall.armed = True
         with self._notices.collecting() as notices:
             result, _ = self._obey(remote_calls.named(name), wire.decode(arguments), {}, shared)
-        sentry.stall.armed = False
+        watchdog.stall.armed = False
         return wire.encode([result, notices])
 
     def _obey(
         self, function: Callable[..., Any], arguments: Sequence[Any], own: dict[str, Any], shared: list[str]
     ) -> tuple[Any, Exception | None]:
         try:
-            return function(self.member, *arguments, **own), None
+            return function(self.worker, *arguments, **own), None
         except Exception as error:
             if not any(kind.__name__ in shared for kind in type(error).__mro__):
                 raise
             return None, error
 
-    def _dismiss(self, sentry: Sentry, error: BaseException | None) -> None:
+    def _dismiss(self, watchdog: Watchdog, error: BaseException | None) -> None:
         """Sends the last order. If a rank fails to take it, the leader's own result or error still stands."""
         stopped = error if isinstance(error, SnugfitError) else SnugfitError("Rank 0 stopped.")
         try:
             self._order(None, [], [self._result, [public_name(stopped), str(stopped)] if error else None])
             broadcast.gather(wire.encode(None))
         except Exception as failure:
-            sentry.blame(failure)
+            watchdog.blame(failure)
 
 
 @remote_calls.remote
-def _take_place(member: Member, mesh: Mesh, threads: int) -> None:
-    member.stack.callback(torch.set_num_threads, torch.get_num_threads())
+def _take_place(worker: Worker, mesh: Mesh, threads: int) -> None:
+    worker.stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(threads)
-    member.groups = form_groups(mesh, member.device, member.seat.per_host, PATIENCE)
+    worker.groups = form_groups(mesh, worker.device, worker.rank_info.per_host, PATIENCE)

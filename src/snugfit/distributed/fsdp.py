@@ -30,7 +30,7 @@ from snugfit.spec.plan import Plan
 from snugfit.spec.scheme import TILE_ROWS
 from snugfit.spec.sizes import ceil_div, round_up
 from snugfit.system.host import allocate
-from snugfit.weights.trainable import LearningMatrix, add_at
+from snugfit.weights.trainable import TrainableMatrix, add_at
 
 
 class _Holder(nn.Module):
@@ -50,7 +50,7 @@ class Shards:
     def __init__(self, plan: Plan, groups: Groups, dtype: torch.dtype | None, trained: Set[str]) -> None:
         """With a `dtype`, matrices are held in it and not as they are stored."""
         assert groups.devices is not None
-        self._groups, self._tile_weights = groups, plan.stages[0].tile_weights if plan.stages else 0
+        self._groups, self._tile_weights = groups, plan.accelerators[0].tile_weights if plan.accelerators else 0
         self._root: Any = _Holder()
         self._holders: dict[str, Any] = {OUTER: self._root}
         self.matrices: dict[str, ShardedMatrix] = {}
@@ -158,7 +158,7 @@ def _through(holder: nn.Module, real: Callable[..., Any], /, *args: Any, **kwarg
     return holder(run, *own)
 
 
-class ShardedMatrix(LearningMatrix):
+class ShardedMatrix(TrainableMatrix):
     """Usable while its holder is whole."""
 
     def __init__(self, param: Param, learns: bool, holder: _Holder, keys: Mapping[str, str], tile_weights: int) -> None:

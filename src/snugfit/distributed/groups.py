@@ -19,7 +19,7 @@ Axis = Literal["tp", "dp", "pp", "ends"]  # the last is the first stage and the 
 
 
 @dataclass(frozen=True)
-class Crew:
+class HostGroup:
     """The ranks of one host."""
 
     index: int = 0
@@ -44,7 +44,7 @@ class Groups:
     mesh: Mesh = field(default_factory=Mesh)
     rank: int = 0
     device: torch.device = CPU
-    crew: Crew = field(default_factory=Crew)
+    host_group: HostGroup = field(default_factory=HostGroup)
     devices: DeviceMesh | None = None
     ends: Any = None
 
@@ -70,7 +70,7 @@ class Groups:
         return list(summed.tolist())
 
 
-SOLO, ALONE = Crew(), Groups()
+SOLO, ALONE = HostGroup(), Groups()
 
 
 def form_groups(mesh: Mesh, device: torch.device, per_host: int, timeout: Any) -> Groups:
@@ -83,4 +83,4 @@ def form_groups(mesh: Mesh, device: torch.device, per_host: int, timeout: Any) -
         with suppress(RuntimeError, AttributeError):  # not every backend can change it
             group.set_timeout(timeout)
     host = dist.new_subgroups(per_host, timeout=timeout, backend="gloo")[0]
-    return Groups(mesh, rank, device, Crew(rank % per_host, per_host, host), devices, ends)
+    return Groups(mesh, rank, device, HostGroup(rank % per_host, per_host, host), devices, ends)

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from snugfit.distributed.groups import Groups
 from snugfit.distributed.tensor_parallel import Parts, Split
-from snugfit.modeling.pipeline_stage import Relay
+from snugfit.modeling.pipeline_stage import StageModel
 from snugfit.modeling.skeleton import Model
 from snugfit.modeling.source import Source
-from snugfit.planner.mesh_search import relay_form
+from snugfit.planner.mesh_search import stage_io_form
 from snugfit.spec.anatomy import OUTER, Anatomy, Param
 from snugfit.spec.plan import Plan
-from snugfit.weights.install import as_stand_in, stand_in
+from snugfit.weights.install import as_weight_tensor, weight_tensor
 from snugfit.weights.wrapper import Elsewhere
 
 
-def whole_again(
+def parallelize(
     tensors: Iterable[tuple[Param, Tensor]], whole: Anatomy, plan: Plan, groups: Groups
 ) -> Iterator[tuple[Param, Tensor]]:
     """The `tensors` of the rank's plan, and stand-ins for an embedding or head that it lacks."""
@@ -29,21 +29,23 @@ def whole_again(
     for param, tensor in tensors:
         tied = absent.pop(param.name, param).role == "head" and whole.tied_head and groups.mesh.pp > 1
         if param.is_matrix and (param.cut or tied):
-            matrix = as_stand_in(tensor, param).matrix
+            matrix = as_weight_tensor(tensor, param).matrix
             matrix = Split(matrix, parts, param.name in firsts) if param.cut else matrix
             matrix = Elsewhere(matrix.param, matrix, looks_up=not groups.place.stage) if tied else matrix
-            tensor = stand_in(matrix, groups.device).to(tensor.dtype)
+            tensor = weight_tensor(matrix, groups.device).to(tensor.dtype)
         yield param, tensor
-    yield from ((param, stand_in(Elsewhere(param), groups.device)) for param in absent.values() if groups.mesh.pp > 1)
+    yield from (
+        (param, weight_tensor(Elsewhere(param), groups.device)) for param in absent.values() if groups.mesh.pp > 1
+    )
 
 
-def relay_for(model: Model, source: Source, plan: Plan) -> Relay:
-    form = relay_form(source.rehearse, (plan.training or plan.anatomy).dtype)
+def stage_model_for(model: Model, source: Source, plan: Plan) -> StageModel:
+    form = stage_io_form(source.trace_training, (plan.training or plan.anatomy).dtype)
     assert form is not None
-    return Relay(model, source.anatomy.blocks, plan.anatomy.blocks, form)
+    return StageModel(model, source.anatomy.blocks, plan.anatomy.blocks, form)
 
 
-def pass_along(model: Model, relay: Relay, groups: Groups) -> None:
+def connect_stages(model: Model, stage_model: StageModel, groups: Groups) -> None:
     """To run a pipeline. Every stage gets the last one's logits, and so picks the same tokens."""
     group, stage, last = groups.group("pp"), groups.place.stage, groups.mesh.pp - 1
 
@@ -57,6 +59,6 @@ def pass_along(model: Model, relay: Relay, groups: Groups) -> None:
         dist.broadcast(logits := output.logits.detach().contiguous(), group=group, group_src=last)
         output.logits = logits
 
-    relay.receive = receive
-    relay.send = lambda hidden: dist.send(hidden.detach().contiguous(), group=group, group_dst=stage + 1)
+    stage_model.receive = receive
+    stage_model.send = lambda hidden: dist.send(hidden.detach().contiguous(), group=group, group_dst=stage + 1)
     model.register_forward_hook(announce, prepend=True)

@@ -22,9 +22,9 @@ _CALLS: dict[str, Callable[..., Any]] = {}
 
 
 def remote(function: F) -> F:
-    """Registers a function for `Team.call`. The dataclasses that its annotations name may then travel."""
+    """Registers a function for `Controller.call`. The dataclasses that its annotations name may then travel."""
     _CALLS[_name(function)] = function
-    _, *annotations = function.__annotations__.values()  # the first is the rank's own `Member`
+    _, *annotations = function.__annotations__.values()  # the first is the rank's own `Worker`
     for annotation in annotations:
         wire.allow(annotation)
     return function

@@ -13,24 +13,24 @@ import psutil
 import torch.distributed as dist
 
 from snugfit.distributed.peers import Peer
-from snugfit.distributed.world import Seat
+from snugfit.distributed.world import RankInfo
 
 GREETING_SECONDS, GREETING_BYTES = 60, 4096
 Pause = Callable[[], None]  # waits a moment for ranks that are not there yet, and may raise
 
 
-def connect(store: dist.Store, seat: Seat, pause: Pause) -> list[Peer]:
+def connect(store: dist.Store, rank_info: RankInfo, pause: Pause) -> list[Peer]:
     """Returns once every rank is there. Ranks may come far apart, since the program may have other work first."""
-    return [_call_leader(store, seat, pause)] if seat.rank else _receive_others(store, seat, pause)
+    return [_call_leader(store, rank_info, pause)] if rank_info.rank else _receive_others(store, rank_info, pause)
 
 
-def _receive_others(store: dist.Store, seat: Seat, pause: Pause) -> list[Peer]:
+def _receive_others(store: dist.Store, rank_info: RankInfo, pause: Pause) -> list[Peer]:
     (family, host), token = _own_address(), secrets.token_hex(16)
     found: dict[int, tuple[socket.socket, int | None]] = {}
-    with socket.create_server((host, 0), family=family, backlog=seat.size) as server:
+    with socket.create_server((host, 0), family=family, backlog=rank_info.size) as server:
         store.set("leader", json.dumps([host, server.getsockname()[1], token]))
         server.setblocking(False)
-        while len(found) < seat.size - 1:
+        while len(found) < rank_info.size - 1:
             try:
                 connection, _ = server.accept()
             except BlockingIOError:
@@ -45,12 +45,12 @@ def _receive_others(store: dist.Store, seat: Seat, pause: Pause) -> list[Peer]:
     return [Peer(rank, *found[rank]) for rank in sorted(found)]
 
 
-def _call_leader(store: dist.Store, seat: Seat, pause: Pause) -> Peer:
+def _call_leader(store: dist.Store, rank_info: RankInfo, pause: Pause) -> Peer:
     while not store.check(["leader"]):
         pause()
     host, port, token = json.loads(store.get("leader"))
     connection = socket.create_connection((host, port))
-    _greet(connection, seat.rank, token)
+    _greet(connection, rank_info.rank, token)
     while not _readable(connection):
         pause()
     greeting = _read_greeting(connection, token)

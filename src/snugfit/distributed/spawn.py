@@ -16,14 +16,14 @@ import torch.distributed as dist
 from snugfit.distributed import world
 from snugfit.distributed.failure import Failure
 from snugfit.distributed.peers import Peer
-from snugfit.distributed.watchdog import POLL_SECONDS, Sentry
+from snugfit.distributed.watchdog import POLL_SECONDS, Watchdog
 from snugfit.spec.errors import InputError
 
 EXIT_SECONDS = 10  # for a killed rank, which a wedged driver can keep from ever going
 
 
 @contextmanager
-def started(devices: Sequence[torch.device], threads: int) -> Iterator[Sentry]:
+def started(devices: Sequence[torch.device], threads: int) -> Iterator[Watchdog]:
     """There is a rank for each of the `devices`, and this process has the first."""
     if dist.is_available() and dist.is_initialized():
         raise InputError("This process is in a process group already, so snugfit cannot start ranks of its own.")
@@ -35,7 +35,7 @@ def started(devices: Sequence[torch.device], threads: int) -> Iterator[Sentry]:
         world.abort(devices[0])
 
     with tempfile.TemporaryDirectory(prefix="snugfit-") as folder, _environment(world.loopback(devices[0])):
-        store, sentry = dist.FileStore(str(Path(folder, "store"))), Sentry(0, [], unblock)
+        store, watchdog = dist.FileStore(str(Path(folder, "store"))), Watchdog(0, [], unblock)
         try:
             for rank, device in enumerate(devices[1:], 1):
                 ours, theirs = socket.socketpair()
@@ -43,15 +43,15 @@ def started(devices: Sequence[torch.device], threads: int) -> Iterator[Sentry]:
                     children.append(
                         child := _start([folder, str(rank), str(len(devices)), str(device)], theirs, threads)
                     )
-                sentry.peers.append(Peer(rank, ours, child.pid, child))
-            sentry.start()
+                watchdog.peers.append(Peer(rank, ours, child.pid, child))
+            watchdog.start()
             while not store.check([f"ready/{rank}" for rank in range(1, len(devices))]):
-                sentry.check()
+                watchdog.check()
                 time.sleep(POLL_SECONDS / 5)
-            _meet(sentry, store, devices)
-            yield sentry
+            _meet(watchdog, store, devices)
+            yield watchdog
         finally:
-            sentry.stop()
+            watchdog.stop()
             _end(children)
             world.abort(devices[0])
             world.leave()
@@ -66,11 +66,11 @@ def _start(arguments: list[str], connection: socket.socket, threads: int) -> Pop
     )
 
 
-def _meet(sentry: Sentry, store: dist.Store, devices: Sequence[torch.device]) -> None:
+def _meet(watchdog: Watchdog, store: dist.Store, devices: Sequence[torch.device]) -> None:
     try:
-        world.meet(store, world.Seat(0, len(devices), len(devices)), devices[0])
+        world.meet(store, world.RankInfo(0, len(devices), len(devices)), devices[0])
     except RuntimeError as error:
-        raise sentry.blame(error).error() from error
+        raise watchdog.blame(error).error() from error
 
 
 def _end(children: Sequence[Popen[bytes]]) -> None:

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from snugfit.distributed import peers, world
 from snugfit.distributed.failure import Failure
 from snugfit.distributed.rendezvous import connect
-from snugfit.distributed.watchdog import NOTICE_SECONDS, POLL_SECONDS, Sentry
-from snugfit.distributed.world import Seat
+from snugfit.distributed.watchdog import NOTICE_SECONDS, POLL_SECONDS, Watchdog
+from snugfit.distributed.world import RankInfo
 from snugfit.spec.errors import InputError
 
 LOOPBACK = "127.0.0.1"
@@ -27,65 +27,72 @@ _JOINS = itertools.count()
 _MADE: list[object] = []  # the process group, if it was made here and not by the program
 
 
-def torchrun_seat() -> Seat | None:
+def torchrun_rank() -> RankInfo | None:
     names = "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"
     if not all(os.environ.get(name, "").isdigit() for name in (*names, "MASTER_PORT")):
         return None
-    seat = Seat(*(int(os.environ[name]) for name in names))
-    if seat.size % seat.per_host:
+    rank_info = RankInfo(*(int(os.environ[name]) for name in names))
+    if rank_info.size % rank_info.per_host:
         raise InputError("Every host must run as many ranks: give torchrun the same --nproc-per-node on each.")
-    return seat if seat.size > 1 else None
+    return rank_info if rank_info.size > 1 else None
 
 
 @contextmanager
-def joined(seat: Seat, device: torch.device) -> Iterator[Sentry]:
+def joined(rank_info: RankInfo, device: torch.device) -> Iterator[Watchdog]:
     """Unless a rank fails, the process group stays, as the program may have made it or may use it."""
     if dist.is_initialized() and "cpu:" not in dist.get_backend_config():
         raise InputError('This program\'s process group has no backend for the host. Make it with "cpu:gloo,..." too.')
-    if _on_one_machine(seat):
+    if _on_one_machine(rank_info):
         os.environ.update(world.loopback(device))  # for good, since a device's library connects when it is first used
-    store = dist.PrefixStore(f"snugfit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINS)}", _store(seat))
+    store = dist.PrefixStore(
+        f"snugfit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINS)}", _store(rank_info)
+    )
 
     def unblock(failure: Failure) -> None:
-        frozen = next((peer.process for peer in sentry.peers if peer.rank == failure.rank), None)
-        _stand_in(failure, seat, frozen, sentry.lasting)
+        frozen = next((peer.process for peer in watchdog.peers if peer.rank == failure.rank), None)
+        _stand_in(failure, rank_info, frozen, watchdog.lasting)
         world.sever()
         world.abort(device)
 
-    sentry = Sentry(seat.rank, connect(store, seat, _Arrivals(seat).pause), unblock)
-    sentry.start()
+    watchdog = Watchdog(rank_info.rank, connect(store, rank_info, _Arrivals(rank_info).pause), unblock)
+    watchdog.start()
     try:
-        _meet(sentry, store, seat, device)
-        yield sentry
+        _meet(watchdog, store, rank_info, device)
+        yield watchdog
     finally:
-        _part(sentry, seat)
+        _part(watchdog, rank_info)
 
 
-def _on_one_machine(seat: Seat) -> bool:
-    return seat.per_host == seat.size or os.environ.get("MASTER_ADDR") in (LOOPBACK, "localhost", "::1")
+def _on_one_machine(rank_info: RankInfo) -> bool:
+    return rank_info.per_host == rank_info.size or os.environ.get("MASTER_ADDR") in (LOOPBACK, "localhost", "::1")
 
 
 @cache
-def _store(seat: Seat) -> dist.Store:
+def _store(rank_info: RankInfo) -> dist.Store:
     """torchrun's own, or the program's. If there is neither, rank 0 keeps one."""
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or dist.is_initialized():
         return dist.TCPStore(host, port, timeout=world.PATIENCE)
     listener = None
-    if _on_one_machine(seat):  # left to itself, the store would listen on every interface
-        host, listener = LOOPBACK, None if seat.rank else socket.create_server((LOOPBACK, port)).detach()
+    if _on_one_machine(rank_info):  # left to itself, the store would listen on every interface
+        host, listener = LOOPBACK, None if rank_info.rank else socket.create_server((LOOPBACK, port)).detach()
     return dist.TCPStore(
-        host, port, is_master=not seat.rank, timeout=world.PATIENCE, wait_for_workers=False, master_listen_fd=listener
+        host,
+        port,
+        is_master=not rank_info.rank,
+        timeout=world.PATIENCE,
+        wait_for_workers=False,
+        master_listen_fd=listener,
     )
 
 
-def _meet(sentry: Sentry, store: dist.Store, seat: Seat, device: torch.device) -> None:
+def _meet(watchdog: Watchdog, store: dist.Store, rank_info: RankInfo, device: torch.device) -> None:
     if dist.is_initialized():
         return
     try:
-        world.meet(store, seat, device)
+        world.meet(store, rank_info, device)
     except Exception as error:
-        raise sentry.blame(error).error() from error
+        raise watchdog.blame(error).error() from error
     _MADE[:] = [dist.group.WORLD]
     atexit.register(_leave)
 
@@ -95,26 +102,26 @@ def _leave() -> None:
         world.leave()
 
 
-def _part(sentry: Sentry, seat: Seat) -> None:
-    sentry.release_signals()
-    if sentry.lasting and not sentry.failure:
-        atexit.register(sentry.stop)
+def _part(watchdog: Watchdog, rank_info: RankInfo) -> None:
+    watchdog.release_signals()
+    if watchdog.lasting and not watchdog.failure:
+        atexit.register(watchdog.stop)
         return
-    if sentry.failure and seat.rank:
+    if watchdog.failure and rank_info.rank:
         # torchrun ends all ranks as soon as one exits, so rank 0 is given time to say what happened.
-        (leader,), deadline = sentry.peers, time.monotonic() + SPEAKING_SECONDS
+        (leader,), deadline = watchdog.peers, time.monotonic() + SPEAKING_SECONDS
         while not (leader.left or leader.closed) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS / 5)
         time.sleep(NOTICE_SECONDS)
-    sentry.stop()
-    if sentry.failure:
+    watchdog.stop()
+    if watchdog.failure:
         _leave()  # so that the program's next job makes a group that works
 
 
-def _stand_in(failure: Failure, seat: Seat, process: psutil.Process | None, lasting: bool = False) -> None:
+def _stand_in(failure: Failure, rank_info: RankInfo, process: psutil.Process | None, lasting: bool = False) -> None:
     """Does what a dead or frozen rank cannot: speaks for it if it was the first of its host, and sees that it goes."""
-    first = seat.rank - seat.rank % seat.per_host
-    if failure.silent and seat.rank == first + (failure.rank == first) and (lasting or seat.rank != first):
+    first = rank_info.rank - rank_info.rank % rank_info.per_host
+    if failure.silent and rank_info.rank == first + (failure.rank == first) and (lasting or rank_info.rank != first):
         failure.announce()
     if failure.silent and process:
         atexit.register(_kill, process)  # torchrun would wait 30 seconds for it to obey SIGTERM
@@ -128,8 +135,8 @@ def _kill(process: psutil.Process) -> None:
 class _Arrivals:
     """A rank that has not arrived gives no signs of life yet, but on this host it can be seen to be stopped."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat, self._pauses, self._stopped_seconds = seat, 0, Counter[psutil.Process]()
+    def __init__(self, rank_info: RankInfo) -> None:
+        self._seat, self._pauses, self._stopped_seconds = rank_info, 0, Counter[psutil.Process]()
 
     def pause(self) -> None:
         time.sleep(1 / 50)

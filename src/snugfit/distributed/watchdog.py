@@ -18,7 +18,7 @@ INTERRUPTED = "it was interrupted."
 _COLLECTIVE_WORDS = ("gloo", "ccl", "connection", "broken pipe", "socket", "tcpstore", "pair closure")
 
 
-class Sentry:
+class Watchdog:
     """Keeps watch on a thread of its own. Rank 0 has every other rank as a peer, and passes on what any reports.
 
     Time is counted in polls, so none passes while this process is suspended.

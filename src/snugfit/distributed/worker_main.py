@@ -14,7 +14,7 @@ from pathlib import Path
 
 from snugfit.distributed.failure import Failure
 from snugfit.distributed.peers import Peer
-from snugfit.distributed.watchdog import Sentry
+from snugfit.distributed.watchdog import Watchdog
 from snugfit.io.streams import open_missing_streams
 
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
@@ -29,24 +29,24 @@ def main(folder: str, rank: int, size: int, name: str, descriptor: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT if rank == 1 else signal.SIGKILL)
     threading.Thread(target=_outlive_nobody, args=(folder, rank), daemon=True).start()
     # A leader that is silent may only be suspended by Ctrl-Z, which does not reach this process.
-    sentry = Sentry(rank, [Peer(0, socket.socket(fileno=descriptor))], lambda failure: None, watches_silence=False)
-    sentry.start(interrupts=False)
+    watchdog = Watchdog(rank, [Peer(0, socket.socket(fileno=descriptor))], lambda failure: None, watches_silence=False)
+    watchdog.start(interrupts=False)
     warnings.simplefilter("ignore")  # those of its work go to the leader
     try:
-        _work(sentry, Path(folder), rank, size, name)
+        _work(watchdog, Path(folder), rank, size, name)
     except Exception as error:
-        sentry.blame(error)
+        watchdog.blame(error)
     threading.Event().wait()  # for the leader to end it
 
 
-def _work(sentry: Sentry, folder: Path, rank: int, size: int, name: str) -> None:
+def _work(watchdog: Watchdog, folder: Path, rank: int, size: int, name: str) -> None:
     gc.disable()
     import_module("snugfit.backends.startup").import_torch()
     import torch.distributed as dist
 
     from snugfit.backends.registry import CPU, open_devices
-    from snugfit.distributed.controller import Team
-    from snugfit.distributed.world import Seat, meet
+    from snugfit.distributed.controller import Controller
+    from snugfit.distributed.world import RankInfo, meet
     from snugfit.spec.hardware import Limits
     from snugfit.system.host import shed_code, tame_allocators
 
@@ -54,13 +54,16 @@ def _work(sentry: Sentry, folder: Path, rank: int, size: int, name: str) -> None
     gc.freeze()
     gc.enable()
     tame_allocators()
-    team, store = Team(), dist.FileStore(str(folder / "store"))
-    team.sentry = sentry
-    team.member.seat, (team.member.device,) = Seat(rank, size, size), open_devices([name], Limits()) or (CPU,)
+    controller, store = Controller(), dist.FileStore(str(folder / "store"))
+    controller.watchdog = watchdog
+    controller.worker.rank_info, (controller.worker.device,) = (
+        RankInfo(rank, size, size),
+        open_devices([name], Limits()) or (CPU,),
+    )
     shed_code()
     store.set(f"ready/{rank}", "")
-    meet(store, team.member.seat, team.member.device)
-    team.follow(verbose=os.environ.get("TRANSFORMERS_VERBOSITY") != "error")
+    meet(store, controller.worker.rank_info, controller.worker.device)
+    controller.follow(verbose=os.environ.get("TRANSFORMERS_VERBOSITY") != "error")
 
 
 def _outlive_nobody(folder: str, rank: int) -> None:

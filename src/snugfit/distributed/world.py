@@ -15,7 +15,7 @@ _UNUSED_TAG = 0x5E7E12
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int = 0
     size: int = 1
     per_host: int = 1
@@ -26,7 +26,7 @@ def loopback(device: torch.device) -> dict[str, str]:
     return {backend_for(each).socket_variable: "lo" for each in (CPU, device)}
 
 
-def meet(store: dist.Store, seat: Seat, device: torch.device) -> None:
+def meet(store: dist.Store, rank_info: RankInfo, device: torch.device) -> None:
     """Gloo carries what is on the host, such as the leader's orders."""
     backend = backend_for(device)
     if backend.collective is None or not dist.is_available():
@@ -35,7 +35,7 @@ def meet(store: dist.Store, seat: Seat, device: torch.device) -> None:
         backend.module.set_device(device.index)
     names = "gloo" if device == CPU else f"cpu:gloo,{device.type}:{backend.collective}"
     own = dist.PrefixStore("group", store)
-    dist.init_process_group(names, timeout=PATIENCE, store=own, rank=seat.rank, world_size=seat.size)
+    dist.init_process_group(names, timeout=PATIENCE, store=own, rank=rank_info.rank, world_size=rank_info.size)
 
 
 def sever() -> None:

@@ -6,10 +6,10 @@ from itertools import groupby, islice
 
 from snugfit.data.chat_template import ChatTemplate
 from snugfit.data.examples import Data, Example
-from snugfit.distributed.controller import Member, Team
+from snugfit.distributed.controller import Controller, Worker
 from snugfit.distributed.remote_calls import remote
 from snugfit.engine.chat import alike, encode_prompt, require_tokenizer
-from snugfit.engine.generate import Answer, seed_sampling, takes_padding
+from snugfit.engine.generate import Reply, seed_sampling, takes_padding
 from snugfit.loading.assembly import prepare
 from snugfit.loading.launch import start_ranks
 from snugfit.loading.planning import Planned, plan_on, request_for
@@ -61,37 +61,39 @@ def plan_batches(single: Planned, prompts: Prompts, sampling: Sampling, raw: boo
 class Batches:
     """Each replica answers batches of its own."""
 
-    def __init__(self, team: Team, planned: Planned, sampling: Sampling, raw: bool) -> None:
-        start_ranks(team, planned.plan)
-        team.call(_load, planned, alike(sampling, team))
-        self._team, self._raw = team, raw
-        self.plan: Plan = team.member.work[0].whole
+    def __init__(self, controller: Controller, planned: Planned, sampling: Sampling, raw: bool) -> None:
+        start_ranks(controller, planned.plan)
+        controller.call(_load, planned, alike(sampling, controller))
+        self._controller, self._raw = controller, raw
+        self.plan: Plan = controller.worker.work[0].whole
 
-    def answers(self, prompts: Prompts) -> Iterator[list[Answer]]:
+    def answers(self, prompts: Prompts) -> Iterator[list[Reply]]:
         """Some at a time, in the file's order."""
-        (loaded, tokenizer, _), plan = self._team.member.work, self.plan
+        (loaded, tokenizer, _), plan = self._controller.worker.work, self.plan
         padded, template = takes_padding(loaded.model) and not loaded.guard.rope.switch, ChatTemplate(tokenizer)
         encoded = (_encode(template, each, self._raw, plan) for each in prompts.data)
         for _, same in groupby(encoded, lambda ids: padded or len(ids)):
             while some := list(islice(same, plan.workload.batch * plan.mesh.dp)):
                 size = ceil_div(len(some), plan.mesh.dp)
-                found = self._team.call(_answer, [some[start : start + size] for start in range(0, len(some), size)])
+                found = self._controller.call(
+                    _answer, [some[start : start + size] for start in range(0, len(some), size)]
+                )
                 yield [answer for answers in found[: plan.mesh.tp * plan.mesh.dp : plan.mesh.tp] for answer in answers]
 
 
 @remote
-def _load(member: Member, planned: Planned, sampling: Sampling) -> None:
-    finish = prepare(planned, member.progress, member.groups)
+def _load(worker: Worker, planned: Planned, sampling: Sampling) -> None:
+    finish = prepare(planned, worker.progress, worker.groups)
     tokenizer = require_tokenizer(planned.source, planned.plan.workload.adapter)
-    member.work = finish(), tokenizer, sampling
-    replica = member.groups.place.replica
+    worker.work = finish(), tokenizer, sampling
+    replica = worker.groups.place.replica
     seed_sampling(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed ^ replica))
 
 
 @remote
-def _answer(member: Member, batches: list[list[list[int]]]) -> list[Answer]:
-    loaded, tokenizer, sampling = member.work
-    for batch in batches[member.groups.place.replica :][:1]:
+def _answer(worker: Worker, batches: list[list[list[int]]]) -> list[Reply]:
+    loaded, tokenizer, sampling = worker.work
+    for batch in batches[worker.groups.place.replica :][:1]:
         return list(loaded.answer(tokenizer, batch, sampling, loaded.plan.workload.context - max(map(len, batch))))
     return []
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from snugfit.data.chat_template import ChatTemplate, Tools
 from snugfit.data.messages import Message
-from snugfit.distributed.controller import Member, Team
+from snugfit.distributed.controller import Controller, Worker
 from snugfit.distributed.remote_calls import remote
-from snugfit.engine.generate import Answer, seed_sampling
+from snugfit.engine.generate import Reply, seed_sampling
 from snugfit.io.text import PIECE_CHARS
 from snugfit.loading.assembly import Loaded, prepare
 from snugfit.loading.launch import start_ranks
@@ -66,7 +66,9 @@ def encode_prompt(
 class Conversation:
     """A `Chat` on every rank. `prompt`, if it is known already, is checked before any weights are fetched."""
 
-    def __init__(self, team: Team, planned: Planned, sampling: Sampling, raw: bool, prompt: str | None) -> None:
+    def __init__(
+        self, controller: Controller, planned: Planned, sampling: Sampling, raw: bool, prompt: str | None
+    ) -> None:
         if planned.plan.mesh.dp > 1:
             raise InputError(
                 "Replicas share the prompts of an --input file. For one prompt or a chat, use --tp or --pp."
@@ -78,31 +80,31 @@ class Conversation:
         if planned.plan.quantize_peak_bytes or planned.draft:
             tokenizer = None  # calibration and the draft's check load their own, and the plan counts one
             release_memory(collect=True)
-        start_ranks(team, planned.plan)
-        team.call(_open_chat, planned, alike(sampling, team), raw, tokenizer=tokenizer)
-        self.team, self.plan = team, team.member.work.plan
+        start_ranks(controller, planned.plan)
+        controller.call(_open_chat, planned, alike(sampling, controller), raw, tokenizer=tokenizer)
+        self.controller, self.plan = controller, controller.worker.work.plan
 
-    def reply(self, text: str, on_text: Callable[[str], None]) -> Answer:
-        return self.team.call(_reply, text, shared=(_PromptError,), on_text=on_text)[0]
+    def reply(self, text: str, on_text: Callable[[str], None]) -> Reply:
+        return self.controller.call(_reply, text, shared=(_PromptError,), on_text=on_text)[0]
 
 
-def alike(sampling: Sampling, team: Team) -> Sampling:
+def alike(sampling: Sampling, controller: Controller) -> Sampling:
     """Every rank picks the tokens for itself, so all need the same random numbers."""
-    return replace(sampling, seed=secrets.randbits(62)) if team.size > 1 and sampling.seed is None else sampling
+    return replace(sampling, seed=secrets.randbits(62)) if controller.size > 1 and sampling.seed is None else sampling
 
 
 @remote
 def _open_chat(
-    member: Member, planned: Planned, sampling: Sampling, raw: bool, tokenizer: Tokenizer | None = None
+    worker: Worker, planned: Planned, sampling: Sampling, raw: bool, tokenizer: Tokenizer | None = None
 ) -> None:
-    finish = prepare(planned, member.progress, member.groups)
+    finish = prepare(planned, worker.progress, worker.groups)
     tokenizer = require_tokenizer(planned.source, planned.plan.workload.adapter) if tokenizer is None else tokenizer
-    member.work = Chat(finish(), tokenizer, sampling, raw, member.progress)
+    worker.work = Chat(finish(), tokenizer, sampling, raw, worker.progress)
 
 
 @remote
-def _reply(member: Member, text: str, on_text: Callable[[str], None] = lambda text: None) -> Answer:
-    answer: Answer = member.work.reply(text, on_text)
+def _reply(worker: Worker, text: str, on_text: Callable[[str], None] = lambda text: None) -> Reply:
+    answer: Reply = worker.work.reply(text, on_text)
     return answer
 
 
@@ -118,7 +120,7 @@ class Chat:
     def plan(self) -> Plan:
         return self._loaded.whole
 
-    def reply(self, text: str, on_text: Callable[[str], None]) -> Answer:
+    def reply(self, text: str, on_text: Callable[[str], None]) -> Reply:
         """If it raises, the conversation stays as it was."""
         try:
             messages, prompt = self._fitted([*self._messages, {"role": "user", "content": text}])

@@ -37,7 +37,7 @@ GREEDY_BELOW = 1e-4  # a smaller temperature would overflow the logits
 
 
 @dataclass(frozen=True)
-class Answer:
+class Reply:
     text: str
     token_ids: list[int]
     prompt_tokens: int
@@ -69,7 +69,7 @@ def generate(
     room: int,
     on_text: Callable[[str], None] = lambda text: None,
     cache: Any = None,
-) -> list[Answer]:
+) -> list[Reply]:
     """`room` is how many tokens the context has left after the longest prompt. `cache` may hold a prefix."""
     stops, longest = [] if sampling.ignore_eos else stop_tokens(model, tokenizer), max(map(len, prompts))
     options = _sampling_options(model, sampling) | ({} if cache is None else {"cache": cache})
@@ -93,7 +93,7 @@ def generate(
         )
     start, first, *_ = stream.times
     return [
-        Answer(
+        Reply(
             text=row.text,
             token_ids=row.ids,
             prompt_tokens=len(prompt),

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from snugfit.kernels.cpu.block import Stack
 from snugfit.modeling.block_spec import is_plain_stack
-from snugfit.modeling.kv_cache import ArenaLayer, keep_prefix, record_past
+from snugfit.modeling.kv_cache import PreallocatedLayer, keep_prefix, record_past
 from snugfit.modeling.probe import forward_options
 from snugfit.runners.fused_block import FusedBlock, is_hooked
 from snugfit.runners.guard import Guard
-from snugfit.spec.settings import MAX_GUESSES
+from snugfit.spec.settings import MAX_DRAFT_TOKENS
 
 
 class Branch(NamedTuple):
@@ -39,7 +39,7 @@ class Track:
         """How many tokens one pass may take if some are branches. 0 where only a plain run of them will do."""
         if self.length and not self._examined:
             self._stack, self._examined = _bind(self._guard, self._cache), True
-        return min(1 + MAX_GUESSES, self._stack.capacity - self.length) if self._stack else 0
+        return min(1 + MAX_DRAFT_TOKENS, self._stack.capacity - self.length) if self._stack else 0
 
     def feed(self, tokens: list[int], positions: int = 1, branches: Sequence[Branch] = ()) -> Tensor:
         """Returns the logits of the last `positions` of them, and then of each branch."""
@@ -106,7 +106,7 @@ def _bind(guard: Guard, cache: Any) -> Stack | None:
         return None
     fused = [getattr(vars(block).get("forward"), "__self__", None) for block in model.model.layers]
     blocks = [block for each in fused if isinstance(each, FusedBlock) and (block := each.whole())]
-    rooms = [room for layer in cache.layers if isinstance(layer, ArenaLayer) and (room := layer.own_rooms())]
+    rooms = [room for layer in cache.layers if isinstance(layer, PreallocatedLayer) and (room := layer.own_rooms())]
     if not len(blocks) == len(rooms) == len(fused) == model.config.num_hidden_layers or len(rooms[0][0]) != 1:
         return None
     assert isinstance(fused[0], FusedBlock)

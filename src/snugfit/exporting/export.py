@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.distributed.controller import Team
+from snugfit.distributed.controller import Controller
 from snugfit.exporting import gguf_file, hf_folder
 from snugfit.exporting.job import Job, QuantizedBase, Writer
 from snugfit.exporting.merged_weights import Weights
@@ -17,7 +17,7 @@ from snugfit.formats.peft.head_copy import check_head_copy
 from snugfit.formats.stored.manifest import fetch_manifest, read_manifest
 from snugfit.formats.stored.model_cache import writing_cache
 from snugfit.formats.stored.reader import Store
-from snugfit.io.atomic_write import Draft, drafting
+from snugfit.io.atomic_write import AtomicWrite, atomic_write
 from snugfit.jobs.quantization import quantize_within
 from snugfit.loading.assembly import open_cached
 from snugfit.loading.machine import this_machine
@@ -29,7 +29,7 @@ from snugfit.planner.memory import export_peak
 from snugfit.quantizing.calibration import built_in
 from snugfit.spec.errors import DoesNotFitError, InputError
 from snugfit.spec.hardware import HOST, Limits
-from snugfit.spec.options import Fit
+from snugfit.spec.options import Options
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import Mixed
 from snugfit.spec.sizes import format_size
@@ -37,7 +37,7 @@ from snugfit.spec.targets import GGUF, HF, TARGETS, Target
 from snugfit.system import host
 
 
-def open_job(model: str | os.PathLike[str], format: str, target: Target | None, bits: int | None, fit: Fit) -> Job:
+def open_job(model: str | os.PathLike[str], format: str, target: Target | None, bits: int | None, fit: Options) -> Job:
     """The bits of `fit` are those of the base that its adapter is merged into."""
     if fit.bits != "auto" and fit.adapter is None:
         raise InputError("--base-bits needs --adapter.")
@@ -63,7 +63,7 @@ def open_job(model: str | os.PathLike[str], format: str, target: Target | None, 
     return Job(source, manifest, merged, target, bits, base)
 
 
-def _open_base(model: str | os.PathLike[str], fit: Fit) -> tuple[Source, QuantizedBase | None]:
+def _open_base(model: str | os.PathLike[str], fit: Options) -> tuple[Source, QuantizedBase | None]:
     """The dtype of `fit` is that of the export, and has no say in how the base is quantized."""
     source, trained = open_model(model, replace(fit, dtype="auto") if fit.adapter else fit)
     bits, base = trained.bits, None
@@ -87,8 +87,8 @@ def export_within(job: Job, format: str, output: Path, limits: Limits, progress:
     is_finished()  # an output that is taken is refused before any planning
     peak, spare_bytes = _plan(job, format, limits)
     writer = new_writer(job)
-    with drafting(output, identities[0], is_finished, progress) as draft:
-        if draft is None:
+    with atomic_write(output, identities[0], is_finished, progress) as pending:
+        if pending is None:
             record = kind.read_record(output) or {}
             if not kind.is_intact(output, record):
                 raise InputError(f"{output} is damaged or was changed since its export. Delete it, or name a new one.")
@@ -99,9 +99,9 @@ def export_within(job: Job, format: str, output: Path, limits: Limits, progress:
                 del writer  # with its tokenizer, as calibration loads its own
                 peak = max(peak, _quantize_base(job.base, limits, progress))
                 writer = new_writer(job := replace(job, manifest=read_manifest(job.base.folder)))
-            draft.require_room("The export", writer.nbytes)
-            changes = _write(job, writer, draft, spare_bytes, progress)
-            writer.commit(draft, identities[0] | {"changes": [asdict(change) for change in changes]})
+            pending.require_room("The export", writer.nbytes)
+            changes = _write(job, writer, pending, spare_bytes, progress)
+            writer.commit(pending, identities[0] | {"changes": [asdict(change) for change in changes]})
     nbytes = sum(path.stat().st_size for path in (output, *output.rglob("*")) if path.is_file())
     notes = (*writer.notes, *_notes(job, changes))
     return Exported(output, format, nbytes, changes, notes, {HOST: peak}, {HOST: host.peak_bytes()})
@@ -112,10 +112,10 @@ def _quantize_base(base: QuantizedBase, limits: Limits, progress: Progress) -> i
     if base.folder.exists():
         return 0
     host.release_memory(collect=True)
-    with Team(progress) as team, writing_cache():
-        return quantize_within(base.job, built_in(), base.folder, this_machine(limits), 1, team).planned_peak_bytes[
-            HOST
-        ]
+    with Controller(progress) as controller, writing_cache():
+        return quantize_within(
+            base.job, built_in(), base.folder, this_machine(limits), 1, controller
+        ).planned_peak_bytes[HOST]
 
 
 def _recorded_changes(record: dict[str, Any], output: Path) -> tuple[Change, ...]:
@@ -138,13 +138,13 @@ def _plan(job: Job, format: str, limits: Limits) -> tuple[int, int]:
     return peak, limit - peak
 
 
-def _write(job: Job, writer: Writer, draft: Draft, spare_bytes: int, progress: Progress) -> tuple[Change, ...]:
+def _write(job: Job, writer: Writer, pending: AtomicWrite, spare_bytes: int, progress: Progress) -> tuple[Change, ...]:
     reader = _open_reader(job, spare_bytes, progress)
     if job.adapter:
         check_head_copy(job.adapter, replace(job.source.anatomy, params=job.params), reader)
     with progress.task("Exporting", sum(param.count for param in job.params)) as advance:
         weights = Weights(reader, job.adapter, advance)
-        steps, done = writer.steps(draft, weights), draft.recall("steps") or {}
+        steps, done = writer.steps(pending, weights), pending.recall("steps") or {}
         checksums = done.get("checksums", [])
         if checksums and checksums == [step.checksum() for step in steps[: len(checksums)]]:
             weights.restore(done["losses"])
@@ -155,7 +155,9 @@ def _write(job: Job, writer: Writer, draft: Draft, spare_bytes: int, progress: P
         for step in steps[len(checksums) :]:
             step.write()
             checksums.append(step.checksum())
-            draft.remember("steps", {"checksums": checksums, "losses": weights.state()}, finished=bool(weights.losses))
+            pending.remember(
+                "steps", {"checksums": checksums, "losses": weights.state()}, finished=bool(weights.losses)
+            )
     return summed(weights.losses)
 
 

@@ -22,7 +22,7 @@ from snugfit.exporting.job import Job, Step
 from snugfit.exporting.merged_weights import Form, Weights
 from snugfit.formats.gguf.families import Architecture
 from snugfit.formats.gguf.vocabulary import Vocabulary
-from snugfit.io.atomic_write import Draft
+from snugfit.io.atomic_write import AtomicWrite
 from snugfit.io.tensors import file_checksum, raw_bytes
 from snugfit.modeling.generation_config import adopt_generation_config
 from snugfit.planner.bit_allocation import OUTER_BITS
@@ -103,8 +103,8 @@ class GgufWriter:
         self._vocabulary = Vocabulary(tokenizer, stop_tokens(model, tokenizer), source)
         self.notes = self._architecture.notes + self._vocabulary.notes
 
-    def steps(self, draft: Draft, weights: Weights) -> Sequence[Step]:
-        path, groups, held = draft.folder / FILENAME, list[list[_Tensor]](), STEP_BYTES
+    def steps(self, pending: AtomicWrite, weights: Weights) -> Sequence[Step]:
+        path, groups, held = pending.folder / FILENAME, list[list[_Tensor]](), STEP_BYTES
         for tensor in self._tensors:
             if held >= STEP_BYTES:
                 groups, held = [*groups, []], 0
@@ -118,13 +118,13 @@ class GgufWriter:
             )
         return steps
 
-    def commit(self, draft: Draft, record: dict[str, Any]) -> None:
-        text = json.dumps(record | {"checksum": _checksum(draft.folder / FILENAME)}).encode()
+    def commit(self, pending: AtomicWrite, record: dict[str, Any]) -> None:
+        text = json.dumps(record | {"checksum": _checksum(pending.folder / FILENAME)}).encode()
         assert len(text) <= RECORD_BYTES, "there are only so many kinds of change"
-        with (draft.folder / FILENAME).open("r+b") as file:
+        with (pending.folder / FILENAME).open("r+b") as file:
             file.seek(_record_offset(file.read(1024)))
             file.write(text)
-        draft.commit(FILENAME)
+        pending.commit(FILENAME)
 
     def _place(self, param: Param) -> list[_Tensor]:
         rows = range(param.rows if len(param.shape) > 1 else 0)

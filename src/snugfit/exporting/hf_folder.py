@@ -20,8 +20,8 @@ from snugfit.formats.huggingface.writer import (
     write_shard,
 )
 from snugfit.formats.stored.integrity import verify_files, write_checks
-from snugfit.hub.model_files import Origin
-from snugfit.io.atomic_write import Draft, require_vacant
+from snugfit.hub.model_files import ModelFiles
+from snugfit.io.atomic_write import AtomicWrite, require_vacant
 from snugfit.io.tensors import file_checksum
 from snugfit.io.text import read_json, write_json
 from snugfit.modeling.generation_config import write_generation_config
@@ -40,7 +40,7 @@ def read_record(output: Path) -> dict[str, Any] | None:
 
 def is_intact(output: Path, record: dict[str, Any]) -> bool:
     """Whether the weights match the record. Raises if one of the small files is damaged."""
-    verify_files(Origin.local(output))
+    verify_files(ModelFiles.local(output))
     found = {path.name: file_checksum(path) for path in output.glob("model*.safetensors")}
     return record.get("checksums") == found
 
@@ -54,13 +54,13 @@ class CheckpointWriter:
         bundles = [self._bundle(param, part) for param in job.params for part in self._names[param.name]]
         self._shards, self.nbytes = into_shards(bundles), sum(bundle.nbytes for bundle in bundles)
 
-    def steps(self, draft: Draft, weights: Weights) -> Sequence[Step]:
+    def steps(self, pending: AtomicWrite, weights: Weights) -> Sequence[Step]:
         self._weights = weights
-        paths = {draft.folder / name: bundles for name, bundles in self._shards.items()}
+        paths = {pending.folder / name: bundles for name, bundles in self._shards.items()}
         return [Step(partial(write_shard, path, bundles), path) for path, bundles in paths.items()]
 
-    def commit(self, draft: Draft, record: dict[str, Any]) -> None:
-        job, source, folder = self._job, self._job.source, draft.folder
+    def commit(self, pending: AtomicWrite, record: dict[str, Any]) -> None:
+        job, source, folder = self._job, self._job.source, pending.folder
         copy_companions(source.origin, folder)
         stops = []
         if job.tokenizer_origin != source.origin:  # its stop token may be a new one
@@ -72,7 +72,7 @@ class CheckpointWriter:
         write_checks(folder)
         checksums = {name: file_checksum(folder / name) for name in self._shards}
         write_json(folder / RECORD_FILE, record | {"checksums": checksums})
-        draft.commit()
+        pending.commit()
 
     def _bundle(self, param: Param, part: Part) -> Bundle:
         if self._compression and param.name in self._compression.matrices:

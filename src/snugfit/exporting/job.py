@@ -12,14 +12,14 @@ from snugfit.exporting.merged_weights import Weights, keeps
 from snugfit.formats.peft.adapter import fingerprint
 from snugfit.formats.stored.manifest import Manifest
 from snugfit.formats.stored.writer import revisions
-from snugfit.hub.model_files import TOKENIZER_CONFIG, Origin
-from snugfit.io.atomic_write import Draft
+from snugfit.hub.model_files import TOKENIZER_CONFIG, ModelFiles
+from snugfit.io.atomic_write import AtomicWrite
 from snugfit.io.tensors import FileTensor, OpenFile, file_checksum
 from snugfit.io.text import read_json
 from snugfit.modeling.source import Source
 from snugfit.quantizing import job as quantizing
 from snugfit.spec.anatomy import Param
-from snugfit.spec.options import Fit
+from snugfit.spec.options import Options
 from snugfit.spec.scheme import Scheme
 from snugfit.spec.targets import Target
 from snugfit.spec.tuning import Adapter
@@ -33,7 +33,7 @@ class QuantizedBase:
 
     job: quantizing.Job
     folder: Path
-    fit: Fit
+    fit: Options
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Job:
         return tuple(each if each.scheme else own for own, each in zip(plain, stored, strict=True))
 
     @cached_property
-    def tokenizer_origin(self) -> Origin:
+    def tokenizer_origin(self) -> ModelFiles:
         """The adapter's folder only if its tokenizer is not a mere copy."""
         own, other = self.source.origin, self.source.tokenizer_origin(self.adapter)
         if other == own:
@@ -77,7 +77,7 @@ class Job:
             yield {"format_version": RECORD_VERSION, "job": digest.hexdigest()[:32]}
 
 
-def _tokenizer_content(origin: Origin) -> dict[str, object]:
+def _tokenizer_content(origin: ModelFiles) -> dict[str, object]:
     files = {str(path.relative_to(origin.folder)): path for path in origin.tokenizer_files()}
     return {name: (read_json if name == TOKENIZER_CONFIG else file_checksum)(path) for name, path in files.items()}
 
@@ -107,8 +107,8 @@ class Writer(Protocol):
     def nbytes(self) -> int:
         """Of the weights."""
 
-    def steps(self, draft: Draft, weights: Weights) -> Sequence[Step]:
+    def steps(self, pending: AtomicWrite, weights: Weights) -> Sequence[Step]:
         """A later run may skip those that are done, and repeat the next."""
 
-    def commit(self, draft: Draft, record: dict[str, Any]) -> None:
+    def commit(self, pending: AtomicWrite, record: dict[str, Any]) -> None:
         """Puts the result in place, with the `record` of how it was made, to which it adds checksums."""

@@ -23,7 +23,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import CHUNK_COLS, Scheme
 from snugfit.spec.tuning import Adapter
 from snugfit.system.host import release_memory
-from snugfit.weights.lora import LowRank
+from snugfit.weights.lora import LoraBranch
 
 # Small objects settle between freed runs, which glibc then cannot reuse, so the heap would grow with the model.
 TRIM_WEIGHTS = 8 * EXPORT_RUN_WEIGHTS
@@ -52,7 +52,7 @@ class Weights:
         self._reader, self._advance, self._merged = reader, advance, adapter.layers if adapter else {}
         self._verified: set[str] = set()
         self._untrimmed = 0  # weights
-        self._low_rank: Callable[[Param], LowRank] | None = None
+        self._low_rank: Callable[[Param], LoraBranch] | None = None
         if adapter:
             self._low_rank = lru_cache(1)(partial(AdapterReader(adapter).read, device=CPU))
         self.losses: dict[str, Loss] = {}

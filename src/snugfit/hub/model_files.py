@@ -31,7 +31,7 @@ _MANIFEST_FILE = "snugfit.json"  # of a stored model
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelFiles:
     """Where a model comes from. `locate` makes one from a user's name for it."""
 
     name: str  # a Hub id, or an absolute path
@@ -41,8 +41,8 @@ class Origin:
     subfolder: str = ""  # of its repository
 
     @staticmethod
-    def local(folder: Path, trust_remote_code: bool = False) -> "Origin":
-        return Origin(str(folder), folder, None, trust_remote_code)
+    def local(folder: Path, trust_remote_code: bool = False) -> "ModelFiles":
+        return ModelFiles(str(folder), folder, None, trust_remote_code)
 
     def __fspath__(self) -> str:
         """So it can stand wherever a model is named."""
@@ -52,7 +52,7 @@ class Origin:
     def commit(self) -> str | None:
         return self.repository.commit if self.repository else None
 
-    def at(self, commit: str) -> "Origin":
+    def at(self, commit: str) -> "ModelFiles":
         """The same model on the Hub, at another commit."""
         assert self.repository is not None
         return locate(self.name, self.trust_remote_code, self.subfolder, commit, **self.repository.client)
@@ -209,9 +209,9 @@ def locate(
     subfolder: str = "",
     revision: str | None = None,
     **client: Any,
-) -> Origin:
+) -> ModelFiles:
     """Makes sure of config.json, and of nothing else. `client` has options for the Hub's."""
-    if isinstance(model, Origin):
+    if isinstance(model, ModelFiles):
         return model
     name = os.fspath(model)
     folder = user_path(name)
@@ -224,10 +224,10 @@ def locate(
                 " It is an adapter: name its base, and give this as --adapter." * (folder / ADAPTER_CONFIG).exists()
             )
             raise InputError(f"{folder} has no {CONFIG_FILE}, so it is not a model folder.{advice}")
-        return Origin.local(folder.resolve(), trust_remote_code)
+        return ModelFiles.local(folder.resolve(), trust_remote_code)
     if os.path.exists(folder) and name:  # noqa: PTH110
         raise InputError(f"{folder} is a file. Name the folder that holds the model's {CONFIG_FILE}.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"{name[:200]!r} is neither a folder nor a Hugging Face id such as owner/model.")
     repository = open_repository(name, str(PurePosixPath(subfolder, CONFIG_FILE)), revision, client)
-    return Origin(name, repository.snapshot / subfolder, repository, trust_remote_code, subfolder)
+    return ModelFiles(name, repository.snapshot / subfolder, repository, trust_remote_code, subfolder)

@@ -8,7 +8,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PreTrainedConfig
 
 from snugfit.formats.huggingface.writer import FREE_SETTINGS
-from snugfit.hub.model_files import Origin, locate
+from snugfit.hub.model_files import ModelFiles, locate
 from snugfit.io.paths import user_path
 from snugfit.modeling.checkpoint_files import quantization_of
 from snugfit.modeling.quantizer import SnugfitConfig
@@ -58,7 +58,7 @@ def load_pretrained(
     return (model, nothing_amiss) if reporting else model
 
 
-def _settings(kind: type, origin: Origin, given: dict[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(kind: type, origin: ModelFiles, given: dict[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Takes the config, and any of its settings, out of `given`. Returns those that differ from the folder's."""
     own, passed = read_config(origin, text_only=False), given.pop("config", None)
     classes: list[object] = [

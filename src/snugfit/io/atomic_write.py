@@ -57,7 +57,7 @@ def alone(lock_file: Path, refusal: str) -> Iterator[None]:
         yield
 
 
-class Draft:
+class AtomicWrite:
     """Work in `folder`. It and the notes about it outlive the process, until another `job` takes their place."""
 
     def __init__(self, output: Path, job: Mapping[str, Any]) -> None:
@@ -103,19 +103,19 @@ class Draft:
 
 
 @contextmanager
-def drafting(
+def atomic_write(
     output: Path, job: Mapping[str, Any], is_finished: Callable[[], bool], progress: Progress
-) -> Iterator[Draft | None]:
+) -> Iterator[AtomicWrite | None]:
     """Yields None if the output is there already, perhaps because another process has just written it."""
     if is_finished() and not (draft_folder(output).exists() and os.access(output.parent, os.W_OK)):
         yield None
         return
     with writing(output), _locked(output, progress):
-        draft = None
+        pending = None
         try:
-            yield (draft := None if is_finished() else Draft(output, job))
+            yield (pending := None if is_finished() else AtomicWrite(output, job))
         finally:
-            if draft is not None and not draft.committed and any(draft_folder(output).glob(f"{_FINISHED}*.json")):
+            if pending is not None and not pending.committed and any(draft_folder(output).glob(f"{_FINISHED}*.json")):
                 progress.note(f"Finished work is kept in {draft_folder(output)}. The same command goes on from it.")
             else:
                 shutil.rmtree(draft_folder(output), ignore_errors=True)
@@ -144,18 +144,18 @@ def publish(folder: Path, write: Callable[[Path], None], key_file: str, stale: s
 
     Nothing loads without `key_file`, so it goes first and comes last, and no mixture ever loads.
     """
-    draft = folder / ".partial"
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
+    pending = folder / ".partial"
+    shutil.rmtree(pending, ignore_errors=True)
+    pending.mkdir()
     try:
-        write(draft)
-        files = sorted((path for path in draft.rglob("*") if path.is_file()), key=lambda path: path.name == key_file)
+        write(pending)
+        files = sorted((path for path in pending.rglob("*") if path.is_file()), key=lambda path: path.name == key_file)
         for path in (folder / key_file, *(folder.glob(stale) if stale else ())):
             path.unlink(missing_ok=True)
         for file in files:
             sync(file)
-            (folder / file.relative_to(draft)).parent.mkdir(exist_ok=True)
-            file.replace(folder / file.relative_to(draft))
+            (folder / file.relative_to(pending)).parent.mkdir(exist_ok=True)
+            file.replace(folder / file.relative_to(pending))
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(pending, ignore_errors=True)
     sync(folder)

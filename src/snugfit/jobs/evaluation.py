@@ -25,11 +25,11 @@ from snugfit.loading.planning import again, request_for, require_fit, with_quant
 from snugfit.modeling.probe import forward_options
 from snugfit.modeling.skeleton import quiet
 from snugfit.modeling.source import Source
-from snugfit.planner.advice import make_plan
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
+from snugfit.planner.plan import make_plan
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.hardware import Hardware
-from snugfit.spec.options import Fit
+from snugfit.spec.options import Options
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Advance, Progress
 from snugfit.spec.scheme import ITEM_BYTES
@@ -87,7 +87,7 @@ class _Subject:
 def evaluate_text(
     source: Source,
     reference: Source | None,
-    fit: Fit,
+    fit: Options,
     devices: Sequence[torch.device],
     text: TextFile,
     max_tokens: int | None,
@@ -115,7 +115,9 @@ def evaluate_text(
     host.release_memory(collect=True)
     if not all(map(math.isfinite, asdict(sums).values())):
         raise SnugfitError("The logits are not finite, so the text has no perplexity.")
-    result = Evaluation(_perplexity(sums.loss / tokens), tokens, subject.plan, measured_peaks(subject.plan.stage_peaks))
+    result = Evaluation(
+        _perplexity(sums.loss / tokens), tokens, subject.plan, measured_peaks(subject.plan.accelerator_peaks)
+    )
     if reference is None:
         return result
     return replace(
@@ -126,7 +128,7 @@ def evaluate_text(
     )
 
 
-def _running_plan(source: Source, fit: Fit, hardware: Hardware) -> Plan:
+def _running_plan(source: Source, fit: Options, hardware: Hardware) -> Plan:
     """The plan that `run` would make, once it is clear that a model of its bits can be evaluated."""
     running = require_fit(source.name, make_plan(request_for(source, fit, hardware)))
     _scoring_plan(source, running, hardware)
@@ -139,7 +141,7 @@ def _scoring_plan(source: Source, running: Plan, hardware: Hardware) -> Plan:
     return with_quantizing(require_fit(source.name, make_plan(request)), running)
 
 
-def _subject(source: Source, fit: Fit, running: Plan, hardware: Hardware, progress: Progress) -> _Subject:
+def _subject(source: Source, fit: Options, running: Plan, hardware: Hardware, progress: Progress) -> _Subject:
     weights, running = obtain_weights(source, fit, running, progress)
     return _Subject(source, weights, _scoring_plan(source, running, hardware))
 

@@ -11,11 +11,11 @@ from snugfit.engine.generate import continue_freely
 from snugfit.loading.assembly import assemble, obtain_weights
 from snugfit.loading.planning import require_fit
 from snugfit.modeling.source import Source
-from snugfit.planner.advice import make_plan
+from snugfit.planner.plan import make_plan
 from snugfit.planner.request import Request
 from snugfit.quantizing.calibration import Calibration, Windows, built_in
 from snugfit.spec.hardware import Hardware
-from snugfit.spec.options import parse_fit
+from snugfit.spec.options import parse_options
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import Recipe, Workload
 from snugfit.system.host import release_memory
@@ -34,7 +34,7 @@ def generated(hardware: Hardware) -> Calibration:
             plan = make_plan(replace(request, workload=Workload(length, min(batch, len(openings)))))
             if plan.fits:
                 break
-        weights, plan = obtain_weights(source, parse_fit(), require_fit(source.name, plan), progress)
+        weights, plan = obtain_weights(source, parse_options(), require_fit(source.name, plan), progress)
         model, written = assemble(source, weights, plan, progress).model, []
         with _keeping_random_state(model.device), progress.task("Writing calibration text", len(openings)) as advance:
             torch.manual_seed(0)

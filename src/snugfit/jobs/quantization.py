@@ -7,7 +7,7 @@ import torch
 
 from snugfit.backends.registry import CPU, open_devices
 from snugfit.backends.survey import explaining_shortage
-from snugfit.distributed.controller import Member, Team
+from snugfit.distributed.controller import Controller, Worker
 from snugfit.distributed.remote_calls import remote
 from snugfit.formats.stored.manifest import read_manifest
 from snugfit.formats.stored.reader import verify_store
@@ -29,10 +29,12 @@ from snugfit.spec.sizes import format_size
 from snugfit.system.host import tame_allocators
 
 
-def quantizing_devices(team: Team, names: Sequence[str], limits: Limits, ranks: int | None) -> tuple[torch.device, ...]:
+def quantizing_devices(
+    controller: Controller, names: Sequence[str], limits: Limits, ranks: int | None
+) -> tuple[torch.device, ...]:
     """The accelerators that are named one by one, or as many as `ranks`, or one."""
-    if team.size > 1:
-        return (team.member.device,) if team.member.device != CPU else ()
+    if controller.size > 1:
+        return (controller.worker.device,) if controller.worker.device != CPU else ()
     tame_allocators()
     devices = open_devices(names, limits, most=ranks or max(len(names or limits.accelerators), 1))
     if devices and ranks and len(devices) < ranks:
@@ -41,7 +43,7 @@ def quantizing_devices(team: Team, names: Sequence[str], limits: Limits, ranks: 
 
 
 def quantize_within(
-    job: Job, calibration: Calibration, output: Path, whole: Hardware, ranks: int, team: Team
+    job: Job, calibration: Calibration, output: Path, whole: Hardware, ranks: int, controller: Controller
 ) -> Report:
     """Each rank works on its own accelerator, if there are any."""
     mesh = Mesh(dp=ranks)
@@ -63,12 +65,12 @@ def quantize_within(
     devices = [torch.device(device.name) for device in whole.accelerators] or [CPU] * ranks
     windows = []
     if ranks > 1 and (job.recipe.calibrated or job.measures_sensitivity):  # the other ranks may not see its file
-        windows = calibration.windows(job.source, job.recipe, team.member.progress)
-    team.member.device = devices[0]
-    team.start(mesh, devices[:ranks], hardware.threads)
+        windows = calibration.windows(job.source, job.recipe, controller.worker.progress)
+    controller.worker.device = devices[0]
+    controller.start(mesh, devices[:ranks], hardware.threads)
     room = hardware.limit_bytes - peak, max(planned.values(), default=0)
-    team.call(_convert, job, windows, output, *room, calibration=None if windows else calibration)
-    found = team.call(own_peaks)[:count]
+    controller.call(_convert, job, windows, output, *room, calibration=None if windows else calibration)
+    found = controller.call(own_peaks)[:count]
     measured = {str(device): own for device, (own, _) in zip(devices, found, strict=False) if device != CPU}
     planned = dict.fromkeys(measured, max(planned.values(), default=0)) | {HOST: count * peak}
     entries = read_manifest(output).entries.values()
@@ -79,7 +81,7 @@ def quantize_within(
 
 @remote
 def _convert(
-    member: Member,
+    worker: Worker,
     job: Job,
     windows: Windows,
     output: Path,
@@ -88,9 +90,9 @@ def _convert(
     calibration: Calibration | None = None,
 ) -> None:
     calibration = calibration or given(str(job.calibration), windows)
-    with explaining_shortage({str(member.device): device_bytes} if device_bytes else {}):
-        wrote = convert(job, calibration, output, member.device, spare_bytes, member.progress, member.groups.crew)
-    if not wrote and not member.groups.crew.index:
+    with explaining_shortage({str(worker.device): device_bytes} if device_bytes else {}):
+        wrote = convert(job, calibration, output, worker.device, spare_bytes, worker.progress, worker.groups.host_group)
+    if not wrote and not worker.groups.host_group.index:
         verify_store(output)  # here and not in convert, since loading checks each weight as it reads it
 
 

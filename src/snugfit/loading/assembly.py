@@ -12,15 +12,15 @@ from torch import Tensor
 
 from snugfit.backends.survey import explaining_shortage
 from snugfit.distributed.groups import ALONE, Groups
-from snugfit.distributed.parallelize import pass_along, relay_for, whole_again
+from snugfit.distributed.parallelize import connect_stages, parallelize, stage_model_for
 from snugfit.engine.decode import Decoder
-from snugfit.engine.generate import Answer, generate
+from snugfit.engine.generate import Reply, generate
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.peft.adapter import AdapterReader
 from snugfit.formats.peft.head_copy import check_head_copy
 from snugfit.formats.stored.model_cache import writing_cache
 from snugfit.formats.stored.reader import Store
-from snugfit.hub.model_files import Origin
+from snugfit.hub.model_files import ModelFiles
 from snugfit.kernels.dispatch import slow_path_notice
 from snugfit.loading.onto_accelerators import connect, declare_devices, on_accelerators
 from snugfit.loading.onto_host import Weights, on_host
@@ -40,13 +40,13 @@ from snugfit.runners.guard import Guard
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import HOST
-from snugfit.spec.options import Fit
+from snugfit.spec.options import Options
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.system import host
 from snugfit.weights.install import (
     aliases,
-    as_stand_in,
+    as_weight_tensor,
     attach,
     hold_in_place,
     install,
@@ -70,7 +70,7 @@ class Loaded:
         plan: Plan = vars(self.model)["snugfit_plan"]
         return plan
 
-    def answer(self, *args: Any) -> list[Answer]:
+    def answer(self, *args: Any) -> list[Reply]:
         """As `generate`, with the count of guesses."""
         answers = generate(self.model, *args)
         if self.decoder is None:
@@ -115,7 +115,7 @@ def share_out(planned: Planned, progress: Progress, groups: Groups) -> tuple[Wei
 
 
 def obtain_weights(
-    source: Source, fit: Fit, plan: Plan, progress: Progress, groups: Groups = ALONE
+    source: Source, fit: Options, plan: Plan, progress: Progress, groups: Groups = ALONE
 ) -> tuple[Weights, Plan]:
     """Downloads and quantizes if need be. The plan comes back with the widths that were really chosen."""
     weights, plan = _obtain_weights(source, fit, plan, progress, groups)
@@ -124,8 +124,8 @@ def obtain_weights(
     return weights, plan
 
 
-def open_cached(folder: Path, fit: Fit, progress: Progress) -> Store:
-    store = Store(Origin.local(folder), progress)
+def open_cached(folder: Path, fit: Options, progress: Progress) -> Store:
+    store = Store(ModelFiles.local(folder), progress)
     if fit.base_checksum not in (None, store.manifest.checksum):
         warnings.warn(
             f"The base was quantized again, and has rounded a little differently than when {fit.adapter} learned on "
@@ -135,8 +135,10 @@ def open_cached(folder: Path, fit: Fit, progress: Progress) -> Store:
     return store
 
 
-def _obtain_weights(source: Source, fit: Fit, plan: Plan, progress: Progress, groups: Groups) -> tuple[Weights, Plan]:
-    spare_bytes = (plan.limit_bytes - plan.memory.total) // groups.crew.count
+def _obtain_weights(
+    source: Source, fit: Options, plan: Plan, progress: Progress, groups: Groups
+) -> tuple[Weights, Plan]:
+    spare_bytes = (plan.limit_bytes - plan.memory.total) // groups.host_group.count
     if source.stored:
         return Store(source.origin, progress), plan
     if plan.bits is None:
@@ -144,12 +146,12 @@ def _obtain_weights(source: Source, fit: Fit, plan: Plan, progress: Progress, gr
         checkpoint.check_room(source.anatomy, spare_bytes)
         return checkpoint, plan
     job, folder = cache_job(source, fit, plan.bits, plan.mixed)
-    device = torch.device(next((stage.name for stage in plan.stages if stage.quantize_peak_bytes), HOST))
+    device = torch.device(next((stage.name for stage in plan.accelerators if stage.quantize_peak_bytes), HOST))
     if plan.shares and device.type != HOST:
         device = groups.device
-    spare_bytes = (plan.limit_bytes - plan.quantize_peak_bytes) // groups.crew.count
-    with explaining_shortage(rank_plan(plan, groups.rank, str(groups.device)).stage_peaks), writing_cache():
-        convert(job, built_in(), folder, device, spare_bytes, progress, groups.crew)
+    spare_bytes = (plan.limit_bytes - plan.quantize_peak_bytes) // groups.host_group.count
+    with explaining_shortage(rank_plan(plan, groups.rank, str(groups.device)).accelerator_peaks), writing_cache():
+        convert(job, built_in(), folder, device, spare_bytes, progress, groups.host_group)
     store = open_cached(folder, fit, progress)
     return store, settle(source, plan, store.manifest.apply(source.anatomy, source.name))
 
@@ -158,22 +160,22 @@ def assemble(
     source: Source, weights: Weights, plan: Plan, progress: Progress, groups: Groups = ALONE, whole: Plan | None = None
 ) -> Loaded:
     """With several ranks, `plan` is this one's share of the `whole`."""
-    if plan.bits is not None and not plan.stages and (notice := slow_path_notice()):
+    if plan.bits is not None and not plan.accelerators and (notice := slow_path_notice()):
         warnings.warn(notice, stacklevel=3)
     model = source.skeleton()
     compute_buffers(model)
-    with explaining_shortage(plan.stage_peaks):
-        _load_weights(model, whole_again(placed(weights, plan, progress), source.anatomy, plan, groups), plan)
+    with explaining_shortage(plan.accelerator_peaks):
+        _load_weights(model, parallelize(placed(weights, plan, progress), source.anatomy, plan, groups), plan)
         spare_dense_weights(model)
         if plan.mesh.pp > 1:
-            pass_along(model, relay_for(model, source, plan), groups)
-        if plan.stages:
+            connect_stages(model, stage_model_for(model, source, plan), groups)
+        if plan.accelerators:
             connect(model, plan)
         elif plan.fused:
             fuse(model)
         declare_devices(model, plan)
         adopt_generation_config(model, source.origin, plan.workload.adapter)
-        if plan.bits is not None or plan.streamed or plan.stages or plan.workload.adapter or plan.mesh.size > 1:
+        if plan.bits is not None or plan.streamed or plan.accelerators or plan.workload.adapter or plan.mesh.size > 1:
             vars(model)["save_pretrained"] = Saver(model, source, weights, plan)
             hold_in_place(model)
             leave_out_of_adapters(model)
@@ -184,7 +186,7 @@ def assemble(
         declare_footprint(model, plan)
         host.release_memory(collect=True)
         guard = Guard(model, plan)
-        guard.arena.reserve()
+        guard.kv_memory.reserve()
     return Loaded(model, guard, plan)
 
 
@@ -194,7 +196,7 @@ def _load_weights(model: Model, tensors: Iterator[tuple[Param, Tensor]], plan: P
     held = {param.name for param in plan.anatomy.params}
     for param, tensor in tensors:
         if adapter and reader and param.name in adapter.layers and param.name in held:
-            tensor = as_stand_in(tensor, param)
+            tensor = as_weight_tensor(tensor, param)
             attach(tensor, partial(reader.read, param))
         install(model, names[param.name], tensor)
 
@@ -202,6 +204,6 @@ def _load_weights(model: Model, tensors: Iterator[tuple[Param, Tensor]], plan: P
 def placed(weights: Weights, plan: Plan, progress: Progress) -> Iterator[tuple[Param, Tensor]]:
     """Each of the model's tensors, where the plan wants it."""
     with progress.task("Loading", plan.anatomy.weight_bytes) as advance:
-        for param, tensor in (on_accelerators if plan.stages else on_host)(weights, plan):
+        for param, tensor in (on_accelerators if plan.accelerators else on_host)(weights, plan):
             yield param, tensor
             advance(param.nbytes)

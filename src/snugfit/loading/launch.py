@@ -9,9 +9,9 @@ import torch
 from snugfit.backends.registry import CPU, open_devices
 from snugfit.backends.survey import measured_peaks
 from snugfit.distributed import wire
-from snugfit.distributed.controller import Member, Team
+from snugfit.distributed.controller import Controller, Worker
 from snugfit.distributed.remote_calls import remote
-from snugfit.distributed.torchrun import torchrun_seat
+from snugfit.distributed.torchrun import torchrun_rank
 from snugfit.loading.machine import this_machine
 from snugfit.loading.wire_types import allow_models
 from snugfit.planner.cluster import device_name, ranks_per_host
@@ -25,32 +25,34 @@ T = TypeVar("T")
 allow_models()
 
 
-def lead(
-    work: Callable[[Team], T],
+def run_on_ranks(
+    work: Callable[[Controller], T],
     names: Sequence[str],
     limits: Limits,
     progress: Progress,
-    following: Callable[[Member], None] | None = None,
+    following: Callable[[Worker], None] | None = None,
 ) -> T:
     """Does `work` in this process. Under torchrun rank 0 does, and the others follow it to the same result."""
     wire.allow(work.__annotations__["return"])
-    with Team(progress) as team:
-        if seat := torchrun_seat():
+    with Controller(progress) as controller:
+        if rank_info := torchrun_rank():
             host.tame_allocators()
-            team.join(seat, next(iter(open_devices(names, limits, only=seat.rank % seat.per_host)), CPU))
-        if not team.member.seat.rank:
-            return team.conclude(work(team))
+            controller.join(
+                rank_info, next(iter(open_devices(names, limits, only=rank_info.rank % rank_info.per_host)), CPU)
+            )
+        if not controller.worker.rank_info.rank:
+            return controller.conclude(work(controller))
         if following:
-            following(team.member)
-        result: T = team.follow()
+            following(controller.worker)
+        result: T = controller.follow()
         return result
 
 
-def team_hardware(team: Team, limits: Limits, devices: Sequence[torch.device], dtype: str) -> Hardware:
+def cluster_hardware(controller: Controller, limits: Limits, devices: Sequence[torch.device], dtype: str) -> Hardware:
     """With torchrun's ranks, every host is taken to have what the poorest has."""
-    if team.size == 1:
+    if controller.size == 1:
         return this_machine(limits, devices, dtype)
-    found, count = team.call(_own_hardware, limits, dtype), team.member.seat.per_host
+    found, count = controller.call(_own_hardware, limits, dtype), controller.worker.rank_info.per_host
     columns = ([each.accelerators[0] for each in found[local::count]] for local in range(count * bool(devices)))
     return replace(
         found[0],
@@ -59,37 +61,39 @@ def team_hardware(team: Team, limits: Limits, devices: Sequence[torch.device], d
         threads=count * min(each.threads for each in found),
         native_kernel=all(each.native_kernel for each in found),
         accelerators=tuple(min(column, key=lambda device: device.limit_bytes) for column in columns),
-        hosts=team.size // count,
+        hosts=controller.size // count,
         ranks=count,
     )
 
 
 @remote
-def _own_hardware(member: Member, limits: Limits, dtype: str) -> Hardware:
-    own = HOST, DISK, str(member.device), kind_of(str(member.device))
+def _own_hardware(worker: Worker, limits: Limits, dtype: str) -> Hardware:
+    own = HOST, DISK, str(worker.device), kind_of(str(worker.device))
     named = {name: size for name, size in limits.named.items() if name in own}
-    return this_machine(Limits(limits.bare, named), [member.device] * (member.device != CPU), dtype)
+    return this_machine(Limits(limits.bare, named), [worker.device] * (worker.device != CPU), dtype)
 
 
-def start_ranks(team: Team, plan: Plan) -> None:
+def start_ranks(controller: Controller, plan: Plan) -> None:
     if plan.shares:
         devices = [torch.device(device.name) for device in plan.hardware.accelerators] or [CPU] * plan.mesh.size
-        team.start(plan.mesh, devices[: plan.mesh.size], plan.shares[0].hardware.threads)
+        controller.start(plan.mesh, devices[: plan.mesh.size], plan.shares[0].hardware.threads)
 
 
-def team_peaks(team: Team, plan: Plan) -> dict[str, int]:
+def cluster_peaks(controller: Controller, plan: Plan) -> dict[str, int]:
     """Of each device. The host's is the sum over the ranks of the fullest."""
-    if team.size == 1:
-        return measured_peaks(plan.stage_peaks)
-    found, count = team.call(own_peaks), ranks_per_host(plan.hardware, plan.mesh)
-    peaks = {device_name(plan.hardware, plan.mesh, rank): each[0] for rank, each in enumerate(found) if plan.stages}
+    if controller.size == 1:
+        return measured_peaks(plan.accelerator_peaks)
+    found, count = controller.call(own_peaks), ranks_per_host(plan.hardware, plan.mesh)
+    peaks = {
+        device_name(plan.hardware, plan.mesh, rank): each[0] for rank, each in enumerate(found) if plan.accelerators
+    }
     return peaks | {
-        HOST: max(sum(each[1] for each in found[start : start + count]) for start in range(0, team.size, count))
+        HOST: max(sum(each[1] for each in found[start : start + count]) for start in range(0, controller.size, count))
     }
 
 
 @remote
-def own_peaks(member: Member) -> tuple[int, int]:
+def own_peaks(worker: Worker) -> tuple[int, int]:
     """Of its device and of its process."""
-    peaks = measured_peaks([str(member.device)])
-    return peaks[str(member.device)], peaks[HOST]
+    peaks = measured_peaks([str(worker.device)])
+    return peaks[str(worker.device)], peaks[HOST]

@@ -11,79 +11,81 @@ from snugfit.formats.stored.reader import Store
 from snugfit.kernels.dispatch import Slab
 from snugfit.loading.onto_host import Weights
 from snugfit.modeling.skeleton import Model
-from snugfit.offload.device_loader import Site
-from snugfit.offload.device_prefetch import Feeder
+from snugfit.offload.device_loader import DeviceLoader
+from snugfit.offload.device_prefetch import DevicePrefetcher
 from snugfit.offload.disk_prefetch import LockedReader
 from snugfit.offload.pinned import PinnedSlabs
 from snugfit.offload.streamed import StreamedMatrix
 from snugfit.planner.memory import slot_bytes
 from snugfit.spec.anatomy import OUTER, Param
 from snugfit.spec.hardware import HOST
-from snugfit.spec.plan import Plan, Stage
+from snugfit.spec.plan import AcceleratorPlan, Plan
 from snugfit.system import host
-from snugfit.weights.install import install, stand_in
+from snugfit.weights.install import install, weight_tensor
 from snugfit.weights.matrix import Matrix
 from snugfit.weights.routing import RemoteMatrix, route
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 
 
 def on_accelerators(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
-    backend = backend_for(plan.stages[0].name)
+    backend = backend_for(plan.accelerators[0].name)
     backend.release_pinned()
     pinned, shared = PinnedSlabs(plan.pinned_bytes, backend.pinned), LockedReader(weights)
-    for stage in plan.stages:
+    for stage in plan.accelerators:
         if stage.params:
             yield from _on_stage(weights, shared, pinned, plan, stage)
 
 
 def _on_stage(
-    weights: Weights, shared: LockedReader, pinned: PinnedSlabs, plan: Plan, stage: Stage
+    weights: Weights, shared: LockedReader, pinned: PinnedSlabs, plan: Plan, stage: AcceleratorPlan
 ) -> Iterator[tuple[Param, Tensor]]:
-    site = Site(torch.device(stage.name), stage.tile_weights)
+    loader = DeviceLoader(torch.device(stage.name), stage.tile_weights)
     params, offloaded = [param for param in plan.anatomy.params if param.name in stage.params], plan.offloaded
     for param in params:
         if param.scheme:
-            site.kernel(param)  # its trial runs while the device is still empty
+            loader.kernel(param)  # its trial runs while the device is still empty
     away = [param for param in params if param.name in offloaded]
-    feeder = Feeder(site, away, plan.streamed, shared, pinned, plan.slots, plan.recomputed) if away else None
+    prefetcher = (
+        DevicePrefetcher(loader, away, plan.streamed, shared, pinned, plan.slots, plan.recomputed) if away else None
+    )
     sizes = {param.name: param.device_bytes() for param in params if param.is_matrix and param.name not in offloaded}
-    buffers = host.allocate_shares(sizes, site.allocate)
+    buffers = host.allocate_shares(sizes, loader.allocate)
     staging = host.allocate(slot_bytes(param for param in params if param.is_matrix))
     for param in params:
         if not param.is_matrix:
-            yield param, weights.read(param).to(site.device)
+            yield param, weights.read(param).to(loader.device)
             continue
         _verify(weights, param)
         read = partial(_read, shared, staging, param)
         matrix: Matrix
-        if feeder and param.name in offloaded:
+        if prefetcher and param.name in offloaded:
             if param.name in plan.pinned:
-                feeder.pin(param, read)
-            matrix = StreamedMatrix(param, feeder)
-        elif param.scheme or _is_remote(param, site.device, plan):
-            matrix = site.resident(param, read, buffers[param.name])
+                prefetcher.pin(param, read)
+            matrix = StreamedMatrix(param, prefetcher)
+        elif param.scheme or _is_remote(param, loader.device, plan):
+            matrix = loader.resident(param, read, buffers[param.name])
         else:
-            yield param, site.plain(param, read, buffers[param.name])
+            yield param, loader.plain(param, read, buffers[param.name])
             continue
-        yield param, reachable(matrix, site.device, plan)
+        yield param, reachable(matrix, loader.device, plan)
 
 
-def reachable(matrix: Matrix, device: torch.device, plan: Plan) -> StandIn:
+def reachable(matrix: Matrix, device: torch.device, plan: Plan) -> WeightTensor:
     """The stand-in for a matrix on `device`. If the code around the blocks uses it, that is on the first device."""
     if not _is_remote(matrix.param, device, plan):
-        return stand_in(matrix, device)
-    home = torch.device(plan.stages[0].name)
-    return stand_in(RemoteMatrix(matrix, device, home), home)
+        return weight_tensor(matrix, device)
+    home = torch.device(plan.accelerators[0].name)
+    return weight_tensor(RemoteMatrix(matrix, device, home), home)
 
 
 def _is_remote(param: Param, device: torch.device, plan: Plan) -> bool:
-    away = bool(plan.stages) and str(device) != plan.stages[0].name
-    return (bool(plan.stages) and param.name in plan.anatomy.borrowed) or (param.unit == OUTER and away)
+    away = bool(plan.accelerators) and str(device) != plan.accelerators[0].name
+    return (bool(plan.accelerators) and param.name in plan.anatomy.borrowed) or (param.unit == OUTER and away)
 
 
 def connect(model: Model, plan: Plan) -> None:
     """Moves the tables that the model computed to the devices that use them, and has activations follow."""
-    home = torch.device(plan.stages[0].name)
+    home = torch.device(plan.accelerators[0].name)
     blocks = _block_devices(plan)
     for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
         device = next((device for block, device in blocks.items() if name.startswith(f"{block}.")), home)
@@ -93,14 +95,14 @@ def connect(model: Model, plan: Plan) -> None:
 
 def declare_devices(model: Model, plan: Plan) -> None:
     """Without a device map, `pipeline` moves a model to the first accelerator. With one, it takes no `device`."""
-    home = torch.device(plan.stages[0].name if plan.stages else HOST)
+    home = torch.device(plan.accelerators[0].name if plan.accelerators else HOST)
     devices = {"": home} | _block_devices(plan)
     if torch.accelerator.is_available() and any(device.index != 0 for device in devices.values()):
         vars(model)["hf_device_map"] = devices
 
 
 def _block_devices(plan: Plan) -> dict[str, torch.device]:
-    return {block: torch.device(stage.name) for stage in plan.stages for block in stage.blocks}
+    return {block: torch.device(stage.name) for stage in plan.accelerators for block in stage.blocks}
 
 
 def _verify(weights: Weights, param: Param) -> None:

@@ -11,14 +11,14 @@ from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.stored.reader import DirectReader, Store, buffer_bytes
 from snugfit.kernels.cpu import native
 from snugfit.kernels.dispatch import kernel_for, vector_kernel
-from snugfit.offload.disk_prefetch import Ring
+from snugfit.offload.disk_prefetch import DiskPrefetcher
 from snugfit.offload.expert_pool import ExpertPool
 from snugfit.offload.streamed import StreamedMatrix
 from snugfit.spec.anatomy import Param
 from snugfit.spec.plan import Plan
 from snugfit.spec.sizes import MIB
 from snugfit.system import host
-from snugfit.weights.install import stand_in
+from snugfit.weights.install import weight_tensor
 from snugfit.weights.matrix import Matrix, ResidentMatrix
 
 Weights = Store | Checkpoint
@@ -33,7 +33,7 @@ def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
     params = plan.anatomy.params
     streamed = _streamed(weights, plan)
     if isinstance(weights, Checkpoint):
-        yield from ((p, stand_in(streamed[p.name]) if p.name in streamed else weights.read(p)) for p in params)
+        yield from ((p, weight_tensor(streamed[p.name]) if p.name in streamed else weights.read(p)) for p in params)
         return
     sizes = {p.name: buffer_bytes(p) for p in params if p.scheme and p.name not in streamed}
     buffers = host.allocate_shares(sizes)  # their pages are not taken until they are written
@@ -52,7 +52,7 @@ def on_host(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
     try:
         for param, parts in zip(params, pool.map(read, params), strict=True):
             matrix = ResidentMatrix(param, parts) if parts else streamed.get(param.name)
-            yield param, stand_in(matrix) if matrix else weights.read(param)
+            yield param, weight_tensor(matrix) if matrix else weights.read(param)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -70,12 +70,14 @@ def _streamed(weights: Weights, plan: Plan) -> dict[str, Matrix]:
         operands = (
             _from_disk(weights, reader, cycled, plan.slots - 1) if compiled and cycled and not plan.training else {}
         )
-        ring = Ring(reader, params, 1 if operands else plan.slots, threads=DIRECT_READERS, recomputed=plan.recomputed)
+        ring = DiskPrefetcher(
+            reader, params, 1 if operands else plan.slots, threads=DIRECT_READERS, recomputed=plan.recomputed
+        )
     elif isinstance(weights, Store) and plan.page_cache and compiled:
         # Copying from the page cache is the cores' own work, so a thread that read ahead would only compete.
-        operands, ring = _from_page_cache(weights, params), Ring(weights, params, slots=1)
+        operands, ring = _from_page_cache(weights, params), DiskPrefetcher(weights, params, slots=1)
     else:
-        ring = Ring(weights, params, plan.slots, recomputed=plan.recomputed)
+        ring = DiskPrefetcher(weights, params, plan.slots, recomputed=plan.recomputed)
     matrices, kept = [StreamedMatrix(param, ring, operands.get(param.name)) for param in params], plan.kept_experts
     return {m.param.name: ExpertPool(m, kept[m.param.name]) if m.param.name in kept else m for m in matrices}
 

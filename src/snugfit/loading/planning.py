@@ -11,19 +11,19 @@ import torch
 
 from snugfit.backends.registry import open_devices
 from snugfit.backends.survey import common_dtypes
-from snugfit.distributed.controller import Team
+from snugfit.distributed.controller import Controller
 from snugfit.formats.huggingface.reader import check_headers
 from snugfit.formats.peft.adapter import open_adapter
 from snugfit.formats.stored.manifest import fetch_manifest, read_manifest
 from snugfit.formats.stored.model_cache import cache_path, cached_variants
 from snugfit.formats.stored.writer import revisions
-from snugfit.loading.launch import team_hardware
+from snugfit.loading.launch import cluster_hardware
 from snugfit.loading.machine import PROCESS_STEP_BYTES, other_machine, read_machine
 from snugfit.loading.sources import open_model, open_other
 from snugfit.loading.speed_probe import known_speeds, measure_speeds
 from snugfit.modeling.source import Source
-from snugfit.planner.advice import make_plan
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
+from snugfit.planner.plan import make_plan
 from snugfit.planner.request import Request
 from snugfit.planner.search import resident_plan
 from snugfit.quantizing.calibration import built_in
@@ -32,7 +32,7 @@ from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import DoesNotFitError, InputError
 from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.mesh import Degrees
-from snugfit.spec.options import Fit
+from snugfit.spec.options import Options
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Bits, Recipe
 from snugfit.system import host
@@ -43,7 +43,7 @@ DRAFT_BITS, DRAFT_CHUNK = 4, 64  # a draft should take little from the model
 @dataclass(frozen=True)
 class Planned:
     source: Source
-    fit: Fit
+    fit: Options
     plan: Plan
     draft: "Planned | None" = None
 
@@ -54,14 +54,14 @@ def check_weights(source: Source) -> None:
         check_headers(source.origin, source.skeleton(), source.anatomy)
 
 
-def plan_here(model: str | os.PathLike[str], fit: Fit, team: Team | None = None) -> Planned:
-    team = team or Team()
-    devices = start_devices(fit, team)
+def plan_here(model: str | os.PathLike[str], fit: Options, controller: Controller | None = None) -> Planned:
+    controller = controller or Controller()
+    devices = start_devices(fit, controller)
     source, draft, fit = open_sources(model, fit, common_dtypes(devices))
-    return plan_for(source, draft, with_training_dtype(fit, bool(devices), common_dtypes(devices)), devices, team)
+    return plan_for(source, draft, with_training_dtype(fit, bool(devices), common_dtypes(devices)), devices, controller)
 
 
-def plan_elsewhere(model: str | os.PathLike[str], fit: Fit, hardware: str | os.PathLike[str]) -> Planned:
+def plan_elsewhere(model: str | os.PathLike[str], fit: Options, hardware: str | os.PathLike[str]) -> Planned:
     """On the machine that `--hardware` describes."""
     machine = read_machine(hardware)
     source, draft, fit = open_sources(model, fit, DTYPES)
@@ -70,7 +70,7 @@ def plan_elsewhere(model: str | os.PathLike[str], fit: Fit, hardware: str | os.P
     return plan_on(source, draft, fit, described, use_cache=False)
 
 
-def with_training_dtype(fit: Fit, accelerated: bool, dtypes: Collection[str]) -> Fit:
+def with_training_dtype(fit: Options, accelerated: bool, dtypes: Collection[str]) -> Options:
     """Whatever the weights are stored in: bfloat16, or float16 without it, or float32 on a host that emulates both."""
     if fit.tuning is None:
         return fit
@@ -81,10 +81,15 @@ def with_training_dtype(fit: Fit, accelerated: bool, dtypes: Collection[str]) ->
 
 
 def plan_for(
-    source: Source, draft: Source | None, fit: Fit, devices: Sequence[torch.device], team: Team, held_bytes: int = 0
+    source: Source,
+    draft: Source | None,
+    fit: Options,
+    devices: Sequence[torch.device],
+    controller: Controller,
+    held_bytes: int = 0,
 ) -> Planned:
     """On this machine as it is now. `held_bytes` is the most that the process has held for the work so far."""
-    hardware = team_hardware(team, fit.limits, devices, (fit.tuning or source.anatomy).dtype)
+    hardware = cluster_hardware(controller, fit.limits, devices, (fit.tuning or source.anatomy).dtype)
     hardware = replace(hardware, startup_bytes=max(hardware.startup_bytes, held_bytes + 2 * PROCESS_STEP_BYTES))
     speeds = known_speeds()
     # Another host may lack what this one has in its cache.
@@ -94,34 +99,36 @@ def plan_for(
     return plan_on(source, draft, fit, replace(hardware, speeds=measured))
 
 
-def open_sources(model: str | os.PathLike[str], fit: Fit, dtypes: Collection[str]) -> tuple[Source, Source | None, Fit]:
+def open_sources(
+    model: str | os.PathLike[str], fit: Options, dtypes: Collection[str]
+) -> tuple[Source, Source | None, Options]:
     """The model, its draft, and the options once the adapter has filled in its own."""
     source, settled = open_model(model, fit, dtypes)
     return source, open_other(fit.draft, source, fit, dtypes) if fit.draft else None, settled
 
 
-def plan_on(source: Source, draft: Source | None, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Planned:
+def plan_on(source: Source, draft: Source | None, fit: Options, hardware: Hardware, use_cache: bool = True) -> Planned:
     request = request_for(source, fit, hardware, use_cache)
     drafting = _plan_draft(draft, fit, request, use_cache) if draft else None
     return Planned(source, fit, make_plan(replace(request, draft=drafting.plan if drafting else None)), drafting)
 
 
-def _plan_draft(draft: Source, fit: Fit, request: Request, use_cache: bool) -> Planned:
+def _plan_draft(draft: Source, fit: Options, request: Request, use_cache: bool) -> Planned:
     """As if it had room, so that the model's plan is the one to say what does not fit."""
     if not draft.anatomy.rewinds:
         raise InputError(f"{draft.name} cannot take back a wrong guess, so it cannot be a draft.")
     context = min(request.workload.context, draft.anatomy.max_context or MAX_CONTEXT)
     bits: Bits = "auto" if draft.stored else DRAFT_BITS
-    own = Fit(fit.limits, fit.devices, bits, context, 1, Recipe(), fit.dtype, False, cache_bits="none")
+    own = Options(fit.limits, fit.devices, bits, context, 1, Recipe(), fit.dtype, False, cache_bits="none")
     hardware, chunk = request.hardware, min(DRAFT_CHUNK, context)
     asked = request_for(draft, own, replace(hardware, accelerators=hardware.accelerators[:1]), use_cache)
     plan = resident_plan(replace(asked, workload=replace(asked.workload, chunk=chunk)))
     return Planned(draft, own, plan)
 
 
-def start_devices(fit: Fit, team: Team | None = None) -> tuple[torch.device, ...]:
-    if team and team.size > 1:  # each of torchrun's ranks has opened its own
-        return (team.member.device,) if team.member.device.type != HOST else ()
+def start_devices(fit: Options, controller: Controller | None = None) -> tuple[torch.device, ...]:
+    if controller and controller.size > 1:  # each of torchrun's ranks has opened its own
+        return (controller.worker.device,) if controller.worker.device.type != HOST else ()
     host.tame_allocators()
     devices = open_devices(fit.devices, fit.limits)
     fit.limits.of(HOST, [str(device) for device in devices] or [HOST])  # a wrong name is refused before any download
@@ -130,7 +137,7 @@ def start_devices(fit: Fit, team: Team | None = None) -> tuple[torch.device, ...
 
 def settle(source: Source, plan: Plan, anatomy: Anatomy) -> Plan:
     """The plan for the widths that quantizing really chose. Until then a mixture's split was provisional."""
-    if not plan.stages and not plan.training and not plan.shares:
+    if not plan.accelerators and not plan.training and not plan.shares:
         weights = anatomy.weight_bytes + anatomy.buffer_bytes - plan.disk_bytes
         return replace(plan, anatomy=anatomy, memory=replace(plan.memory, weights=weights))
     if not (plan.mixed and plan.quantize_peak_bytes):
@@ -150,7 +157,7 @@ def again(source: Source, plan: Plan, hardware: Hardware) -> Request:
         plan.workload,
         "none",
         draft=plan.draft,
-        rehearse=source.rehearse,
+        trace_training=source.trace_training,
         degrees=Degrees(1, 1, 1),
     )
     page_cache = None if plan.page_cache and not plan.streamed else plan.page_cache
@@ -159,22 +166,26 @@ def again(source: Source, plan: Plan, hardware: Hardware) -> Request:
 
 def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
     """`plan`, which is for weights that exist, with the bits and the peaks of the `earlier` one that made them."""
-    peaks = {stage.name: stage.quantize_peak_bytes for stage in earlier.stages}
+    peaks = {stage.name: stage.quantize_peak_bytes for stage in earlier.accelerators}
     return replace(
         plan,
         bits=earlier.bits,
         mixed=earlier.mixed,
         quantize_peak_bytes=earlier.quantize_peak_bytes,
-        stages=tuple(replace(stage, quantize_peak_bytes=peaks[stage.name]) for stage in plan.stages),
+        accelerators=tuple(replace(stage, quantize_peak_bytes=peaks[stage.name]) for stage in plan.accelerators),
     )
 
 
-def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = True) -> Request:
+def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: bool = True) -> Request:
     adapter = open_adapter(fit.adapter, source) if fit.adapter else None
     workload = replace(fit.workload(source.anatomy), adapter=adapter)
     request = Request(source.anatomy, source.measure, hardware, workload, fit.bits, fit.recipe)
     request = replace(
-        request, cache_bits=fit.cache_bits, page_cache=fit.page_cache, rehearse=source.rehearse, degrees=fit.degrees
+        request,
+        cache_bits=fit.cache_bits,
+        page_cache=fit.page_cache,
+        trace_training=source.trace_training,
+        degrees=fit.degrees,
     )
     if not source.stored:
         return replace(request, cached=_cached(source, fit)) if use_cache else request
@@ -192,7 +203,7 @@ def request_for(source: Source, fit: Fit, hardware: Hardware, use_cache: bool = 
     return replace(request, anatomy=anatomy)
 
 
-def cache_job(source: Source, fit: Fit, bits: float, mixed: bool) -> tuple[Job, Path]:
+def cache_job(source: Source, fit: Options, bits: float, mixed: bool) -> tuple[Job, Path]:
     """The quantizing that a plan calls for, and where in the cache its result goes."""
     job = Job(source, fit.recipe, built_in().name, bits, mixed, cached=True)
     folders = [cache_path({"model": source.name, "revision": each}, job.settings) for each in revisions(source)]
@@ -205,7 +216,7 @@ def require_fit(name: str, plan: Plan) -> Plan:
     return plan
 
 
-def _cached(source: Source, fit: Fit) -> dict[tuple[float, bool], Anatomy]:
+def _cached(source: Source, fit: Options) -> dict[tuple[float, bool], Anatomy]:
     found = {}
     variants = (cached_variants({"model": source.name, "revision": each}) for each in revisions(source))
     for folder in chain.from_iterable(variants):

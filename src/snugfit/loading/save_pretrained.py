@@ -34,7 +34,7 @@ from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError, SnugfitError
 from snugfit.spec.plan import Plan
 from snugfit.weights.install import aliases
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 
 _LOCK_FILE = ".snugfit-lock"
 # Options of transformers' own method that would change nothing here, or only how the weights are cut into files.
@@ -129,7 +129,7 @@ class Saver:
     def _read(self, param: Param, expert: int | None, rows: range) -> Iterator[Tensor]:
         assert not isinstance(self.weights, Store)
         tensor = self.model.get_parameter_or_buffer(param.name).detach()
-        if isinstance(tensor, StandIn):
+        if isinstance(tensor, WeightTensor):
             yield from (self.weights.read_rows(param, expert, start, stop) for start, stop in param.runs(rows))
         elif not rows:
             yield tensor
@@ -139,7 +139,7 @@ class Saver:
 
     @staticmethod
     def _require_held(param: Param, tensor: Tensor) -> None:
-        if not isinstance(tensor, StandIn):
+        if not isinstance(tensor, WeightTensor):
             raise SnugfitError(f"{param.name} was quantized and has been replaced, so the model cannot be saved.")
 
 

@@ -10,18 +10,18 @@ from snugfit.formats.peft.adapter import open_adapter, verify_adapter
 from snugfit.formats.peft.base_model import Base, match_base, read_base
 from snugfit.formats.stored.integrity import verify_files
 from snugfit.formats.stored.manifest import find_manifest
-from snugfit.hub.model_files import CONFIG_FILE, Origin, locate
+from snugfit.hub.model_files import CONFIG_FILE, ModelFiles, locate
 from snugfit.io.paths import user_path
 from snugfit.io.text import read_json
 from snugfit.modeling.source import Source, open_source
 from snugfit.spec.errors import InputError
-from snugfit.spec.options import Fit
+from snugfit.spec.options import Options
 from snugfit.spec.settings import DTYPES, Recipe
 
 Name = str | os.PathLike[str]
 
 
-def open_model(model: Name, fit: Fit, dtypes: Collection[str] = DTYPES) -> tuple[Source, Fit]:
+def open_model(model: Name, fit: Options, dtypes: Collection[str] = DTYPES) -> tuple[Source, Options]:
     """With an adapter, `fit` comes back with the adapter's own choice for each option that the user left out."""
     origin = locate(model, fit.trust_remote_code, revision=fit.revision)
     if fit.adapter is None:
@@ -39,7 +39,7 @@ def open_model(model: Name, fit: Fit, dtypes: Collection[str] = DTYPES) -> tuple
     return source, fit
 
 
-def open_other(model: Name, main: Source, fit: Fit, dtypes: Collection[str]) -> Source:
+def open_other(model: Name, main: Source, fit: Options, dtypes: Collection[str]) -> Source:
     """A draft or reference model. Trust in the `main` model's code extends only to the very same code."""
     origin = locate(model)
     if main.origin.trust_remote_code and _code(trusted := replace(origin, trust_remote_code=True)) == _code(
@@ -56,12 +56,12 @@ def open_other(model: Name, main: Source, fit: Fit, dtypes: Collection[str]) -> 
         raise
 
 
-def _open(origin: Origin, fit: Fit, dtypes: Collection[str]) -> Source:
+def _open(origin: ModelFiles, fit: Options, dtypes: Collection[str]) -> Source:
     verify_files(origin)
     return open_source(origin, fit.dtype, origin.trust_remote_code, dtypes)
 
 
-def _code(origin: Origin) -> tuple[object, ...]:
+def _code(origin: ModelFiles) -> tuple[object, ...]:
     """Its Python files, and the entry points that its configs name, which may be in other repositories."""
     files = origin.companions()
     configs = (origin.folder / CONFIG_FILE, *(path for path in files if path.name.endswith("_config.json")))
@@ -69,14 +69,14 @@ def _code(origin: Origin) -> tuple[object, ...]:
     return {path.name: path.read_bytes() for path in files if path.suffix == ".py"}, entry_points
 
 
-def _at_commit(origin: Origin, base: Base, fit: Fit) -> Origin:
+def _at_commit(origin: ModelFiles, base: Base, fit: Options) -> ModelFiles:
     """PEFT loads a base at the commit that the adapter names."""
     if fit.revision or not origin.commit or not base.commit or base.name != origin.name:
         return origin
     return origin if origin.has_weights(base.weights or base.commit) else origin.at(base.commit)
 
 
-def _as_trained(fit: Fit, base: Base, folder: Path, dtypes: Collection[str]) -> Fit:
+def _as_trained(fit: Options, base: Base, folder: Path, dtypes: Collection[str]) -> Options:
     """The adapter has learned to undo its base's rounding errors, so other errors would harm it."""
     settings = base.settings or {}
     if fit.bits == "auto":

@@ -6,8 +6,8 @@ from typing import Any
 
 from snugfit.distributed import wire
 from snugfit.formats.peft.adapter import fingerprint
-from snugfit.hub.model_files import CONFIG_FILE, Origin, locate
-from snugfit.io.atomic_write import Draft
+from snugfit.hub.model_files import CONFIG_FILE, ModelFiles, locate
+from snugfit.io.atomic_write import AtomicWrite
 from snugfit.modeling.source import Source, open_source
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
@@ -43,7 +43,7 @@ def _reopen_source(sent: dict[str, Any]) -> Source:
     return open_source(origin, sent["dtype"], trusted)
 
 
-def _contents(origin: Origin) -> dict[str, str]:
+def _contents(origin: ModelFiles) -> dict[str, str]:
     config = hashlib.sha256((origin.folder / CONFIG_FILE).read_bytes()).hexdigest()
     return {"other weights": origin.commit or origin.sample(), "another config": config}
 
@@ -63,5 +63,5 @@ def allow_models() -> None:
     wire.allow_as(Source, _describe_source, _reopen_source)
     wire.allow(Adapter)  # for the classes of its fields
     wire.allow_as(Adapter, _describe_adapter, _reopen_adapter)
-    wire.allow_attributes(Draft)
+    wire.allow_attributes(AtomicWrite)
     wire.allow(Anatomy)

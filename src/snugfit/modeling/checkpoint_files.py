@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.hub.client import OutOfReachError
-from snugfit.hub.model_files import CONFIG_FILE, WEIGHT_FILES, Origin
+from snugfit.hub.model_files import CONFIG_FILE, WEIGHT_FILES, ModelFiles
 from snugfit.hub.repository import RemoteFile
 from snugfit.io.number_formats import Mxfp4, Published, with_fp8_scales
 from snugfit.io.safetensors import open_safetensors
@@ -23,7 +23,7 @@ HEADER_READERS = 8  # threads, since a large model has a hundred files on the Hu
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
 
 
-def quantization_of(origin: Origin) -> dict[str, Any]:
+def quantization_of(origin: ModelFiles) -> dict[str, Any]:
     """The config's quantization settings. Refuses any that snugfit cannot read."""
     raw = read_json(origin.folder / CONFIG_FILE)
     settings = raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config") or {}
@@ -43,7 +43,7 @@ def is_fp8(settings: Mapping[str, Any]) -> bool:
     return method in _FP8_METHODS or (method == "compressed-tensors" and settings.get("format") == "float-quantized")
 
 
-def open_shards(origin: Origin, progress: Progress) -> dict[str, Published]:
+def open_shards(origin: ModelFiles, progress: Progress) -> dict[str, Published]:
     """Downloads the weights if need be."""
     if not (names := origin.weight_files()) and not origin.fetch(WEIGHT_FILES[0]):
         raise InputError(f"{origin.name} has no weights: neither {' nor '.join(WEIGHT_FILES)}, whole or in shards.")
@@ -55,7 +55,7 @@ def open_shards(origin: Origin, progress: Progress) -> dict[str, Published]:
     return _decoded(tensors, quantization_of(origin))
 
 
-def peek_shards(origin: Origin) -> dict[str, Published] | None:
+def peek_shards(origin: ModelFiles) -> dict[str, Published] | None:
     """As `open_shards`, from the files' headers alone. None if there are no weights, or no way to see their headers."""
     with suppress(OutOfReachError), ThreadPoolExecutor(HEADER_READERS) as pool:
         if files := [_header_file(origin, name) for name in origin.weight_files()]:
@@ -64,7 +64,7 @@ def peek_shards(origin: Origin) -> dict[str, Published] | None:
     return None
 
 
-def weights_dtype(origin: Origin) -> str | None:
+def weights_dtype(origin: ModelFiles) -> str | None:
     """That of most bytes in the first file. A `.bin` on the Hub shows none before its download, so it never does."""
     with suppress(OutOfReachError):
         for name in origin.weight_files()[:1]:
@@ -76,7 +76,7 @@ def weights_dtype(origin: Origin) -> str | None:
     return None
 
 
-def _header_file(origin: Origin, filename: str) -> OpenFile:
+def _header_file(origin: ModelFiles, filename: str) -> OpenFile:
     if not origin.repository or (origin.folder / filename).exists():
         origin.remote_path(filename)
         return OpenFile(origin.folder / filename)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from snugfit.modeling.skeleton import Model
 from snugfit.spec.plan import Plan
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 from snugfit.weights.wrapper import innermost
 
 
@@ -20,7 +20,7 @@ def _footprint(model: Model, plan: Plan, return_buffers: bool = True) -> int:
     held = {p.name: p.nbytes - plan.away(p, p.nbytes) * (p.name in plan.streamed) for p in plan.anatomy.params}
 
     def size(tensor: Tensor) -> int:
-        if not isinstance(tensor, StandIn):
+        if not isinstance(tensor, WeightTensor):
             return 0 if tensor.is_meta else tensor.nbytes
         adapter = innermost(tensor.matrix).adapter
         return held.get(tensor.matrix.param.name, 0) + (adapter.down.nbytes + adapter.up.nbytes if adapter else 0)

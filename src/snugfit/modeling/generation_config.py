@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from snugfit.hub.model_files import CONFIG_FILE, GENERATION_CONFIG, Origin
+from snugfit.hub.model_files import CONFIG_FILE, GENERATION_CONFIG, ModelFiles
 from snugfit.io.text import read_json, write_json
 from snugfit.modeling.skeleton import Model, quiet
 from snugfit.spec.errors import InputError, summarize
@@ -17,7 +17,7 @@ _TOKENS = ("eos_token_id", "bos_token_id", "pad_token_id")
 
 
 def adopt_generation_config(
-    model: Model, origin: Origin, adapter: Adapter | None = None, stops: Iterable[int] = ()
+    model: Model, origin: ModelFiles, adapter: Adapter | None = None, stops: Iterable[int] = ()
 ) -> None:
     """The model also stops at the tokens that the adapter learned to stop at, and at `stops`."""
     built = {key: getattr(model.generation_config, key) for key in _TOKENS}  # the defaults of its config's class
@@ -32,18 +32,18 @@ def adopt_generation_config(
 
 
 def write_generation_config(
-    folder: Path, origin: Origin, adapter: Adapter | None = None, stops: Iterable[int] = ()
+    folder: Path, origin: ModelFiles, adapter: Adapter | None = None, stops: Iterable[int] = ()
 ) -> None:
     """The same as a file, so that it no longer depends on the config beside it."""
     if settings := _with_stops(_settings(origin), adapter, stops):
         write_json(folder / GENERATION_CONFIG, settings)
 
 
-def configured_stops(origin: Origin) -> list[int]:
+def configured_stops(origin: ModelFiles) -> list[int]:
     return _stops(_settings(origin))
 
 
-def _settings(origin: Origin) -> dict[str, Any]:
+def _settings(origin: ModelFiles) -> dict[str, Any]:
     """Without generation_config.json, config.json's keys serve. A multimodal model's outer ones come first."""
     config = read_json(origin.folder / CONFIG_FILE)
     inner: dict[str, Any] = next(

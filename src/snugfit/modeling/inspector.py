@@ -17,7 +17,7 @@ from snugfit.spec.anatomy import OUTER, Anatomy, Footprint, Fusion, Param
 from snugfit.spec.errors import InputError, SnugfitError, summarize
 from snugfit.spec.scheme import ITEM_BYTES, cache_row_bytes
 from snugfit.spec.sizes import ceil_div
-from snugfit.weights.install import aliases, install, stand_in
+from snugfit.weights.install import aliases, install, weight_tensor
 from snugfit.weights.roles import classify
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -64,7 +64,7 @@ class Inspector:
         parameters = dict(model.named_parameters()).keys()
         for param in params:
             if param.name in parameters and len(param.shape) in (2, 3) and "float" in param.dtype:
-                install(model, names[param.name], stand_in(ProbeMatrix(param, probe), "meta"))
+                install(model, names[param.name], weight_tensor(ProbeMatrix(param, probe), "meta"))
         probe.log, cache = Log(), probe.new_cache()
         for tokens in (4, 1):  # prompts and single tokens can take different paths
             probe.forward(1, tokens, cache)

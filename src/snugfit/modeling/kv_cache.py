@@ -17,7 +17,7 @@ from snugfit.spec.sizes import round_up
 from snugfit.system.host import allocate
 
 
-class Arena:
+class KVMemory:
     """The planned cache's bytes on each device, lent to one cache at a time. `window` is as in `is_plain`."""
 
     def __init__(
@@ -27,10 +27,10 @@ class Arena:
         self._sizes = {torch.device(name): nbytes for name, nbytes in sizes.items() if nbytes}
         self._buffers: dict[torch.device, Tensor] = {}
         self._used: dict[torch.device, int] = {}
-        self._borrowers: weakref.WeakSet[ArenaLayer] = weakref.WeakSet()
+        self._borrowers: weakref.WeakSet[PreallocatedLayer] = weakref.WeakSet()
 
-    def __deepcopy__(self, memo: object) -> "Arena":
-        return Arena({})
+    def __deepcopy__(self, memo: object) -> "KVMemory":
+        return KVMemory({})
 
     def reserve(self) -> None:
         """Takes the pages now, so that a shortage shows at once and not in the middle of an answer."""
@@ -69,7 +69,7 @@ class Arena:
             if is_plain(layer, self._window) and index in self._absent:
                 cache.layers[index] = DynamicLayer()  # so that every stage can cut its cache back alike
             elif is_plain(layer, self._window):
-                cache.layers[index] = borrower = (Int8Layer if self._narrow else ArenaLayer)(self, capacity)
+                cache.layers[index] = borrower = (Int8Layer if self._narrow else PreallocatedLayer)(self, capacity)
                 self._borrowers.add(borrower)
 
     def take(self, like: Tensor, capacity: int) -> Tensor | None:
@@ -86,12 +86,12 @@ class Arena:
             return like.new_empty(0).set_(storage, offset, (shape.numel(),), (1,)).view(shape)
 
 
-class ArenaLayer(DynamicLayer):
+class PreallocatedLayer(DynamicLayer):
     """A dynamic layer whose keys and values are views of the arena, so that a new token copies nothing."""
 
-    def __init__(self, arena: Arena, capacity: int) -> None:
+    def __init__(self, kv_memory: KVMemory, capacity: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.arena, self.capacity = arena, capacity
+        self.kv_memory, self.capacity = kv_memory, capacity
         self.rooms: tuple[Tensor | None, ...] = ()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -135,10 +135,10 @@ class ArenaLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
         if not self.rooms:
-            self.rooms = self.arena.take(keys, self.capacity), self.arena.take(values, self.capacity)
+            self.rooms = self.kv_memory.take(keys, self.capacity), self.kv_memory.take(values, self.capacity)
 
 
-class Int8Layer(ArenaLayer):
+class Int8Layer(PreallocatedLayer):
     """Its keys and values are rows of bytes, as `cache_row_bytes` says. Only the fused block reads them in place."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -158,7 +158,7 @@ def is_plain(layer: object, window: int | None) -> bool:
 
 def can_rewind(layer: object) -> bool:
     """Whether its last tokens can be taken back. Recurrent state cannot."""
-    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) or isinstance(layer, ArenaLayer)
+    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) or isinstance(layer, PreallocatedLayer)
 
 
 def record_past(cache: Any, on: bool = True) -> Any:
@@ -180,7 +180,7 @@ def shared_length(cached: list[int], tokens: list[int]) -> int:
 def keep_prefix(cache: Any, tokens: int) -> bool:
     """Cuts the cache back to its first `tokens` tokens, if it is a kind that can be."""
     extra = int(cache.get_seq_length()) - tokens
-    if extra > 0 and all(type(layer) is DynamicLayer or isinstance(layer, ArenaLayer) for layer in cache.layers):
+    if extra > 0 and all(type(layer) is DynamicLayer or isinstance(layer, PreallocatedLayer) for layer in cache.layers):
         with torch.inference_mode():
             cache.crop(-extra)
         return True

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from snugfit.modeling.block_io import carried
 from snugfit.modeling.skeleton import Model
-from snugfit.spec.training import Handover
+from snugfit.spec.training import StageIO
 
 
-class Relay:
+class StageModel:
     """Set `receive` and `send` to say where hidden states come from and go."""
 
     receive: Callable[[Tensor], Tensor]  # takes a tensor like the one wanted
     send: Callable[[Tensor], None]
 
-    def __init__(self, model: Model, blocks: Sequence[str], own: Sequence[str], form: Handover) -> None:
+    def __init__(self, model: Model, blocks: Sequence[str], own: Sequence[str], form: StageIO) -> None:
         self.form, first, stop = form, blocks.index(own[0]), blocks.index(own[-1]) + 1
         for index, name in enumerate(blocks):
             if name not in own:

@@ -9,7 +9,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from snugfit.spec.options import parse_fit
+from snugfit.spec.options import parse_options
 
 METHOD = "snugfit"
 
@@ -37,7 +37,7 @@ class SnugfitConfig(QuantizationConfigMixin):
         self.bits, self.method, self.group_size = bits, method, group_size
         self.memory, self.cache_bits, self.page_cache = memory, cache_bits, page_cache
         self.context, self.batch, self.forward_tokens = context, batch, forward_tokens
-        parse_fit(**self.keywords(stored=False))
+        parse_options(**self.keywords(stored=False))
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from transformers import __version__ as transformers_version
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.utils import logging
 
-from snugfit.hub.model_files import CONFIG_FILE, Origin
+from snugfit.hub.model_files import CONFIG_FILE, ModelFiles
 from snugfit.io.text import read_json
 from snugfit.modeling.mamba_scan import continue_scans
 from snugfit.spec.errors import InputError, summarize
@@ -51,7 +51,7 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(before)
 
 
-def read_config(origin: Origin, text_only: bool = True) -> Config:
+def read_config(origin: ModelFiles, text_only: bool = True) -> Config:
     """Of the text model, or else as it was published."""
     path = origin.folder / CONFIG_FILE
     raw = read_json(path)

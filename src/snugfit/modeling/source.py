@@ -8,28 +8,28 @@ from functools import partial
 
 import torch
 
-from snugfit.hub.model_files import CONFIG_FILE, TOKENIZER_CONFIG, Origin, locate
+from snugfit.hub.model_files import CONFIG_FILE, TOKENIZER_CONFIG, ModelFiles, locate
 from snugfit.io.text import read_json
 from snugfit.modeling.checkpoint_files import is_fp8, quantization_of, weights_dtype
 from snugfit.modeling.inspector import Inspector
 from snugfit.modeling.skeleton import Config, Model, build_skeleton, read_config, resolve_dtype
 from snugfit.modeling.tokenizer import Tokenizer, load_tokenizer
-from snugfit.modeling.training_trace import rehearse
+from snugfit.modeling.training_trace import trace_training
 from snugfit.planner.request import Measure
 from snugfit.spec.anatomy import Anatomy, Fusion
 from snugfit.spec.settings import DTYPES
-from snugfit.spec.training import Rehearsal
+from snugfit.spec.training import TrainingTrace
 from snugfit.spec.tuning import Adapter, Tuning
 
 
 @dataclass(frozen=True)
 class Source:
-    origin: Origin
+    origin: ModelFiles
     config: Config
     anatomy: Anatomy
     measure: Measure
     stored: bool  # snugfit wrote it
-    _rehearsals: dict[object, Rehearsal] = field(default_factory=dict, compare=False)
+    _rehearsals: dict[object, TrainingTrace] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:
@@ -47,16 +47,16 @@ class Source:
     def skeleton(self, dtype: str | None = None) -> Model:
         return build_skeleton(self.config, getattr(torch, dtype or self.anatomy.dtype), self.origin.trust_remote_code)
 
-    def rehearse(self, tuning: Tuning, context: int, fusion: Fusion) -> Rehearsal:
+    def trace_training(self, tuning: Tuning, context: int, fusion: Fusion) -> TrainingTrace:
         key = tuning.rehearsed(), context, fusion
         if key not in self._rehearsals:
-            self._rehearsals[key] = rehearse(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
+            self._rehearsals[key] = trace_training(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
         return self._rehearsals[key]
 
-    def tokenizer_origin(self, adapter: Adapter | None) -> Origin:
+    def tokenizer_origin(self, adapter: Adapter | None) -> ModelFiles:
         """An adapter that was saved with a tokenizer was trained with it, perhaps with a new template or stop token."""
         if adapter and ((folder := adapter.path.parent) / TOKENIZER_CONFIG).is_file():
-            return Origin.local(folder)  # trust in the model does not extend to it
+            return ModelFiles.local(folder)  # trust in the model does not extend to it
         return self.origin
 
     def tokenizer(self, adapter: Adapter | None = None) -> Tokenizer | None:

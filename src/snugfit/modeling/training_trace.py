@@ -17,19 +17,19 @@ from snugfit.modeling.skeleton import Model, find_blocks, quiet
 from snugfit.spec.anatomy import OUTER, Anatomy, Fusion, Param
 from snugfit.spec.errors import InputError, SnugfitError, summarize
 from snugfit.spec.sizes import ceil_div
-from snugfit.spec.training import LEAST_LOSS_TOKENS, Handover, Rehearsal
+from snugfit.spec.training import LEAST_LOSS_TOKENS, StageIO, TrainingTrace
 from snugfit.spec.tuning import Tuning
 from snugfit.weights.install import aliases, install, matrices_of
-from snugfit.weights.lora import LowRank
-from snugfit.weights.trainable import LearningMatrix
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.lora import LoraBranch
+from snugfit.weights.trainable import TrainableMatrix
+from snugfit.weights.weight_tensor import WeightTensor
 
 META = torch.device("meta")
 
 
-def rehearse(
+def trace_training(
     skeleton: Callable[[], Model], anatomy: Anatomy, tuning: Tuning, context: int, fusion: Fusion
-) -> Rehearsal:
+) -> TrainingTrace:
     with torch.inference_mode(False), torch.enable_grad(), quiet():
         try:
             try:
@@ -47,7 +47,7 @@ def rehearse(
             ) from error
 
 
-class _Shapes(LearningMatrix):
+class _Shapes(TrainableMatrix):
     def __init__(self, param: Param, learns: bool, dtype: torch.dtype) -> None:
         super().__init__(param, learns)
         self._values = torch.empty(param.rows, param.cols, dtype=dtype, device=META)
@@ -80,10 +80,10 @@ def _dressed(model: Model, anatomy: Anatomy, tuning: Tuning) -> Model:
             down, up = (
                 torch.empty(shape, device=META) for shape in ((tuning.rank, param.cols), (param.rows, tuning.rank))
             )
-            matrix.adapter = LowRank(down.requires_grad_(), up.requires_grad_(), 2.0, tuning.dropout)
+            matrix.adapter = LoraBranch(down.requires_grad_(), up.requires_grad_(), 2.0, tuning.dropout)
             for half in (down, up):
                 half.register_post_accumulate_grad_hook(_drop_gradient)
-        install(model, names[param.name], StandIn(matrix, tensor.dtype, META, param.transposed))
+        install(model, names[param.name], WeightTensor(matrix, tensor.dtype, META, param.transposed))
     model.train()
     return model
 
@@ -102,7 +102,7 @@ class _Stage:
         self._live = LiveBytes(every_route=True)
         self._results: dict[str, Any] = {}
         self._last: Any = None  # result of a block
-        self._forms: set[Handover | None] = set() if alone else {None}
+        self._forms: set[StageIO | None] = set() if alone else {None}
         self._inputs, self._saved = dict.fromkeys(anatomy.blocks, 0), dict.fromkeys(anatomy.blocks, 0)
         self._working = self._carry = self._burst = self._allocated = 0
         for matrix in matrices_of(model):
@@ -110,7 +110,7 @@ class _Stage:
         for name, block in blocks.items():
             vars(block)["forward"] = partial(self._block, name, block.forward)
 
-    def run(self, context: int, fusion: Fusion) -> Rehearsal:
+    def run(self, context: int, fusion: Fusion) -> TrainingTrace:
         live, tokens = self._live, min(context, LEAST_LOSS_TOKENS)
         with FusedAttention(fusion), live:
             hidden = self._objective.hidden(torch.empty(1, context, dtype=torch.int64, device=META))
@@ -124,8 +124,8 @@ class _Stage:
         # A table of positions gets its gradient whole, and labels and their places come with the tokens.
         table = max((4 * p.count for p in self._anatomy.params if p.unit == OUTER and not p.is_matrix), default=0)
         outer = max(live.series) - self._carry + hidden.nbytes + table + 32 * context
-        relay = next(iter(self._forms)) if len(self._forms) == 1 and hidden.dim() == 3 else None
-        return Rehearsal(
+        stage_model = next(iter(self._forms)) if len(self._forms) == 1 and hidden.dim() == 3 else None
+        return TrainingTrace(
             self._carry,
             outer,
             self._working,
@@ -133,7 +133,7 @@ class _Stage:
             self._inputs,
             self._saved,
             ceil_div(loss, tokens),
-            relay,
+            stage_model,
         )
 
     def _product(self) -> None:
@@ -148,7 +148,7 @@ class _Stage:
         self._last = self._measured(name, real, args, kwargs)
         hidden, length = hidden_of(self._last), len(self._last) if isinstance(self._last, tuple | list) else 0
         plain = alone and hidden.shape == tracked[0].shape and hidden.dim() == 3 and hidden.shape[0] == 1
-        self._forms.add(Handover(hidden.shape[2], str(hidden.dtype).removeprefix("torch."), length) if plain else None)
+        self._forms.add(StageIO(hidden.shape[2], str(hidden.dtype).removeprefix("torch."), length) if plain else None)
         return self._last
 
     def _measured(self, name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

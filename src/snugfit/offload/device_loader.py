@@ -21,7 +21,7 @@ TRIAL_ROWS, TRIAL_TOKENS = 40, (1, 19)  # neither fills whole tiles
 Read = Callable[[int | None, int, int], Slab]  # one matrix's rows from start to stop, as stored
 
 
-class Site:
+class DeviceLoader:
     def __init__(self, device: torch.device, tile_weights: int) -> None:
         self.device, self.backend, self._tile_weights = device, backend_for(device), tile_weights
         self._kernels: dict[tuple[Scheme, int, torch.dtype, bool], Kernel] = {}

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from snugfit.backends.copies import Event
 from snugfit.kernels.dispatch import Slab
-from snugfit.offload.device_loader import Read, Site, fill
-from snugfit.offload.disk_prefetch import Ring, SlabReader
+from snugfit.offload.device_loader import DeviceLoader, Read, fill
+from snugfit.offload.disk_prefetch import DiskPrefetcher, SlabReader
 from snugfit.offload.order import Order
 from snugfit.offload.pinned import PinnedSlabs
 from snugfit.planner.memory import device_slot_bytes, pinned_ring_bytes
@@ -42,7 +42,7 @@ class _RawReader:
         return buffer[: param.device_bytes(stop - start)]
 
 
-class Feeder:
+class DevicePrefetcher:
     """Serves `params`, which are in order of use. Any other order is slower, never wrong.
 
     Those in `on_disk` come from `reader`. The others must each be given to `pin` first.
@@ -50,7 +50,7 @@ class Feeder:
 
     def __init__(
         self,
-        site: Site,
+        loader: DeviceLoader,
         params: Sequence[Param],
         on_disk: Set[str],
         reader: SlabReader,
@@ -59,16 +59,16 @@ class Feeder:
         recomputed: Set[str] | None = None,
     ) -> None:
         self.lock = threading.RLock()  # held while a fetched slab is in use
-        self._site, self._on_disk, self._pinned = site, on_disk, pinned
-        self._copier, size = site.backend.copier(site.device), device_slot_bytes(params)
-        region = site.allocate((slots + any(param.scheme for param in params)) * size)
+        self._loader, self._on_disk, self._pinned = loader, on_disk, pinned
+        self._copier, size = loader.backend.copier(loader.device), device_slot_bytes(params)
+        region = loader.allocate((slots + any(param.scheme for param in params)) * size)
         self._copier.adopt(region)
         buffers = [_Slot(buffer, self._copier.computed()) for buffer in region.split(size)]
         self._spare, self._free, self._repacked = buffers[0], deque(buffers[1:slots]), buffers[-1]
         self._ring = None
         if streamed := [param for param in params if param.name in on_disk]:
-            staging = site.backend.pinned(pinned_ring_bytes(streamed, slots))
-            self._ring = Ring(_RawReader(reader), streamed, slots, staging, recomputed=recomputed)
+            staging = loader.backend.pinned(pinned_ring_bytes(streamed, slots))
+            self._ring = DiskPrefetcher(_RawReader(reader), streamed, slots, staging, recomputed=recomputed)
         self._order = Order(params, recomputed)
         self._pending: deque[tuple[int, _Slot]] = deque()
         self._in_use: _Slot | None = None
@@ -78,7 +78,7 @@ class Feeder:
         """Through the device, which puts each slab in its kernel's layout."""
         for expert in param.each_expert():
             for start, stop in param.slabs():
-                self._site.load(param, expert, start, stop, read, self._spare.buffer)
+                self._loader.load(param, expert, start, stop, read, self._spare.buffer)
                 self._pinned.put((param.name, expert, start), self._spare.buffer[: param.device_bytes(stop - start)])
         self._spare.released = self._copier.computed()
 
@@ -132,5 +132,5 @@ class Feeder:
     def _view(self, slot: _Slot, param: Param, rows: int, stored: bool) -> Slab:
         key = param.scheme, rows, param.cols, param.dtype, param.role, stored
         if key not in slot.views:
-            slot.views[key] = (self._site.view_stored if stored else self._site.view)(param, rows, slot.buffer)
+            slot.views[key] = (self._loader.view_stored if stored else self._loader.view)(param, rows, slot.buffer)
         return slot.views[key]

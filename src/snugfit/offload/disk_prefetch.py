@@ -33,7 +33,7 @@ class LockedReader:
             return self._reader.read_slab(param, expert, start, stop, buffer)
 
 
-class Ring(ForkAware):
+class DiskPrefetcher(ForkAware):
     """Reads the slabs of `params` ahead, in their `Order`. Others are read when asked for, into a spare slot.
 
     Any other order than the expected one is slower, never wrong. With several `threads`, `reader` must allow that.

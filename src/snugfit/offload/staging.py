@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snugfit.backends.copies import Event
 from snugfit.backends.registry import backend_for
-from snugfit.planner.memory import CONVEYOR_SLOTS
+from snugfit.planner.memory import STAGING_SLOTS
 
 
 @dataclass
@@ -24,15 +24,15 @@ class _Slot:
     sent: Event = None  # after the last copy out of `pinned`
 
 
-class Conveyor:
+class StagingBuffers:
     def __init__(self, device: torch.device, nbytes: int) -> None:
         backend = backend_for(device)
         self._copier = backend.copier(device)
-        buffers = [torch.empty(nbytes, dtype=torch.uint8, device=device) for _ in range(CONVEYOR_SLOTS)]
+        buffers = [torch.empty(nbytes, dtype=torch.uint8, device=device) for _ in range(STAGING_SLOTS)]
         for buffer in buffers:
             self._copier.adopt(buffer)
         self._up = deque(_Slot(backend.pinned(nbytes), buffer, self._copier.computed()) for buffer in buffers)
-        self._free = [backend.pinned(nbytes) for _ in range(CONVEYOR_SLOTS)]
+        self._free = [backend.pinned(nbytes) for _ in range(STAGING_SLOTS)]
         self._down: deque[tuple[Tensor, Tensor, Event, Callable[[Tensor], None]]] = deque()
 
     def upload(self, piece: Tensor, dtype: torch.dtype) -> Tensor:

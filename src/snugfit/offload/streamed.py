@@ -9,8 +9,8 @@ from torch import Tensor
 from snugfit.kernels.cpu import native
 from snugfit.kernels.cpu.native import Operand
 from snugfit.kernels.dispatch import Slab
-from snugfit.offload.device_prefetch import Feeder
-from snugfit.offload.disk_prefetch import Ring
+from snugfit.offload.device_prefetch import DevicePrefetcher
+from snugfit.offload.disk_prefetch import DiskPrefetcher
 from snugfit.spec.anatomy import Param
 from snugfit.weights.matrix import Matrix
 
@@ -18,7 +18,12 @@ from snugfit.weights.matrix import Matrix
 class StreamedMatrix(Matrix):
     """With `operands`, one for each expert, the kernel reads what it multiplies by, and the ring serves the rest."""
 
-    def __init__(self, param: Param, ring: Ring | Feeder, operands: Mapping[int | None, Operand] | None = None) -> None:
+    def __init__(
+        self,
+        param: Param,
+        ring: DiskPrefetcher | DevicePrefetcher,
+        operands: Mapping[int | None, Operand] | None = None,
+    ) -> None:
         super().__init__(param)
         self._ring, self._operands = ring, operands or {}
         self.operand, self.lock = self._operands.get(None), ring.lock

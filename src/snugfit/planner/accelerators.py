@@ -14,7 +14,7 @@ from snugfit.planner.eviction import choose_evicted
 from snugfit.planner.partition import Bin, partition
 from snugfit.spec.anatomy import OUTER, Param
 from snugfit.spec.hardware import Accelerator
-from snugfit.spec.plan import Memory, Plan, Stage
+from snugfit.spec.plan import AcceleratorPlan, Memory, Plan
 
 
 @dataclass
@@ -46,12 +46,12 @@ def spread(plan: Plan, beside: Mapping[str, int]) -> Plan:
     arrangements = _arrangements(plan)
     for piece in chain.from_iterable(arrangements):
         piece.beside_bytes = sum(beside.get(param.name, 0) for param in piece.params)
-    stages = min((_split(plan, pieces, "nbytes") for pieces in arrangements), key=_fullest)
+    accelerators = min((_split(plan, pieces, "nbytes") for pieces in arrangements), key=_fullest)
     host = Memory(plan.memory.runtime, scratch=memory.staging_bytes(plan.anatomy))
     if not plan.slots:
-        return replace(plan, stages=stages, memory=host)
-    offloaded = _offload(plan, stages, host)
-    if _fullest(offloaded.stages) > 1:  # a small device may have room for less cache than its even share
+        return replace(plan, accelerators=accelerators, memory=host)
+    offloaded = _offload(plan, accelerators, host)
+    if _fullest(offloaded.accelerators) > 1:  # a small device may have room for less cache than its even share
         offloaded = _offload(plan, _split(plan, arrangements[0], "unmovable_bytes"), host)
     return offloaded
 
@@ -69,8 +69,8 @@ def _pinned_region(params: Sequence[Param]) -> int:
     return sum(memory.pinned_chunks(sum(map(memory.pinned_bytes, params))))
 
 
-def _fullest(stages: Sequence[Stage]) -> float:
-    return max(stage.memory.total / max(stage.limit_bytes, 1) for stage in stages)
+def _fullest(accelerators: Sequence[AcceleratorPlan]) -> float:
+    return max(stage.memory.total / max(stage.limit_bytes, 1) for stage in accelerators)
 
 
 def _arrangements(plan: Plan) -> list[list[_Piece]]:
@@ -96,18 +96,18 @@ def _arrangements(plan: Plan) -> list[list[_Piece]]:
     return [apart, together] if anatomy.tied_head else [apart]
 
 
-def _split(plan: Plan, pieces: list[_Piece], cost: str) -> tuple[Stage, ...]:
+def _split(plan: Plan, pieces: list[_Piece], cost: str) -> tuple[AcceleratorPlan, ...]:
     devices = plan.hardware.accelerators
     # Which blocks a mixture will widen is not known yet, so each device keeps room for one more.
     leeway = max(piece.nbytes for piece in pieces if piece.blocks) if _unsettled(pieces, devices) else 0
     bases = [_overhead(plan, device, leeway) for device in devices]
     bins = [Bin(device.limit_bytes, base.total) for device, base in zip(devices, bases, strict=True)]
     runs = partition([getattr(piece, cost) for piece in pieces], bins)
-    stages = [
+    accelerators = [
         _stage(plan, device, base, pieces[run.start : run.stop])
         for device, base, run in zip(devices, bases, runs, strict=True)
     ]
-    return tuple(sorted(stages, key=lambda stage: not stage.params))
+    return tuple(sorted(accelerators, key=lambda stage: not stage.params))
 
 
 def _unsettled(pieces: list[_Piece], devices: Sequence[Accelerator]) -> bool:
@@ -122,7 +122,7 @@ def _overhead(plan: Plan, device: Accelerator, leeway_bytes: int) -> Memory:
     return Memory(device.held_bytes, plan.anatomy.buffer_bytes, activations=activations, scratch=scratch, draft=draft)
 
 
-def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) -> Stage:
+def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) -> AcceleratorPlan:
     used = replace(
         base,
         weights=base.weights + sum(piece.weight_bytes for piece in pieces),
@@ -130,7 +130,7 @@ def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) 
         logits=sum(piece.logit_bytes for piece in pieces),
         adapter=sum(piece.beside_bytes for piece in pieces),
     )
-    return Stage(
+    return AcceleratorPlan(
         name=device.name,
         limit_bytes=device.limit_bytes,
         memory=used if pieces else Memory(min(device.held_bytes, device.limit_bytes), draft=base.draft),
@@ -140,8 +140,8 @@ def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) 
     )
 
 
-def _offload(plan: Plan, stages: Sequence[Stage], host: Memory) -> Plan:
-    relieved, evicted = zip(*(_relieve(plan, stage) for stage in stages), strict=True)
+def _offload(plan: Plan, accelerators: Sequence[AcceleratorPlan], host: Memory) -> Plan:
+    relieved, evicted = zip(*(_relieve(plan, stage) for stage in accelerators), strict=True)
     away = list(chain.from_iterable(evicted))
     streamed: list[Param] = []
     room, step = plan.hardware.limit_bytes - host.total, memory.PINNED_STEP_BYTES
@@ -152,10 +152,10 @@ def _offload(plan: Plan, stages: Sequence[Stage], host: Memory) -> Plan:
     on_disk = frozenset(param.name for param in streamed)
     pinned = [param for param in away if param.name not in on_disk]
     host = replace(host, weights=_pinned_region(pinned))
-    return replace(plan, stages=relieved, memory=host, streamed=on_disk, pinned=frozenset(p.name for p in pinned))
+    return replace(plan, accelerators=relieved, memory=host, streamed=on_disk, pinned=frozenset(p.name for p in pinned))
 
 
-def _relieve(plan: Plan, stage: Stage) -> tuple[Stage, list[Param]]:
+def _relieve(plan: Plan, stage: AcceleratorPlan) -> tuple[AcceleratorPlan, list[Param]]:
     """The stage within its limit, if it can be, and the matrices that had to leave."""
     matrices = [param for param in plan.anatomy.matrices if param.name in stage.params]
     if stage.memory.total <= stage.limit_bytes:

@@ -17,14 +17,6 @@ LIMIT_STEP_BYTES = 16 * MIB
 SHORTEST_CONTEXT = 64
 
 
-def make_plan(request: Request) -> Plan:
-    plan = search(request)
-    if plan.fits and plan.shares:
-        return plan
-    advise = _remedies if not plan.fits else _train_faster if plan.training else _faster
-    return replace(plan, advice=tuple(advise(request, plan)))
-
-
 def memory_option(needed_bytes: int, named: bool = False) -> str:
     return f"--memory {'cpu=' if named else ''}{_roomy(needed_bytes) // MIB}MiB"
 
@@ -42,7 +34,7 @@ def _raised_limits(request: Request, plan: Plan) -> Iterator[str]:
     hardware = request.hardware
     needs = {device.name: (device.peak_bytes, device.limit_bytes) for device in plan.devices}
     if plan.shares:  # every rank is planned for the smallest device, and for an even share of the host
-        peak = max(stage.peak_bytes for stage in plan.stages)
+        peak = max(stage.peak_bytes for stage in plan.accelerators)
         hosted = ranks_per_host(hardware, plan.mesh) * (
             max(share.peak_bytes for share in plan.shares) + LIMIT_STEP_BYTES
         )
@@ -60,10 +52,10 @@ def _raised_limits(request: Request, plan: Plan) -> Iterator[str]:
 
 def _remedies(request: Request, plan: Plan) -> Iterator[str]:
     hardware, workload = request.hardware, request.workload
-    if plan.shares and not plan.stages:
+    if plan.shares and not plan.accelerators:
         needed = ranks_per_host(hardware, plan.mesh) * max(share.peak_bytes for share in plan.shares)
         yield f"{memory_option(max(needed, plan.peak_bytes) + plan.mesh.size * LIMIT_STEP_BYTES)} would fit."
-    elif plan.stages:
+    elif plan.accelerators:
         yield from _raised_limits(request, plan)
     elif hardware.disk_bytes is None:
         yield f"{memory_option(plan.peak_bytes)} would fit."
@@ -102,9 +94,9 @@ def _remedies(request: Request, plan: Plan) -> Iterator[str]:
 
 
 def _faster(request: Request, plan: Plan) -> Iterator[str]:
-    if plan.bits is not None and not plan.stages and not request.hardware.native_kernel:
+    if plan.bits is not None and not plan.accelerators and not request.hardware.native_kernel:
         yield "snugfit's CPU kernel is not available here, so a quantized model runs far slower than it could."
-    if plan.streamed and not plan.stages:
+    if plan.streamed and not plan.accelerators:
         yield f"{memory_option(_resident_bytes(plan))} would keep every weight in memory."
     if plan.streamed and plan.page_cache and request.page_cache is False:
         yield "Only quantized weights that the host computes with can bypass the page cache."
@@ -145,3 +137,11 @@ def _resident_bytes(plan: Plan) -> int:
     return max(
         plan.memory.total - plan.memory.prefetch + plan.disk_bytes, plan.quantize_peak_bytes, plan.startup_peak_bytes
     )
+
+
+def advise(request: Request, plan: Plan) -> tuple[str, ...]:
+    """How to make the plan fit, or else how to make it faster."""
+    if plan.fits and plan.shares:
+        return ()
+    suggest = _remedies if not plan.fits else _train_faster if plan.training else _faster
+    return tuple(suggest(request, plan))

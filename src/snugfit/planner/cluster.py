@@ -10,7 +10,7 @@ from snugfit.planner.training_state import State
 from snugfit.spec.anatomy import OUTER
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.mesh import Mesh
-from snugfit.spec.plan import Memory, Plan, Stage
+from snugfit.spec.plan import AcceleratorPlan, Memory, Plan
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import MIB, ceil_div
 
@@ -76,7 +76,9 @@ def combined(request: Request, choice: Choice, shares: Sequence[Plan]) -> Plan:
         ),
         quantize_peak_bytes=count * quantizing,
         startup_peak_bytes=count * first.startup_peak_bytes,
-        stages=tuple(_device(request, choice, share, rank) for rank, share in enumerate(ranks) if share.stages),
+        accelerators=tuple(
+            _device(request, choice, share, rank) for rank, share in enumerate(ranks) if share.accelerators
+        ),
         streamed=frozenset(name for share in shares for name in share.streamed),
         pinned=frozenset(name for share in shares for name in share.pinned),
         training=training,
@@ -93,8 +95,8 @@ def _trained_count(request: Request, choice: Choice) -> int:
     return sum(State(choice.anatomy, request.workload.tuning).counts.values())
 
 
-def _device(request: Request, choice: Choice, share: Plan, rank: int) -> Stage:
-    hardware, (stage,) = request.hardware, share.stages
+def _device(request: Request, choice: Choice, share: Plan, rank: int) -> AcceleratorPlan:
+    hardware, (stage,) = request.hardware, share.accelerators
     limit = hardware.accelerators[rank % ranks_per_host(hardware, share.mesh)].limit_bytes
     solving = (stage.memory.runtime + solver_bytes(request.anatomy, request.recipe)) * choice.quantizing
     name = device_name(hardware, share.mesh, rank)
@@ -104,13 +106,13 @@ def _device(request: Request, choice: Choice, share: Plan, rank: int) -> Stage:
 def _speed(plan: Plan) -> float:
     """A stage's own forecast leaves out the talk between ranks, and on the host that they share its cores."""
     mesh, workload, count = plan.mesh, plan.workload, ranks_per_host(plan.hardware, plan.mesh)
-    crowd = 1 if plan.stages else count if plan.training else min(mesh.tp * mesh.dp, count)
+    crowd = 1 if plan.accelerators else count if plan.training else min(mesh.tp * mesh.dp, count)
     width = max((param.cols for param in plan.anatomy.matrices if param.unit == OUTER), default=0)
     item = ITEM_BYTES[(plan.training or plan.anatomy).dtype]
 
     def talk(nbytes: float, calls: float, ranks: int, span: int) -> float:
         """Of all-reduces among `ranks` that are up to `span` apart."""
-        rate, delay = BETWEEN_HOSTS if span > count else BETWEEN_DEVICES if plan.stages else BETWEEN_PROCESSES
+        rate, delay = BETWEEN_HOSTS if span > count else BETWEEN_DEVICES if plan.accelerators else BETWEEN_PROCESSES
         return 2 * nbytes * (ranks - 1) / ranks / rate + calls * delay * (ranks > 1)
 
     if not plan.training:

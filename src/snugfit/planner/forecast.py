@@ -40,7 +40,7 @@ def _busy_seconds(plan: Plan, tokens: int, length: int) -> tuple[float, float, f
     """Of the processors, the link to the accelerators, and the disk."""
     anatomy, speeds, offloaded = plan.anatomy, plan.hardware.speeds, plan.offloaded
     devices = {device.name: device for device in plan.hardware.accelerators}
-    device_of = {name: devices[stage.name] for stage in plan.stages for name in stage.params}
+    device_of = {name: devices[stage.name] for stage in plan.accelerators for name in stage.params}
     per_block = BLOCK_OPERATIONS if not plan.fused else FUSED_OPERATIONS if plan.workload.batch > 1 else LEAN_OPERATIONS
     operations = PASS_OPERATIONS + len(anatomy.blocks) * per_block
     cache_rate = max((d.memory_bytes_per_second for d in devices.values()), default=speeds.bytes_per_second(4))
@@ -87,7 +87,7 @@ def trained_per_second(plan: Plan, state: State, speeds: Speeds) -> float:
     """Tokens, if every example fills the context."""
     training, workload = plan.training, plan.workload
     assert training is not None
-    device = plan.hardware.accelerators[0] if plan.stages else None
+    device = plan.hardware.accelerators[0] if plan.accelerators else None
     dense = device.products_per_second if device else speeds.training.get(training.dtype, 100e9)
     tokens, compute = training.micro_batch * workload.context, 0.0
     for param in plan.anatomy.matrices:

@@ -38,7 +38,7 @@ TILE_SHARE = 32  # of an accelerator's limit, one part goes to that
 TRAINING_GROWTH_BYTES = 16 * MIB  # more code, for the backward pass
 BLAS_THREAD_BYTES = 6 * MIB  # of panels that a large product is packed into
 UPDATE_PIECES = 6  # weights, gradient, two moments and two temporaries
-CONVEYOR_SLOTS = 2
+STAGING_SLOTS = 2
 EXPORT_RUN_WEIGHTS = 2**18  # converted at a time
 GGUF_BYTES_PER_ENTRY = 2048  # while a tokenizer's pieces and merges are Python objects
 PINNED_STEP_BYTES, PINNED_CHUNK_BYTES = MIB, 256 * MIB
@@ -82,7 +82,7 @@ def training_memory(
 ) -> Memory:
     """Without the trained tensors' state. Its scratch is each accelerator's, if there are any."""
     scratch = (
-        (UPDATE_PIECES + full * CONVEYOR_SLOTS * bool(hardware.accelerators)) * STATE_BYTES * training.piece_weights
+        (UPDATE_PIECES + full * STAGING_SLOTS * bool(hardware.accelerators)) * STATE_BYTES * training.piece_weights
     )
     if hardware.accelerators:
         cast = (p for p in anatomy.matrices if not (full or p.scheme) and p.dtype != training.dtype)
@@ -100,10 +100,10 @@ def training_memory(
     )
 
 
-def conveying_memory(training: Training, full: bool) -> Memory:
+def staging_memory(training: Training, full: bool) -> Memory:
     """On the host of accelerators: the buffers that state is updated in, and the pinned ones that it passes through."""
     piece = STATE_BYTES * training.piece_weights
-    pinned = full * 2 * CONVEYOR_SLOTS * (1 << (piece - 1).bit_length())
+    pinned = full * 2 * STAGING_SLOTS * (1 << (piece - 1).bit_length())
     return Memory(scratch=UPDATE_PIECES * piece + pinned)
 
 
@@ -115,8 +115,8 @@ def draft_bytes(draft: Plan | None) -> int:
     """What it adds to the device that it shares with the model."""
     if draft is None:
         return 0
-    if draft.stages:  # where a model that is not quantized has no scratch to share
-        return draft.stages[0].memory.total - draft.stages[0].memory.runtime
+    if draft.accelerators:  # where a model that is not quantized has no scratch to share
+        return draft.accelerators[0].memory.total - draft.accelerators[0].memory.runtime
     return draft.memory.total - draft.memory.runtime - draft.memory.scratch
 
 

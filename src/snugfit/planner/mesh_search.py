@@ -6,7 +6,7 @@ from itertools import pairwise, product
 
 from snugfit.planner import bit_allocation
 from snugfit.planner.cluster import combined, rank_hardware, ranks_per_host
-from snugfit.planner.request import Choice, Rehearse, Request, choices
+from snugfit.planner.request import Choice, Request, TraceTraining, choices
 from snugfit.planner.search import search
 from snugfit.planner.shares import footprint_of, region_bounds, share_of, stage_blocks
 from snugfit.planner.training_state import State
@@ -14,7 +14,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.mesh import MAX_RANKS, Mesh, Place
 from snugfit.spec.plan import Plan
 from snugfit.spec.sizes import ceil_div
-from snugfit.spec.training import Handover
+from snugfit.spec.training import StageIO
 from snugfit.spec.tuning import Tuning
 
 GAIN = 1.05  # in speed, for which a mesh with more parts or stages is worth having
@@ -113,7 +113,7 @@ def _fault(request: Request, mesh: Mesh) -> str | None:
         return f"This model's matrices are too small to cut into {mesh.tp} parts."
     if mesh.pp > len(anatomy.blocks):
         return f"This model has {len(anatomy.blocks)} blocks, too few for {mesh.pp} stages."
-    if mesh.pp > 1 and (anatomy.joined or anatomy.borrowed or relay_form(request.rehearse) is None):
+    if mesh.pp > 1 and (anatomy.joined or anatomy.borrowed or stage_io_form(request.trace_training) is None):
         return f"The blocks of a {kind} model share more than their hidden states, so they cannot form a pipeline."
     if mesh.pp > 1 and not workload.tuning and not anatomy.rewinds:
         return f"The cache of a {kind} model cannot be shared among the stages of a pipeline."
@@ -124,10 +124,10 @@ def _fault(request: Request, mesh: Mesh) -> str | None:
     return None
 
 
-def relay_form(rehearse: Rehearse | None, dtype: str = "float32") -> Handover | None:
-    assert rehearse is not None
+def stage_io_form(trace_training: TraceTraining | None, dtype: str = "float32") -> StageIO | None:
+    assert trace_training is not None
     try:
-        return rehearse(Tuning("full", dtype=dtype), RELAY_TOKENS, "any").relay
+        return trace_training(Tuning("full", dtype=dtype), RELAY_TOKENS, "any").stage_model
     except InputError:
         return None
 

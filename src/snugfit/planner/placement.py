@@ -53,11 +53,11 @@ def plan_quantize(request: Request, mixed: bool) -> int:
 
 def _lend_for_quantizing(request: Request, plan: Plan) -> Plan:
     """The first accelerator does the solving, if it has room. Otherwise the host does."""
-    first, *others = plan.stages
+    first, *others = plan.accelerators
     needed = first.memory.runtime + solver_bytes(request.anatomy, request.recipe) if plan.quantize_peak_bytes else 0
     if needed > first.limit_bytes:
         return plan
-    return replace(plan, stages=(replace(first, quantize_peak_bytes=needed), *others))
+    return replace(plan, accelerators=(replace(first, quantize_peak_bytes=needed), *others))
 
 
 def _streamed(resident: Plan, page_cache: bool | None) -> Plan:
@@ -82,9 +82,11 @@ def problem(plan: Plan) -> str:
     away, on_disk = "With every matrix offloaded,", "With every matrix on disk,"
     if plan.training:
         away = on_disk = "With all that may be offloaded gone, training"
-    needs = [(f"{away}{' on' * bool(plan.training)} {s.name}", s.peak_bytes, s.limit_bytes, "") for s in plan.stages]
+    needs = [
+        (f"{away}{' on' * bool(plan.training)} {s.name}", s.peak_bytes, s.limit_bytes, "") for s in plan.accelerators
+    ]
     work = phases.get(plan.peak_bytes, on_disk if plan.training else f"{on_disk} it")
-    needs.append((work, plan.peak_bytes, plan.limit_bytes, " of host memory" if plan.stages else ""))
+    needs.append((work, plan.peak_bytes, plan.limit_bytes, " of host memory" if plan.accelerators else ""))
     for work, peak, limit, where in needs:
         if peak > limit:
             excess = f"{format_size(peak - limit)} over the limit of {format_size(limit)}"

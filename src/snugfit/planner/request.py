@@ -10,13 +10,13 @@ from snugfit.spec.mesh import Degrees
 from snugfit.spec.plan import Plan
 from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import Bits, Mixed, Recipe, Workload
-from snugfit.spec.training import Rehearsal
+from snugfit.spec.training import TrainingTrace
 from snugfit.spec.tuning import Tuning
 
 CACHED_BITS_SLACK = 0.5  # a model already in the cache beats quantizing again for this much more
 
 Measure = Callable[[int, int, int, Fusion], Footprint]  # of (context, batch, chunk, fusion)
-Rehearse = Callable[[Tuning, int, Fusion], Rehearsal]  # of (tuning, context, fusion)
+TraceTraining = Callable[[Tuning, int, Fusion], TrainingTrace]  # of (tuning, context, fusion)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Request:
     cache_bits: Bits = "auto"
     page_cache: bool | None = None
     draft: Plan | None = None
-    rehearse: Rehearse | None = None  # needed to train, or for a pipeline
+    trace_training: TraceTraining | None = None  # needed to train, or for a pipeline
     degrees: Degrees = field(default_factory=Degrees)
 
     @property

@@ -113,5 +113,5 @@ def rank_plan(plan: Plan, rank: int, device: str) -> Plan:
         fullest,
         anatomy=share_of(plan.anatomy, plan.mesh, place, fullest.anatomy.blocks),
         workload=replace(fullest.workload, place=place),
-        stages=tuple(replace(stage, name=device) for stage in fullest.stages),
+        accelerators=tuple(replace(stage, name=device) for stage in fullest.accelerators),
     )

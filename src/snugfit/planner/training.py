@@ -15,7 +15,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Speeds
 from snugfit.spec.mesh import Place
 from snugfit.spec.plan import Memory, Plan
-from snugfit.spec.training import LEAST_LOSS_TOKENS, ROUND_PASSES, Homes, Tier, Training
+from snugfit.spec.training import LEAST_LOSS_TOKENS, ROUND_PASSES, StateTiers, Tier, Training
 from snugfit.spec.tuning import Tuning
 
 HOST_SLOTS, ACCELERATOR_SLOTS = (0, 4, 2), (0, 5, 2)
@@ -48,7 +48,7 @@ def search_training(request: Request) -> Plan:
     if best is None or not best[1].fits:
         best = _fastest(request, choice, least)
     plan = _recompute_less(request, choice, *best) if best[1].fits else best[1]
-    if plan.fits and not plan.stages:  # with more room, the heap is trimmed less often
+    if plan.fits and not plan.accelerators:  # with more room, the heap is trimmed less often
         spare = min(plan.limit_bytes - plan.memory.total, plan.footprint.activation_bytes)
         plan = replace(plan, memory=replace(plan.memory, activations=plan.memory.activations + spare))
     return replace(plan, tokens_per_second=_speed(plan, plan.hardware.speeds))
@@ -139,14 +139,14 @@ def _lay_out(request: Request, choice: Choice, layout: _Layout) -> Plan:
     running = accounts.training_memory(anatomy, footprint, hardware, choice.quantizing, training, state.full)
     running = replace(running, scratch=running.scratch + state.gathering_bytes())
     filling = state.full and layout.moments != "device"
-    homes = {name: Homes("cpu", None, None, state.shards > 1) for name in _movable(state)} if filling else {}
+    homes = {name: StateTiers("cpu", None, None, state.shards > 1) for name in _movable(state)} if filling else {}
     homes = state.homes(layout.moments) | homes
     stored = {param.name: state.stored_bytes(param, bool(hardware.accelerators)) for param in state.params}
     beside = {p.name: state.on_device(p, homes.get(p.name)).total - stored[p.name] for p in state.params}
 
     # The host's own share is set aside first, so that pinned weights get only what is left.
     waiting = Memory(cache=waiting_bytes * (layout.inputs == "cpu"))
-    hosted = waiting + accounts.conveying_memory(training, state.full) if hardware.accelerators else Memory()
+    hosted = waiting + accounts.staging_memory(training, state.full) if hardware.accelerators else Memory()
     reserved = hosted.total + (0 if filling else state.in_tier("cpu", homes).total)
     one = replace(request, workload=replace(workload, batch=1))
     one = replace(one, hardware=replace(hardware, limit_bytes=hardware.limit_bytes - reserved))
@@ -188,8 +188,8 @@ def _footprint(request: Request, training: Training) -> tuple[Footprint, int, in
     Also the bytes of a burst, and of the inputs that leave the device.
     """
     workload, rows = request.workload, training.micro_batch
-    assert request.rehearse is not None
-    seen = request.rehearse(_tuning(request), workload.context, request.fusion)
+    assert request.trace_training is not None
+    seen = request.trace_training(_tuning(request), workload.context, request.fusion)
     stays, tokens, stages = training.inputs == "device", rows * workload.context, workload.mesh.pp
     # In a pipeline, a stage has a pass under way for each one from it on, and buffers for all those of a round.
     flying, passes = stages - (workload.place or Place()).stage, min(max(workload.batch, stages), ROUND_PASSES * stages)
@@ -221,14 +221,18 @@ def _without_state(plan: Plan, stored: dict[str, int], hosted: Memory) -> Plan:
         gone = sum(nbytes for name, nbytes in stored.items() if name in names)
         return replace(memory, weights=memory.weights - gone, adapter=0)
 
-    stages = tuple(replace(stage, memory=cleared(stage.memory, stage.params)) for stage in plan.stages)
-    return replace(plan, stages=stages, memory=plan.memory + hosted if stages else cleared(plan.memory, stored))
+    stages = tuple(replace(stage, memory=cleared(stage.memory, stage.params)) for stage in plan.accelerators)
+    return replace(plan, accelerators=stages, memory=plan.memory + hosted if stages else cleared(plan.memory, stored))
 
 
-def _with_state(plan: Plan, state: State, homes: dict[str, Homes], fixed: bool = False) -> Plan:
+def _with_state(plan: Plan, state: State, homes: dict[str, StateTiers], fixed: bool = False) -> Plan:
     """With `fixed`, only the state that cannot move is counted."""
-    if not plan.stages:
+    if not plan.accelerators:
         return replace(plan, memory=plan.memory + state.device_total(state.params, homes))
-    shares = [state.device_total([p for p in state.params if p.name in stage.params], homes) for stage in plan.stages]
-    stages = tuple(replace(s, memory=s.memory + own) for s, own in zip(plan.stages, shares, strict=True))
-    return replace(plan, stages=stages, memory=plan.memory if fixed else plan.memory + state.in_tier("cpu", homes))
+    shares = [
+        state.device_total([p for p in state.params if p.name in stage.params], homes) for stage in plan.accelerators
+    ]
+    stages = tuple(replace(s, memory=s.memory + own) for s, own in zip(plan.accelerators, shares, strict=True))
+    return replace(
+        plan, accelerators=stages, memory=plan.memory if fixed else plan.memory + state.in_tier("cpu", homes)
+    )

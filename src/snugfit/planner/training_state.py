@@ -11,7 +11,7 @@ from snugfit.spec.hardware import Hardware
 from snugfit.spec.plan import Memory, Plan
 from snugfit.spec.scheme import DEVICE_ALIGNMENT, ITEM_BYTES, TILE_ROWS
 from snugfit.spec.sizes import MAX_BYTES, ceil_div, round_up
-from snugfit.spec.training import STATE_BYTES, Homes, Tier, Training
+from snugfit.spec.training import STATE_BYTES, StateTiers, Tier, Training
 from snugfit.spec.tuning import Tuning, lora_count
 
 PIECE_SHARE = 512  # an accelerator's limit in bytes, over the weights in a piece
@@ -72,13 +72,13 @@ class State:
         scales = 4 * param.cols if param.scheme and param.scheme.channel_scales else 0
         return tiles * (param.slab_bytes(TILE_ROWS) - scales) + scales * (param.experts or 1) + 4 * DEVICE_ALIGNMENT
 
-    def homes(self, moments: Tier) -> dict[str, Homes]:
-        frozen = {param.name: Homes("device", None, None) for param in self.params if self.movable(param)}
-        homes = frozen | dict.fromkeys(self.counts, Homes(moments=moments))
+    def homes(self, moments: Tier) -> dict[str, StateTiers]:
+        frozen = {param.name: StateTiers("device", None, None) for param in self.params if self.movable(param)}
+        homes = frozen | dict.fromkeys(self.counts, StateTiers(moments=moments))
         # FSDP2 gathers from a copy of its own.
         return homes | {name: replace(homes[name], copied=True) for name in frozen if self.shards > 1}
 
-    def on_device(self, param: Param, homes: Homes | None) -> Memory:
+    def on_device(self, param: Param, homes: StateTiers | None) -> Memory:
         """Beyond the tensor's bytes as it is stored, which a movable one does not take."""
         widened = 0 if param.is_matrix else param.count * max(self._item - ITEM_BYTES[param.dtype], 0)
         shard = self._shard_bytes(param) if self.shards > 1 and param.is_matrix and not self.full else 0
@@ -93,10 +93,10 @@ class State:
             return replace(memory, adapter=weights)
         return replace(memory, optimizer=moments + weights)
 
-    def device_total(self, params: Sequence[Param], homes: Mapping[str, Homes]) -> Memory:
+    def device_total(self, params: Sequence[Param], homes: Mapping[str, StateTiers]) -> Memory:
         return sum((self.on_device(param, homes.get(param.name)) for param in params), Memory())
 
-    def region_bytes(self, params: Sequence[Param], homes: Mapping[str, Homes], tier: Tier) -> int:
+    def region_bytes(self, params: Sequence[Param], homes: Mapping[str, StateTiers], tier: Tier) -> int:
         """Of all the state of `params` in that tier, with the copies of matrices."""
         placed = [(param, homes[param.name]) for param in params if param.name in homes]
         copies = sum(
@@ -104,19 +104,19 @@ class State:
         )
         return copies + sum(self.size(k, param) for param, each in placed for k in KINDS if getattr(each, k) == tier)
 
-    def in_tier(self, tier: Tier, homes: Mapping[str, Homes]) -> Memory:
+    def in_tier(self, tier: Tier, homes: Mapping[str, StateTiers]) -> Memory:
         placed = [(param, homes[param.name]) for param in self.params if param.name in homes]
         weights, gradients, moments = (sum(self.size(k, p) for p, h in placed if getattr(h, k) == tier) for k in KINDS)
         return Memory(gradients=gradients, optimizer=weights + moments)
 
 
-def fill(plan: Plan, state: State, offload: str) -> dict[str, Homes]:
+def fill(plan: Plan, state: State, offload: str) -> dict[str, StateTiers]:
     """For full tuning that does not all stay on the devices. `plan` counts only what cannot move."""
-    homes = state.homes("cpu" if plan.stages else "disk")
-    if not plan.stages:
+    homes = state.homes("cpu" if plan.accelerators else "disk")
+    if not plan.accelerators:
         _keep(state, homes, state.params, plan.limit_bytes - plan.memory.total, offload, "device")
         return homes
-    for stage in plan.stages:
+    for stage in plan.accelerators:
         matrices = [param for param in state.params if param.name in stage.params and param.is_matrix]
         _on_accelerator(state, homes, matrices, stage.limit_bytes - stage.memory.total, offload)
     room = MAX_BYTES if offload == "cpu" else plan.hardware.limit_bytes - plan.memory.total
@@ -130,7 +130,7 @@ def _fitting(params: Sequence[Param], room: int, size: Callable[[Param], int]) -
     return kept, room - sum(size(param) for param in params if param.name in kept)
 
 
-def _on_accelerator(state: State, homes: dict[str, Homes], matrices: list[Param], room: int, offload: str) -> None:
+def _on_accelerator(state: State, homes: dict[str, StateTiers], matrices: list[Param], room: int, offload: str) -> None:
     """Asked to offload, it keeps only the weights to compute with. Left to itself, it fills the room."""
 
     def rest(param: Param) -> int:
@@ -143,13 +143,15 @@ def _on_accelerator(state: State, homes: dict[str, Homes], matrices: list[Param]
     summed, room = _fitting(trained, room * (offload == "auto"), lambda param: state.size("gradient", param))
     whole, _ = _fitting([param for param in trained if param.name in copied & summed], room, rest)
     for param in matrices:
-        name, away = param.name, Homes("cpu", None, None, param.name in copied)
+        name, away = param.name, StateTiers("cpu", None, None, param.name in copied)
         if name in state.counts:
             away = replace(away, gradient="device" if name in summed else "cpu", moments="cpu")
-        homes[name] = Homes(copied=sharded) if name in whole else away
+        homes[name] = StateTiers(copied=sharded) if name in whole else away
 
 
-def _keep(state: State, homes: dict[str, Homes], params: Sequence[Param], room: int, offload: str, tier: Tier) -> None:
+def _keep(
+    state: State, homes: dict[str, StateTiers], params: Sequence[Param], room: int, offload: str, tier: Tier
+) -> None:
     """Of the state that is bound for the host, what fits is in `tier`, and the rest on disk."""
     for kind in KINDS:
         bound = [p for p in params if p.name in homes and (state.movable(p) or kind == "moments")]
@@ -160,7 +162,7 @@ def _keep(state: State, homes: dict[str, Homes], params: Sequence[Param], room: 
             homes[param.name] = replace(homes[param.name], **{kind: tier if param.name in kept else "disk"})  # type: ignore[arg-type]
 
 
-def _used_once_a_step(kind: str, homes: Homes) -> bool:
+def _used_once_a_step(kind: str, homes: StateTiers) -> bool:
     return kind == "moments" or (kind == "weights" and homes.copied)
 
 

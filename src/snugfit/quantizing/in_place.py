@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.offload.device_loader import Site
+from snugfit.offload.device_loader import DeviceLoader
 from snugfit.planner.bit_allocation import OUTER_BITS
 from snugfit.quant.solver import Solver
 from snugfit.quant.statistics import Statistics, take_sample
@@ -20,10 +20,10 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.settings import Recipe
-from snugfit.weights.install import aliases, install, refuse_saving, stand_in
+from snugfit.weights.install import aliases, install, refuse_saving, weight_tensor
 from snugfit.weights.matrix import Matrix, ResidentMatrix
 from snugfit.weights.roles import classify
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 
 TILE_WEIGHTS = 2**22  # unpacked at a time on an accelerator
 
@@ -49,7 +49,9 @@ def quantize_in_place(
         for param in matrices:
             weight, solver = module.get_parameter(param.name), Solver(param, recipe.method, device)
             parts = _solve(param, weight, solver, seen.pop(param.name, None))
-            install(module, names[param.name], stand_in(_beside(ResidentMatrix(param, parts), weight), weight.device))
+            install(
+                module, names[param.name], weight_tensor(_beside(ResidentMatrix(param, parts), weight), weight.device)
+            )
             errors[param.name] = solver.error
             advance(1)
     return Report(tuple(params), errors)
@@ -60,7 +62,7 @@ def _describe(module: nn.Module, names: dict[str, list[str]]) -> list[Param]:
     params, uses = [], {}
     for name, tensor in module.named_parameters():
         dtype = str(tensor.dtype).removeprefix("torch.")
-        if isinstance(tensor, StandIn):
+        if isinstance(tensor, WeightTensor):
             raise InputError(f"{name} is quantized already.")
         if dtype in ITEM_BYTES:
             params.append(Param(name, tuple(tensor.shape), dtype, name.rsplit(".", 2)[0]))
@@ -140,9 +142,9 @@ def _beside(matrix: ResidentMatrix, weight: Tensor) -> Matrix:
     """The packed matrix on the dense one's device."""
     if weight.is_cpu:
         return matrix
-    site, param = Site(weight.device, TILE_WEIGHTS), matrix.param
-    buffer = site.allocate(param.device_bytes())
-    return site.resident(param, lambda expert, start, stop: matrix.weights[expert].slab(start, stop), buffer)
+    loader, param = DeviceLoader(weight.device, TILE_WEIGHTS), matrix.param
+    buffer = loader.allocate(param.device_bytes())
+    return loader.resident(param, lambda expert, start, stop: matrix.weights[expert].slab(start, stop), buffer)
 
 
 def _rows(matrix: Tensor, start: int, stop: int) -> Tensor:

@@ -9,19 +9,19 @@ from snugfit.backends.registry import backend_for
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.modeling.skeleton import Model, compute_buffers
 from snugfit.modeling.source import Source
-from snugfit.offload.disk_prefetch import Ring
+from snugfit.offload.disk_prefetch import DiskPrefetcher
 from snugfit.offload.streamed import StreamedMatrix
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.weights.install import aliases, install
 from snugfit.weights.matrix import Matrix
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 
 
 class ObservedMatrix(StreamedMatrix):
     """Multiplies on `device`, a slab at a time. Everything else stays on the host."""
 
-    def __init__(self, param: Param, ring: Ring, device: torch.device) -> None:
+    def __init__(self, param: Param, ring: DiskPrefetcher, device: torch.device) -> None:
         super().__init__(param, ring)
         self.device = device
         self._dtype = None if "bfloat16" in backend_for(device).dtypes(device) else torch.float32
@@ -44,16 +44,18 @@ class ObservedMatrix(StreamedMatrix):
         return tensor.to(self._dtype or tensor.dtype).to(self.device)
 
 
-def observed_model(source: Source, checkpoint: Checkpoint, observer: Callable[[Param, Ring], Matrix]) -> Model:
+def observed_model(
+    source: Source, checkpoint: Checkpoint, observer: Callable[[Param, DiskPrefetcher], Matrix]
+) -> Model:
     # float16 overflows on some models, and bfloat16 is precise enough for statistics.
     model = source.skeleton("bfloat16" if source.anatomy.dtype == "float16" else None)
     compute_buffers(model)
     names, wanted = aliases(model), model.state_dict()
-    ring = Ring(checkpoint, source.anatomy.matrices, slots=1)
+    ring = DiskPrefetcher(checkpoint, source.anatomy.matrices, slots=1)
     for param in source.anatomy.params:
         dtype = wanted[param.name].dtype
         if param.is_matrix:
-            tensor: Tensor = StandIn(observer(param, ring), dtype, torch.device("cpu"), param.transposed)
+            tensor: Tensor = WeightTensor(observer(param, ring), dtype, torch.device("cpu"), param.transposed)
         else:
             tensor = read_dense(checkpoint, param).to(dtype)
         install(model, names[param.name], tensor)

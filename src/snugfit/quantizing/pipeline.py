@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from snugfit.distributed.groups import SOLO, Crew
+from snugfit.distributed.groups import SOLO, HostGroup
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.stored.integrity import write_checks
 from snugfit.formats.stored.manifest import Entry, Manifest
 from snugfit.formats.stored.writer import complete, drafting_store, finished_entries, is_whole, unit_files, write_file
 from snugfit.hub.model_files import CONFIG_FILE
-from snugfit.io.atomic_write import Draft
+from snugfit.io.atomic_write import AtomicWrite
 from snugfit.io.paths import shareable_name
 from snugfit.io.spill import Spill
 from snugfit.io.text import read_json
@@ -25,7 +25,7 @@ from snugfit.quantizing.calibration import Calibration, Windows
 from snugfit.quantizing.job import Job
 from snugfit.quantizing.observed import dense_pieces, read_dense
 from snugfit.quantizing.sensitivity import measure_sensitivity
-from snugfit.quantizing.sequential_calibration import Key, Lockstep
+from snugfit.quantizing.sequential_calibration import Key, SequentialCalibration
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.progress import Progress
 from snugfit.system.host import release_memory, shed_code
@@ -38,20 +38,20 @@ def convert(
     device: torch.device,
     spare_bytes: int,
     progress: Progress,
-    crew: Crew = SOLO,
+    host_group: HostGroup = SOLO,
 ) -> bool:
     """Does nothing and returns False if `output` is this model already.
 
     `spare_bytes` is what the plan leaves of the limit. A crew's first rank calibrates and keeps the draft. Each then
     solves a run of blocks, from the same statistics.
     """
-    if not crew.index:
-        wrote = _lead(job, calibration, output, device, spare_bytes, progress, crew)
-    elif wrote := (work := crew.share(None)) is not None:
+    if not host_group.index:
+        wrote = _lead(job, calibration, output, device, spare_bytes, progress, host_group)
+    elif wrote := (work := host_group.share(None)) is not None:
         checkpoint = Checkpoint(job.source.origin, job.source.skeleton(), job.source.anatomy, progress)
-        _write_units(job, checkpoint, *work, device, progress, crew)
-        crew.wait()
-    crew.wait()
+        _write_units(job, checkpoint, *work, device, progress, host_group)
+        host_group.wait()
+    host_group.wait()
     release_memory(collect=True)
     shed_code()
     return wrote
@@ -64,28 +64,30 @@ def _lead(
     device: torch.device,
     spare_bytes: int,
     progress: Progress,
-    crew: Crew,
+    host_group: HostGroup,
 ) -> bool:
-    with drafting_store(output, job.source, job.settings, progress) as draft:
-        if draft is None:
-            crew.share(None)
+    with drafting_store(output, job.source, job.settings, progress) as pending:
+        if pending is None:
+            host_group.share(None)
             return False
-        draft.require_room("The quantized model", job.weight_bytes())
+        pending.require_room("The quantized model", job.weight_bytes())
         source = job.source
-        windows = _windows(job, calibration, draft, progress)
+        windows = _windows(job, calibration, pending, progress)
         checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
         checkpoint.check_room(source.anatomy, spare_bytes)
-        anatomy = job.anatomy(_sensitivity(job, checkpoint, windows, draft, device, progress))
+        anatomy = job.anatomy(_sensitivity(job, checkpoint, windows, pending, device, progress))
         release_memory(collect=True)
         files = unit_files(anatomy)
-        left = {unit: filename for unit, filename in files.items() if not is_whole(draft, filename)}
+        left = {unit: filename for unit, filename in files.items() if not is_whole(pending, filename)}
         if len(left) < len(files):
             progress.note(f"Resuming with {len(files) - len(left)} of {len(files)} files finished.")
-        _write_units(job, checkpoint, *crew.share((anatomy, windows, draft, left)), device, progress, crew)
-        crew.wait()
-        entries = {e.param.name: e for name in files.values() for e in finished_entries(draft, name) or ()}
-        _complete(job, draft.folder, entries)
-        draft.commit()
+        _write_units(
+            job, checkpoint, *host_group.share((anatomy, windows, pending, left)), device, progress, host_group
+        )
+        host_group.wait()
+        entries = {e.param.name: e for name in files.values() for e in finished_entries(pending, name) or ()}
+        _complete(job, pending.folder, entries)
+        pending.commit()
     return True
 
 
@@ -97,25 +99,25 @@ def _complete(job: Job, folder: Path, entries: Mapping[str, Entry]) -> None:
     write_checks(folder, stored=True)
 
 
-def _windows(job: Job, calibration: Calibration, draft: Draft, progress: Progress) -> Windows:
+def _windows(job: Job, calibration: Calibration, pending: AtomicWrite, progress: Progress) -> Windows:
     if not job.recipe.calibrated and not job.measures_sensitivity:
         return []
-    if (note := draft.recall("calibration")) is None:
+    if (note := pending.recall("calibration")) is None:
         note = {"windows": calibration.windows(job.source, job.recipe, progress)}
-        draft.remember("calibration", note, finished=False)
+        pending.remember("calibration", note, finished=False)
         release_memory(collect=True)
     return list(note["windows"])
 
 
 def _sensitivity(
-    job: Job, checkpoint: Checkpoint, windows: Windows, draft: Draft, device: torch.device, progress: Progress
+    job: Job, checkpoint: Checkpoint, windows: Windows, pending: AtomicWrite, device: torch.device, progress: Progress
 ) -> dict[str, float]:
     if not job.measures_sensitivity:
         return {}
-    if (note := draft.recall("sensitivity")) is None:
+    if (note := pending.recall("sensitivity")) is None:
         scheme = job.recipe.scheme(4)
-        note = measure_sensitivity(job.source, checkpoint, windows, scheme, device, draft.folder, progress)
-        draft.remember("sensitivity", note)
+        note = measure_sensitivity(job.source, checkpoint, windows, scheme, device, pending.folder, progress)
+        pending.remember("sensitivity", note)
     return note
 
 
@@ -124,17 +126,19 @@ def _write_units(
     checkpoint: Checkpoint,
     anatomy: Anatomy,
     windows: Windows,
-    draft: Draft,
+    pending: AtomicWrite,
     left: dict[str, str],
     device: torch.device,
     progress: Progress,
-    crew: Crew,
+    host_group: HostGroup,
 ) -> None:
     """This rank's share of the files that are `left`, by unit."""
-    own = [*left][len(left) * crew.index // crew.count : len(left) * (crew.index + 1) // crew.count]
+    own = [*left][
+        len(left) * host_group.index // host_group.count : len(left) * (host_group.index + 1) // host_group.count
+    ]
     units = anatomy.units[: anatomy.units.index(own[-1]) + 1] if own else ()
     with (
-        Spill(draft.folder) as spill,
+        Spill(pending.folder) as spill,
         _calibrating(job, checkpoint, windows, spill, device, set(own)) as lockstep,
         progress.task("Quantizing", len(units)) as advance,
     ):
@@ -143,8 +147,8 @@ def _write_units(
             seen = lockstep.run_through(unit) if lockstep else _from_last_norm(anatomy, unit, checkpoint)
             if unit in own:
                 params = [param for param in anatomy.params if param.unit == unit]
-                written = _write_file(draft.folder / left[unit], params, checkpoint, seen, job.recipe.method, device)
-                draft.remember(left[unit], {entry.param.name: entry.to_dict() for entry in written})
+                written = _write_file(pending.folder / left[unit], params, checkpoint, seen, job.recipe.method, device)
+                pending.remember(left[unit], {entry.param.name: entry.to_dict() for entry in written})
             del seen
             if lockstep and not lockstep.pending:
                 spill.clear()
@@ -155,12 +159,12 @@ def _write_units(
 @contextmanager
 def _calibrating(
     job: Job, checkpoint: Checkpoint, windows: Windows, spill: Spill, device: torch.device, units: set[str]
-) -> Iterator[Lockstep | None]:
+) -> Iterator[SequentialCalibration | None]:
     if not job.recipe.calibrated or not units:
         yield None
         return
     keep = spill.keep if job.recipe.method == "best" else None
-    with closing(Lockstep(job.source, checkpoint, windows, units, keep, device)) as lockstep:
+    with closing(SequentialCalibration(job.source, checkpoint, windows, units, keep, device)) as lockstep:
         yield lockstep
 
 

@@ -22,7 +22,7 @@ from snugfit.io.spill import Spill, Spilled
 from snugfit.modeling.probe import forward_options
 from snugfit.modeling.skeleton import Model, quiet
 from snugfit.modeling.source import Source
-from snugfit.offload.disk_prefetch import Ring
+from snugfit.offload.disk_prefetch import DiskPrefetcher
 from snugfit.planner.memory import sensitivity_positions
 from snugfit.quant.noise import rounding_noise
 from snugfit.quantizing.calibration import Windows
@@ -85,7 +85,13 @@ def _backpropagate(model: Model, window: list[int], vocab_size: int, spill: Spil
 
 class _Meter(ObservedMatrix):
     def __init__(
-        self, device: torch.device, scheme: Scheme, spill: Spill, losses: dict[str, float], param: Param, ring: Ring
+        self,
+        device: torch.device,
+        scheme: Scheme,
+        spill: Spill,
+        losses: dict[str, float],
+        param: Param,
+        ring: DiskPrefetcher,
     ) -> None:
         super().__init__(param, ring, device)
         self._scheme, self._spill, self._losses = scheme, spill, losses

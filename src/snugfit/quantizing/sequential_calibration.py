@@ -16,7 +16,7 @@ from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.modeling.probe import forward_options
 from snugfit.modeling.skeleton import find_blocks, quiet
 from snugfit.modeling.source import Source
-from snugfit.offload.disk_prefetch import Ring
+from snugfit.offload.disk_prefetch import DiskPrefetcher
 from snugfit.quant.statistics import Keep, Sample, Statistics, take_sample
 from snugfit.quantizing.calibration import Windows
 from snugfit.quantizing.observed import ObservedMatrix, observed_model
@@ -33,7 +33,7 @@ class _HeadReachedError(Exception):
     """The logits are not needed."""
 
 
-class Lockstep:
+class SequentialCalibration:
     def __init__(
         self,
         source: Source,
@@ -105,7 +105,9 @@ class Lockstep:
 
 
 class _Recorder(ObservedMatrix):
-    def __init__(self, param: Param, ring: Ring, device: torch.device, lockstep: Lockstep) -> None:
+    def __init__(
+        self, param: Param, ring: DiskPrefetcher, device: torch.device, lockstep: SequentialCalibration
+    ) -> None:
         super().__init__(param, ring, device)
         self._lockstep = lockstep
 

@@ -14,11 +14,11 @@ from snugfit.kernels.cpu.block import PROJECTION_STEPS, Block, BlockShape, Call,
 from snugfit.kernels.dispatch import vector_kernel
 from snugfit.kernels.verification import disagreement, random_inputs
 from snugfit.modeling.block_spec import ATTENTION_PROJECTIONS, BLOCK_NORMS, HEAD_NORMS, MLP_PROJECTIONS, block_shape
-from snugfit.modeling.kv_cache import ArenaLayer
+from snugfit.modeling.kv_cache import PreallocatedLayer
 from snugfit.modeling.skeleton import Model, find_blocks
 from snugfit.spec.errors import SnugfitError, summarize
 from snugfit.weights.matrix import Matrix
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 from snugfit.weights.wrapper import innermost
 
 # Keywords that mean nothing to the block. With any other set, transformers runs it.
@@ -122,7 +122,7 @@ class FusedBlock:
         index = self._attention.layer_idx  # which a copy of the block may have changed
         layer = cache.layers[index] if type(cache) is DynamicCache and index < len(cache.layers) else None
         shape = call.rows, self._shape.kv_heads, call.tokens, self._shape.head_size
-        held = layer.grow(shape, call.out.dtype) if isinstance(layer, ArenaLayer) else None
+        held = layer.grow(shape, call.out.dtype) if isinstance(layer, PreallocatedLayer) else None
         if held:
             call.use_cache(*held, append=True)
         return bool(held)
@@ -214,5 +214,10 @@ def _is_intercepted(module: nn.Module) -> bool:
 def _plain_matrix(module: nn.Module) -> Matrix | None:
     """The matrix of a linear layer that only multiplies by it."""
     weight: Any = module._parameters.get("weight")
-    plain = type(module) is nn.Linear and type(weight) is StandIn and not weight.flipped and not _is_intercepted(module)
+    plain = (
+        type(module) is nn.Linear
+        and type(weight) is WeightTensor
+        and not weight.flipped
+        and not _is_intercepted(module)
+    )
     return weight.matrix if plain and not innermost(weight.matrix).adapter else None

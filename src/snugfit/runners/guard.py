@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin
 
 from snugfit.backends.survey import explaining_shortage
-from snugfit.modeling.kv_cache import Arena
+from snugfit.modeling.kv_cache import KVMemory
 from snugfit.modeling.longrope import LongRope
 from snugfit.modeling.probe import forward_options, takes_cache
 from snugfit.modeling.skeleton import Model, find_blocks
@@ -56,11 +56,13 @@ class Guard:
         self._stock = stock
         self.decode_threads = decode_threads(plan) if plan.streamed else 0  # 0 for all
         caches = plan.footprint.block_caches
-        sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.stages}
+        sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.accelerators}
         window = plan.workload.context if plan.anatomy.fusable else None
         blocks = find_blocks(model)
         absent = {index for index, name in enumerate(blocks) if name not in plan.anatomy.blocks}  # on other stages
-        self.arena = Arena(sizes or {HOST: plan.footprint.full_attention_bytes}, plan.footprint.narrow, window, absent)
+        self.kv_memory = KVMemory(
+            sizes or {HOST: plan.footprint.full_attention_bytes}, plan.footprint.narrow, window, absent
+        )
         # Attributes of the instance: the class, which other models share, stays as it is.
         vars(model)["_prepare_cache_for_generation"] = self._prepare_cache
         vars(model)["_prepare_generated_length"] = self._prepare_length
@@ -84,7 +86,7 @@ class Guard:
         if not takes_cache(self.model):
             return None
         cache = DynamicCache(config=self.model.config)
-        self.arena.lend(cache, self.plan.workload.context)
+        self.kv_memory.lend(cache, self.plan.workload.context)
         return cache
 
     def wraps_alone(self, module: nn.Module) -> bool:
@@ -96,11 +98,11 @@ class Guard:
 
     def _in_turn(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The plan has room for one caller's work, so threads take turns."""
-        with self._turns.lock, explaining_shortage(self.plan.stage_peaks):
+        with self._turns.lock, explaining_shortage(self.plan.accelerator_peaks):
             return method(*args, **kwargs)
 
     def _forward(self, forward: Callable[..., Any], with_logits: bool, /, *args: Any, **kwargs: Any) -> Any:
-        with self._turns.lock, explaining_shortage(self.plan.stage_peaks):
+        with self._turns.lock, explaining_shortage(self.plan.accelerator_peaks):
             rows = 0 if self._depth else self._check_forward(args, kwargs, with_logits)
             self._depth += 1
             try:
@@ -142,7 +144,7 @@ class Guard:
 
     def _empty(self, cache: Any, rows: int) -> None:
         cache.layers[:] = DynamicCache(config=self.model.config).layers
-        self.arena.lend(cache, self._capacity(rows))
+        self.kv_memory.lend(cache, self._capacity(rows))
 
     def _capacity(self, rows: int) -> int:
         workload = self.plan.workload
@@ -170,7 +172,7 @@ class Guard:
         if type(cache) is DynamicCache and (
             not supplied or (self.plan.footprint.narrow and not cache.get_seq_length())
         ):
-            self.arena.lend(cache, self._capacity(rows))
+            self.kv_memory.lend(cache, self._capacity(rows))
         chunkable = cache is not None and takes_cache(self.model) and model_kwargs.get("inputs_embeds") is None
         if chunkable and config.prefill_chunk_size is None:
             config.prefill_chunk_size = self._chunk(rows)
@@ -198,7 +200,7 @@ class Guard:
 
     @property
     def _planned_logits(self) -> int:
-        return max(memory.logits for memory in (self.plan.memory, *(stage.memory for stage in self.plan.stages)))
+        return max(memory.logits for memory in (self.plan.memory, *(stage.memory for stage in self.plan.accelerators)))
 
     @property
     def _hidden_bytes(self) -> int:
@@ -217,11 +219,11 @@ class Guard:
         plan, (rows, tokens) = self.plan, inputs.shape[:2]
         cache = next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
         length = tokens + _length(cache)
-        held = self.arena.holds(cache, rows, length)
+        held = self.kv_memory.holds(cache, rows, length)
         if held and tokens == 1 and length > 1 + tokens:
             return rows
-        if not (backed := self.arena.backs(cache)):
-            self.arena.release()  # this pass makes its own cache, in the arena's place
+        if not (backed := self.kv_memory.backs(cache)):
+            self.kv_memory.release()  # this pass makes its own cache, in the arena's place
         keep = kwargs.get("logits_to_keep")
         positions = with_logits * rows * (min(keep, tokens) if isinstance(keep, int) and keep else tokens)
         workload = plan.workload
@@ -236,7 +238,7 @@ class Guard:
         def needed(memory: Memory, home: bool, blocks: int) -> int:
             others = [(count, _length(other), other) for other, count in self._caches.items() if other is not cache]
             shares = sum(self._cache_share(*each) for each in [*others, *[(rows, length, cache)] * caching])
-            cached = int(memory.cache * (shares + self.arena.is_lent * self._pooled_share))
+            cached = int(memory.cache * (shares + self.kv_memory.is_lent * self._pooled_share))
             # Autograd keeps every block's activations.
             kept = int(memory.activations * chunks) * (blocks if tracked else 1) + hidden * blocks
             fixed = memory.total - memory.cache - memory.activations - memory.logits
@@ -273,13 +275,15 @@ class Guard:
         filled = min(length / min(*windows, workload.context), 1) if windows and all(windows) else 1
         state = (1 - self._pooled_share) * filled
         widening = 1 / footprint.narrow_share if footprint.narrow else 1
-        growing = 0 if self.arena.holds(cache, rows, length) else widening * length / workload.context
+        growing = 0 if self.kv_memory.holds(cache, rows, length) else widening * length / workload.context
         return rows / workload.batch * (state + self._pooled_share * growing)
 
     def _require(self, needed: Callable[[Memory, bool, int], int], work: str, remedy: str) -> None:
         """`needed` takes a device's planned memory, whether the outputs end up there, and its count of units."""
         plan = self.plan
-        accounts = [(f" on {s.name}", s.memory, s.limit_bytes, len(s.blocks) + 1) for s in plan.stages if s.params]
+        accounts = [
+            (f" on {s.name}", s.memory, s.limit_bytes, len(s.blocks) + 1) for s in plan.accelerators if s.params
+        ]
         accounts = accounts or [("", plan.memory, plan.limit_bytes, len(plan.anatomy.units))]
         for index, (where, memory, limit, units) in enumerate(accounts):
             if (nbytes := needed(memory, index == 0, units)) > limit:

@@ -18,7 +18,7 @@ from snugfit.kernels.cpu import native
 from snugfit.kernels.device import Kernel
 from snugfit.kernels.dispatch import vector_kernel
 from snugfit.kernels.verification import disagreement, random_inputs, random_weight
-from snugfit.offload.device_loader import Site
+from snugfit.offload.device_loader import DeviceLoader
 from snugfit.selftest.model_checks import model_checks
 from snugfit.selftest.verdict import Check, WrongError, require
 from snugfit.spec.errors import summarize
@@ -99,23 +99,26 @@ def _checks(device: torch.device, devices: Sequence[torch.device]) -> Iterator[t
 
 def _kernel(device: torch.device, kernel: Kernel, thorough: bool) -> str:
     """Compiling takes seconds for each case, so only the first device tries them all."""
-    site = Site(device, 2**20)
-    dtypes = [getattr(torch, name) for name in site.backend.dtypes(device) if name != "float32"]
+    loader = DeviceLoader(device, 2**20)
+    dtypes = [getattr(torch, name) for name in loader.backend.dtypes(device) if name != "float32"]
     schemes = [Scheme(bits, channel_scales=True) for bits in sorted(WIDTHS, key=lambda bits: bits != 4)]
     cases = [(scheme, dtype) for scheme, dtype in product(schemes, dtypes) if kernel.accepts(scheme, 2048, dtype)]
     cases = cases if thorough else cases[:1]
     for scheme, dtype in cases:
-        if fault := site.trial(kernel, scheme, 2048, dtype):
+        if fault := loader.trial(kernel, scheme, 2048, dtype):
             raise WrongError(f"at {scheme.bits} bits in {dtype}, {fault}")
     scheme, dtype = cases[0]
-    weight, x = site.copy_of(random_weight(scheme, 2048, 2048), kernel, dtype), random_inputs(1, 2048).to(device, dtype)
+    weight, x = (
+        loader.copy_of(random_weight(scheme, 2048, 2048), kernel, dtype),
+        random_inputs(1, 2048).to(device, dtype),
+    )
     widths = ", ".join(map(str, sorted({scheme.bits for scheme, _ in cases})))
     return f"{widths} bits; {1e6 / _rate(lambda: kernel.multiply(x, weight), device):,.0f} us for 2048 x 2048"
 
 
 def _uploads(device: torch.device) -> str:
     backend = backend_for(device)
-    copier, source, target = backend.copier(device), backend.pinned(4 * MIB), Site(device, 0).allocate(4 * MIB)
+    copier, source, target = backend.copier(device), backend.pinned(4 * MIB), DeviceLoader(device, 0).allocate(4 * MIB)
 
     def upload() -> None:
         copier.compute_after(copier.send([source], target, copier.computed()))

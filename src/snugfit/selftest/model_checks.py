@@ -24,10 +24,10 @@ from snugfit.quantizing.pipeline import convert
 from snugfit.selftest.sample_model import write_sample
 from snugfit.selftest.verdict import Check, require
 from snugfit.spec.mesh import Degrees
-from snugfit.spec.options import parse_fit
+from snugfit.spec.options import parse_options
 from snugfit.spec.progress import QUIET
 from snugfit.spec.settings import Recipe
-from snugfit.spec.tuning import Course, Tuning
+from snugfit.spec.tuning import Schedule, Tuning
 from snugfit.training.micro_batches import deal
 from snugfit.training.step import Scale, Step, take_step
 from snugfit.training.tokens import Tokens
@@ -63,15 +63,16 @@ def _training(folder: Path, devices: Sequence[torch.device], task: str) -> str:
 def _train(folder: Path, devices: Sequence[torch.device], dtype: str, tuning: Tuning) -> tuple[Tensor, str]:
     """Each step's loss and gradient norm, and the dtype."""
     planned = plan_here(
-        folder, parse_fit(device=list(devices) or CPU, context=16, dtype=dtype, tuning=tuning, degrees=Degrees(1, 1, 1))
+        folder,
+        parse_options(device=list(devices) or CPU, context=16, dtype=dtype, tuning=tuning, degrees=Degrees(1, 1, 1)),
     )
     weights, plan = obtain_weights(planned.source, planned.fit, require_fit(planned.source.name, planned.plan), QUIET)
-    example, course = Tokens(torch.arange(3, 19), torch.ones(16, dtype=torch.bool)), Course(2, None, 2e-4)
+    example, course = Tokens(torch.arange(3, 19), torch.ones(16, dtype=torch.bool)), Schedule(2, None, 2e-4)
     with Spill(folder) as state, Spill(folder) as inputs, quiet():
-        learner = assemble_learner(planned.source, weights, plan, 0, (state, inputs), QUIET)
+        trainer = assemble_learner(planned.source, weights, plan, 0, (state, inputs), QUIET)
         step = Step(deal([example], plan), example.label_count, course, course.lr, 0, Scale())
-        steps = [take_step(learner, step)[:2] for _ in range(2)]
-    return torch.tensor(steps), learner.training.dtype
+        steps = [take_step(trainer, step)[:2] for _ in range(2)]
+    return torch.tensor(steps), trainer.training.dtype
 
 
 def _model(folder: Path, devices: Sequence[torch.device], tier: str | None, expected: Tensor) -> str:
@@ -84,7 +85,7 @@ def _model(folder: Path, devices: Sequence[torch.device], tier: str | None, expe
 
 def _generate(folder: Path, devices: Sequence[torch.device], dtype: str, tier: str | None) -> tuple[Tensor, float]:
     """The logits of a prompt and of fixed tokens after it, and the speed. Every matrix is in `tier`, if given."""
-    fit = parse_fit(device=list(devices) or CPU, context=128, dtype=dtype)
+    fit = parse_options(device=list(devices) or CPU, context=128, dtype=dtype)
     planned = plan_here(folder, fit)
     plan = require_fit(planned.source.name, planned.plan)
     plan = all_in_tier(plan, tier, slots=4) if tier else plan

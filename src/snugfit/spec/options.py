@@ -13,7 +13,7 @@ from snugfit.spec.tuning import Tuning
 
 
 @dataclass(frozen=True)
-class Fit:
+class Options:
     limits: Limits
     devices: tuple[str, ...]  # empty for auto
     bits: Bits
@@ -50,7 +50,7 @@ class Fit:
         )
 
 
-def parse_fit(
+def parse_options(
     memory: str | int | None = None,
     device: object = "auto",
     bits: int | str | None = "auto",
@@ -71,7 +71,7 @@ def parse_fit(
     degrees: Degrees | None = None,
     revision: str | None = None,
     force_adapter: bool = False,
-) -> Fit:
+) -> Options:
     """Checks all that can be checked without the model."""
     Workload(MAX_CONTEXT if context is None else context, batch, chunk=forward_tokens)
     if page_cache not in (None, True, False) or lookup not in (True, False):
@@ -94,7 +94,7 @@ def parse_fit(
         raise InputError("--force-adapter needs --adapter.")
     given: dict[str, Any] = {"method": method, "group_size": group_size}
     chosen = {key: value for key, value in given.items() if value is not None}
-    return Fit(
+    return Options(
         limits=parse_limits(memory),
         devices=parse_devices(device),
         bits=parse_bits(bits),

@@ -44,7 +44,7 @@ class DevicePlan:
 
 
 @dataclass(frozen=True)
-class Stage:
+class AcceleratorPlan:
     """One accelerator's share of the work."""
 
     name: str
@@ -76,7 +76,7 @@ class Plan:
     quantize_peak_bytes: int  # 0 when nothing has to be quantized
     startup_peak_bytes: int  # before any weight is loaded
     tokens_per_second: float  # for each sequence, early in the context and without guesses; or trained on
-    stages: tuple[Stage, ...] = ()  # in order of use, the idle ones last. Empty when the host computes.
+    accelerators: tuple[AcceleratorPlan, ...] = ()  # in order of use, the idle ones last. Empty when the host computes.
     pinned: frozenset[str] = frozenset()  # names of the matrices that wait in the host's memory for an accelerator
     kept_experts: Mapping[str, int] = field(default_factory=dict)  # how many of a streamed stack's stay in memory
     page_cache: bool = True  # streamed weights are read through it, and a resident store is mapped from it
@@ -109,14 +109,14 @@ class Plan:
     @property
     def devices(self) -> tuple[DevicePlan, ...]:
         """The accelerators, then the host, unless it is unknown and holds no weights."""
-        found = [DevicePlan(s.name, s.limit_bytes, s.memory.weights, s.peak_bytes) for s in self.stages]
+        found = [DevicePlan(s.name, s.limit_bytes, s.memory.weights, s.peak_bytes) for s in self.accelerators]
         if self.hardware.host_known or self.host_bytes:
             found.append(DevicePlan(HOST, self.limit_bytes, self.memory.weights, self.peak_bytes))
         return tuple(found)
 
     @property
-    def stage_peaks(self) -> dict[str, int]:
-        return {stage.name: stage.peak_bytes for stage in self.stages}
+    def accelerator_peaks(self) -> dict[str, int]:
+        return {stage.name: stage.peak_bytes for stage in self.accelerators}
 
     @property
     def offloaded(self) -> frozenset[str]:
@@ -140,7 +140,9 @@ class Plan:
     def speed_measured(self) -> bool:
         """Whether the forecast rests on a probe of this machine, and not on typical figures."""
         speeds = self.hardware.speeds
-        return speeds.measured and not (self.stages or self.shares) and (speeds.disk_measured or not self.streamed)
+        return (
+            speeds.measured and not (self.accelerators or self.shares) and (speeds.disk_measured or not self.streamed)
+        )
 
     @property
     def fused(self) -> bool:
@@ -154,7 +156,7 @@ class Plan:
 
     @property
     def pinned_bytes(self) -> int:
-        return self.memory.weights if self.stages else 0
+        return self.memory.weights if self.accelerators else 0
 
     @property
     def offloaded_state(self) -> dict[str, list[str]]:
@@ -179,12 +181,12 @@ class Plan:
         """Its figures are those of its stage's fullest rank."""
         place = self.mesh.place(rank)
         share = self.shares[place.stage]
-        own, name = share.devices[0], self.stages[rank].name if self.stages else HOST
+        own, name = share.devices[0], self.accelerators[rank].name if self.accelerators else HOST
         figures = {"blocks": len(share.anatomy.blocks), "weight_bytes": own.weight_bytes, "peak_bytes": own.peak_bytes}
         return {"rank": rank, "device": name, **asdict(place), **figures}
 
     def to_dict(self) -> dict[str, Any]:
-        details = {s.name: {"blocks": len(s.blocks), "memory_bytes": asdict(s.memory)} for s in self.stages}
+        details = {s.name: {"blocks": len(s.blocks), "memory_bytes": asdict(s.memory)} for s in self.accelerators}
         return {
             "fits": self.fits,
             "bits": self.bits,

@@ -18,7 +18,7 @@ SENSITIVITY_WINDOW = 128  # tokens
 SENSITIVITY_LOGITS = 2**21  # values in one window's logits, unless that leaves under 16 positions
 FEEDBACK_COLS = 3072  # error feedback stays within runs of this many columns
 
-MAX_GUESSES = 15  # tokens checked in one pass, beside the one that is known
+MAX_DRAFT_TOKENS = 15  # tokens checked in one pass, beside the one that is known
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Workload:
 
     @property
     def guesses(self) -> int:
-        return min(MAX_GUESSES, (self.chunk or self.context) - 1) if self.draft or self.lookup else 0
+        return min(MAX_DRAFT_TOKENS, (self.chunk or self.context) - 1) if self.draft or self.lookup else 0
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ ROUND_PASSES = 8  # for each stage, that go through a pipeline before it drains.
 
 
 @dataclass(frozen=True)
-class Handover:
+class StageIO:
     """The hidden states that one block gives the next."""
 
     width: int
@@ -21,7 +21,7 @@ class Handover:
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class TrainingTrace:
     """Bytes of activations for one sequence that fills the context, in both passes."""
 
     carry_bytes: int  # alive between blocks: embeddings, masks and tables
@@ -31,11 +31,11 @@ class Rehearsal:
     inputs: Mapping[str, int]  # what a block keeps if it is to be computed again
     saved: Mapping[str, int]  # what it keeps otherwise
     loss_bytes: int  # for each position in a chunk of the loss
-    relay: Handover | None = None  # if blocks hand on nothing but their hidden states
+    stage_model: StageIO | None = None  # if blocks hand on nothing but their hidden states
 
 
 @dataclass(frozen=True)
-class Homes:
+class StateTiers:
     """Where one tensor's float32 state is. A frozen tensor has only its weights."""
 
     weights: Tier = "device"
@@ -52,7 +52,7 @@ class Training:
     inputs: Tier = "device"  # where those wait
     loss_tokens: int = LEAST_LOSS_TOKENS  # positions whose logits exist at a time
     piece_weights: int = 2**21  # multiplied, moved and updated at a time
-    homes: Mapping[str, Homes] = field(default_factory=dict)  # by tensor; with LoRA, of the adapter on it
+    homes: Mapping[str, StateTiers] = field(default_factory=dict)  # by tensor; with LoRA, of the adapter on it
     burst_bytes: int = 0  # by which the host's heap may grow between two products
     trained_count: int = 0  # of parameters
     host_bytes: int = 0  # of state and inputs that left the accelerators for the host's memory

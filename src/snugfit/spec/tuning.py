@@ -84,7 +84,7 @@ class Tuning:
 
 
 @dataclass(frozen=True)
-class Course:
+class Schedule:
     """How long a run is, and its optimizer's settings. They may change when it resumes."""
 
     steps: int | None

@@ -17,18 +17,18 @@ from snugfit.offload.values import Values
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import Layout
 from snugfit.training.step import NotFiniteError
-from snugfit.training.trained_tensor import Box, Tuned
+from snugfit.training.trained_tensor import Box, TrainedTensor
 
 PARTS = ("weights", "mean", "variance")
 READ_VALUES = 2**19  # at a time, of a box that is wider than the one wanted
 Entry = dict[str, Any]  # of one tensor: its shape, its count of updates, and for each file its boxes and checksums
 
 
-def _parts(tuned: Tuned) -> Iterator[tuple[str, Values]]:
+def _parts(tuned: TrainedTensor) -> Iterator[tuple[str, Values]]:
     return zip(PARTS, (tuned.weights, *tuned.moments), strict=True)
 
 
-def write_share(path: Path, tensors: Sequence[Tuned]) -> dict[str, Entry]:
+def write_share(path: Path, tensors: Sequence[TrainedTensor]) -> dict[str, Entry]:
     owned = [tuned for tuned in tensors if tuned.holding.owned and tuned.pieces]
     layouts = {f"{t.name}.{part}": Layout((t.pieces[-1].stop,), "float32") for t in owned for part in PARTS}
     if not owned:
@@ -43,7 +43,7 @@ def write_share(path: Path, tensors: Sequence[Tuned]) -> dict[str, Entry]:
                     writer.append(f"{tuned.name}.{part}", found)
         checksums = writer.finish()
 
-    def entry(tuned: Tuned) -> Entry:
+    def entry(tuned: TrainedTensor) -> Entry:
         share = {"boxes": _joined(tuned.holding.boxes), "checksums": [checksums[f"{tuned.name}.{p}"] for p in PARTS]}
         return {"shape": list(tuned.holding.shape), "updates": tuned.steps, "files": {path.name: share}}
 
@@ -79,7 +79,7 @@ class Saved:
                     if self._find(file, name, part).checksum() != checksum:
                         raise self._fault(f"{name}.{part} fails its checksum")
 
-    def restore(self, tuned: Tuned) -> None:
+    def restore(self, tuned: TrainedTensor) -> None:
         if tuple(self._entries.get(tuned.name, {}).get("shape", ())) != tuned.holding.shape:
             raise self._fault(f"it has no {tuned.name} of shape {tuned.holding.shape}")
         for part, values in _parts(tuned):

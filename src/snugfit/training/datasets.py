@@ -19,7 +19,7 @@ from snugfit.formats.stored.model_cache import cache_root
 from snugfit.io.spill import Spill
 from snugfit.modeling.generation_config import configured_stops
 from snugfit.modeling.source import Source
-from snugfit.spec.options import Fit
+from snugfit.spec.options import Options
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import MAX_CONTEXT
 from snugfit.training.tokens import DataReport, Lengths, TokenizedData
@@ -65,7 +65,13 @@ def open_datasets(
 
 @contextmanager
 def tokenized(
-    datasets: Datasets, source: Source, fit: Fit, started: datetime, folder: Path, progress: Progress, most: float = inf
+    datasets: Datasets,
+    source: Source,
+    fit: Options,
+    started: datetime,
+    folder: Path,
+    progress: Progress,
+    most: float = inf,
 ) -> Iterator[tuple[TokenizedData, TokenizedData | None]]:
     """The training and held-out tokens, in working files in `folder`. A template that prints a date gets `started`."""
 
@@ -92,7 +98,7 @@ def tokenized(
 
 
 def preview(
-    datasets: Datasets, source: Source, fit: Fit, count: int, progress: Progress
+    datasets: Datasets, source: Source, fit: Options, count: int, progress: Progress
 ) -> tuple[list[Preview], DataReport]:
     """The first `count` examples, in the files' order. The rest are not read."""
     with tokenized(datasets, source, fit, datetime.now(), cache_root(), progress, count) as (data, _):

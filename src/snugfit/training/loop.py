@@ -5,13 +5,13 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from snugfit.distributed.controller import Team
+from snugfit.distributed.controller import Controller
 from snugfit.spec.checks import check_count
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Advance, Progress
 from snugfit.spec.sizes import ceil_div
-from snugfit.spec.tuning import MAX_STEPS, Course
+from snugfit.spec.tuning import MAX_STEPS, Schedule
 from snugfit.training import worker_calls
 from snugfit.training.checkpoint_tensors import Entry
 from snugfit.training.checkpoints import Checkpoints, Position
@@ -39,7 +39,7 @@ class Routine:
                 check_count(name, steps, 1, MAX_STEPS)
 
 
-def extent(course: Course, position: Position, examples: int, batch: int) -> tuple[int, int]:
+def extent(course: Schedule, position: Position, examples: int, batch: int) -> tuple[int, int]:
     """The last step, and how many examples the run will then have seen."""
     if course.steps:
         return course.steps, position.examples + (course.steps - position.step) * batch
@@ -49,11 +49,11 @@ def extent(course: Course, position: Position, examples: int, batch: int) -> tup
 
 @dataclass
 class Loop:
-    team: Team
+    controller: Controller
     plan: Plan
     data: TokenizedData
     held_out: TokenizedData | None
-    course: Course
+    course: Schedule
     routine: Routine
     checkpoints: Checkpoints
     metrics: Metrics
@@ -69,7 +69,7 @@ class Loop:
             with self._progress.task("Training", total - self.position.examples) as advance:
                 while self.position.step < steps:
                     self.signals.check()
-                    if any(self.team.call(worker_calls.signalled)):
+                    if any(self.controller.call(worker_calls.signalled)):
                         raise StoppedError("Training was stopped by a signal to another rank.")
                     self._step(steps, total, advance)
                     self.checkpoints.prune()
@@ -85,7 +85,7 @@ class Loop:
             self._progress.note(f"Stopped after step {self.position.step:,}. The same command goes on from there.")
             raise
         except BrokenPipeError:  # of a listener that prints
-            if self.position.step > self._saved and self.team.size == 1:
+            if self.position.step > self._saved and self.controller.size == 1:
                 self._save()
             raise
         except NotFiniteError as error:
@@ -93,7 +93,7 @@ class Loop:
 
     @property
     def _progress(self) -> Progress:
-        return self.team.member.progress
+        return self.controller.worker.progress
 
     @property
     def _scaled(self) -> bool:
@@ -107,7 +107,7 @@ class Loop:
         step = Step(
             deal(examples, self.plan), count, self.course, rate, derived_seed(seed, position.step), position.scale
         )
-        loss, norm, scale = self.team.call(worker_calls.step, step, shared=(NotFiniteError,), advance=advance)[0]
+        loss, norm, scale = self.controller.call(worker_calls.step, step, shared=(NotFiniteError,), advance=advance)[0]
         self.position = replace(
             position, step=position.step + 1, examples=places.stop, scale=scale, loss=loss, eval_loss=None
         )
@@ -132,14 +132,14 @@ class Loop:
             ):
                 self.signals.check()
                 examples = [data[index] for index in range(start, min(start + count, len(data)))]
-                total += self.team.call(worker_calls.evaluate, deal(examples, self.plan), advance=advance)[0]
+                total += self.controller.call(worker_calls.evaluate, deal(examples, self.plan), advance=advance)[0]
         if not math.isfinite(total):
             raise NotFiniteError(f"The held-out loss is {total}")
         return total / data.report.learned_tokens
 
     def _save(self) -> None:
         def write(folder: Path) -> list[dict[str, Entry]]:
-            shares = self.team.call(worker_calls.save, folder)
+            shares = self.controller.call(worker_calls.save, folder)
             if faults := [share for share in shares if isinstance(share, str)]:
                 raise NotFiniteError(faults[0])
             return [share for share in shares if not isinstance(share, str)]

@@ -40,7 +40,7 @@ def _grouped(ordered: list[Tokens], plan: Plan) -> Iterator[Pass]:
         width = len(ordered[0].ids) - 1
         # Recurrent layers take memory for each row, however short.
         rows = min(max(most * plan.workload.context // width, 1) if plan.anatomy.rewinds else most, enough)
-        rows = sum(width + 1 - len(each.ids) <= PADDING_TOKENS[bool(plan.stages)] for each in ordered[:rows])
+        rows = sum(width + 1 - len(each.ids) <= PADDING_TOKENS[bool(plan.accelerators)] for each in ordered[:rows])
         ids = torch.zeros(rows, width, dtype=torch.int64)
         labels = torch.full_like(ids, IGNORED)
         for row, example in enumerate(ordered[:rows]):

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import psutil
 
-from snugfit.distributed.controller import Member
+from snugfit.distributed.controller import Worker
 from snugfit.modeling.skeleton import Model
 from snugfit.planner.memory import SLAB_SCRATCH_BYTES
 from snugfit.spec.errors import SnugfitError
@@ -43,10 +43,10 @@ class Signals:
             if signal.getsignal(number) not in (None, signal.SIG_IGN):
                 self._before[number] = signal.signal(number, self._note)
 
-    def follow(self, member: Member) -> None:
+    def follow(self, worker: Worker) -> None:
         """On a rank that leaves it to the leader to stop."""
         self.defer()
-        member.signalled = lambda: bool(self._came)
+        worker.signalled = lambda: bool(self._came)
 
     def check(self) -> None:
         if self._came:
@@ -70,11 +70,11 @@ def watching(model: Model, plan: Plan, stop: Callable[[], None] | None) -> Itera
     def look() -> None:
         if stop:
             stop()
-        if not plan.stages and process.memory_info().rss > ceiling:
+        if not plan.accelerators and process.memory_info().rss > ceiling:
             host.release_memory()
 
     with ExitStack() as stack:
-        if not plan.stages:
+        if not plan.accelerators:
             stack.enter_context(host.reusing_heap())
         for matrix in matrices_of(model):
             matrix.on_use = look

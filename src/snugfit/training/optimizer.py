@@ -18,8 +18,8 @@ from torch.optim.adamw import adamw
 
 from snugfit.backends.registry import CPU, backend_for
 from snugfit.distributed.groups import Axis, Groups
-from snugfit.offload.staging import Conveyor
-from snugfit.training.trained_tensor import Tuned
+from snugfit.offload.staging import StagingBuffers
+from snugfit.training.trained_tensor import TrainedTensor
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 AXES: tuple[Axis, ...] = ("tp", "dp", "pp", "ends")
@@ -31,11 +31,15 @@ class Optimizer:
     """`matrices` are in order of use. Nothing sees the use of the `others` coming, so they are updated at once."""
 
     def __init__(
-        self, matrices: Sequence[Tuned], others: Sequence[Tuned], conveyors: Sequence[Conveyor], groups: Groups
+        self,
+        matrices: Sequence[TrainedTensor],
+        others: Sequence[TrainedTensor],
+        conveyors: Sequence[StagingBuffers],
+        groups: Groups,
     ) -> None:
         self.tensors = [tuned for tuned in (*others, *matrices) if tuned.gradient is not None]
         self._others, self._conveyors, self._groups = others, conveyors, groups
-        self._unread: deque[tuple[Tuned, slice]] = deque()
+        self._unread: deque[tuple[TrainedTensor, slice]] = deque()
         self._lead = 0  # weights asked for and not yet updated
 
     def combine(self) -> float:
@@ -55,7 +59,7 @@ class Optimizer:
         (summed,) = self._groups.totals([math.fsum(values) if all(map(math.isfinite, values)) else math.inf])
         return math.sqrt(summed)
 
-    def _add_up(self, pieces: list[tuple[Tuned, slice]], axis: Axis) -> None:
+    def _add_up(self, pieces: list[tuple[TrainedTensor, slice]], axis: Axis) -> None:
         """Small pieces go together, since each collective has a price. A bucket fits in the update's scratch."""
         while pieces:
             room = max(2 * len(pieces[0][0].buffers.gradient), HOST_BUCKET_WEIGHTS * (self._groups.device == CPU))
@@ -93,8 +97,8 @@ class Optimizer:
             tuned.summed.clear()
 
     def _drain(self) -> None:
-        for conveyor in self._conveyors:
-            conveyor.drain()
+        for staging in self._conveyors:
+            staging.drain()
 
     def _read_ahead(self, done: int) -> None:
         self._lead -= done
@@ -106,7 +110,7 @@ class Optimizer:
                 values.expect(piece)
 
     @torch.no_grad()
-    def _update(self, tuned: Tuned, rate: float, weight_decay: float, factor: float) -> None:
+    def _update(self, tuned: TrainedTensor, rate: float, weight_decay: float, factor: float) -> None:
         """Where the weights are."""
         buffers, device = tuned.buffers, CPU if tuned.weights.tensor is None else tuned.weights.tensor.device
         fused = backend_for(device).fuses_adamw

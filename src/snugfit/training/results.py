@@ -22,7 +22,7 @@ from snugfit.modeling.generation_config import write_generation_config
 from snugfit.modeling.source import Source
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
-from snugfit.spec.options import Fit
+from snugfit.spec.options import Options
 from snugfit.spec.progress import QUIET
 from snugfit.spec.tuning import Earlier, Tuning
 from snugfit.training.checkpoint_tensors import Saved
@@ -33,7 +33,7 @@ from snugfit.training.trained_tensor import Box
 @dataclass(frozen=True)
 class Result:
     source: Source
-    fit: Fit
+    fit: Options
     tuning: Tuning
     name: str  # of the model, as the user gave it
     stop_tokens: Sequence[int]  # that the examples' answers end with

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from snugfit.backends.survey import common_dtypes, measured_peaks
-from snugfit.distributed.controller import Team
-from snugfit.loading.launch import start_ranks, team_peaks
+from snugfit.distributed.controller import Controller
+from snugfit.loading.launch import cluster_peaks, start_ranks
 from snugfit.loading.planning import Planned, plan_for, require_fit, with_training_dtype
 from snugfit.loading.sources import open_model
 from snugfit.modeling.source import Source
 from snugfit.spec.errors import InputError
-from snugfit.spec.options import Fit
+from snugfit.spec.options import Options
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
-from snugfit.spec.tuning import Course, Earlier, Tuning
+from snugfit.spec.tuning import Earlier, Schedule, Tuning
 from snugfit.system import host
 from snugfit.training import worker_calls
 from snugfit.training.checkpoints import Position
@@ -35,11 +35,11 @@ from snugfit.training.tokens import DataReport, TokenizedData
 class Job:
     name: str  # of the model, as the user gave it
     source: Source
-    fit: Fit
+    fit: Options
     tuning: Tuning
     devices: Sequence[torch.device]
     datasets: Datasets
-    course: Course
+    course: Schedule
     routine: Routine
     tensorboard: bool = False
 
@@ -67,8 +67,8 @@ class Trained:
         }
 
 
-def train_into(output: Path, job: Job, team: Team, signals: Signals) -> Trained:
-    progress = team.member.progress
+def train_into(output: Path, job: Job, controller: Controller, signals: Signals) -> Trained:
+    progress = controller.worker.progress
     if job.tensorboard:
         summary_writer()  # before planning, which counts what it imports
     with open_run(output) as folder, ExitStack() as stack:
@@ -92,29 +92,36 @@ def train_into(output: Path, job: Job, team: Team, signals: Signals) -> Trained:
             return Trained(output, **result, data=data.report, plan=None, measured_peak_bytes=measured_peaks(()))
         _check_course(job, folder, position, changes, len(data), progress)
         plan = _begin(
-            job, _plan(job, folder, [data, *filter(None, [held_out])], team), folder, position.step, team, signals
+            job,
+            _plan(job, folder, [data, *filter(None, [held_out])], controller),
+            folder,
+            position.step,
+            controller,
+            signals,
         )
         assert plan.training is not None
         chosen = Earlier(plan.bits, plan.mixed, plan.training.micro_batch, plan.training.loss_tokens)
         entries = {"identity": identity, "course": asdict(job.course), "plan": asdict(chosen), "result": None}
         folder.update(**entries, commit=job.source.origin.commit)
         metrics = stack.enter_context(closing(Metrics(output, position.step, job.tensorboard)))
-        loop = Loop(team, plan, data, held_out, job.course, job.routine, folder.checkpoints, metrics, position, signals)
+        loop = Loop(
+            controller, plan, data, held_out, job.course, job.routine, folder.checkpoints, metrics, position, signals
+        )
         signals.defer()
         loop.run()
         result = _conclude(output_files, folder, loop.position)
-    return Trained(output, **result, data=data.report, plan=plan, measured_peak_bytes=team_peaks(team, plan))
+    return Trained(output, **result, data=data.report, plan=plan, measured_peak_bytes=cluster_peaks(controller, plan))
 
 
-def _begin(job: Job, planned: Planned, folder: RunFolder, step: int, team: Team, signals: Signals) -> Plan:
-    team.member.progress.planned(plan := planned.plan)
+def _begin(job: Job, planned: Planned, folder: RunFolder, step: int, controller: Controller, signals: Signals) -> Plan:
+    controller.worker.progress.planned(plan := planned.plan)
     assert plan.training is not None
     written = plan.anatomy.weight_bytes * (job.tuning.task == "full")
     folder.checkpoints.check_room(plan.training.trained_count, plan.training.disk_bytes + written)
-    start_ranks(team, plan)
+    start_ranks(controller, plan)
     # Ranks can only stop together, and so between steps.
-    stop = signals.check if team.size == 1 else None
-    settled = team.call(worker_calls.begin, planned, job.routine.seed, folder.path, step, stop=stop)[0]
+    stop = signals.check if controller.size == 1 else None
+    settled = controller.call(worker_calls.begin, planned, job.routine.seed, folder.path, step, stop=stop)[0]
     assert settled is not None
     return settled
 
@@ -189,13 +196,13 @@ def _check_course(
         progress.note(f"Resuming after step {position.step:,} of {steps:,}{changed}.")
 
 
-def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData], team: Team) -> Planned:
+def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData], controller: Controller) -> Planned:
     """For the longest example that there is."""
     earlier = folder.earlier() if folder.record else None
     context = max(data.report.longest for data in sets)
     fit = replace(job.fit, context=context, tuning=replace(job.tuning, earlier=earlier))
     fit = with_training_dtype(fit, bool(job.devices), common_dtypes(job.devices))
-    planned = plan_for(job.source, None, fit, job.devices, team, max(data.peak_bytes for data in sets))
+    planned = plan_for(job.source, None, fit, job.devices, controller, max(data.peak_bytes for data in sets))
     require_fit(job.source.name, planned.plan)
     return planned
 

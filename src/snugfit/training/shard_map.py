@@ -7,10 +7,10 @@ from snugfit.spec.anatomy import OUTER, Anatomy, Param
 from snugfit.spec.mesh import Place
 from snugfit.spec.plan import Plan
 from snugfit.spec.training import Training
-from snugfit.training.trained_tensor import Box, Holding
+from snugfit.training.trained_tensor import Box, Shard
 
 
-class Holdings:
+class ShardMap:
     def __init__(self, whole: Anatomy, plan: Plan, training: Training) -> None:
         self._whole, self._mesh, self._training = whole, plan.mesh, training
         self._params, self._place = {param.name: param for param in whole.params}, plan.workload.place or Place()
@@ -18,7 +18,7 @@ class Holdings:
         # Each part uses these on its own heads only.
         self._partial = {name for region in whole.regions if region.closing in cut for name in region.shared}
 
-    def matrix(self, param: Param, span: range | None = None) -> Holding:
+    def matrix(self, param: Param, span: range | None = None) -> Shard:
         """With a `span`, the replica has only those rows of the part's stack."""
         whole, (top, left) = param.whole(), _corner(param)
         rows = runs(
@@ -31,11 +31,11 @@ class Holdings:
             param, (whole.rows * (whole.experts or 1), whole.cols), boxes, bool(param.cut), False, span is not None
         )
 
-    def dense(self, param: Param) -> Holding:
+    def dense(self, param: Param) -> Shard:
         boxes = self._boxes(param.cut.start if param.cut else 0, 0, param.count, 1)
         return self._holding(param, (param.whole().count, 1), boxes, bool(param.cut), param.name in self._partial)
 
-    def adapter(self, param: Param, rank: int) -> tuple[Holding, Holding]:
+    def adapter(self, param: Param, rank: int) -> tuple[Shard, Shard]:
         """Of its two halves. On a part of a matrix one is cut, and each part finds a share of the other's gradient."""
         whole, (top, left) = param.whole(), _corner(param)
         by_columns, by_rows = (bool(param.cut and param.cut.columns is side) for side in (True, False))
@@ -50,7 +50,7 @@ class Holdings:
 
     def _holding(
         self, param: Param, shape: tuple[int, int], boxes: list[Box], cut: bool, partial: bool, sharded: bool = False
-    ) -> Holding:
+    ) -> Shard:
         mesh, place = self._mesh, self._place
         stages = holders(self._whole, self._params[param.name], mesh.pp) if param.unit == OUTER else [place.stage]
         shared: dict[Axis, bool] = {
@@ -59,7 +59,7 @@ class Holdings:
             "pp" if len(stages) == mesh.pp else "ends": len(stages) > 1,
         }
         owned = (cut or not place.part) and (sharded or not place.replica) and place.stage == stages[0]
-        return Holding(shape, boxes, tuple(axis for axis in shared if shared[axis]), owned)
+        return Shard(shape, boxes, tuple(axis for axis in shared if shared[axis]), owned)
 
 
 def _corner(param: Param) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.peft.adapter import cut_halves, half_names
 from snugfit.io.spill import Spill
 from snugfit.loading.onto_accelerators import reachable
-from snugfit.offload.staging import Conveyor
+from snugfit.offload.staging import StagingBuffers
 from snugfit.offload.values import InMemory, OnDisk, Values
 from snugfit.planner.training_state import State
 from snugfit.spec.anatomy import Anatomy, Param
@@ -25,9 +25,9 @@ from snugfit.spec.sizes import round_up
 from snugfit.spec.training import STATE_BYTES, Tier, Training
 from snugfit.spec.tuning import Tuning
 from snugfit.system import host
-from snugfit.training.shard_map import Holdings
-from snugfit.training.trained_tensor import Buffers, Holding, Tuned, TunedMatrix
-from snugfit.weights.lora import LowRank
+from snugfit.training.shard_map import ShardMap
+from snugfit.training.trained_tensor import Buffers, Shard, TrainedMatrix, TrainedTensor
+from snugfit.weights.lora import LoraBranch
 from snugfit.weights.matrix import Matrix
 
 
@@ -35,20 +35,20 @@ def derived_seed(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
-class Household:
+class StateAllocator:
     def __init__(self, whole: Anatomy, plan: Plan, training: Training, tuning: Tuning, spill: Spill) -> None:
-        self.tuned: dict[str, Tuned] = {}
-        self.conveyors: dict[torch.device, Conveyor] = {}
+        self.tuned: dict[str, TrainedTensor] = {}
+        self.conveyors: dict[torch.device, StagingBuffers] = {}
         self._plan, self._training, self._tuning, self._spill = plan, training, tuning, spill
-        self._buffers, self._holdings = Buffers(training.piece_weights), Holdings(whole, plan, training)
-        self._devices = {name: torch.device(stage.name) for stage in plan.stages for name in stage.params}
+        self._buffers, self._holdings = Buffers(training.piece_weights), ShardMap(whole, plan, training)
+        self._devices = {name: torch.device(stage.name) for stage in plan.accelerators for name in stage.params}
         # One region on the host, and one on each device, so that no allocator rounds each tensor up.
         state, self._regions = State(plan.anatomy, tuning, plan.mesh.shards), {}
-        for stage in plan.stages:
+        for stage in plan.accelerators:
             params = [param for param in plan.anatomy.params if param.name in stage.params]
             nbytes = state.region_bytes(params, training.homes, "device")
             self._regions[torch.device(stage.name)] = torch.zeros(nbytes, dtype=torch.uint8, device=stage.name)
-        tier: Tier = "cpu" if plan.stages else "device"
+        tier: Tier = "cpu" if plan.accelerators else "device"
         self._regions[CPU] = host.allocate(state.region_bytes(plan.anatomy.params, training.homes, tier))
 
     def load(
@@ -71,7 +71,7 @@ class Household:
                     yield param, checkpoint.read(param).to(device)
                 advance(param.count)
 
-    def adapter(self, param: Param, seed: int, device: torch.device) -> LowRank:
+    def adapter(self, param: Param, seed: int, device: torch.device) -> LoraBranch:
         """It starts as PEFT's do, and the same on any device and mesh."""
         tuning, whole = self._tuning, param.whole()
         generator, bound = torch.Generator().manual_seed(derived_seed(seed, param.name)), whole.cols**-0.5
@@ -83,14 +83,14 @@ class Household:
                 half_names(param), self._holdings.adapter(param, tuning.rank), starts, strict=True
             )
         )
-        return LowRank(down, up, tuning.alpha / tuning.rank, tuning.dropout)
+        return LoraBranch(down, up, tuning.alpha / tuning.rank, tuning.dropout)
 
     def follow(self, leaf: Tensor, name: str) -> Tensor:
         leaf.requires_grad_().register_post_accumulate_grad_hook(self.tuned[name].collect)
         return leaf
 
     def _small(
-        self, name: str, owner: str, holding: Holding, values: Tensor, dtype: torch.dtype, device: torch.device
+        self, name: str, owner: str, holding: Shard, values: Tensor, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
         """An ordinary tensor to compute with, which the optimizer keeps up to date."""
         tuned = self._add(name, owner, holding, device, decays=values.dim() > 1)
@@ -118,11 +118,11 @@ class Household:
         if shards:
             return shards.matrices[param.name]
         if device != CPU and device not in self.conveyors and homes.weights != "device":
-            self.conveyors[device] = Conveyor(device, STATE_BYTES * self._training.piece_weights)
-        tuned.conveyor = self.conveyors.get(device)
-        return TunedMatrix(param, tuned, dtype)
+            self.conveyors[device] = StagingBuffers(device, STATE_BYTES * self._training.piece_weights)
+        tuned.staging = self.conveyors.get(device)
+        return TrainedMatrix(param, tuned, dtype)
 
-    def _add(self, name: str, owner: str, holding: Holding, device: torch.device, decays: bool) -> Tuned:
+    def _add(self, name: str, owner: str, holding: Shard, device: torch.device, decays: bool) -> TrainedTensor:
         homes, count = self._training.homes[owner], sum(box.rows * box.cols for box in holding.boxes)
 
         def values(tier: Tier) -> Values:
@@ -132,7 +132,9 @@ class Household:
 
         gradient = values(homes.gradient) if homes.gradient else None
         moments = (values(homes.moments), values(homes.moments)) if homes.moments else ()
-        self.tuned[name] = Tuned(name, holding, self._buffers, values(homes.weights), gradient, moments, decays=decays)
+        self.tuned[name] = TrainedTensor(
+            name, holding, self._buffers, values(homes.weights), gradient, moments, decays=decays
+        )
         return self.tuned[name]
 
     def _take(self, device: torch.device, count: int, dtype: torch.dtype) -> Tensor:

@@ -13,10 +13,10 @@ from snugfit.spec.errors import SnugfitError
 from snugfit.spec.progress import Advance
 from snugfit.spec.sizes import ceil_div
 from snugfit.spec.training import ROUND_PASSES
-from snugfit.spec.tuning import Course
+from snugfit.spec.tuning import Schedule
 from snugfit.training.micro_batches import Pass
 from snugfit.training.state_placement import derived_seed
-from snugfit.training.trainer import Learner
+from snugfit.training.trainer import Trainer
 
 FIRST_SCALE, GROWTH_STEPS = 2.0**16, 1000  # of float16's loss
 
@@ -37,20 +37,20 @@ class Scale:
 class Step:
     passes: list[list[Pass]]  # for each replica
     label_count: int
-    course: Course
+    course: Schedule
     rate: float
     seed: int
     scale: Scale
 
 
-def take_step(learner: Learner, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
+def take_step(trainer: Trainer, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
     """Returns the mean loss of the tokens, the gradient's norm before clipping, and the next step's scale."""
-    optimizer, place = learner.optimizer, learner.groups.place
-    scale, scaled = step.scale, learner.training.dtype == "float16"
+    optimizer, place = trainer.optimizer, trainer.groups.place
+    scale, scaled = step.scale, trainer.training.dtype == "float16"
     while True:
         torch.manual_seed(derived_seed(step.seed, place.stage, place.replica))
         factor = scale.value if scaled else 1.0
-        loss = summed_loss(learner, step.passes, factor / step.label_count, advance) / step.label_count
+        loss = summed_loss(trainer, step.passes, factor / step.label_count, advance) / step.label_count
         if not math.isfinite(loss):
             raise NotFiniteError(f"The loss is {loss}")
         if math.isfinite(norm := optimizer.combine() / factor):
@@ -66,74 +66,74 @@ def take_step(learner: Learner, step: Step, advance: Advance = lambda amount: No
 
 
 def summed_loss(
-    learner: Learner, dealt: list[list[Pass]], weight: float | None, advance: Advance = lambda amount: None
+    trainer: Trainer, dealt: list[list[Pass]], weight: float | None, advance: Advance = lambda amount: None
 ) -> float:
     """Over all replicas. With a `weight`, the gradient of that sum times it is added to the trained tensors'."""
-    groups, losses = learner.groups, list[Tensor]()
+    groups, losses = trainer.groups, list[Tensor]()
     passes, stages = dealt[groups.place.replica], groups.mesh.pp
     rounds = ceil_div(len(passes), ROUND_PASSES * stages if stages > 1 else 1)
-    learner.model.train(weight is not None)
+    trainer.model.train(weight is not None)
     # One thread, since trained tensors on several devices share buffers.
     with torch.autograd.set_multithreading_enabled(False), torch.set_grad_enabled(weight is not None):
         for index in range(rounds):
             some = passes[index * len(passes) // rounds : (index + 1) * len(passes) // rounds]
-            learner.inputs.clear()
-            (_through_stages if stages > 1 else _at_once)(learner, some, weight, losses.append)
-            _collect(learner)
-            learner.optimizer.settle()  # those that no pass used
+            trainer.inputs.clear()
+            (_through_stages if stages > 1 else _at_once)(trainer, some, weight, losses.append)
+            _collect(trainer)
+            trainer.optimizer.settle()  # those that no pass used
             advance(sum(each.examples for each in some))
-    learner.optimizer.settle()  # a replica may have had no pass at all
+    trainer.optimizer.settle()  # a replica may have had no pass at all
     if others := sum(each.examples for hand in dealt if hand is not passes for each in hand):
         advance(others)
-    if learner.shards:
-        learner.shards.release()
+    if trainer.shards:
+        trainer.shards.release()
     own = math.fsum(torch.stack(losses).nan_to_num(math.nan, math.nan, math.nan).tolist()) if losses else 0.0
     return groups.totals([0.0 if groups.place.part else own])[0]
 
 
-def _forward(learner: Learner, work: Callable[[], Tensor]) -> Tensor:
-    return learner.shards.around(work) if learner.shards else work()
+def _forward(trainer: Trainer, work: Callable[[], Tensor]) -> Tensor:
+    return trainer.shards.around(work) if trainer.shards else work()
 
 
-def _collect(learner: Learner) -> None:
-    tuned = {each.name: each for each in learner.optimizer.tensors} if learner.shards else {}
-    for name, gradient in learner.shards.gradients() if learner.shards else ():
+def _collect(trainer: Trainer) -> None:
+    tuned = {each.name: each for each in trainer.optimizer.tensors} if trainer.shards else {}
+    for name, gradient in trainer.shards.gradients() if trainer.shards else ():
         tuned[name].add_all(gradient)
 
 
-def _at_once(learner: Learner, passes: Sequence[Pass], weight: float | None, note: Callable[[Tensor], None]) -> None:
+def _at_once(trainer: Trainer, passes: Sequence[Pass], weight: float | None, note: Callable[[Tensor], None]) -> None:
     for ids, labels, _ in passes:
-        hidden = _forward(learner, partial(learner.objective.hidden, ids))
-        loss, gradient = learner.objective.loss(hidden, labels, learner.training.loss_tokens, weight)
+        hidden = _forward(trainer, partial(trainer.objective.hidden, ids))
+        loss, gradient = trainer.objective.loss(hidden, labels, trainer.training.loss_tokens, weight)
         note(loss)
         if gradient is not None and hidden.requires_grad:
             hidden.backward(gradient)
 
 
 def _through_stages(
-    learner: Learner, passes: Sequence[Pass], weight: float | None, note: Callable[[Tensor], None]
+    trainer: Trainer, passes: Sequence[Pass], weight: float | None, note: Callable[[Tensor], None]
 ) -> None:
-    relay, groups, objective = learner.relay, learner.groups, learner.objective
-    assert relay is not None
+    stage_model, groups, objective = trainer.stage_model, trainer.groups, trainer.objective
+    assert stage_model is not None
     last = groups.place.stage == groups.mesh.pp - 1
 
     def through_blocks(ids: Tensor, incoming: Tensor | None) -> Tensor:
         results: list[Tensor] = []
-        relay.receive, relay.send = lambda like: like if incoming is None else incoming, results.append
+        stage_model.receive, stage_model.send = lambda like: like if incoming is None else incoming, results.append
         results.append(objective.hidden(ids))
-        del relay.receive, relay.send
+        del stage_model.receive, stage_model.send
         return results[0]
 
     def forward(number: int, incoming: Tensor | None) -> Tensor:
         ids, labels, _ = passes[number]
-        _collect(learner)
-        hidden = _forward(learner, partial(through_blocks, ids, incoming))
+        _collect(trainer)
+        hidden = _forward(trainer, partial(through_blocks, ids, incoming))
         if not last:
             return hidden
-        loss, gradient = objective.loss(hidden, labels, learner.training.loss_tokens, weight)
+        loss, gradient = objective.loss(hidden, labels, trainer.training.loss_tokens, weight)
         note(loss)
         # The head's backward pass is done already. This has the gradient that it found.
         return loss if gradient is None else (hidden * gradient).sum(dtype=torch.float32)
 
-    shapes = [torch.Size((*each.ids.shape, relay.form.width)) for each in passes]
-    run_pipeline(forward, shapes, getattr(torch, relay.form.dtype), groups)
+    shapes = [torch.Size((*each.ids.shape, stage_model.form.width)) for each in passes]
+    run_pipeline(forward, shapes, getattr(torch, stage_model.form.dtype), groups)

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from snugfit.distributed.groups import Axis
 from snugfit.kernels.dispatch import Slab
-from snugfit.offload.staging import Conveyor
+from snugfit.offload.staging import StagingBuffers
 from snugfit.offload.values import Values
 from snugfit.spec.anatomy import Param
 from snugfit.spec.training import STATE_BYTES
 from snugfit.system.host import allocate, multiplies_fast
-from snugfit.weights.trainable import LearningMatrix, add_at
+from snugfit.weights.trainable import TrainableMatrix, add_at
 
 
 class Buffers:
@@ -39,7 +39,7 @@ class Box(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Holding:
+class Shard:
     """What this rank has of a tensor."""
 
     shape: tuple[int, int]  # of the whole, seen as a matrix
@@ -49,17 +49,17 @@ class Holding:
 
 
 @dataclass(eq=False)
-class Tuned:
+class TrainedTensor:
     """Everything is flat. A matrix is laid out as [experts, rows, cols], whichever way the model holds it."""
 
     name: str
-    holding: Holding
+    holding: Shard
     buffers: Buffers
     weights: Values
     gradient: Values | None  # None if it is frozen
     moments: tuple[Values, ...]  # the running mean and variance
     copy: Tensor | None = None  # of the weights, in the dtype that is computed in
-    conveyor: Conveyor | None = None  # to its accelerator, if any of it is elsewhere
+    staging: StagingBuffers | None = None  # to its accelerator, if any of it is elsewhere
     decays: bool = False
     steps: int = 0
     # By the start of each piece that has a gradient in this step: its sum of squares, if that is known.
@@ -80,7 +80,7 @@ class Tuned:
         self.weights.write(piece, values)
         if self.copy is not None:
             # A plain copy from the host would wait for the device's work, and leave it idle during the next update.
-            sent = self.conveyor.upload(values, self.copy.dtype) if self.conveyor and values.is_cpu else values
+            sent = self.staging.upload(values, self.copy.dtype) if self.staging and values.is_cpu else values
             self.copy[piece].copy_(sent.to(self.copy.dtype))
 
     def read_gradient(self, piece: slice) -> Tensor:
@@ -124,10 +124,10 @@ class Tuned:
         leaf.grad = None
 
 
-class TunedMatrix(LearningMatrix):
-    def __init__(self, param: Param, tuned: Tuned, dtype: torch.dtype) -> None:
+class TrainedMatrix(TrainableMatrix):
+    def __init__(self, param: Param, tuned: TrainedTensor, dtype: torch.dtype) -> None:
         super().__init__(param, learns=tuned.gradient is not None)
-        self.tuned, self._dtype, self._conveyor = tuned, dtype, tuned.conveyor
+        self.tuned, self._dtype, self._staging = tuned, dtype, tuned.staging
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         tuned, pieces = self.tuned, [piece for piece, _ in self._pieces(expert)]
@@ -139,8 +139,8 @@ class TunedMatrix(LearningMatrix):
             if following:
                 tuned.weights.expect(following)
             values = tuned.weights.read(piece, tuned.buffers.weights)
-            if self._conveyor and values.is_cpu:
-                values = self._conveyor.upload(values, self._dtype)
+            if self._staging and values.is_cpu:
+                values = self._staging.upload(values, self._dtype)
             yield values.view(-1, self.param.cols)
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
@@ -164,8 +164,8 @@ class TunedMatrix(LearningMatrix):
         for piece, rows in self._pieces(expert):
             part = left[:, rows].T.to(dtype)
             if remote:
-                assert self._conveyor is not None
-                self._conveyor.download(part @ right, partial(tuned.add_gradient, piece))
+                assert self._staging is not None
+                self._staging.download(part @ right, partial(tuned.add_gradient, piece))
             elif dtype == torch.float32:
                 with tuned.summing(piece) as total:
                     total.view(-1, self.param.cols).addmm_(part, right)

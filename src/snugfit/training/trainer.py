@@ -9,14 +9,14 @@ from torch import Tensor
 
 from snugfit.distributed.fsdp import Shards
 from snugfit.distributed.groups import ALONE, Groups
-from snugfit.distributed.parallelize import relay_for, whole_again
+from snugfit.distributed.parallelize import parallelize, stage_model_for
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.io.spill import Spill
 from snugfit.loading.assembly import placed
 from snugfit.loading.onto_accelerators import connect
 from snugfit.loading.onto_host import Weights
 from snugfit.modeling.chunked_loss import Objective
-from snugfit.modeling.pipeline_stage import Relay
+from snugfit.modeling.pipeline_stage import StageModel
 from snugfit.modeling.skeleton import Model, compute_buffers
 from snugfit.modeling.source import Source
 from snugfit.spec.anatomy import Param
@@ -26,12 +26,12 @@ from snugfit.spec.training import Training
 from snugfit.system import host
 from snugfit.training.activation_checkpointing import recompute
 from snugfit.training.optimizer import Optimizer
-from snugfit.training.state_placement import Household
-from snugfit.weights.install import aliases, as_stand_in, attach, install, stand_in
+from snugfit.training.state_placement import StateAllocator
+from snugfit.weights.install import aliases, as_weight_tensor, attach, install, weight_tensor
 
 
 @dataclass(frozen=True)
-class Learner:
+class Trainer:
     model: Model
     plan: Plan
     training: Training
@@ -40,7 +40,7 @@ class Learner:
     inputs: Spill  # of blocks, while they wait on disk
     groups: Groups
     shards: Shards | None
-    relay: Relay | None
+    stage_model: StageModel | None
 
 
 def assemble_learner(
@@ -51,12 +51,12 @@ def assemble_learner(
     spills: tuple[Spill, Spill],
     progress: Progress,
     groups: Groups = ALONE,
-) -> Learner:
+) -> Trainer:
     """The `spills` are for state and for blocks' inputs."""
     training, tuning = plan.training, plan.workload.tuning
     assert training is not None
     assert tuning is not None
-    model, homes = source.skeleton(training.dtype), Household(source.anatomy, plan, training, tuning, spills[0])
+    model, homes = source.skeleton(training.dtype), StateAllocator(source.anatomy, plan, training, tuning, spills[0])
     compute_buffers(model)
     names, dtypes = aliases(model), {name: tensor.dtype for name, tensor in model.state_dict().items()}
     full, trained = tuning.task == "full", {name for name, each in training.homes.items() if each.gradient}
@@ -67,25 +67,25 @@ def assemble_learner(
         tensors = homes.load(weights, dtypes, shards, progress)
     else:
         tensors = _sharded(weights, plan, shards, groups, progress) if shards else placed(weights, plan, progress)
-    for param, tensor in whole_again(tensors, source.anatomy, plan, groups):
-        tensor = (as_stand_in(tensor, param) if param.is_matrix else tensor).to(dtypes[param.name])
+    for param, tensor in parallelize(tensors, source.anatomy, plan, groups):
+        tensor = (as_weight_tensor(tensor, param) if param.is_matrix else tensor).to(dtypes[param.name])
         install(model, names[param.name], tensor)
         if param.name in trained and not full:
-            attach(as_stand_in(tensor, param), partial(homes.adapter, param, seed))
+            attach(as_weight_tensor(tensor, param), partial(homes.adapter, param, seed))
         elif param.name in trained and not param.is_matrix:
             homes.follow(model.get_parameter(param.name), param.name)
-    if plan.stages:
+    if plan.accelerators:
         connect(model, plan)
     recompute(model, training, spills[1])
     if shards:
         shards.wrap(model)
-    relay = relay_for(model, source, plan) if plan.mesh.pp > 1 else None
+    stage_model = stage_model_for(model, source, plan) if plan.mesh.pp > 1 else None
     host.release_memory(collect=True)
     # FSDP2 gathers ahead on a stream of its own, so its matrices cannot wait for their update.
     late = {p.name: homes.tuned[p.name] for p in plan.anatomy.matrices if p.name in homes.tuned and not shards}
     others = [tuned for name, tuned in homes.tuned.items() if name not in late]
     optimizer = Optimizer([*late.values()], others, [*homes.conveyors.values()], groups)
-    return Learner(model, plan, training, Objective(model), optimizer, spills[1], groups, shards, relay)
+    return Trainer(model, plan, training, Objective(model), optimizer, spills[1], groups, shards, stage_model)
 
 
 def _sharded(
@@ -97,7 +97,7 @@ def _sharded(
                 shards.load(param, weights)
             yield (
                 param,
-                stand_in(shards.matrices[param.name], groups.device)
+                weight_tensor(shards.matrices[param.name], groups.device)
                 if param.is_matrix
                 else weights.read(param).to(groups.device),
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from snugfit.backends.survey import explaining_shortage
-from snugfit.distributed.controller import Member
+from snugfit.distributed.controller import Worker
 from snugfit.distributed.remote_calls import remote
 from snugfit.io.spill import Spill
 from snugfit.loading.assembly import share_out
@@ -25,7 +25,7 @@ from snugfit.training.trainer import assemble_learner
 
 @remote
 def begin(
-    member: Member,
+    worker: Worker,
     planned: Planned,
     seed: int,
     folder: Path,
@@ -36,45 +36,45 @@ def begin(
 
     The leader's result is the plan, with the widths that quantizing chose.
     """
-    groups, stack = member.groups, member.stack
+    groups, stack = worker.groups, worker.stack
     if not (folder / LOCK_FILE).exists():
         raise InputError(f"It does not see {folder}. The output must be on a file system that all hosts share.")
-    weights, plan, own = share_out(planned, member.progress, groups)
+    weights, plan, own = share_out(planned, worker.progress, groups)
     spills = stack.enter_context(Spill(folder)), stack.enter_context(Spill(folder))
     stack.enter_context(quiet())
-    with explaining_shortage(own.stage_peaks):
-        member.work = learner = assemble_learner(planned.source, weights, own, seed, spills, member.progress, groups)
+    with explaining_shortage(own.accelerator_peaks):
+        worker.work = trainer = assemble_learner(planned.source, weights, own, seed, spills, worker.progress, groups)
         if step:
             saved = Checkpoints(folder / CHECKPOINTS_FOLDER).open(step)
             saved.verify(groups.rank, groups.mesh.size)
-            for tuned in learner.optimizer.tensors:
+            for tuned in trainer.optimizer.tensors:
                 saved.restore(tuned)
-    stack.enter_context(watching(learner.model, own, stop))
+    stack.enter_context(watching(trainer.model, own, stop))
     return None if groups.rank else plan
 
 
 @remote
-def step(member: Member, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
-    with explaining_shortage(member.work.plan.stage_peaks):
-        return take_step(member.work, step, advance)
+def step(worker: Worker, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
+    with explaining_shortage(worker.work.plan.accelerator_peaks):
+        return take_step(worker.work, step, advance)
 
 
 @remote
-def evaluate(member: Member, passes: list[list[Pass]], advance: Advance = lambda amount: None) -> float:
-    with explaining_shortage(member.work.plan.stage_peaks):
-        return summed_loss(member.work, passes, None, advance)
+def evaluate(worker: Worker, passes: list[list[Pass]], advance: Advance = lambda amount: None) -> float:
+    with explaining_shortage(worker.work.plan.accelerator_peaks):
+        return summed_loss(worker.work, passes, None, advance)
 
 
 @remote
-def save(member: Member, folder: Path) -> dict[str, Entry] | str:
+def save(worker: Worker, folder: Path) -> dict[str, Entry] | str:
     """Any gradients of a step that was abandoned are dropped. Says which tensor is not finite, if one is."""
-    member.work.optimizer.discard()
+    worker.work.optimizer.discard()
     try:
-        return write_share(folder / f"rank-{member.groups.rank}.safetensors", member.work.optimizer.tensors)
+        return write_share(folder / f"rank-{worker.groups.rank}.safetensors", worker.work.optimizer.tensors)
     except NotFiniteError as error:
         return str(error)
 
 
 @remote
-def signalled(member: Member) -> bool:
-    return member.signalled()
+def signalled(worker: Worker) -> bool:
+    return worker.signalled()

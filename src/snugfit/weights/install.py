@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from snugfit.kernels.reference import in_rows
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import SnugfitError
-from snugfit.weights.lora import LowRank
+from snugfit.weights.lora import LoraBranch
 from snugfit.weights.matrix import DenseMatrix, Matrix
 from snugfit.weights.routing import RemoteMatrix
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 from snugfit.weights.wrapper import innermost
 
 _WRAPPED = ".base_layer."  # where PEFT keeps the layer that it adapts
@@ -38,18 +38,18 @@ def install(module: nn.Module, names: list[str], tensor: Tensor) -> None:
         setattr(owner, leaf, parameter if leaf in owner._parameters else tensor)
 
 
-def stand_in(matrix: Matrix, device: torch.device | str = "cpu") -> StandIn:
+def weight_tensor(matrix: Matrix, device: torch.device | str = "cpu") -> WeightTensor:
     """A tensor of the shape and dtype that the model expects."""
     param = matrix.param
-    return StandIn(matrix, getattr(torch, param.dtype), torch.device(device), param.transposed)
+    return WeightTensor(matrix, getattr(torch, param.dtype), torch.device(device), param.transposed)
 
 
-def as_stand_in(tensor: Tensor, param: Param) -> StandIn:
+def as_weight_tensor(tensor: Tensor, param: Param) -> WeightTensor:
     """`tensor` is the model's matrix for `param`, of any kind."""
-    return tensor if isinstance(tensor, StandIn) else stand_in(DenseMatrix(param, tensor), tensor.device)
+    return tensor if isinstance(tensor, WeightTensor) else weight_tensor(DenseMatrix(param, tensor), tensor.device)
 
 
-def attach(weight: StandIn, make: Callable[[torch.device], LowRank]) -> LowRank:
+def attach(weight: WeightTensor, make: Callable[[torch.device], LoraBranch]) -> LoraBranch:
     """Puts an adapter on a matrix, on the device that multiplies by it."""
     matrix = innermost(weight.matrix)
     matrix.adapter = make(weight.matrix.device if isinstance(weight.matrix, RemoteMatrix) else weight.device)
@@ -57,13 +57,13 @@ def attach(weight: StandIn, make: Callable[[torch.device], LowRank]) -> LowRank:
 
 
 def matrices_of(module: nn.Module) -> list[Matrix]:
-    return [innermost(tensor.matrix) for tensor in module.parameters() if isinstance(tensor, StandIn)]
+    return [innermost(tensor.matrix) for tensor in module.parameters() if isinstance(tensor, WeightTensor)]
 
 
 def spare_dense_weights(module: nn.Module) -> None:
     """Keeps torch from copying the weights of plain linear layers."""
     for layer in module.modules():
-        if isinstance(layer, nn.Linear) and not isinstance(layer.weight, StandIn):
+        if isinstance(layer, nn.Linear) and not isinstance(layer.weight, WeightTensor):
             layer.register_forward_pre_hook(_inputs_in_rows)
 
 
@@ -81,24 +81,24 @@ def leave_out_of_adapters(module: nn.Module) -> None:
     """PEFT saves an embedding or head along with the LoRA on it. A stand-in has no bytes to save, and never changes."""
     for layer in module.modules():
         weight = layer._parameters.get("weight")
-        if isinstance(weight, StandIn) and weight.matrix.param.role in ("embedding", "head"):
+        if isinstance(weight, WeightTensor) and weight.matrix.param.role in ("embedding", "head"):
             layer.register_state_dict_post_hook(_drop_wrapped)
             layer.register_load_state_dict_pre_hook(_supply_wrapped)
 
 
 def _drop_wrapped(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    if prefix.endswith(_WRAPPED) and isinstance(state.get(f"{prefix}weight"), StandIn):
+    if prefix.endswith(_WRAPPED) and isinstance(state.get(f"{prefix}weight"), WeightTensor):
         del state[f"{prefix}weight"]
 
 
 def _supply_wrapped(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    if prefix.endswith(_WRAPPED) and isinstance(layer.weight, StandIn):
+    if prefix.endswith(_WRAPPED) and isinstance(layer.weight, WeightTensor):
         state.setdefault(f"{prefix}weight", layer.weight)
 
 
 def _check_state(module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
     for name, tensor in module.named_parameters(remove_duplicate=False):
-        if isinstance(tensor, StandIn) and not tensor.is_same(state.get(prefix + name, tensor)):
+        if isinstance(tensor, WeightTensor) and not tensor.is_same(state.get(prefix + name, tensor)):
             tensor.refuse_change()
 
 

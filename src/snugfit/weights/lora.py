@@ -8,7 +8,7 @@ from torch.nn.functional import dropout, linear
 
 
 @dataclass(eq=False)
-class LowRank:
+class LoraBranch:
     """Stands for `scale * up @ down`. Both are float32, and are cast to the dtype of each input."""
 
     down: Tensor  # [rank, cols]: PEFT's lora_A

@@ -13,7 +13,7 @@ from snugfit.kernels.dispatch import Slab
 from snugfit.quant.packed import PackedWeight, expert_parts
 from snugfit.spec.anatomy import Param
 from snugfit.spec.scheme import DEVICE_RUN_ROWS
-from snugfit.weights.lora import LowRank
+from snugfit.weights.lora import LoraBranch
 
 FEW_ROWS = 32  # the kernel looks rows up one value at a time, which beats torch's overhead only for a few
 
@@ -22,7 +22,7 @@ class Matrix(ABC):
     """W of [rows, cols]. `expert` picks one matrix of a stack, and is None for a plain matrix."""
 
     operand: native.Operand | None = None  # where the CPU kernel can multiply by all of it in one call
-    adapter: LowRank | None = None
+    adapter: LoraBranch | None = None
     on_use: Callable[[], None] | None = None  # called before each product, in both passes
 
     def __init__(self, param: Param) -> None:

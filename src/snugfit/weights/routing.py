@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from snugfit.backends.copies import move
 from snugfit.weights.matrix import Matrix
-from snugfit.weights.weight_tensor import StandIn
+from snugfit.weights.weight_tensor import WeightTensor
 from snugfit.weights.wrapper import Product, Wrapper
 
 _READ_ONLY = (
@@ -69,16 +69,16 @@ def _send_inputs(device: torch.device, copies: Any, module: nn.Module, args: Any
 
 
 def _send_outputs(device: torch.device, module: nn.Module, args: Any, output: Any) -> Any:
-    return [_sent(member, device) for member in output] if isinstance(output, list) else _sent(output, device)
+    return [_sent(worker, device) for worker in output] if isinstance(output, list) else _sent(output, device)
 
 
 def _sent(value: Any, device: torch.device, copies: Any = None) -> Any:
     """Caches, lists and dicts stay the objects they are, since blocks write to them."""
-    if isinstance(value, Tensor) and not isinstance(value, StandIn):
+    if isinstance(value, Tensor) and not isinstance(value, WeightTensor):
         if copies is None or value.device == device:
             return move(value, device)
         return copies[value] if value in copies else copies.setdefault(value, move(value, device))
     if isinstance(value, tuple):
-        members = [_sent(member, device, copies) for member in value]
+        members = [_sent(worker, device, copies) for worker in value]
         return type(value)(*members) if hasattr(value, "_fields") else tuple(members)
     return value

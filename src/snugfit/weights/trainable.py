@@ -11,7 +11,7 @@ from snugfit.spec.errors import SnugfitError
 from snugfit.weights.matrix import Matrix
 
 
-class LearningMatrix(Matrix):
+class TrainableMatrix(Matrix):
     def __init__(self, param: Param, learns: bool) -> None:
         super().__init__(param)
         self._learns = learns
@@ -65,7 +65,7 @@ class _Outer(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, x: Tensor, matrix: LearningMatrix, flipped: bool, expert: int | None
+        ctx: Any, anchor: Tensor, x: Tensor, matrix: TrainableMatrix, flipped: bool, expert: int | None
     ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight = matrix, flipped, expert
@@ -81,7 +81,7 @@ class _Outer(torch.autograd.Function):
 
 class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, ids: Tensor, matrix: LearningMatrix, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, ids: Tensor, matrix: TrainableMatrix, dtype: torch.dtype) -> Tensor:
         ctx.ids, ctx.matrix = ids, matrix
         return matrix.rows(ids, dtype).clone()  # not a view, since some models scale their embeddings in place
 

@@ -20,25 +20,25 @@ from snugfit.weights.wrapper import Wrapper, innermost
 aten = torch.ops.aten
 
 
-class StandIn(Tensor):
+class WeightTensor(Tensor):
     matrix: Matrix
     flipped: bool  # this view is W.T
     expert: int | None  # this view is one matrix of a stack
 
     def __new__(
         cls, matrix: Matrix, dtype: torch.dtype, device: torch.device, flipped: bool, expert: int | None = None
-    ) -> "StandIn":
+    ) -> "WeightTensor":
         param = matrix.param
         stack = (param.experts,) if param.experts and expert is None else ()
         shape = (*stack, param.cols, param.rows) if flipped else (*stack, param.rows, param.cols)
-        self: StandIn = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self: WeightTensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.matrix, self.flipped, self.expert = matrix, flipped, expert
         return self
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"StandIn({self.matrix.param.name}, shape={tuple(self.shape)}, {self.matrix.param.scheme})"
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "StandIn":
+    def __deepcopy__(self, memo: dict[int, object]) -> "WeightTensor":
         copy = self.view_of(self.flipped, self.expert)
         vars(copy).update(vars(self))
         return copy
@@ -50,13 +50,13 @@ class StandIn(Tensor):
     def stacked(self) -> bool:
         return self.expert is None and self.matrix.param.experts > 0
 
-    def view_of(self, flipped: bool, expert: int | None) -> "StandIn":
-        return StandIn(self.matrix, self.dtype, self.device, flipped, expert)
+    def view_of(self, flipped: bool, expert: int | None) -> "WeightTensor":
+        return WeightTensor(self.matrix, self.dtype, self.device, flipped, expert)
 
     def is_same(self, other: object) -> bool:
         """Apart from its dtype."""
         view = self.matrix, self.flipped, self.expert
-        return isinstance(other, StandIn) and (other.matrix, other.flipped, other.expert) == view
+        return isinstance(other, WeightTensor) and (other.matrix, other.flipped, other.expert) == view
 
     def refuse_change(self) -> NoReturn:
         raise SnugfitError(
@@ -90,18 +90,18 @@ class StandIn(Tensor):
         if func in (aten.detach.default, aten.alias.default):
             return args[0].view_of(args[0].flipped, args[0].expert)
         written = args[0] if func._schema.is_mutable else None
-        if isinstance(written, StandIn):
+        if isinstance(written, WeightTensor):
             if func is aten.copy_.default and written.is_same(args[1]):
                 return written
             written.refuse_change()
-        args, kwargs = tree_map_only(StandIn, StandIn.dequantize, (args, kwargs or {}))
+        args, kwargs = tree_map_only(WeightTensor, WeightTensor.dequantize, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def _require_frozen(*operands: object) -> None:
     """The handlers give a weight no gradient, so one that asks for it would silently stay untrained."""
     for weight in operands:
-        if isinstance(weight, StandIn) and weight.requires_grad:
+        if isinstance(weight, WeightTensor) and weight.requires_grad:
             raise SnugfitError(
                 f"{weight.matrix.param.name} is quantized or on disk, and cannot be trained. Freeze it, and put LoRA "
                 "on it: with PEFT, name it in target_modules and not in modules_to_save."
@@ -127,7 +127,7 @@ class _Product(torch.autograd.Function):
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if not isinstance(weight, StandIn) or weight.stacked or isinstance(input, StandIn):
+    if not isinstance(weight, WeightTensor) or weight.stacked or isinstance(input, WeightTensor):
         return NotImplemented
     if input.shape[-1] != weight.shape[-1]:
         raise RuntimeError(f"cannot multiply {tuple(input.shape)} by {weight!r}")
@@ -151,7 +151,7 @@ def _product(flipped: bool, expert: int | None, bias: Tensor | None, matrix: Mat
 
 
 def _matmul(input: Tensor, other: Tensor, **options: Any) -> Any:
-    if options or not isinstance(other, StandIn) or isinstance(input, StandIn):
+    if options or not isinstance(other, WeightTensor) or isinstance(input, WeightTensor):
         return NotImplemented
     if not other.stacked:
         return _linear(input, _transposed(other))
@@ -161,13 +161,13 @@ def _matmul(input: Tensor, other: Tensor, **options: Any) -> Any:
 
 
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Any:
-    if options or not isinstance(mat2, StandIn):
+    if options or not isinstance(mat2, WeightTensor):
         return NotImplemented
     return _linear(mat1, _transposed(mat2), input)
 
 
 def _embedding(
-    input: Tensor, weight: StandIn, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
+    input: Tensor, weight: WeightTensor, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
 ) -> Any:
     if max_norm is not None or weight.flipped or weight.matrix.param.experts:
         return NotImplemented
@@ -181,22 +181,22 @@ def _embedding(
 
 def _getitem(weight: Tensor, index: Any) -> Any:
     scalar = type(index) is int or (isinstance(index, Tensor) and index.dim() == 0 and index.dtype == torch.int64)
-    if not (isinstance(weight, StandIn) and weight.stacked and scalar):
+    if not (isinstance(weight, WeightTensor) and weight.stacked and scalar):
         return NotImplemented
     return weight.view_of(weight.flipped, range(len(weight))[int(index)])
 
 
-def _transposed(weight: StandIn) -> StandIn:
+def _transposed(weight: WeightTensor) -> WeightTensor:
     return weight.view_of(not weight.flipped, weight.expert)
 
 
-def _transpose(weight: StandIn, dim0: int = 0, dim1: int = 1) -> Any:
+def _transpose(weight: WeightTensor, dim0: int = 0, dim1: int = 1) -> Any:
     last_two = {dim0 % weight.dim(), dim1 % weight.dim()} == {weight.dim() - 2, weight.dim() - 1}
     return _transposed(weight) if last_two else NotImplemented
 
 
 def _to(weight: Tensor, *args: Any, **options: Any) -> Any:
-    if not isinstance(weight, StandIn):
+    if not isinstance(weight, WeightTensor):
         return NotImplemented
     wanted = torch.empty(0, dtype=weight.dtype, device=weight.device).to(*args, **options)
     if wanted.device != weight.device:
@@ -205,12 +205,12 @@ def _to(weight: Tensor, *args: Any, **options: Any) -> Any:
         return weight
     if not wanted.dtype.is_floating_point:
         return NotImplemented
-    return StandIn(weight.matrix, wanted.dtype, weight.device, weight.flipped, weight.expert)
+    return WeightTensor(weight.matrix, wanted.dtype, weight.device, weight.flipped, weight.expert)
 
 
 def _set_data(weight: Tensor, data: Tensor) -> Any:
     """Only its dtype may change so. torch would take other values' shape, and keep our matrix."""
-    if isinstance(weight, StandIn) and not weight.is_same(data):
+    if isinstance(weight, WeightTensor) and not weight.is_same(data):
         weight.refuse_change()
     return NotImplemented
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snugfit.formats.huggingface.matching import Conversion, match_tensors
-from snugfit.hub.model_files import Origin
+from snugfit.hub.model_files import ModelFiles
 from snugfit.io.number_formats import Published
 from snugfit.io.safetensors import verify_safetensors
 from snugfit.modeling.checkpoint_files import open_shards, peek_shards
@@ -21,7 +21,7 @@ from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import format_size
 
 
-def check_headers(origin: Origin, skeleton: Model, anatomy: Anatomy) -> None:
+def check_headers(origin: ModelFiles, skeleton: Model, anatomy: Anatomy) -> None:
     """Refuses a checkpoint that does not match its config, without downloading any weights."""
     if tensors := peek_shards(origin):
         match_tensors(origin.name, tensors, skeleton, anatomy)
@@ -30,7 +30,7 @@ def check_headers(origin: Origin, skeleton: Model, anatomy: Anatomy) -> None:
 class Checkpoint:
     """Checks at once that the files hold the model's tensors, all of them and in the right shapes."""
 
-    def __init__(self, origin: Origin, skeleton: Model, anatomy: Anatomy, progress: Progress) -> None:
+    def __init__(self, origin: ModelFiles, skeleton: Model, anatomy: Anatomy, progress: Progress) -> None:
         self._model = skeleton
         self._last: tuple[tuple[str, int | None], Tensor] | None = None
         if not all((origin.folder / name).exists() for name in origin.weight_files()):

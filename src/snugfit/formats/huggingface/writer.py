@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from snugfit.formats.huggingface.naming import Part, published_names
-from snugfit.hub.model_files import CONFIG_FILE, TOKENIZER_CONFIG, Origin
+from snugfit.hub.model_files import CONFIG_FILE, TOKENIZER_CONFIG, ModelFiles
 from snugfit.io.safetensors import SafetensorsWriter
 from snugfit.io.text import read_json, write_json
 from snugfit.modeling.skeleton import Model
@@ -42,12 +42,12 @@ class Bundle:
         return sum(layout.nbytes for layout in self.layouts.values())
 
 
-def copy_companions(origin: Origin, folder: Path) -> None:
+def copy_companions(origin: ModelFiles, folder: Path) -> None:
     """The tokenizer, chat template, generation config and licence."""
     _copy(origin.companions(), origin, folder)
 
 
-def replace_tokenizer(folder: Path, old: Origin, new: Origin | None) -> None:
+def replace_tokenizer(folder: Path, old: ModelFiles, new: ModelFiles | None) -> None:
     """In a folder that has the companions of `old`."""
     for path in old.tokenizer_files():
         (folder / path.relative_to(old.folder)).unlink()
@@ -64,7 +64,7 @@ def retire_token_map(folder: Path) -> None:
         legacy.unlink()
 
 
-def write_checkpoint(folder: Path, origin: Origin, model: Model, anatomy: Anatomy, read: Read) -> None:
+def write_checkpoint(folder: Path, origin: ModelFiles, model: Model, anatomy: Anatomy, read: Read) -> None:
     names = published_names(model, anatomy.params)
     shards = into_shards([dense_bundle(param, part, read) for param in anatomy.params for part in names[param.name]])
     for filename, bundles in shards.items():
@@ -104,7 +104,7 @@ def write_shard(path: Path, bundles: Sequence[Bundle]) -> None:
 def write_description(
     folder: Path,
     shards: Mapping[str, Sequence[Bundle]],
-    origin: Origin,
+    origin: ModelFiles,
     model: Model,
     dtype: str,
     quantization: Mapping[str, Any] | None = None,
@@ -132,7 +132,7 @@ def text_settings(published: dict[str, Any], model: Model) -> dict[str, Any]:
     return inner if isinstance(inner, dict) and not hasattr(model.config, "text_config") else published
 
 
-def _copy(paths: Iterable[Path], origin: Origin, folder: Path) -> None:
+def _copy(paths: Iterable[Path], origin: ModelFiles, folder: Path) -> None:
     for path in paths:
         target = folder / path.relative_to(origin.folder)
         target.parent.mkdir(exist_ok=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from snugfit.formats.peft.base_model import Base
 from snugfit.formats.peft.head_copy import HEAD_COPY
 from snugfit.formats.stored.integrity import verify_files
-from snugfit.hub.model_files import ADAPTER_CONFIG, Origin
+from snugfit.hub.model_files import ADAPTER_CONFIG, ModelFiles
 from snugfit.io.paths import user_path
 from snugfit.io.safetensors import SafetensorsWriter, open_safetensors, verify_safetensors
 from snugfit.io.tensors import FileTensor
@@ -25,7 +25,7 @@ from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import Layout
 from snugfit.spec.tuning import ADAPTER_WEIGHTS, CHECKPOINTS_FOLDER, Adapter, Lora, Tuning
-from snugfit.weights.lora import LowRank
+from snugfit.weights.lora import LoraBranch
 
 ReadHalf = Callable[[str, tuple[int, int]], Tensor]  # of that name and shape
 
@@ -49,7 +49,7 @@ def verify_adapter(folder: Path) -> None:
     _check_files(folder)
     _check_kind(read_json(folder / ADAPTER_CONFIG), folder)
     verify_safetensors(folder / ADAPTER_WEIGHTS)
-    verify_files(Origin.local(folder))
+    verify_files(ModelFiles.local(folder))
 
 
 def open_adapter(name: str, source: Source) -> Adapter:
@@ -140,11 +140,11 @@ class AdapterReader:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter, self._tensors = adapter, open_safetensors(adapter.path)
 
-    def read(self, param: Param, device: torch.device) -> LowRank:
+    def read(self, param: Param, device: torch.device) -> LoraBranch:
         layer = self._adapter.layers[param.name]
         halves = (self._half(f"{layer.key}.lora_{half}.weight") for half in "AB")
         down, up = (half.to(device) for half in cut_halves(param, *halves))
-        return LowRank(down, up, layer.scale)
+        return LoraBranch(down, up, layer.scale)
 
     def _half(self, key: str) -> Tensor:
         values = self._tensors[key].read().view(self._tensors[key].shape).float()

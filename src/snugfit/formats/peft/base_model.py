@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.formats.stored.manifest import find_manifest
-from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, Origin
+from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, ModelFiles
 from snugfit.io.paths import shareable_name, user_path
 from snugfit.io.safetensors import read_metadata
 from snugfit.io.text import read_json
@@ -66,7 +66,7 @@ def _from_run(path: Path, named: Base) -> Base:
         raise InputError(f"{path} is damaged, so the adapter's base is unknown.") from error
 
 
-def match_base(base: Base, origin: Origin) -> Base | None:
+def match_base(base: Base, origin: ModelFiles) -> Base | None:
     """The base, with what its folder adds, if the model has its weights at any precision. Else None.
 
     Names decide only where the weights are unknown.
@@ -90,26 +90,26 @@ def match_base(base: Base, origin: Origin) -> Base | None:
     return base if _has_name(base, folder, origin) else None
 
 
-def _with_folder(base: Base, folder: Origin) -> Base:
+def _with_folder(base: Base, folder: ModelFiles) -> Base:
     if manifest := find_manifest(folder):
         return Base(base.name, None, manifest.weights, manifest.checksum, manifest.settings)
     return replace(base, weights=folder.fingerprint())
 
 
-def _has_name(base: Base, folder: Origin | None, origin: Origin) -> bool:
+def _has_name(base: Base, folder: ModelFiles | None, origin: ModelFiles) -> bool:
     theirs, ours = _names(folder) or [base.name or ""], _names(origin)
     if folder and all(Path(name).is_absolute() for name in (*theirs, *ours)):  # v1/final is not v2/final
         return bool({*theirs} & {*ours})
     return bool({*map(_last_name, theirs)} & {*map(_last_name, ours)})
 
 
-def _folder(base: Base) -> Origin | None:
+def _folder(base: Base) -> ModelFiles | None:
     """The one that it names, if that is here."""
     path = user_path(base.name or "")
-    return Origin.local(path.resolve()) if base.name and os.path.isfile(path / CONFIG_FILE) else None  # noqa: PTH113
+    return ModelFiles.local(path.resolve()) if base.name and os.path.isfile(path / CONFIG_FILE) else None  # noqa: PTH113
 
 
-def _names(origin: Origin | None) -> list[str]:
+def _names(origin: ModelFiles | None) -> list[str]:
     """Of a model, and of the one that it was quantized from."""
     if origin is None:
         return []

@@ -11,7 +11,7 @@ from typing import Any
 
 from snugfit.formats.huggingface.writer import FREE_SETTINGS
 from snugfit.formats.stored.manifest import MANIFEST_FILE, find_manifest
-from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, GENERATION_CONFIG, TOKENIZER_CONFIG, Origin
+from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, GENERATION_CONFIG, TOKENIZER_CONFIG, ModelFiles
 from snugfit.io.tensors import file_checksum
 from snugfit.io.text import read_json, write_json
 from snugfit.spec.errors import InputError
@@ -31,7 +31,7 @@ def write_checks(folder: Path, stored: bool = False) -> None:
     for name, config in configs.items():
         write_json(folder / name, config)  # in a layout that `_saved_anew` tells from that of transformers
     configs.pop(TOKENIZER_CONFIG, None)
-    files = Origin.local(folder).tokenizer_files()
+    files = ModelFiles.local(folder).tokenizer_files()
     checks = {
         "tokenizer": {str(path.relative_to(folder)): file_checksum(path) for path in files},
         "settings": {name: _checked_settings(name, config) for name, config in configs.items()},
@@ -39,7 +39,7 @@ def write_checks(folder: Path, stored: bool = False) -> None:
     write_json(folder / CHECKS_FILE, checks)
 
 
-def verify_files(origin: Origin) -> None:
+def verify_files(origin: ModelFiles) -> None:
     """Raises if a file differs from what snugfit wrote. A folder from elsewhere has no checks, and passes."""
     if (origin.folder / CONFIG_FILE).is_file() and (manifest := find_manifest(origin)):
         _verify_stored_config(origin.folder / CONFIG_FILE, manifest.config)
@@ -91,7 +91,7 @@ def _listed(changes: list[str]) -> str:
     return "; ".join(changes[:SHOWN_CHANGES]) + (f"; and {more} more" if more > 0 else "")
 
 
-def _tokenizer_faults(origin: Origin, checksums: Mapping[str, str]) -> Iterator[str]:
+def _tokenizer_faults(origin: ModelFiles, checksums: Mapping[str, str]) -> Iterator[str]:
     found = {str(path.relative_to(origin.folder)): path for path in origin.tokenizer_files()}
     if not found or (TOKENIZER_CONFIG in found and _saved_anew(found[TOKENIZER_CONFIG])):
         return
@@ -102,7 +102,7 @@ def _tokenizer_faults(origin: Origin, checksums: Mapping[str, str]) -> Iterator[
             yield f"{name} fails its checksum"
 
 
-def _config_faults(origin: Origin, settings: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+def _config_faults(origin: ModelFiles, settings: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     for name, written in settings.items():
         if (path := origin.fetch(name)) is None:
             yield f"{name} is missing"

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.hub.model_files import CONFIG_FILE, Origin
+from snugfit.hub.model_files import CONFIG_FILE, ModelFiles
 from snugfit.io.checked_json import CHECKSUM_KEY, json_checksum
 from snugfit.io.text import read_json, write_json
 from snugfit.spec.anatomy import Anatomy, Param
@@ -87,12 +87,12 @@ def part_key(param: Param, part: str) -> str:
     return f"{param.name}.{part}" if param.scheme else param.name
 
 
-def fetch_manifest(origin: Origin) -> Manifest:
+def fetch_manifest(origin: ModelFiles) -> Manifest:
     origin.fetch(MANIFEST_FILE)
     return read_manifest(origin.folder)
 
 
-def find_manifest(origin: Origin) -> Manifest | None:
+def find_manifest(origin: ModelFiles) -> Manifest | None:
     """None unless it is a stored model."""
     marker = read_json(origin.folder / CONFIG_FILE).get("quantization_config")
     return fetch_manifest(origin) if isinstance(marker, dict) and marker.get("quant_method") == "snugfit" else None

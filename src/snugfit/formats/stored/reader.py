@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snugfit.formats.stored.integrity import verify_files
 from snugfit.formats.stored.manifest import fetch_manifest
-from snugfit.hub.model_files import Origin
+from snugfit.hub.model_files import ModelFiles
 from snugfit.io.number_formats import Published
 from snugfit.io.safetensors import open_safetensors
 from snugfit.io.tensors import FileTensor, OpenFile, raw_bytes
@@ -25,7 +25,7 @@ from snugfit.system.host import allocate_shares
 
 
 class Store:
-    def __init__(self, origin: Origin, progress: Progress) -> None:
+    def __init__(self, origin: ModelFiles, progress: Progress) -> None:
         self.manifest = manifest = fetch_manifest(origin)
         self._entries = manifest.entries
         files = {}
@@ -185,7 +185,7 @@ def _layouts(scheme: Scheme, rows: int, cols: int) -> dict[str, Layout]:
 
 def verify_store(folder: Path) -> None:
     """Reads all of it against its checksums."""
-    verify_files(Origin.local(folder))
-    store = Store(Origin.local(folder), QUIET)
+    verify_files(ModelFiles.local(folder))
+    store = Store(ModelFiles.local(folder), QUIET)
     for entry in store.manifest.entries.values():
         store.verify(entry.param)

@@ -19,8 +19,8 @@ from snugfit.formats.stored.manifest import (
     read_manifest,
     write_manifest,
 )
-from snugfit.hub.model_files import CONFIG_FILE, Origin
-from snugfit.io.atomic_write import Draft, drafting, require_vacant
+from snugfit.hub.model_files import CONFIG_FILE, ModelFiles
+from snugfit.io.atomic_write import AtomicWrite, atomic_write, require_vacant
 from snugfit.io.safetensors import SafetensorsWriter, open_safetensors
 from snugfit.io.text import write_json
 from snugfit.modeling.source import Source
@@ -33,10 +33,10 @@ Pieces = Callable[[Param], Iterable[tuple[str, Tensor]]]  # of each part of a te
 
 def drafting_store(
     output: Path, source: Source, settings: Mapping[str, Any], progress: Progress
-) -> AbstractContextManager[Draft | None]:
+) -> AbstractContextManager[AtomicWrite | None]:
     named = {"model": source.name, "revision": source.origin.revision()}
     job = {"format_version": FORMAT_VERSION, "source": named, "settings": dict(settings)}
-    return drafting(output, job, partial(_is_finished, output, source, settings), progress)
+    return atomic_write(output, job, partial(_is_finished, output, source, settings), progress)
 
 
 def _is_finished(output: Path, source: Source, settings: Mapping[str, Any]) -> bool:
@@ -72,25 +72,25 @@ def write_file(path: Path, params: Sequence[Param], pieces: Pieces) -> list[Entr
     return [Entry(p, path.name, {part: checksums[part_key(p, part)] for part in p.layouts()}) for p in params]
 
 
-def finished_entries(draft: Draft, filename: str) -> list[Entry] | None:
-    note = draft.recall(filename)
-    if note is None or not (draft.folder / filename).exists():
+def finished_entries(pending: AtomicWrite, filename: str) -> list[Entry] | None:
+    note = pending.recall(filename)
+    if note is None or not (pending.folder / filename).exists():
         return None
     return [Entry.from_dict(name, entry) for name, entry in note.items()]
 
 
-def is_whole(draft: Draft, filename: str) -> bool:
+def is_whole(pending: AtomicWrite, filename: str) -> bool:
     """Whether an earlier run finished that file, and it still has the values that it was given."""
-    if (entries := finished_entries(draft, filename)) is None:
+    if (entries := finished_entries(pending, filename)) is None:
         return False
     try:
-        found = {key: tensor.checksum() for key, tensor in open_safetensors(draft.folder / filename).items()}
+        found = {key: tensor.checksum() for key, tensor in open_safetensors(pending.folder / filename).items()}
     except InputError:
         return False
     return found == {entry.key(part): checksum for entry in entries for part, checksum in entry.checksums.items()}
 
 
-def complete(folder: Path, origin: Origin, manifest: Manifest, config: Mapping[str, Any]) -> None:
+def complete(folder: Path, origin: ModelFiles, manifest: Manifest, config: Mapping[str, Any]) -> None:
     """Adds all but the weights and the checks of the small files. `config` is that of `origin`, with any changes."""
     copy_companions(origin, folder)
     marker = {"quant_method": "snugfit", "format_version": FORMAT_VERSION, "dtype": manifest.settings["dtype"]}
