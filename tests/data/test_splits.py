@@ -25,11 +25,24 @@ NOTES = ["README.md", "LICENSE.txt", "CHANGELOG.md", "config.json", ".hidden.jso
         (["train.jsonl"], ["all.jsonl", "val.jsonl"]),
         (["contest.jsonl", "latest.jsonl"], ["my thoughts.md", "sources.txt"]),
         (["a.txt", "b.txt"], ["notes.txt"]),
+        (["trainset.jsonl"], ["testset.jsonl", "devset.jsonl"]),
+        (["trainData.jsonl"], ["testData.jsonl", "qaTest.jsonl", "heldOut.jsonl"]),
+        (["train/chosen.jsonl"], ["train/rejected.jsonl"]),
+        (["a.txt", "lecture notes.txt", "license_faq.txt"], ["MIT-LICENSE.txt", "CODE_OF_CONDUCT.md", "my notes.md"]),
+        (["DevOps.jsonl", "license_questions.jsonl", "state.json"], ["x/state.json", "x/dataset_info.json"]),
     ],
-    ids=range(7),
+    ids=range(12),
 )
 def test_held_out_files_copies_and_notes_are_not_learned(learned, others, own_folder):
     assert choose_files("d", sorted(learned + others + NOTES), None, [], ["train"], own_folder) == learned
+
+
+def test_a_model_inside_the_folder_is_not_data(tmp_path):
+    (tmp_path / "a.txt").write_text("Once")
+    (tmp_path / "model").mkdir()
+    for name in ("tokenizer_config.json", "vocab.json"):
+        (tmp_path / "model" / name).write_text('{"a": 1}')
+    assert [example.text for example in open_data(tmp_path)] == ["Once"]
 
 
 def test_only_an_own_folder_may_mix_formats():

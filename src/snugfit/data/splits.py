@@ -14,27 +14,37 @@ from snugfit.spec.errors import InputError
 Splits = dict[str, list[str]]  # the files of each
 
 _WORDS = {  # a name with several belongs to the first, so that held-out rows are never learned
+    "rejected": ("rejected",),
     "test": ("test", "testing", "eval", "evaluation", "heldout", "holdout"),
     "validation": ("validation", "valid", "val", "dev"),
     "train": ("train", "training"),
 }
 _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")
+_LICENCES = r"(mit|apache|a?l?gpl|bsd|cc|data(set)?|third[-_ ]party)[-\w. ]*"
 # Files about the data, or of the tools around it.
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying)([-_.].*)?"
-    r"|(notice|notes?|changelog|changes|todo|contributing|citation|authors|requirements|data_?card)\.(md|te?xt)"
-    r"|(config|dataset_infos?|dataset_dict|state|package|croissant)\.json",
+    rf"(.*(readme|(?-i:LICEN[CS]E|COPYING)).*|{_LICENCES}licen[cs]e|licen[cs]es?([-_. ]{_LICENCES})?|copying|notice"
+    r"|notes?|changelog|changes|todo|contributing|code[-_ ]of[-_ ]conduct|(?-i:SECURITY)|citation|authors|requirements"
+    r"|data_?card|merges)\.(md|te?xt)(\.gz)?"
+    r"|((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|.*\.safetensors\.index"
+    r"|snugfit(-checks|-export)?|dataset_infos?|dataset_dict|package|croissant)\.json",
     re.IGNORECASE,
 )
+_NOTES = re.compile(r"(.*[-_ /])?(notes?|todo)\.\w+", re.IGNORECASE)
+# A folder with one of these is a training run's output or a model.
+_OUTPUT_FILES = (".lock", "snugfit-checks.json", "tokenizer_config.json", "adapter_config.json", "model.safetensors")
 
 
 def folder_files(folder: Path) -> list[str]:
     names = []
     for parent, inner, files in os.walk(folder):
-        # A run's output has JSON files too.
-        inner[:] = [name for name in inner if not name.startswith(".") and not Path(parent, name, ".lock").exists()]
+        inner[:] = [name for name in inner if not name.startswith(".") and not _is_output(Path(parent, name))]
         names += [str(Path(parent, name).relative_to(folder)) for name in files]
     return sorted(names)
+
+
+def _is_output(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in _OUTPUT_FILES)
 
 
 def choose_files(
@@ -45,7 +55,9 @@ def choose_files(
     Files of `mixed` formats may be read together, as in a user's own folder.
     """
     readable = [each for each in files if kind_of(Path(each)) and not re.search(r"(^|/)(\.|__.*/)", each)]
-    data = [each for each in readable if not _NOT_DATA.fullmatch(Path(each).name)]
+    # `save_to_disk` of the datasets library writes a state.json beside each dataset_info.json.
+    states = {str(Path(each).with_name("state.json")) for each in readable if Path(each).name == "dataset_info.json"}
+    data = [each for each in readable if not _NOT_DATA.fullmatch(Path(each).name) and each not in states]
     try:
         layout = _declared(configs, data) if configs else {"default": _by_name(_one_copy(data, mixed))}
     except (KeyError, TypeError, AttributeError, re.error) as error:
@@ -74,6 +86,9 @@ def _one_copy(files: list[str], mixed: bool) -> list[str]:
     """Text beside rows is notes, and files that differ only in their suffix hold the same rows."""
     rows = [name for name in files if kind_of(Path(name)) != "text"]
     files = rows or [name for name in files if mixed or _suffix(name) != ".md"]
+    # "my notes.md" beside .txt files is not data, but "lecture notes.txt" is.
+    if not rows and (suffixes := {_suffix(name) for name in files if not _NOTES.fullmatch(name)}):
+        files = [name for name in files if _suffix(name) in suffixes]
     counts = Counter(map(_suffix, files))
     best = sorted(counts, key=lambda suffix: (-counts[suffix], suffix != ".parquet", suffix != ".jsonl", suffix))
     stems: dict[str, str] = {}
@@ -118,6 +133,7 @@ def _by_name(files: list[str], folder: str = "") -> Splits:
     paths = {name: PurePosixPath(name).relative_to(folder) for name in files}
     shards = {name: match[1] for name, path in paths.items() if (match := _SHARD.fullmatch(str(path)))}
     named = shards or {n: split for n, p in paths.items() if (split := _split_of(str(p.parent)) or _split_of(p.name))}
+    named = named | {name: "rejected" for name, path in paths.items() if _split_of(path.name) == "rejected"}
     splits: Splits = {}
     for name, split in named.items():
         splits.setdefault(split, []).append(name)
@@ -127,5 +143,8 @@ def _by_name(files: list[str], folder: str = "") -> Splits:
 
 
 def _split_of(name: str) -> str | None:
-    words = {*re.split(r"[-._ 0-9/]+", re.sub(r"(?<=\bh[eo]ld)[-_ ]", "", name.lower()))}
+    """By whole words, as in `test_1`, `qaTest` and `testset`, but not `latest` or `DevOps`."""
+    spaced = re.sub(r"(?<=[a-z])(?<![Dd]ev)(?=[A-Z])", " ", name).lower()
+    joined = re.sub(r"(?<=h[eo]ld)[-_ ](?=out)", "", spaced)
+    words = {re.sub(r"(data|dataset|set|split)$", "", word) for word in re.split(r"[-._ 0-9/]+", joined)}
     return next((split for split, own in _WORDS.items() if words.intersection(own)), None)
