@@ -69,6 +69,12 @@ FORMS = {
     "described.csv": "Question, answer pairs\n" + table(";"),
     "joined.csv": table(pairs=PAIRS[:1]) + "\ufeff" + table(pairs=PAIRS[1:]),
     "tabs.tsv": table("\t"),
+    "sourced.csv": "Source:,survey\nExported: 2020,by Ann\n" + table(),
+    "headed.csv": "Report,\nBy Ann,\nYear,2020\n,\n" + table(),
+    "lines.txt": lines(ROWS),
+    "commas.txt": table(),
+    "turns.csv": table(pairs=[(json.dumps([a]), json.dumps([b])) for a, b in EXPECTED]),
+    "repeated.jsonl": lines({"prompt": each[0]["content"], "completion": each} for each in EXPECTED),
     "unicode.txt": table("\t").encode("utf-16"),
     "cells.csv": table(header=("id", "messages"), pairs=[(1, json.dumps(each)) for each in EXPECTED]),
     "rows.parquet": parquet(ROWS),
@@ -94,6 +100,16 @@ def test_any_text_comes_back_as_it_was(tmp_path_factory, pairs, piece):
         patch.setattr(records, "SCAN_CHARS", piece)
         for name, data in (("a.jsonl", lines(rows)), ("a.json", json.dumps(rows)), ("a.csv", table(";", pairs=pairs))):
             assert [(a["content"], b["content"]) for a, b in messages(saved(folder, name, data))] == pairs
+
+
+@pytest.mark.parametrize("text", ["Input\nOutput\n", "Some words\n\nquestion, answer\nmore\n", "[[Link]] text\n"])
+def test_prose_is_not_taken_for_rows(tmp_path, text):
+    assert [file.kind for file in open_data(saved(tmp_path, "a.txt", text)).files()] == ["text"]
+
+
+def test_a_cell_of_other_json_stays_text(tmp_path):
+    answer = '{"name": "Ann", "role": "user"}'
+    assert messages(saved(tmp_path, "a.csv", table(pairs=[("Who?", answer)])))[0][1]["content"] == answer
 
 
 def test_other_columns_are_mapped(tmp_path):
@@ -133,8 +149,10 @@ def test_other_columns_are_mapped(tmp_path):
         ("a.jsonl", lines([{"messages": [{"from": "function_call", "value": "rain()"}]}]), "where a tool call"),
         ("a.json", json.dumps(EXPECTED[0]), "is a single message"),
         ("a.xlsx", b"PK\x03\x04", "a workbook"),
+        ("a.csv", table(pairs=[map(repr, EXPECTED[:2])]), "as Python prints them"),
+        ("a.csv", "prompt,completion,functions\nq,a,sum\n", "--columns tools= skips.*'sum'"),
     ],
-    ids=range(21),
+    ids=range(23),
 )
 def test_bad_files_are_explained(tmp_path, name, data, message):
     with pytest.raises(InputError, match=message):
@@ -149,6 +167,8 @@ def test_bad_files_are_explained(tmp_path, name, data, message):
         ("prompt\na\ntext\nPrompt\n", ["a", "text", "Prompt"]),
         ("Frage,Antwort\na,b\nquestion,answer\nc,d\n", None),
         ("Frage\na\ntext\nb\n", None),
+        ("Frage,Antwort\nWas ist das?,x\n\nquestion,answer\nfoo,bar", None),
+        ("English,\nhouse,\ninput,output\nfoo,bar", None),
     ],
 )
 def test_a_header_is_never_taken_from_a_later_row(tmp_path, text, prompts):
@@ -261,7 +281,7 @@ def test_every_form_of_a_tool_call_gives_the_same_example(tmp_path, name):
             "b",
         ),
         ({"messages": EXPECTED[1], "rejected_response": "5"}, "preference data", "messages=messages", "4"),
-        ({"prompt": "a", "completion": "b", "label": False}, "label = False.*KTO", None, None),
+        ({"prompt": "a", "completion": "b", "label": False}, "label = False.*KTO", "verdict=", "b"),
         ({"instruction": "a", "output": "b", "kto_tag": "false"}, "kto_tag = false", None, None),
         (
             {"problem": "a", "solution": "So 4.", "answer": "4"},

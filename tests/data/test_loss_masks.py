@@ -14,6 +14,7 @@ from tuning import train
 import snugfit
 from snugfit import InputError
 from snugfit.data.chat_template import ChatTemplate
+from snugfit.data.examples import Example
 from snugfit.data.locate import open_data
 from snugfit.data.loss_masks import Marker
 from snugfit.io.spill import Spill
@@ -166,6 +167,47 @@ def test_what_a_template_drops_is_refused(marked, messages, chat_template, messa
 def test_a_system_message_that_a_template_has_no_place_for_joins_the_prompt(marked, chat_template):
     messages = [{"role": "system", "content": "Be brief."}, *turns(*"qx")]
     assert marked(messages, chat_template) == ["<s>u:Be brief.\n\nq</s><s>a:[x</s>]"]
+
+
+def test_a_later_system_message_that_a_template_drops_joins_the_next_prompt(marked):
+    first_only = template().replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
+    first, later = ({"role": "system", "content": text} for text in "AB")
+    assert marked([first, *turns(*"qx"), later, *turns(*"py")], first_only) == [
+        "<s>s:A</s><s>u:q</s><s>a:[x</s>]<s>u:B\n\np</s><s>a:[y</s>]"
+    ]
+
+
+def test_tools_that_a_template_drops_are_refused_even_if_a_call_names_them(tmp_path):
+    path = saved(tmp_path, "a.jsonl", lines([{"messages": WITH_CALL, "tools": [{"name": "f"}]}]))
+    with pytest.raises(InputError, match=r"no place for tools.*--columns tools="):
+        tokenized(path, chat_template=template())
+    listing = template(before="{% for t in tools or [] %}{{ t.function.name }};{% endfor %}")
+    assert tokenized(path, chat_template=listing)[0][0].startswith("f;<s>u:q")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "<think>\nhm\n</think>\n\nx",
+        [{"type": "thinking", "text": "hm"}, {"type": "text", "text": "x"}],
+        [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "x"}],
+    ],
+    ids=range(3),
+)
+def test_reasoning_goes_into_the_templates_own_channel(marked, content):
+    channels = template("{% if m.thinking %}analysis {{ m.thinking }} {% endif %}final {{ m.content }}")
+    assert marked(turns("q", content), channels) == ["<s>u:final q</s><s>a:[analysis hm final x</s>]"]
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+@pytest.mark.parametrize("key", ["content", "reasoning_content"])
+def test_a_long_row_is_tokenized_only_as_far_as_it_is_needed(key, truncate):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = template(THOUGHT + "{{ m.content }}")
+    example = Example("", turns("q", {"role": "assistant", "content": "x"} | {key: "word " * 200_000}))
+    [((ids, _), cut)] = Marker(tokenizer, False, datetime.now()).mark(example, 20_000, truncate)
+    assert cut
+    assert 20_000 < len(ids) < 30_000 if truncate else not ids
 
 
 def test_prompts_raw_text_and_dates(tmp_path):

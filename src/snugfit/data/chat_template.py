@@ -16,6 +16,7 @@ from snugfit.spec.errors import InputError, summarize
 Tools = list[Any] | None
 
 _DATE = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")  # a template's call for today's date
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 _SYSTEM, _ASKED, _ANSWER = ({"role": role, "content": f"Trial{role}"} for role in ("system", "user", "assistant"))
 
 
@@ -40,17 +41,25 @@ class ChatTemplate:
         prepared = [self._prepared(message, tools) for message in messages]
         if any(message["role"] == "system" for message in messages) and not self._keeps_system[answered]:
             prepared = list(_without_system(prepared))
+        elif any(message["role"] == "system" for message in messages[1:]) and not self._keeps_later_system:
+            prepared[1:] = _without_system(prepared[1:])
         return prepared, self.special.protect(tools)
 
     def render(self, messages: list[Message], tools: Tools, inviting: bool) -> str:
         """An `inviting` text ends with the generation prompt."""
         return self._render(list(map(_in_parts, messages)) if self._takes_parts else messages, tools, inviting)
 
-    def check_context(self, text: str, messages: list[Message], tools: Tools = None) -> None:
+    def check_context(self, text: str, messages: list[Message], tools: Tools) -> None:
         """Many templates pass over tools and their results in silence."""
-        names = (tool.get("function", tool) for tool in tools or ())
-        if any(not shows(text, str(each.get("name", ""))) for each in names if isinstance(each, dict)):
-            raise InputError("The model's chat template has no place for tools.")
+        if tools:
+            # In a trial conversation, a tool's name cannot come from a call or a question.
+            listed = self._trial([*(m for m in messages[:1] if m["role"] == "system"), _ASKED], tools) or text
+            functions = (tool.get("function", tool) for tool in tools)
+            if any(not shows(listed, str(each.get("name", ""))) for each in functions if isinstance(each, dict)):
+                raise InputError(
+                    "The model's chat template has no place for tools. Use a model whose template has one, or leave "
+                    "them out: --columns tools= does that for a data file."
+                )
         if any(message["role"] == "tool" and not shows(text, message["content"]) for message in messages):
             raise InputError("The model's chat template has no place for the results of tool calls.")
 
@@ -69,6 +78,10 @@ class ChatTemplate:
         return next((token for token in [*reversed(closing), *opening] if token in self.special.added), None)
 
     def _prepared(self, message: Message, tools: Tools) -> Message:
+        thought = _THOUGHT.match(message["content"]) if message["role"] == "assistant" else None
+        if thought and self._has_reasoning_channel:
+            reasoning = f"{message.get('reasoning_content', '')}\n\n{thought[1].strip()}".strip()
+            message = message | {"content": thought[2]} | ({"reasoning_content": reasoning} if reasoning else {})
         content = self.special.protect(message["content"], thinks=message["role"] == "assistant")
         message = {**self.special.protect(message), "content": content}
         if reasoning := message.get("reasoning_content"):
@@ -101,15 +114,26 @@ class ChatTemplate:
         }
 
     @cached_property
+    def _keeps_later_system(self) -> bool:
+        text = self._trial([_SYSTEM, _ASKED, _ANSWER, _SYSTEM | {"content": "Triallater"}, _ASKED, _ANSWER])
+        return _SYSTEM["content"] in text and "Triallater" in text
+
+    @cached_property
+    def _has_reasoning_channel(self) -> bool:
+        """Whether the template sets reasoning apart by other means than <think> tags, as gpt-oss's does."""
+        text = self._trial([_ASKED, _ANSWER | dict.fromkeys(REASONING_KEYS, "Trialthought")])
+        return "Trialthought" in text and "<think>" not in text
+
+    @cached_property
     def _takes_objects(self) -> bool:
         """As a call's arguments. Others take JSON as text, and would fail on an object or print it as Python does."""
         call = {"type": "function", "function": {"name": "trial", "arguments": {"trialkey": "a"}}}
         text = self._trial(linked([dict(_ASKED), _ANSWER | {"content": "", "tool_calls": [call]}], None))
         return "trialkey" in text and "{'trialkey'" not in text
 
-    def _trial(self, messages: list[Message]) -> str:
+    def _trial(self, messages: list[Message], tools: Tools = None) -> str:
         try:
-            return self.render(messages, None, inviting=False)
+            return self.render(messages, tools, inviting=False)
         except InputError:
             return ""
 

@@ -1,35 +1,16 @@
 """Examples from rows, in whichever shape the rows have. Training, `run --input` and calibration all read these."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.data.messages import Message, as_list, as_messages, as_text, as_tools, linked
+from snugfit.data.column_checks import ReadRow, is_checked, preference_fault
+from snugfit.data.columns import Columns, is_blank
+from snugfit.data.messages import Message, as_list, as_messages, as_text, as_tools, linked, messages_in_cell
 from snugfit.data.records import DataFile, Record
 from snugfit.data.rows import Reading, column_name
 from snugfit.spec.errors import InputError
-
-# For each part of an example, the columns that may hold it. The first that a row has is the one used.
-COLUMNS = {
-    "messages": ("messages", "conversations", "conversation", "dialogue", "chat"),
-    "prompt": ("prompt", "question", "instruction", "query", "problem", "user", "input"),
-    "completion": ("completion", "answer", "output", "response", "solution", "assistant", "target"),
-    "input": ("input", "context"),
-    "system": ("system", "system_prompt"),
-    "text": ("text", "content"),
-    "history": ("history",),
-    "tools": ("tools", "functions"),
-    "reasoning": (),
-}
-# Columns that training never passes over in silence: answers, and the marks of preference data.
-_ANSWERS = re.compile(
-    r"(\w+_)?(answer|completion|output|response|reply|replies|solution|target|label|summary|translation)s?(_text|_?\d)?"
-    r"|assistant|gpt|bot|ground_truth|highlights|reasoning(_content)?|thinking|(complex_)?cot"
-)
-_PREFERENCES = re.compile(r"(\w+_)?(chosen|rejected)(_(response|answer|completion|messages))?")
-_VERDICTS = ("label", "kto_tag", "desirable")
 
 
 @dataclass(frozen=True)
@@ -42,6 +23,7 @@ class Example:
     given: int = 0  # the first messages, which belong to the prompt whoever speaks in them
     tools: list[Any] | None = None
     columns: tuple[str, ...] = ()  # that it was read from
+    prompt_fault: str = ""  # says which part of the prompt was left unread; calibration does not mind
 
     @property
     def answers(self) -> list[int]:
@@ -51,30 +33,14 @@ class Example:
 
     def prompt(self) -> list[Message]:
         """Without the answer at its end."""
+        if self.prompt_fault:
+            raise InputError(f"{self.place} {self.prompt_fault}")
         messages = list(self.messages or [{"role": "user", "content": self.text}])
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
         if not messages or not (messages[-1]["content"].strip() or messages[-1]["role"] == "tool"):
             raise InputError(f"{self.place} holds an empty prompt.")
         return messages
-
-
-def parse_columns(spec: str | Mapping[str, str] | None) -> dict[str, str]:
-    """`prompt=Frage,completion=Antwort`."""
-    if spec is None or isinstance(spec, Mapping):
-        pairs = list((spec or {}).items())
-    else:
-        pairs = [item.partition("=")[::2] for item in str(spec).split(",") if item.strip()]
-    columns = {}
-    for key, name in pairs:
-        known = column_name(key)
-        part = known if known in COLUMNS else next((p for p, names in COLUMNS.items() if known in names), None)
-        if part is None or not column_name(name):
-            raise InputError(
-                f"--columns takes PART=COLUMN, where PART is one of {', '.join(COLUMNS)}; not {key!s:.40}."
-            )
-        columns[part] = column_name(name)
-    return columns
 
 
 @dataclass(frozen=True)
@@ -89,19 +55,9 @@ class Data:
     """Files of examples, read again on each pass."""
 
     def __init__(self, name: str, paths: Sequence[Path], options: DataOptions) -> None:
-        self.name, self._paths, self._options, self._mapped = name, paths, options, parse_columns(options.columns)
+        self.name, self._paths, self._options, self._columns = name, paths, options, Columns(options.columns)
         self.file_count = len(paths)
-        taken, self._columns = set(self._mapped.values()), {}
-        # Naming a column for one shape rules the other shapes out.
-        shapes = [{"messages"}, {"prompt", "completion"}, {"text"}]
-        named = [shape for shape in shapes if shape & self._mapped.keys()]
-        for part, names in COLUMNS.items():
-            ruled_out = named and any(part in shape for shape in shapes if shape not in named)
-            usual = () if ruled_out else tuple(name for name in names if name not in taken)
-            self._columns[part] = (self._mapped[part],) if part in self._mapped else usual
-        # Whoever names the column of the answers has chosen among them.
-        self._watchful = options.learning and not {"completion", "messages", "text"} & self._mapped.keys()
-        self._reading = Reading(self._usable, self._wanted, options.encoding, options.limit_bytes)
+        self._reading = Reading(self._columns.usable, self._wanted, options.encoding, options.limit_bytes)
         self._only = DataFile(paths[0], self._reading) if len(paths) == 1 else None  # it may be a pipe
 
     def without(self, other: "Data") -> "Data":
@@ -122,110 +78,93 @@ class Data:
     def examples(self, file: DataFile) -> Iterator[Example]:
         for record in file.records():
             if not self._is_empty(record.value):
-                yield self._example(record)
+                yield self._example(record, file.kind == "table")
 
     def _is_empty(self, row: Any) -> bool:
-        return isinstance(row, dict) and all(map(_is_blank, row.values())) and (not row or self._usable(row) > 0)
+        blank = isinstance(row, dict) and all(map(is_blank, row.values()))
+        return blank and (not row or self._columns.usable(row) > 0)
 
     def _wanted(self, name: str) -> bool:
-        watched = self._watchful and (_ANSWERS.fullmatch(name) or _PREFERENCES.fullmatch(name))
-        return bool(watched) or name in _VERDICTS or any(name in names for names in self._columns.values())
+        return name in self._columns.known or is_checked(name, self._columns, self._options.learning)
 
-    def _usable(self, names: Collection[str]) -> int:
-        parts = [part for part, columns in self._columns.items() if any(name in names for name in columns)]
-        enough = {"messages", "prompt", "text"} & {*parts} and all(name in names for name in self._mapped.values())
-        return len(parts) if enough else 0
-
-    def _example(self, record: Record) -> Example:
-        row, place = record.value, record.place
+    def _example(self, record: Record, in_table: bool) -> Example:
+        row, place, columns, learning = record.value, record.place, self._columns, self._options.learning
         if isinstance(row, str):
             return Example(place, text=row)
         if isinstance(row, list):
             return Example(place, linked(as_messages(row, place), None))
-        if isinstance(row, dict) and "role" in row and "content" in row and not self._mapped:
+        if isinstance(row, dict) and "role" in row and "content" in row and not columns.named:
             raise InputError(f'{place} is a single message. Give each conversation as {{"messages": [...]}}.')
-        if isinstance(row, dict) and self._options.learning:
-            self._refuse_preferences(row, place)
-        if not isinstance(row, dict) or not self._usable(row):
+        if isinstance(row, dict) and learning and (fault := preference_fault(row, columns)):
+            raise InputError(f"{place} {fault}")
+        if not isinstance(row, dict) or not columns.usable(row):
             has = f"has the columns {', '.join(row)[:200]}, and " if isinstance(row, dict) else ""
             raise InputError(
                 f"{place} {has}holds no prompt, messages or text. "
                 "Name the columns with --columns, as in prompt=Frage,completion=Antwort."
             )
-        used: dict[str, str] = {}
-        for part, names in self._columns.items():
-            present = [name for name in names if name in row and name not in used.values()]
-            if present:
-                used[part] = next((name for name in present if row[name] is not None), present[0])
-        parts = {part: row[name] for part, name in used.items() if not _is_blank(row[name])}
-        example = _shaped(parts, used.keys(), place)
-        kept = {"text"} if not example.messages else used.keys() - {"text"}
-        if "messages" in parts:
-            kept = {"messages", "system", "tools", *(("completion", "reasoning") if example.given else ())}
-        example = replace(example, columns=tuple(name for part, name in used.items() if part in kept))
-        if self._watchful:
-            _refuse_unread_answers(row, example)
-        return replace(example, messages=linked(example.messages, example.tools))
-
-    def _refuse_preferences(self, row: Mapping[str, Any], place: str) -> None:
-        named = [name for name in row if self._watchful and _PREFERENCES.fullmatch(name) and not _is_blank(row[name])]
-        if named:
-            raise InputError(
-                f"{place} is preference data, with the columns {', '.join(named)}, and snugfit has no objective for "
-                "that. To learn the preferred answers as any others, name them, as in --columns completion=chosen."
-            )
-        answered = any(name in row for part in ("messages", "completion") for name in self._columns[part])
-        for name in _VERDICTS if answered else ():
-            if name not in self._mapped.values() and str(row.get(name)).strip().lower() in ("false", "0", "0.0", "-1"):
-                raise InputError(
-                    f"{place} has {name} = {row[name]}, which in preference data (KTO) marks an answer to avoid. "
-                    "snugfit has no objective for that. Leave out those rows, or the column if it means something else."
-                )
+        picked = columns.pick(row)
+        parts = {part: row[name] for part, name in picked.items() if not is_blank(row[name])}
+        if in_table:
+            parts |= {part: messages_in_cell(parts[part], place) for part in ("prompt", "completion") if part in parts}
+        example = _take_example(parts, picked.keys(), place)
+        picked = {part: name for part, name in picked.items() if part not in parts}
+        read = ReadRow(row, columns, picked, example.messages, example.text)
+        prompt_fault = read.prompt_fault()
+        if learning and (fault := prompt_fault or read.answer_fault()):
+            raise InputError(f"{place} {fault}")
+        used = tuple(name for name in picked.values() if not is_blank(row[name]))
+        messages = linked(example.messages, example.tools)
+        return replace(example, messages=messages, columns=used, prompt_fault=prompt_fault)
 
 
-def _refuse_unread_answers(row: Mapping[str, Any], example: Example) -> None:
-    """A column whose value is in the example anyway passes, as a short answer beside its whole solution does."""
-    for name, value in row.items():
-        if name in example.columns or not _ANSWERS.fullmatch(name) or _is_blank(value):
-            continue
-        if name.endswith(("label", "labels")) and example.answers:  # a topic, or a verdict that has been checked
-            continue
-        said = [example.text, *(m["content"] + m.get("reasoning_content", "") for m in example.messages)]
-        if not (isinstance(value, str) and any(value.strip() in text for text in said)):
-            asked = "" if example.messages else f"prompt={example.columns[0]},"
-            keeping = next((c for c in reversed(example.columns) if c not in COLUMNS["system"] + COLUMNS["tools"]), "")
-            part = "text" if not example.messages else "messages" if keeping in COLUMNS["messages"] else "completion"
-            raise InputError(
-                f"{example.place} has the column {name}, which looks like answers and would be left unread. To learn "
-                f"it, give --columns {asked}completion={name} (or reasoning={name})."
-                + f" To pass it over, give --columns {part}={keeping}."
-                * bool(example.answers or example.text)
-            )
+def _take_example(parts: dict[str, Any], present: Collection[str], place: str) -> Example:
+    """Removes from `parts` each one that it uses. `present` also names the parts that are blank in this row."""
+    whole = "messages" in parts
+    if not whole and ("prompt" not in present or ("text" in parts and "completion" not in present)):
+        return Example(place, text=as_text(parts.pop("text", ""), place))
+    tools = as_tools(parts.pop("tools"), _skippable("tools", place)) or None if "tools" in parts else None
+    messages = _take_prompt(parts, place)
+    given = 0 if whole else len(messages)
+    if "completion" in (parts if whole else present) and not (whole and messages[-1:] and _is_answer(messages[-1])):
+        given, answer = len(messages), _completion(parts.pop("completion", ""), place)
+        messages += answer[given:] if answer[:given] == messages else answer  # it may repeat the prompt
+    last = next(filter(_is_answer, reversed(messages[given:])), None)
+    if "reasoning" in parts and last and "reasoning_content" not in last:
+        last["reasoning_content"] = as_text(parts.pop("reasoning"), place)
+    return Example(place, messages, given=given, tools=tools)
 
 
-def _shaped(parts: Mapping[str, Any], columns: Collection[str], place: str) -> Example:
-    """`parts` are those of the `columns` that are not blank."""
-    system = [{"role": "system", "content": as_text(parts["system"], place)}] if "system" in parts else []
-    tools = as_tools(parts["tools"], place) or None if "tools" in parts else None
-    prompt, completion = parts.get("messages", parts.get("prompt", "")), parts.get("completion", "")
-    if "messages" not in parts and ("prompt" not in columns or ("text" in parts and "completion" not in columns)):
-        return Example(place, text=as_text(parts.get("text", ""), place))
-    if "messages" in parts or isinstance(prompt, list):
-        asked = as_messages(prompt, place)
+def _take_prompt(parts: dict[str, Any], place: str) -> list[Message]:
+    if "messages" in parts or isinstance(parts.get("prompt"), list):
+        messages = as_messages(parts.pop("messages" if "messages" in parts else "prompt"), place)
     else:
-        given = (as_text(parts[part], place) for part in ("prompt", "input") if part in parts)
-        asked = [*_earlier(parts.get("history", []), place), {"role": "user", "content": "\n\n".join(given)}]
-    asked = asked if asked and asked[0]["role"] == "system" else system + asked
-    if "messages" in parts and ("completion" not in parts or not asked or asked[-1]["role"] == "assistant"):
-        return Example(place, asked, tools=tools)
-    if isinstance(completion, dict) and {"role", "from"} & completion.keys():
-        completion = [completion]
-    if isinstance(completion, list) and isinstance(completion[0], dict):
-        answered = as_messages(completion, place)
-    else:
-        thought = {"reasoning_content": as_text(parts["reasoning"], place)} if "reasoning" in parts else {}
-        answered = [{"role": "assistant", "content": as_text(completion, place), **thought}] * ("completion" in columns)
-    return Example(place, asked + answered, given=len(asked), tools=tools)
+        if isinstance(lines := parts.get("input"), list):  # such as the choices of a question
+            listed = ([line] if isinstance(line, dict) else line for line in lines)
+            parts["input"] = "\n".join(as_text(line, _skippable("input", place)) for line in listed)
+        places = {"prompt": place, "input": _skippable("input", place)}
+        prompt = "\n\n".join(as_text(parts.pop(part), at) for part, at in places.items() if part in parts)
+        messages = _earlier(parts.pop("history", []), _skippable("history", place))
+        messages.append({"role": "user", "content": prompt})
+    if "system" in parts and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": as_text(parts.pop("system"), _skippable("system", place))})
+    return messages
+
+
+def _completion(value: Any, place: str) -> list[Message]:
+    """From messages, from one message, or from the content of one."""
+    listed = value if isinstance(value, list) else [value]
+    has_roles = isinstance(listed[0], dict) and {"role", "from"} & {*map(column_name, listed[0])}
+    return as_messages(listed if has_roles else [{"role": "assistant", "content": value}], place)
+
+
+def _skippable(part: str, place: str) -> str:
+    """The place of an optional part, for an error about its value."""
+    return f"{place}, in its {part} (which --columns {part}= skips),"
+
+
+def _is_answer(message: Message) -> bool:
+    return bool(message["role"] == "assistant")
 
 
 def _earlier(history: Any, place: str) -> list[Message]:
@@ -239,7 +178,3 @@ def _earlier(history: Any, place: str) -> list[Message]:
 
 def _says_anything(message: Message) -> bool:
     return bool(message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or value == [] or value != value or (isinstance(value, str) and not value.strip())

@@ -2,6 +2,7 @@
 
 An answer is what the template adds to the prompt that asks for it. Many templates rewrite an answer once another turn
 follows it, and drop its reasoning, say. Such an answer is learned in an example of its own, which ends with it.
+transformers' `return_assistant_tokens_mask` needs generation tags, which few templates have, and misses such rewrites.
 """
 
 import re
@@ -15,9 +16,13 @@ from snugfit.data.chat_template import ChatTemplate, Tools, common_length, shows
 from snugfit.data.examples import Example
 from snugfit.data.messages import Message
 from snugfit.data.special_tokens import any_of
+from snugfit.io.text import PIECE_CHARS
 from snugfit.modeling.tokenizer import Tokenizer, leading_tokens
 from snugfit.spec.errors import InputError
 
+_CHARS_PER_TOKEN = 24  # more than any tokenizer averages
+_SHORT_CHARS = 2**15  # a text this short is tokenized whole, at up to 500 bytes of memory a token
+_SEAM_TOKENS = 64  # the most tokens that cutting a text in two can add
 _ANCHOR_CHARS = 24  # before a generation prompt, which tell it from the same words inside an answer
 Span = tuple[int, int]  # of characters
 Marked = tuple[list[int], list[bool]]  # tokens, and whether each is learned
@@ -48,10 +53,15 @@ class Marker:
         self._stop = any_of([*self._stops])
         self.used_stops: set[int] = set()  # that answers have ended with
 
-    def mark(self, example: Example, most_chars: int) -> Iterator[tuple[Marked, bool]]:
-        """One example or several, of `most_chars` characters at most, each with whether that cut it short."""
+    def mark(self, example: Example, most_tokens: int, truncate: bool = True) -> Iterator[tuple[Marked, bool]]:
+        """Yields one or more sequences, each with whether it was cut somewhere past `most_tokens`.
+
+        Without `truncate`, a sequence that would be cut is not tokenized, and comes back empty.
+        """
         for text, spans in self._rendered(example) if self._templated else [self._joined(example)]:
-            tokens, cut = self.special.tokenize(text[:most_chars]), len(text) > most_chars
+            chars = self._enough_chars(text, most_tokens)
+            cut = chars < len(text)
+            tokens = self.special.tokenize(text[:chars]) if truncate or not cut else []
             ids, learned, ahead = [token.id for token in tokens], [], spans[::-1]
             for token in tokens:
                 while ahead and ahead[-1][1] <= token.start:
@@ -62,6 +72,15 @@ class Marker:
                 ids, learned = self.lead + ids + end, [False] * len(self.lead) + learned + [True] * len(end)
                 self.used_stops.update(end)
             yield (ids, learned), cut
+
+    def _enough_chars(self, text: str, tokens: int) -> int:
+        """The length of a prefix with more than `tokens` tokens, counted piece by piece to bound the memory."""
+        most_chars = min(len(text), _CHARS_PER_TOKEN * tokens)
+        for start in range(0, most_chars, PIECE_CHARS) if most_chars > _SHORT_CHARS else ():
+            tokens -= len(self.special.encode(text[start : start + PIECE_CHARS])) - _SEAM_TOKENS
+            if tokens < 0:
+                return start + PIECE_CHARS
+        return most_chars
 
     def _joined(self, example: Example) -> tuple[str, list[Span]]:
         text, spans, answers = "", [], example.answers
@@ -86,7 +105,7 @@ class Marker:
             if texts and (span := _within(answer, texts[-1][0])):
                 texts[-1][1].insert(0, span)
             else:
-                self._template.check_context(answer.text, messages[:index])
+                self._template.check_context(answer.text, messages[:index], tools)
                 texts.append((answer.text, [(answer.start, len(answer.text))]))
         return texts[::-1]
 

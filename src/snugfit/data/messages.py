@@ -1,6 +1,7 @@
 """Chat messages, tool calls and tools, from the shapes that data has them in to the one that chat templates take."""
 
 import json
+import re
 from collections import deque
 from typing import Any
 
@@ -15,7 +16,10 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
 }
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
-_UNLEARNED = ("weight", "train", "loss")  # keys that leave a message out of the loss when they are false
+_LOSS_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "label")  # false: it is not learned
+_FALSE = ("0", "0.0", "false", "no")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
+_CELL_MESSAGES = re.compile(rf"""(?is)\s*\[?\s*(?=\{{).*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""")
 
 # Has a role and a content that is text. It may have reasoning_content, tool_calls, tool_call_id, name and weight.
 Message = dict[str, Any]
@@ -39,6 +43,17 @@ def as_messages(value: Any, place: str) -> list[Message]:
     if len(found := as_list(value, place)) > MAX_MESSAGES:
         raise InputError(f"{place} has more than the {MAX_MESSAGES:,} messages that snugfit reads of a conversation.")
     return [_message(each, place) for each in found]
+
+
+def messages_in_cell(cell: str, place: str) -> Any:
+    """The messages that a CSV cell holds as JSON, or else the cell itself."""
+    if not _CELL_MESSAGES.match(cell):
+        return cell
+    if (found := _parsed(cell)) is None and cell.lstrip().startswith("[{'"):
+        raise InputError(f"{place} has messages as Python prints them. Write them with json.dumps, or as JSON Lines.")
+    listed = found if isinstance(found, list) else [found]
+    keys = [{*each} if isinstance(each, dict) else set() for each in listed]
+    return listed if all(k & {"role", "from"} and k & {"content", "value", "tool_calls"} for k in keys) else cell
 
 
 def as_tools(value: Any, place: str) -> list[Any]:
@@ -72,6 +87,10 @@ def _message(value: Any, place: str) -> Message:
     speaker, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
     calls = fields.get("tool_calls") or fields.get("function_call") or fields.get("function_calls")
     reasoning = next((fields[key] for key in REASONING_KEYS if fields.get(key)), "")
+    if isinstance(content, list) and (thoughts := [*filter(_is_reasoning, content)]):
+        content = [part for part in content if not _is_reasoning(part)]
+        texts = (as_text(part.get(part["type"], part.get("text")), place) for part in thoughts)
+        reasoning = reasoning or "\n\n".join(texts)
     if not isinstance(speaker, str) or (content is None and not calls and not reasoning):
         raise InputError(f"{place} has a message without a role and a content.")
     if (role := ROLES.get(column_name(speaker))) is None:
@@ -84,8 +103,12 @@ def _message(value: Any, place: str) -> Message:
     message = {"role": role, "content": "" if content is None else as_text(content, place)}
     extras = {key: fields.get(key) for key in ("name", "tool_call_id")}
     extras |= {"reasoning_content": as_text(reasoning, place), "tool_calls": calls and _calls(calls, place)}
-    unlearned = any(fields.get(key) == 0 for key in _UNLEARNED)
+    unlearned = fields.get("masked") is True or any(str(fields.get(k)).strip().lower() in _FALSE for k in _LOSS_KEYS)
     return message | {key: each for key, each in extras.items() if each} | ({"weight": 0} if unlearned else {})
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
 
 
 def _is_parts(content: Any) -> bool:

@@ -24,6 +24,8 @@ KINDS = {
 }
 _REFUSED = {b"PK\x03\x04": "a workbook or a zip archive", b"\xd0\xcf\x11\xe0": "a workbook", b"ARRO": "an Arrow file"}
 _LIST = re.compile(r'\s*(\{\s*"(data|rows|train|test|examples|records|items)"\s*:\s*)?\[', re.IGNORECASE)
+_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{["])')
+_OBJECTS = re.compile(r'[\s[]*\{\s*"[^"\n]*"\s*:')
 _GAP = re.compile(r"[\s\ufeff]*")
 
 
@@ -49,13 +51,16 @@ class DataFile:
         if self.kind == "parquet":
             return
         self.text = TextFile(path, MAX_FILE_BYTES, reading.encoding)
-        if self.kind is None or (
-            self.kind == "text" and find_header(self.text, "\t", reading.usable, known=2)
-        ):  # Excel's "Unicode Text"
-            braced = re.match(r'\s*(\{\s*"|\[\s*[{["])', next(self.text.pieces(), ""))
-            self.kind = (
-                "json" if braced else "table" if find_header(self.text, DELIMITERS, reading.usable, 2) else "text"
-            )
+        if self.kind is None or (self.kind == "text" and not path.name.lower().endswith((".md", ".md.gz"))):
+            self.kind = self._kind_by_content(named_text=self.kind == "text")
+
+    def _kind_by_content(self, named_text: bool) -> str:
+        """A file that is named as text needs stronger evidence, since prose can look like a header."""
+        if (_OBJECTS if named_text else _JSON).match(next(self.text.pieces(), "")):
+            return "json"
+        header = find_header(self.text, DELIMITERS, self._reading.usable, known=2)
+        # Excel saves "Unicode Text" as .txt, with tabs and any titles.
+        return "table" if header and (not named_text or header.line == 1 or header.delimiter == "\t") else "text"
 
     def records(self) -> Iterator[Record]:
         """Of plain text, each line."""
@@ -106,6 +111,7 @@ class DataFile:
 
     def _streamed(self, at: int, closer: str) -> Iterator[tuple[Any, str]]:
         """The values from character `at` on, up to `closer` or without one to the end."""
+        # Not ijson: its errors name no line, and it refuses NaN and raw newlines in strings, which exports have.
         pieces, decoder = self.text.pieces(SCAN_CHARS), json.JSONDecoder(strict=False)
         held, item = next(pieces), 0
         line = 1 + held.count("\n", 0, at)

@@ -1,9 +1,10 @@
 """CSV and TSV as spreadsheets and programs write them."""
 
 import csv
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from snugfit.data.rows import MAX_RECORD_CHARS, Usable, checked_lines, column_name, line_place
@@ -13,6 +14,7 @@ from snugfit.spec.sizes import KIB
 
 TITLE_LINES = 30  # that may come before a table's header
 DELIMITERS = ",;\t|"
+_REMARK = re.compile(r"""#|sep=|"?[^,;\t|:]{1,40}:[\s,;|"]""")  # a comment, or metadata such as "Source: survey"
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,24 @@ def find_header(text: TextFile, delimiters: str, usable: Usable, known: int = 1)
 
 
 def _only_titles(lines: list[str], rows: list[list[str]], header: list[str], known: int) -> bool:
-    """Titles are comments, or lines with fewer cells than the header. Others must be set apart by a blank line."""
-    filled = [sum(bool(cell.strip()) for cell in row) for row in (*rows, header)]
-    titles = [count for line, count in zip(lines, filled, strict=False) if not line.startswith(("#", "sep="))]
-    if known > 1:
-        return max(titles, default=0) < filled[-1] or not titles[-1]
+    """Whether the rows above a header are titles and remarks, and not an earlier header with its data."""
+    width = _filled(header)
+    above = [row for line, row in zip(lines, rows, strict=True) if not _REMARK.match(line)]
+    if not (titles := [count for count in map(_filled, above) if count]):
+        return True
+    set_apart = not _filled(above[-1])
+    # A title is narrower than the header. Only the last may be as wide, and then a blank line must follow it.
+    if max(titles[:-1] if set_apart and known > 1 else titles, default=0) >= width:
+        return False
+    # Two nearly full rows directly above it are a table that lacks some cells.
+    if sum(len(row) >= width and _filled(row) >= width - 1 for row in takewhile(_filled, reversed(above))) > 1:
+        return False
     # With one known name, it may as well be a value under an earlier header.
-    return not any(titles) or (max(titles) < filled[-1] and (filled[-1] > 2 or not titles[-1] or len(rows[0]) > 1))
+    return known > 1 or width > 2 or set_apart or len(rows[0]) > 1
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
 
 
 def table_rows(text: TextFile, usable: Usable) -> Iterator[tuple[dict[str, str], str]]:

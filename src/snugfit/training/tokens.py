@@ -20,7 +20,6 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Advance
 from snugfit.system import host
 
-CHARS_PER_TOKEN = 24  # more than any tokenizer averages. Text past that many times the context is not tokenized.
 LONG_CHARS = 2**17  # tokenizing takes a hundred times a text's size in memory
 ROUNDS = 6
 _CUT, _SPELLED, _HELD_OUT = "cut", "spelled", "a copy in --eval-data"
@@ -120,10 +119,10 @@ class TokenizedData:
         texts, most = [message["content"] for message in example.messages], self._lengths.most
         if not marker.raw and any(map(marker.special.pattern.search, texts)):
             self._trouble(_SPELLED, example.place)
-        if not self._lengths.cutting and sum(map(len, texts)) > LONG_CHARS:  # so that refusing it costs no memory
+        if not self._lengths.cutting and sum(map(len, texts)) > LONG_CHARS:  # refuse it before any turn is rendered
             for count in accumulate(map(len, encode_long(tokenizer, _pieces("".join(texts))))):
                 self._check_length(count)
-        for (ids, learned), cut in marker.mark(example, CHARS_PER_TOKEN * most):
+        for (ids, learned), cut in marker.mark(example, most, self._lengths.cutting):
             self._check_length(most + 1 if cut else len(ids))
             if not any(learned[1:most]):
                 self._trouble(f"no answer within {most:,} tokens", example.place)
