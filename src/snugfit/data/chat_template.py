@@ -1,4 +1,4 @@
-"""A model's chat template, given messages in the forms that it expects. Small trial conversations show which."""
+"""Applies a model's chat template. Short trial conversations show which forms of message it supports."""
 
 import json
 import re
@@ -17,27 +17,27 @@ Tools = list[Any] | None
 
 _DATE = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")  # a template's call for today's date
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
-_SYSTEM, _ASKED, _ANSWER = ({"role": role, "content": f"Trial{role}"} for role in ("system", "user", "assistant"))
+_SYSTEM, _QUESTION, _ANSWER = ({"role": role, "content": f"Trial{role}"} for role in ("system", "user", "assistant"))
 
 
 class ChatTemplate:
-    """Its texts have the marks of `SpecialTokens`. `now` is for templates that write the date."""
+    """Rendered texts contain the escape marks of `SpecialTokens`. `now` is for templates that write the date."""
 
     def __init__(self, tokenizer: Tokenizer, now: datetime | None = None) -> None:
         self.tokenizer, self._now, self.special = tokenizer, now or datetime.now(), SpecialTokens(tokenizer)
 
     def encode_prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
-        """Up to where the assistant speaks. A model without a chat template continues the plain text."""
+        """Ends with the generation prompt. A model without a chat template continues the plain text."""
         if not self.tokenizer.chat_template:
             if tools:
                 raise InputError("The model has no chat template, so it cannot be given tools.")
             return encode(self.tokenizer, "".join(message["content"] for message in messages))
         messages, tools = self.prepare(messages, tools, answered=False)
-        self.check_context(text := self.render(messages, tools, inviting=True), messages, tools)
+        self.check_context(text := self.render(messages, tools, generation_prompt=True), messages, tools)
         return self.special.encode(text)
 
     def prepare(self, messages: list[Message], tools: Tools, answered: bool) -> tuple[list[Message], Tools]:
-        """For `render`. A system message that the template would refuse or drop joins the next user's message."""
+        """Adapts messages for `render`. A system message that would be refused or dropped joins the next user turn."""
         prepared = [self._prepared(message, tools) for message in messages]
         if any(message["role"] == "system" for message in messages) and not self._keeps_system[answered]:
             prepared = list(_without_system(prepared))
@@ -45,15 +45,14 @@ class ChatTemplate:
             prepared[1:] = _without_system(prepared[1:])
         return prepared, self.special.protect(tools)
 
-    def render(self, messages: list[Message], tools: Tools, inviting: bool) -> str:
-        """An `inviting` text ends with the generation prompt."""
-        return self._render(list(map(_in_parts, messages)) if self._takes_parts else messages, tools, inviting)
+    def render(self, messages: list[Message], tools: Tools, generation_prompt: bool) -> str:
+        return self._render(list(map(_in_parts, messages)) if self._takes_parts else messages, tools, generation_prompt)
 
     def check_context(self, text: str, messages: list[Message], tools: Tools) -> None:
-        """Many templates pass over tools and their results in silence."""
+        """Refuses tools and tool results that the template drops, as many silently do."""
         if tools:
             # In a trial conversation, a tool's name cannot come from a call or a question.
-            listed = self._trial([*(m for m in messages[:1] if m["role"] == "system"), _ASKED], tools) or text
+            listed = self._trial([*(m for m in messages[:1] if m["role"] == "system"), _QUESTION], tools) or text
             functions = (tool.get("function", tool) for tool in tools)
             if any(not shows(listed, str(each.get("name", ""))) for each in functions if isinstance(each, dict)):
                 raise InputError(
@@ -67,8 +66,8 @@ class ChatTemplate:
     def end_of_turn(self) -> int | None:
         """The special token that closes an answer, or without one the token that opens the next turn."""
         last, followed = (
-            self.special.encode(self._trial([_ASKED, _ANSWER, *more]).partition(_ANSWER["content"])[2])
-            for more in ([], [_ASKED])
+            self.special.encode(self._trial([_QUESTION, _ANSWER, *more]).partition(_ANSWER["content"])[2])
+            for more in ([], [_QUESTION])
         )
         alike = followed[: common_length(last, followed)]
         if self.tokenizer.eos_token_id in alike:
@@ -90,50 +89,50 @@ class ChatTemplate:
                 message |= dict.fromkeys(keys, reasoning)
             elif "<think>" in source:
                 message["content"] = f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"
-        if message.get("tool_calls") and not self._takes_objects:
+        if message.get("tool_calls") and not self._takes_dict_arguments:
             message["tool_calls"] = [*map(_with_text_arguments, message["tool_calls"])]
         return message
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """A multimodal model's may read only lists of parts."""
-        for form in (_ASKED, _in_parts(_ASKED)):
+        """Whether content must be a list of parts, as in some multimodal models' templates."""
+        for form in (_QUESTION, _in_parts(_QUESTION)):
             try:
-                if _ASKED["content"] in self._render([form], None, True):
-                    return form is not _ASKED
+                if _QUESTION["content"] in self._render([form], None, True):
+                    return form is not _QUESTION
             except InputError:
                 continue
         return False
 
     @cached_property
     def _keeps_system(self) -> dict[bool, bool]:
-        """By whether the conversation ends with an answer."""
+        """Whether a system message survives, keyed by whether the conversation ends with an answer."""
         return {
-            answered: _SYSTEM["content"] in self._trial([_SYSTEM, _ASKED, *[_ANSWER] * answered])
+            answered: _SYSTEM["content"] in self._trial([_SYSTEM, _QUESTION, *[_ANSWER] * answered])
             for answered in (False, True)
         }
 
     @cached_property
     def _keeps_later_system(self) -> bool:
-        text = self._trial([_SYSTEM, _ASKED, _ANSWER, _SYSTEM | {"content": "Triallater"}, _ASKED, _ANSWER])
+        text = self._trial([_SYSTEM, _QUESTION, _ANSWER, _SYSTEM | {"content": "Triallater"}, _QUESTION, _ANSWER])
         return _SYSTEM["content"] in text and "Triallater" in text
 
     @cached_property
     def _has_reasoning_channel(self) -> bool:
         """Whether the template sets reasoning apart by other means than <think> tags, as gpt-oss's does."""
-        text = self._trial([_ASKED, _ANSWER | dict.fromkeys(REASONING_KEYS, "Trialthought")])
+        text = self._trial([_QUESTION, _ANSWER | dict.fromkeys(REASONING_KEYS, "Trialthought")])
         return "Trialthought" in text and "<think>" not in text
 
     @cached_property
-    def _takes_objects(self) -> bool:
-        """As a call's arguments. Others take JSON as text, and would fail on an object or print it as Python does."""
+    def _takes_dict_arguments(self) -> bool:
+        """Whether a call's arguments may be an object. Other templates need JSON text, or would print a dict's repr."""
         call = {"type": "function", "function": {"name": "trial", "arguments": {"trialkey": "a"}}}
-        text = self._trial(linked([dict(_ASKED), _ANSWER | {"content": "", "tool_calls": [call]}], None))
+        text = self._trial(linked([dict(_QUESTION), _ANSWER | {"content": "", "tool_calls": [call]}], None))
         return "trialkey" in text and "{'trialkey'" not in text
 
     def _trial(self, messages: list[Message], tools: Tools = None) -> str:
         try:
-            return self.render(messages, tools, inviting=False)
+            return self.render(messages, tools, generation_prompt=False)
         except InputError:
             return ""
 
@@ -143,10 +142,14 @@ class ChatTemplate:
         except ValueError as error:
             raise InputError(f"The model has no chat template to use: {summarize(error)} --raw skips it.") from error
 
-    def _render(self, messages: list[Message], tools: Tools, inviting: bool) -> str:
+    def _render(self, messages: list[Message], tools: Tools, generation_prompt: bool) -> str:
         dated = _DATE.sub(lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False), self._source(tools))
         try:
-            options: dict[str, Any] = {"chat_template": dated, "add_generation_prompt": inviting, "tokenize": False}
+            options: dict[str, Any] = {
+                "chat_template": dated,
+                "add_generation_prompt": generation_prompt,
+                "tokenize": False,
+            }
             return str(self.tokenizer.apply_chat_template(messages, tools=tools, **options))
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(
@@ -155,13 +158,13 @@ class ChatTemplate:
 
 
 def tokenizer_stops(tokenizer: Tokenizer) -> list[int]:
-    """Its end of text, and its template's end of turn. A base model's config lacks the second."""
+    """The EOS token and the template's end-of-turn token. A base model's config lacks the second."""
     stops = tokenizer.eos_token_id, ChatTemplate(tokenizer).end_of_turn if tokenizer.chat_template else None
     return [token for token in dict.fromkeys(stops) if isinstance(token, int)]
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Of the start that both have."""
+    """The length of the common prefix."""
     return bisect_left(range(len(first)), True, key=lambda last: first[: last + 1] != second[: last + 1])
 
 

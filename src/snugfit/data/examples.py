@@ -1,4 +1,4 @@
-"""Examples from rows, in whichever shape the rows have. Training, `run --input` and calibration all read these."""
+"""Turns rows of any supported shape into examples. Training, `run --input` and calibration all read these."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,19 +20,19 @@ class Example:
     place: str
     messages: list[Message] = field(default_factory=list)
     text: str = ""
-    given: int = 0  # the first messages, which belong to the prompt whoever speaks in them
+    given: int = 0  # how many leading messages are the prompt; assistant turns among them are not learned
     tools: list[Any] | None = None
-    columns: tuple[str, ...] = ()  # that it was read from
+    columns: tuple[str, ...] = ()  # the columns that it was read from
     prompt_fault: str = ""  # says which part of the prompt was left unread; calibration does not mind
 
     @property
     def answers(self) -> list[int]:
-        """Which messages there are to learn from."""
+        """The indices of the messages that count in the loss."""
         spoken = ((i, m) for i, m in enumerate(self.messages) if i >= self.given and m["role"] == "assistant")
         return [i for i, m in spoken if _says_anything(m) and m.get("weight") != 0]
 
     def prompt(self) -> list[Message]:
-        """Without the answer at its end."""
+        """The messages without the final answer."""
         if self.prompt_fault:
             raise InputError(f"{self.place} {self.prompt_fault}")
         messages = list(self.messages or [{"role": "user", "content": self.text}])
@@ -47,21 +47,21 @@ class Example:
 class DataOptions:
     columns: str | Mapping[str, str] | None = None
     encoding: str | None = None
-    limit_bytes: int | None = None  # of the process, if the user gave one
-    learning: bool = False  # its answers will be learned, so none may be passed over
+    limit_bytes: int | None = None  # the process's memory limit, if the user gave one
+    learning: bool = False  # the data is for training, so unread or rejected answers are refused
 
 
 class Data:
-    """Files of examples, read again on each pass."""
+    """Files of examples, read again on each iteration."""
 
     def __init__(self, name: str, paths: Sequence[Path], options: DataOptions) -> None:
         self.name, self._paths, self._options, self._columns = name, paths, options, Columns(options.columns)
         self.file_count = len(paths)
         self._reading = Reading(self._columns.usable, self._wanted, options.encoding, options.limit_bytes)
-        self._only = DataFile(paths[0], self._reading) if len(paths) == 1 else None  # it may be a pipe
+        self._only = DataFile(paths[0], self._reading) if len(paths) == 1 else None  # kept open, as it may be a pipe
 
     def without(self, other: "Data") -> "Data":
-        """Less the files of the held-out data."""
+        """This data without the files of the held-out data."""
         theirs = {path.resolve() for path in other._paths}
         rest = [path for path in self._paths if path.resolve() not in theirs]
         if not rest:
@@ -72,7 +72,7 @@ class Data:
         return iter([self._only]) if self._only else (DataFile(path, self._reading) for path in self._paths)
 
     def __iter__(self) -> Iterator[Example]:
-        """Each line of plain text is one."""
+        """In a plain text file, each line is an example."""
         return (example for file in self.files() for example in self.examples(file))
 
     def examples(self, file: DataFile) -> Iterator[Example]:
@@ -144,7 +144,7 @@ def _take_prompt(parts: dict[str, Any], place: str) -> list[Message]:
             parts["input"] = "\n".join(as_text(line, _skippable("input", place)) for line in listed)
         places = {"prompt": place, "input": _skippable("input", place)}
         prompt = "\n\n".join(as_text(parts.pop(part), at) for part, at in places.items() if part in parts)
-        messages = _earlier(parts.pop("history", []), _skippable("history", place))
+        messages = _history(parts.pop("history", []), _skippable("history", place))
         messages.append({"role": "user", "content": prompt})
     if "system" in parts and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": as_text(parts.pop("system"), _skippable("system", place))})
@@ -167,8 +167,8 @@ def _is_answer(message: Message) -> bool:
     return bool(message["role"] == "assistant")
 
 
-def _earlier(history: Any, place: str) -> list[Message]:
-    """Pairs of a prompt and its answer, or messages."""
+def _history(history: Any, place: str) -> list[Message]:
+    """Reads a history, which holds either messages or [prompt, answer] pairs."""
     turns = as_list(history, place)
     if all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
         roles = ("user", "assistant")

@@ -28,7 +28,7 @@ def open_data(
     splits: Sequence[str] = ("train",),
     progress: Progress = QUIET,
 ) -> Data:
-    """A folder or a Hub id may have `[:config][:split]` after it. Without a split, the first of `splits` serves."""
+    """A folder or a Hub id may have `[:config][:split]` after it. Without a split, the first of `splits` is used."""
     if not isinstance(name, str | os.PathLike) or not (match := _TAGGED.fullmatch(text := os.fspath(name))):
         raise InputError("Data is a file, a folder or a dataset on the Hub.")
     stem, tags = (text, []) if os.path.lexists(user_path(text)) else (match[1], match[2].split(":")[1:])
@@ -64,7 +64,7 @@ def _download(name: str, tags: list[str], splits: Sequence[str], progress: Progr
 def _configs(card: Path) -> Any:
     try:
         return (metadata_load(card) or {}).get("configs") if card.is_file() else None
-    except UnicodeError:  # notes in another encoding, which no card is
+    except UnicodeError:  # a dataset card is always UTF-8, so this README is not one
         return None
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"The header of {card}, which sets the dataset's splits apart, is not valid YAML.") from error

@@ -23,23 +23,23 @@ from snugfit.spec.errors import InputError
 _CHARS_PER_TOKEN = 24  # more than any tokenizer averages
 _SHORT_CHARS = 2**15  # a text this short is tokenized whole, at up to 500 bytes of memory a token
 _SEAM_TOKENS = 64  # the most tokens that cutting a text in two can add
-_ANCHOR_CHARS = 24  # before a generation prompt, which tell it from the same words inside an answer
-Span = tuple[int, int]  # of characters
+_ANCHOR_CHARS = 24  # of context before a generation prompt, to tell it from the same words inside an answer
+Span = tuple[int, int]  # start and stop, in characters
 Marked = tuple[list[int], list[bool]]  # tokens, and whether each is learned
 
 
 @dataclass(frozen=True)
 class _Answer:
-    """As it is written when it ends the conversation."""
+    """An answer as the template renders it when it is the last turn."""
 
-    text: str  # of the conversation, up to and with the answer's stop token
-    start: int  # of the answer
+    text: str  # the conversation, up to and including the answer's stop token
+    start: int  # where the answer begins
     core: int  # where the data's own words begin. Before that is only markup, such as an empty thought.
     header: int  # where the generation prompt begins
 
 
 class Marker:
-    """With `raw`, or without a chat template, messages follow each other as they are, as in `run --raw`."""
+    """Builds loss masks. With `raw`, or without a chat template, messages are just joined, as in `run --raw`."""
 
     def __init__(self, tokenizer: Tokenizer, raw: bool, now: datetime, stops: Iterable[int] = ()) -> None:
         """`now` is for templates that write the date, and `stops` are the model's own stop tokens."""
@@ -51,7 +51,7 @@ class Marker:
         self._closer = own[-1:] or self.end  # the end of a turn, or else of a text
         self._stops = {self.special.text_of(token): token for token in stops if token in range(len(tokenizer))}
         self._stop = any_of([*self._stops])
-        self.used_stops: set[int] = set()  # that answers have ended with
+        self.used_stops: set[int] = set()  # the stop tokens that have ended an answer
 
     def mark(self, example: Example, most_tokens: int, truncate: bool = True) -> Iterator[tuple[Marked, bool]]:
         """Yields one or more sequences, each with whether it was cut somewhere past `most_tokens`.
@@ -89,12 +89,12 @@ class Marker:
         for index, message in enumerate(example.messages[: answers[-1] + 1]):
             start, content = len(text), message["content"] if self.raw else self.special.protect(message["content"])
             apart = not text or text[-1].isspace() or content[:1].isspace()
-            text += content if apart else f"\n{content}"  # which the model learns to write before its answer
+            text += content if apart else f"\n{content}"  # the model learns this newline with its answer
             spans += [(start, len(text))] * (index in answers)
         return text, spans
 
     def _rendered(self, example: Example) -> list[tuple[str, list[Span]]]:
-        """From the last answer back, each goes into the latest text if that has it as it should be."""
+        """Texts with their learned spans. Going backwards, an answer shares a longer text that has it unchanged."""
         wanted = set(example.answers)
         tagged = [message | {"learned": index in wanted} for index, message in enumerate(example.messages)]
         messages, tools = self._template.prepare(tagged, example.tools, answered=True)
@@ -113,7 +113,7 @@ class Marker:
         render, message = self._template.render, messages[-1]
         text, asked = render(messages, tools, False), render(messages[:-1], tools, True) if messages[:-1] else ""
         start = header = common_length(asked, text)
-        if start < len(asked):  # it opens a thought that this answer lacks, or the template has rewritten the past
+        if start < len(asked):  # the prompt opens reasoning that this answer lacks, or earlier turns were rewritten
             header = common_length(asked, render(messages[:-1], tools, False))
             start = len(re.sub(r"[<\[][^<>\[\]\s]*\Z", "", text[:start]))  # two tags may only begin alike
             before = messages[-2]["content"].strip()
@@ -132,7 +132,7 @@ class Marker:
         return _Answer(self._closed(text, end, messages, tools), start, core, header)
 
     def _closed(self, text: str, end: int, messages: list[Message], tools: Tools) -> str:
-        """Up to and with the first stop token after `end`. Where the template writes none, one is added."""
+        """Cuts the text after the first stop token past `end`. Where the template writes none, one is added."""
         if not self._stop.search(text, end):
             text = text.rstrip()
             text += self._next_header(text[end - 1 :], messages, tools) or "".join(
@@ -200,7 +200,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _search(text: str, message: Message) -> int:
-    """Where the answer begins, by its words alone. That would miss the markup of a call or a thought."""
+    """Finds the answer by its text alone. That would miss the markup of a tool call or reasoning, so those raise."""
     values = [*_values(message)]
     if [kind for kind, _ in values] != ["text"]:
         raise InputError("The model's chat template rewrites the prompt of an answer, so its start cannot be found.")

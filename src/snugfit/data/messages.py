@@ -1,4 +1,4 @@
-"""Chat messages, tool calls and tools, from the shapes that data has them in to the one that chat templates take."""
+"""Normalizes chat messages, tool calls and tools into the OpenAI shape that chat templates take."""
 
 import json
 import re
@@ -57,7 +57,7 @@ def messages_in_cell(cell: str, place: str) -> Any:
 
 
 def as_tools(value: Any, place: str) -> list[Any]:
-    """In OpenAI's shape, which LLaMA-Factory's lacks the outer object of."""
+    """Returns tools in OpenAI's shape. LLaMA-Factory's lack the outer object, which is added."""
     tools = [_without_nulls(_parsed(tool)) for tool in as_list(value, place)]
     if not all(isinstance(tool, dict) for tool in tools):
         raise InputError(f"{place} has a tool that is not a JSON object.")
@@ -116,7 +116,7 @@ def _is_parts(content: Any) -> bool:
 
 
 def _calls(value: Any, place: str) -> list[dict[str, Any]]:
-    """Their arguments are objects, whether the data has those or JSON in a string."""
+    """Returns tool calls whose arguments are objects, even where the data has them as JSON text."""
     calls = []
     for call in found if isinstance(found := _parsed(value), list) else [found]:
         function = (_parsed(call.get("function")) or call) if isinstance(call, dict) else None
@@ -149,7 +149,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _parsed(value: Any) -> Any:
-    """A table's cell, or an API's field, holds JSON as text."""
+    """Parses JSON text, as in a CSV cell or an API's field. Invalid text gives None."""
     try:
         return json.loads(value, strict=False) if isinstance(value, str) else value
     except (ValueError, RecursionError):

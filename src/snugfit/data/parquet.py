@@ -17,7 +17,7 @@ FREE_PAGE_BYTES = 8 * MIB  # pages this small need no room of their own in a pla
 
 def parquet_rows(path: Path, reading: Reading) -> Iterator[tuple[dict[str, Any], str]]:
     """A column that is not wanted has None in every row."""
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own allocator keeps what it frees
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's allocator never returns freed memory
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -26,7 +26,9 @@ def parquet_rows(path: Path, reading: Reading) -> Iterator[tuple[dict[str, Any],
             names, number = file.schema_arrow.names, 0
             wanted = [name for name in names if reading.wanted(column_name(name))]
             page_bytes = _check_pages(path, file.metadata, wanted, reading.limit_bytes)
-            count = min(max(BATCH_ROWS * MIB // max(page_bytes, 1), 1), BATCH_ROWS)  # one value may be in every row
+            count = min(
+                max(BATCH_ROWS * MIB // max(page_bytes, 1), 1), BATCH_ROWS
+            )  # each row may repeat a page-sized value
             for batch in file.iter_batches(count, columns=wanted, use_threads=False):
                 for index in range(batch.num_rows):
                     number, row = number + 1, batch.slice(index, 1)
@@ -41,7 +43,7 @@ def parquet_rows(path: Path, reading: Reading) -> Iterator[tuple[dict[str, Any],
 
 
 def _unpadded(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others, with nulls."""
+    """Removes padding: Parquet gives every object the keys of all the others, with nulls."""
     if isinstance(value, list):
         return [*map(_unpadded, value)]
     return (
@@ -68,7 +70,7 @@ def _check_pages(path: Path, metadata: Any, wanted: list[str], limit_bytes: int 
 
 
 def _page_sizes(file: BinaryIO, chunk: Any) -> Iterator[int]:
-    """Unpacked. pyarrow does not tell, so the pages' headers are read here."""
+    """Uncompressed page sizes, read from the page headers because pyarrow does not expose them."""
     if chunk.total_uncompressed_size <= FREE_PAGE_BYTES // 8:
         yield chunk.total_uncompressed_size
         return
@@ -80,7 +82,7 @@ def _page_sizes(file: BinaryIO, chunk: Any) -> Iterator[int]:
 
 
 def _thrift_struct(file: BinaryIO) -> dict[int, int]:
-    """Its integer fields by number, in Thrift's compact protocol. A page's header has no lists, maps or floats."""
+    """A Thrift compact struct's integer fields, by number. A page header has no lists, maps or floats."""
     fields, number = {}, 0
     while byte := file.read(1)[0]:
         number, kind = number + (byte >> 4) if byte >> 4 else _signed(_varint(file)), byte & 15

@@ -32,11 +32,11 @@ _GAP = re.compile(r"[\s\ufeff]*")
 @dataclass(frozen=True)
 class Record:
     value: Any  # a dict has its keys as `column_name` gives them
-    place: str  # for messages
+    place: str  # the file and line, for error messages
 
 
 def kind_of(path: Path) -> str | None:
-    """By its name."""
+    """The kind of a file, judged by its suffix."""
     return KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
@@ -63,7 +63,7 @@ class DataFile:
         return "table" if header and (not named_text or header.line == 1 or header.delimiter == "\t") else "text"
 
     def records(self) -> Iterator[Record]:
-        """Of plain text, each line."""
+        """In plain text, each line is a record."""
         for value, place in self._rows():
             fields = {column_name(key): each for key, each in value.items()} if isinstance(value, dict) else value
             yield Record(fields, place)

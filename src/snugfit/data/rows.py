@@ -9,7 +9,7 @@ from snugfit.spec.errors import InputError
 
 MAX_RECORD_CHARS = 2**21
 
-Usable = Callable[[Collection[str]], int]  # how many of these columns are known, or 0 if they would not do
+Usable = Callable[[Collection[str]], int]  # how many of these columns are known, or 0 if they make no example
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Reading:
     usable: Usable
     wanted: Callable[[str], bool]  # whether a column's values are needed
     encoding: str | None
-    limit_bytes: int | None  # of the process, if the user gave one
+    limit_bytes: int | None  # the process's memory limit, if the user gave one
 
 
 def column_name(name: object) -> str:
@@ -32,4 +32,4 @@ def checked_lines(text: TextFile) -> Iterator[str]:
     for number, line in enumerate(text.lines(MAX_RECORD_CHARS + 1), 1):
         if len(line) > MAX_RECORD_CHARS:
             raise InputError(f"{line_place(text, number)}, is longer than {MAX_RECORD_CHARS:,} characters.")
-        yield line.lstrip("\ufeff")  # files that were joined have marks in the middle
+        yield line.lstrip("\ufeff")  # files that were joined have byte order marks in the middle

@@ -1,7 +1,7 @@
 """Keeps special tokens that a user's text spells apart from those that a chat template writes.
 
-A spelled one gets a mark inside it before the text goes through the template. The marks are taken out again when the
-result is tokenized, and the tokens that they were in stay text.
+A spelled token is escaped with a mark inside it before the text goes through the template. The marks are removed when
+the result is tokenized, and the escaped tokens are encoded as plain text.
 """
 
 import re
@@ -34,7 +34,7 @@ class SpecialTokens:
         return self.added.get(token) or str(self._tokenizer.decode([token]))
 
     def protect(self, value: Any, thinks: bool = False) -> Any:
-        """Marks the spelled tokens in any JSON value. One that `thinks` may set its reasoning apart with real ones."""
+        """Escapes the special tokens spelled in any JSON value. With `thinks`, reasoning tags stay real tokens."""
         if isinstance(value, list):
             return [self.protect(each) for each in value]
         if isinstance(value, dict):
@@ -47,13 +47,13 @@ class SpecialTokens:
         return self.pattern.sub(marked, value) if isinstance(value, str) else value
 
     def encode(self, text: str) -> list[int]:
-        """Of text that may have marks."""
+        """Tokenizes text that may have escape marks."""
         return (
             [token.id for token in self.tokenize(text)] if _MARK in text else encode(self._tokenizer, text, False, True)
         )
 
     def tokenize(self, text: str) -> list[Token]:
-        """The same with each token's place in `text`."""
+        """Like `encode`, with each token's offsets in `text`."""
         plain, tokens = unmarked(text), self._tokens(unmarked(text), raw=True)
         marks = [found.start() - count * len(_MARK) for count, found in enumerate(re.finditer(_MARK, text))]
         if not marks:

@@ -11,7 +11,7 @@ from typing import Any
 from snugfit.data.records import kind_of
 from snugfit.spec.errors import InputError
 
-Splits = dict[str, list[str]]  # the files of each
+Splits = dict[str, list[str]]  # each split's files
 
 _WORDS = {  # a name with several belongs to the first, so that held-out rows are never learned
     "rejected": ("rejected",),
@@ -50,7 +50,7 @@ def _is_output(folder: Path) -> bool:
 def choose_files(
     name: str, files: Sequence[str], configs: Any, tags: Sequence[str], splits: Sequence[str], mixed: bool
 ) -> list[str]:
-    """`configs` are the card's, and `tags` the config and split asked for. Without one, the first of `splits` serves.
+    """`configs` are the card's, and `tags` the config and split asked for. Without one, the first of `splits` is used.
 
     Files of `mixed` formats may be read together, as in a user's own folder.
     """
@@ -103,7 +103,7 @@ def _suffix(name: str) -> str:
 
 
 def _declared(configs: list[dict[str, Any]], files: list[str]) -> dict[str, Splits]:
-    """As the dataset's card has it."""
+    """The splits of each config that the dataset card declares."""
     layout: dict[str, Splits] = {}
     for config in configs:
         folder, entries = config.get("data_dir", ""), config.get("data_files")

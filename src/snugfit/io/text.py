@@ -1,4 +1,4 @@
-"""Users' text files, in any encoding and perhaps in gzip, and JSON."""
+"""Reads users' text files, in any encoding and optionally gzipped. Also reads and writes small JSON files."""
 
 import codecs
 import gzip
@@ -24,7 +24,7 @@ MAX_JSON_BYTES = 64 * MIB
 # Text unpacks to about 5 times its size, and even rows that repeat a long system prompt to under 200.
 MAX_GZIP_RATIO, GZIP_FREE_BYTES = 300, 16 * MIB
 PIECE_CHARS, SCAN_CHARS = 8192, 2**18
-SAMPLE_BYTES = 16 * KIB  # that an encoding is guessed from
+SAMPLE_BYTES = 16 * KIB  # how much text the encoding is detected from
 
 _FAULT, _MARK_FAULTS = "\ud800", "snugfit-mark"  # no decoder gives a lone surrogate
 codecs.register_error(_MARK_FAULTS, lambda error: (_FAULT, getattr(error, "end", 0)))
@@ -38,19 +38,19 @@ def check_encoding(encoding: str | None) -> None:
 
 
 class TextFile:
-    """Every line ending becomes a newline. The file is read again on each pass, and a pipe from a temporary copy."""
+    """Every line ending becomes a newline. Each iteration rereads the file, or a temporary copy of a pipe."""
 
     def __init__(self, path: Path, max_bytes: int, encoding: str | None = None) -> None:
         check_encoding(encoding)
         self.path, self._max_bytes = path, max_bytes
         try:
             with path.open("rb") as file:
-                self._descriptor = _lasting(file, max_bytes)
+                self._descriptor = _rereadable(file, max_bytes)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
         weakref.finalize(self, os.close, self._descriptor)
         self._check_size(os.fstat(self._descriptor).st_size)
-        self.encoding = codecs.lookup(encoding or self._guess_encoding()).name
+        self.encoding = codecs.lookup(encoding or self._detect_encoding()).name
         self._check_text()
         if not encoding and self.encoding != "utf-8":
             warnings.warn(f"{path} is read as {self.encoding}. If that is wrong, give --encoding.", stacklevel=1)
@@ -60,7 +60,7 @@ class TextFile:
         return iter(partial(self._reader().read, chars), "")
 
     def lines(self, most_chars: int) -> Iterator[str]:
-        """A longer line comes in several."""
+        """A line longer than `most_chars` comes in several pieces."""
         return iter(partial(self._reader().readline, most_chars), "")
 
     def _bytes(self) -> io.BufferedReader:
@@ -73,8 +73,8 @@ class TextFile:
             return reader
         return io.TextIOWrapper(self._bytes(), self.encoding, errors)
 
-    def _guess_encoding(self) -> str:
-        """From the first lines that are not ASCII. If the very first is UTF-8, any later fault is damage."""
+    def _detect_encoding(self) -> str:
+        """Judges by the first non-ASCII lines. If the very first is valid UTF-8, any later error is damage."""
         file = self._bytes()
         for block in iter(partial(file.read, SCAN_CHARS), b""):
             if found := re.search(rb"[\0\x80-\xff]", block):
@@ -82,12 +82,12 @@ class TextFile:
                 break
         else:
             return "utf-8"
-        if b"\0" not in text:  # as UTF-16 has, whose lines do not end at a byte
+        if b"\0" not in text:  # NUL bytes suggest UTF-16, which cannot be split into lines as bytes
             text = b"\n".join(line for line in text.splitlines() if not line.isascii()) + b"\n"
             with suppress(UnicodeDecodeError):
                 codecs.getincrementaldecoder("utf-8")().decode(text[: text.index(b"\n") + 1][:SAMPLE_BYTES])
                 return "utf-8"
-        import chardet  # only now, as its tables would count in every limit
+        import chardet  # imported late, as its tables would count against every memory limit
 
         return chardet.detect(text[:SAMPLE_BYTES], should_rename_legacy=True)["encoding"] or "utf-8"
 
@@ -113,7 +113,7 @@ class TextFile:
 
 
 class _Cursor(io.RawIOBase):
-    """A position of its own in a shared file, which it keeps open."""
+    """An independent read position in a shared file descriptor, which it keeps open."""
 
     def __init__(self, owner: TextFile) -> None:
         self._owner, self.offset = owner, 0
@@ -150,15 +150,15 @@ class _Unpacked(io.RawIOBase):
         return count
 
 
-def _lasting(file: io.BufferedReader, max_bytes: int) -> int:
-    """A descriptor for its bytes, or for more than `max_bytes` of them."""
+def _rereadable(file: io.BufferedReader, max_bytes: int) -> int:
+    """A descriptor that can be reread. A pipe is copied to a temporary file, until it passes `max_bytes`."""
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         return os.dup(file.fileno())
     with tempfile.TemporaryFile() as copy:
         while copy.tell() <= max_bytes and (data := file.read(MIB)):
             copy.write(data)
             if not data.strip(b"\0"):
-                break  # no text, and perhaps no end
+                break  # not text, and perhaps endless, like /dev/zero
         copy.flush()
         return os.dup(copy.fileno())
 
@@ -179,13 +179,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Atomic and durable: after a crash the file is whole or absent."""
-    draft = path.with_name(path.name + ".draft")
-    with draft.open("w", encoding="utf-8") as file:
+    temporary = path.with_name(path.name + ".draft")
+    with temporary.open("w", encoding="utf-8") as file:
         json.dump(content, file, indent=1)
         file.write("\n")
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)
 
 
 def sync(path: Path) -> None:

@@ -76,7 +76,7 @@ def tokenized(
     """The training and held-out tokens, in working files in `folder`. A template that prints a date gets `started`."""
 
     def read_both(stack: ExitStack) -> tuple[TokenizedData, TokenizedData | None]:
-        """The tokenizer lasts only this long, since the plan does not count it."""
+        """The tokenizer is freed on return, since the memory plan does not count it."""
         anatomy, tokenizer = source.anatomy, require_tokenizer(source)
         marker = Marker(tokenizer, datasets.raw, started, configured_stops(source.origin))
         longest = fit.context or anatomy.max_context or MAX_CONTEXT
@@ -87,7 +87,7 @@ def tokenized(
             tokens = TokenizedData(data.name, spills, anatomy.vocab_size, lengths, unseen)
             with progress.task(f"Reading {data.name}", data.file_count) as advance:
                 tokens.fill(data, tokenizer, marker, advance, count)
-            _tell(tokens.report, progress, whole=count == inf)
+            _announce(tokens.report, progress, whole=count == inf)
             return tokens
 
         held_out = read(datasets.held_out, set(), inf) if datasets.held_out else None
@@ -114,7 +114,7 @@ def preview(
         return previews, data.report
 
 
-def _tell(report: DataReport, progress: Progress, whole: bool) -> None:
+def _announce(report: DataReport, progress: Progress, whole: bool) -> None:
     columns = f" from the columns {', '.join(report.columns)}" if report.columns else ""
     progress.note(
         f"{report.name}: {'' if whole else 'the first '}{report.examples:,} examples{columns}, the longest of "

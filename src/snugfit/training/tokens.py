@@ -1,4 +1,4 @@
-"""Examples as tokens, in working files, and the order that a run takes them in. Memory does not grow with them."""
+"""The tokenized dataset, kept in temporary files so that memory does not grow with it, and its shuffle."""
 
 import re
 from collections import Counter
@@ -21,7 +21,7 @@ from snugfit.spec.progress import Advance
 from snugfit.system import host
 
 LONG_CHARS = 2**17  # tokenizing takes a hundred times a text's size in memory
-ROUNDS = 6
+ROUNDS = 6  # of the Feistel network that shuffles
 _CUT, _SPELLED, _HELD_OUT = "cut", "spelled", "a copy in --eval-data"
 
 
@@ -37,7 +37,7 @@ class Tokens:
 
 @dataclass
 class DataReport:
-    """What became of a data set. `truncated` and `dropped` count its rows."""
+    """Statistics of a tokenized dataset. `truncated` and `dropped` count its rows."""
 
     name: str
     examples: int = 0
@@ -47,31 +47,31 @@ class DataReport:
     truncated: int = 0
     dropped: dict[str, int] = field(default_factory=dict)  # by reason
     columns: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # the same in words, with the first place of each
+    notes: list[str] = field(default_factory=list)  # warnings about these, each with the first row affected
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """In tokens."""
+    """Length limits, in tokens."""
 
-    window: int  # that plain text is cut into
-    most: int  # of a conversation
-    cutting: bool  # the user asked for longer ones to be cut
+    window: int  # plain text is split into windows of this length
+    most: int  # the longest conversation
+    cutting: bool  # longer conversations are truncated, not refused
 
 
 class TokenizedData:
-    """A token that is not learned is stored as its complement. A second file has where each example ends."""
+    """One file holds the tokens, with those outside the loss bitwise inverted. Another holds each example's end."""
 
     def __init__(
         self, name: str, spills: tuple[Spill, Spill], vocab_size: int, lengths: Lengths, unseen: Container[int] = ()
     ) -> None:
-        """Examples whose hashes are among the `unseen` are left out."""
+        """`unseen` holds the hashes of held-out examples, which are left out."""
         self.report, self.peak_bytes = DataReport(name), 0
-        self.stop_tokens: list[int] = []  # that its answers end with
+        self.stop_tokens: list[int] = []  # the tokens that its answers end with
         self._tokens, self._ends = spills
         self._vocab_size, self._lengths, self._unseen, self._digest = vocab_size, lengths, unseen, xxhash.xxh3_64()
-        self._troubles: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
+        self._note_counts: Counter[str] = Counter()
+        self._first_places: dict[str, str] = {}
         self._ends.put(torch.zeros(1, dtype=torch.int64))
 
     def __len__(self) -> int:
@@ -107,28 +107,28 @@ class TokenizedData:
             if len(self) >= most:
                 break
         self.stop_tokens = sorted(marker.used_stops)
-        self._conclude()
+        self._finish_report()
 
     def _add_example(self, example: Example, marker: Marker, tokenizer: Tokenizer) -> None:
         if example.text.strip():
             return self._add_text(_pieces(example.text), example.place, marker, tokenizer)
         if not example.answers:
-            return self._trouble("no answer" if example.messages else "no text", example.place)
+            return self._note("no answer" if example.messages else "no text", example.place)
         if not any(message["content"].strip() for message in example.messages[: example.answers[-1]]):
-            return self._trouble("no prompt", example.place)
+            return self._note("no prompt", example.place)
         texts, most = [message["content"] for message in example.messages], self._lengths.most
         if not marker.raw and any(map(marker.special.pattern.search, texts)):
-            self._trouble(_SPELLED, example.place)
+            self._note(_SPELLED, example.place)
         if not self._lengths.cutting and sum(map(len, texts)) > LONG_CHARS:  # refuse it before any turn is rendered
             for count in accumulate(map(len, encode_long(tokenizer, _pieces("".join(texts))))):
                 self._check_length(count)
         for (ids, learned), cut in marker.mark(example, most, self._lengths.cutting):
             self._check_length(most + 1 if cut else len(ids))
             if not any(learned[1:most]):
-                self._trouble(f"no answer within {most:,} tokens", example.place)
+                self._note(f"no answer within {most:,} tokens", example.place)
                 continue
             if cut or len(ids) > most:
-                self._trouble(_CUT, example.place)
+                self._note(_CUT, example.place)
             length = max(index for index, keep in enumerate(learned[:most]) if keep) + 1
             self._add(
                 [token if keep else ~token for token, keep in zip(ids[:length], learned, strict=False)], example.place
@@ -145,11 +145,11 @@ class TokenizedData:
     def _add_text(
         self, pieces: Iterable[str], place: str, marker: Marker, tokenizer: Tokenizer, most: float = inf
     ) -> None:
-        """In windows that overlap by one token, so that each is predicted once and none is lost."""
+        """Adds windows that overlap by one token, so that each is predicted once and none is lost."""
         held: list[int] = []
         room, empty = max(self._lengths.window - len(marker.lead), 2), True
         for run in encode_long(
-            tokenizer, pieces if marker.raw else self._unformatted(pieces, place, marker), marker.raw
+            tokenizer, pieces if marker.raw else self._refuse_templated(pieces, place, marker), marker.raw
         ):
             held, empty = held + run, empty and not run
             while len(held) >= room:
@@ -160,7 +160,7 @@ class TokenizedData:
         if not empty and len(marker.lead + held + marker.end) > 1:
             self._add(marker.lead + held + marker.end, place)
 
-    def _unformatted(self, pieces: Iterable[str], place: str, marker: Marker) -> Iterator[str]:
+    def _refuse_templated(self, pieces: Iterable[str], place: str, marker: Marker) -> Iterator[str]:
         """Refuses a text that begins or ends with a special token, which was surely meant as one."""
         pattern, tail, spelled = marker.special.pattern, None, False
         for piece in pieces:
@@ -177,14 +177,14 @@ class TokenizedData:
                 "does. Give --raw to read special tokens as such, or give the messages themselves."
             )
         if spelled:
-            self._trouble(_SPELLED, place)
+            self._note(_SPELLED, place)
 
     def _add(self, stored: list[int], place: str) -> None:
         if (largest := max(max(stored), ~min(stored))) >= self._vocab_size:
             raise InputError(f"The tokenizer gives token {largest:,}, but the model has only {self._vocab_size:,}.")
         report, values = self.report, torch.tensor(stored, dtype=torch.int32)
         if _hash(values) in self._unseen:
-            self._trouble(_HELD_OUT, place)
+            self._note(_HELD_OUT, place)
             return
         self._tokens.put(values)
         self._digest.update(len(stored).to_bytes(4, "little") + values.numpy().tobytes())
@@ -195,29 +195,29 @@ class TokenizedData:
             self.peak_bytes = max(self.peak_bytes, host.resident_bytes())
         self._ends.put(torch.tensor([report.tokens]))
 
-    def _trouble(self, reason: str, place: str) -> None:
-        self._troubles[reason] += 1
-        self._first.setdefault(reason, place)
+    def _note(self, reason: str, place: str) -> None:
+        self._note_counts[reason] += 1
+        self._first_places.setdefault(reason, place)
 
-    def _conclude(self) -> None:
+    def _finish_report(self) -> None:
         report = self.report
         fates = {
             _CUT: f"truncated to {self._lengths.most:,} tokens",
             _SPELLED: "with special tokens spelled out, which are learned as text",
         }
-        report.truncated = self._troubles[_CUT]
-        report.dropped = {reason: count for reason, count in self._troubles.items() if reason not in fates}
-        for reason, count in self._troubles.items():
+        report.truncated = self._note_counts[_CUT]
+        report.dropped = {reason: count for reason, count in self._note_counts.items() if reason not in fates}
+        for reason, count in self._note_counts.items():
             fate = fates.get(reason, f"dropped, with {reason}")
-            report.notes.append(f"{count:,} {fate}. The first is {self._first[reason]}.")
+            report.notes.append(f"{count:,} {fate}. The first is {self._first_places[reason]}.")
         if not report.examples:
             advice = "If the answers are in another column, name it with --columns completion=NAME."
-            lines = [*report.notes, *([advice] if "no answer" in self._troubles else [])]
+            lines = [*report.notes, *([advice] if "no answer" in self._note_counts else [])]
             raise InputError(" ".join([f"{report.name} holds nothing to learn from.", *lines]))
 
 
 def _items(data: Data, advance: Advance) -> Iterator[tuple[str, Example | TextFile]]:
-    """Each with its place. A file of plain text is one."""
+    """Yields each example with its place. A plain text file is a single item."""
     for file in data.files():
         if file.kind == "text":
             yield str(file.path), file.text
@@ -235,7 +235,7 @@ def _pieces(text: str) -> Iterator[str]:
 
 
 def _stripped(pieces: Iterable[str]) -> Iterator[str]:
-    """Without blank space at either end, which editors add and take away."""
+    """Strips whitespace from both ends of the text, since editors add and remove it."""
     held = None
     for piece in pieces:
         piece = piece.lstrip() if held is None else held + piece
