@@ -79,8 +79,8 @@ class ChatTemplate:
     def _prepared(self, message: Message, tools: Tools) -> Message:
         thought = _THOUGHT.match(message["content"]) if message["role"] == "assistant" else None
         if thought and self._has_reasoning_channel:
-            reasoning = f"{message.get('reasoning_content', '')}\n\n{thought[1].strip()}".strip()
-            message = message | {"content": thought[2]} | ({"reasoning_content": reasoning} if reasoning else {})
+            joined = f"{message.get('reasoning_content', '')}\n\n{thought[1].strip()}".strip()
+            message = message | {"content": thought[2]} | ({"reasoning_content": joined} if joined else {})
         content = self.special.protect(message["content"], thinks=message["role"] == "assistant")
         message = {**self.special.protect(message), "content": content}
         if reasoning := message.get("reasoning_content"):
