@@ -1,4 +1,4 @@
-"""Downloads that break, a Hub that fails or changes, and no network, against a small stand-in for the Hub."""
+"""Downloads that break, a Hub that fails or changes, and no network, against a small mock of the Hub."""
 
 import hashlib
 import json
@@ -141,6 +141,7 @@ def test_a_broken_download_is_explained_and_the_next_run_is_right(hub, cli, llam
         (401, {"X-Error-Code": "GatedRepo"}, 2, "is gated.*hf auth login"),
         (404, {"X-Error-Code": "RepoNotFound"}, 2, "no such model"),
         (404, {"X-Error-Code": "RevisionNotFound"}, 2, "no such revision"),
+        (403, {"X-Error-Message": "Access to this resource is disabled."}, 2, "has been disabled"),
         (403, {}, 2, r"forbidden by the Hub at 127.*\(HF_ENDPOINT\)"),
         (429, {}, 1, "limiting the rate"),
         (200, {"X-Repo-Commit": None}, 1, "does not answer like a Hub"),

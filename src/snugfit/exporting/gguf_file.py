@@ -16,7 +16,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from snugfit.engine.generate import stop_tokens
+from snugfit.data.chat_template import tokenizer_stops
 from snugfit.exporting.gguf_blocks import BLOCK_COLS, FORMS, encode
 from snugfit.exporting.job import Job, Step
 from snugfit.exporting.merged_weights import Form, Weights
@@ -24,7 +24,7 @@ from snugfit.formats.gguf.families import Architecture
 from snugfit.formats.gguf.vocabulary import Vocabulary
 from snugfit.io.atomic_write import AtomicWrite
 from snugfit.io.tensors import file_checksum, raw_bytes
-from snugfit.modeling.generation_config import adopt_generation_config
+from snugfit.modeling.generation_config import adopt_generation_config, stop_strings, stop_tokens
 from snugfit.planner.bit_allocation import OUTER_BITS
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
@@ -100,8 +100,10 @@ class GgufWriter:
         model = source.skeleton()
         adopt_generation_config(model, source.origin, job.adapter)
         self._generation = model.generation_config
-        self._vocabulary = Vocabulary(tokenizer, stop_tokens(model, tokenizer), source)
+        self._vocabulary = Vocabulary(tokenizer, stop_tokens(model, tokenizer_stops(tokenizer)), source)
         self.notes = self._architecture.notes + self._vocabulary.notes
+        if strings := stop_strings(model):
+            self.notes.append(f"GGUF cannot hold stop strings, so pass them to llama.cpp yourself: {strings!r:.200}.")
 
     def steps(self, pending: AtomicWrite, weights: Weights) -> Sequence[Step]:
         path, groups, held = pending.folder / FILENAME, list[list[_Tensor]](), STEP_BYTES

@@ -43,6 +43,18 @@ def configured_stops(origin: ModelFiles) -> list[int]:
     return _stops(_settings(origin))
 
 
+def stop_tokens(model: Model, stops: Iterable[int] = ()) -> list[int]:
+    """Those of the model's generation config, and then `stops`, which are usually the tokenizer's."""
+    configured = model.generation_config.eos_token_id
+    every = [*(configured if isinstance(configured, list) else [configured]), *stops]
+    return [token for token in dict.fromkeys(every) if isinstance(token, int)]
+
+
+def stop_strings(model: Model) -> list[str]:
+    configured = model.generation_config.stop_strings or []
+    return [text for text in ([configured] if isinstance(configured, str) else configured) if text]
+
+
 def _settings(origin: ModelFiles) -> dict[str, Any]:
     """Without generation_config.json, config.json's keys serve. A multimodal model's outer ones come first."""
     config = read_json(origin.folder / CONFIG_FILE)
