@@ -104,6 +104,15 @@ def test_pefts_copy_of_the_head_must_be_the_models(llama, tmp_path, bits):
             work(llama, adapter=adapter, bits=bits)
 
 
+def test_one_inside_the_models_folder_is_never_ignored(llama, own, qlora):
+    save_adapter(llama, folder := own(llama))
+    for adapter in (None, qlora):
+        with pytest.raises(InputError, match=r"adapter beside its weights.*--adapter"):
+            snugfit.plan(folder, adapter=adapter)
+    expected = logits(AutoModelForCausalLM.from_pretrained(folder))
+    assert relative_error(logits(snugfit.load(folder, adapter=folder)), expected) < 1e-5
+
+
 def test_one_for_a_multimodal_checkpoint_loads_in_peft(pairs, tmp_path):
     torch.manual_seed(0)
     AutoModelForImageTextToText.from_config(tiny_config("gemma3", mm_tokens_per_image=4)).save_pretrained(

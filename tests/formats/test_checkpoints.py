@@ -13,6 +13,7 @@ from transformers.integrations.mxfp4 import _convert_moe_packed_tensors
 
 import snugfit
 from snugfit import InputError
+from snugfit.io.safetensors import open_safetensors
 
 
 def take_tensors(folder):
@@ -95,6 +96,56 @@ def test_fp8(tmp_path, family, block, suffix, dtype):
     assert_holds(tmp_path / "fp8", type(model).from_pretrained(tmp_path / "plain"))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "leaf", "scale", "factor"),
+    [
+        (torch.float8_e4m3fn, "scale_weight", torch.tensor(0.01), 0.01),
+        (torch.float8_e4m3fnuz, "weight_scale", torch.tensor(0.01), 0.01),
+        (torch.float8_e5m2fnuz, "weight_scale", torch.tensor(0.01), 0.01),
+        (torch.float8_e4m3fn, "weight_scale", torch.full((96, 1), 120, dtype=torch.uint8), 2**-7),
+        (torch.float8_e4m3fn, None, None, 1),
+        (torch.float8_e4m3fn, "w_scale", torch.tensor(0.01), None),
+    ],
+)
+def test_fp8_that_the_config_does_not_mention(llama, own, dtype, leaf, scale, factor):
+    tensors, name = take_tensors(folder := own(llama)), "model.layers.1.mlp.up_proj.weight"
+    tensors[name] = (tensors[name] * 100).to(dtype)
+    save_file(tensors | ({name.replace("weight", leaf): scale} if leaf else {}), folder / "model.safetensors")
+    if factor is None:
+        with pytest.raises(InputError, match="no scales that snugfit knows"):
+            snugfit.plan(folder)
+    else:
+        assert torch.equal(snugfit.load(folder).get_parameter(name), tensors[name].float() * factor)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64], ids=str)
+def test_wide_unsigned_integers_are_read(tmp_path, dtype):
+    values = [0, 1, torch.iinfo(dtype).max]
+    save_file({"ids": torch.tensor(values, dtype=dtype)}, tmp_path / "ids.safetensors")
+    assert open_safetensors(tmp_path / "ids.safetensors")["ids"].read().tolist() == values
+
+
+@pytest.mark.parametrize("name", ["other.safetensors", "other.safetensors.index.json"])
+def test_the_weights_that_the_config_names_are_read_and_exported(llama, own, tmp_path, name):
+    tensors = {key: -values for key, values in load_file((folder := own(llama)) / "model.safetensors").items()}
+    edit_json(folder / "config.json", transformers_weights=name)
+    with pytest.raises(InputError, match="names as transformers_weights"):
+        snugfit.plan(folder)
+    save_file(tensors, folder / "other.safetensors")
+    index = {"weight_map": dict.fromkeys(tensors, "other.safetensors")}
+    (folder / "other.safetensors.index.json").write_text(json.dumps(index))
+    stored = snugfit.quantize(folder, tmp_path / "stored", method="rtn").path
+    for model in (folder, stored, snugfit.export(stored, tmp_path / "dense", "hf").path):
+        assert torch.equal(snugfit.load(model).model.norm.weight, tensors["model.norm.weight"])
+
+
+def test_a_final_norm_that_the_config_removes_is_refused(tmp_path):
+    save_tiny(tmp_path, "opt")
+    edit_json(tmp_path / "config.json", _remove_final_layer_norm=True)
+    with pytest.raises(InputError, match=r"decoder\.final_layer_norm.*config leaves out"):
+        snugfit.plan(tmp_path)
+
+
 @pytest.mark.parametrize(("scales", "cause"), [(None, "has no scales"), (torch.ones(3, 5), "scales of shape")])
 def test_fp8_that_cannot_be_read_is_refused_by_the_plan(llama, own, scales, cause):
     tensors, name = take_tensors(folder := own(llama)), "model.layers.1.mlp.up_proj.weight"
@@ -112,6 +163,16 @@ def test_fp8_that_cannot_be_read_is_refused_by_the_plan(llama, own, scales, caus
         ("model.layers.0.self_attn.q_proj.bias", True),
         ("model.layers.0.self_attn.q_norm.weight", True),
         ("lm_head.bias", True),
+        ("model.layers.0.self_attn.sinks", True),
+        ("model.layers.0.mlp.gate.e_score_correction_bias", True),
+        ("model.embed_positions.weight", True),
+        ("model.embed_layernorm.weight", True),
+        ("model.layers.0.self_attn.masked_bias", False),
+        ("model.layers.0.self_attn.bias", False),
+        ("model.layers.0.mlp.up_proj.input_scale", False),
+        ("model.vision_tower.post_layernorm.weight", False),
+        ("model.ln_vision.weight", False),
+        ("mtp.norm.weight", False),
         ("model.layers.0.self_attn.rotary_emb.inv_freq", False),
         ("model.layers.0.self_attn.k_scale", False),
         ("v_head.summary.weight", False),
@@ -125,6 +186,13 @@ def test_tensors_that_the_config_leaves_out(llama, own, name, matters):
             snugfit.plan(folder)
     else:
         assert_holds(folder, tiny_model("llama"))
+
+
+def test_layers_that_predict_further_tokens_pass(llama, own):
+    extra = {f"model.layers.4.{name}": torch.ones(8) for name in ("enorm.weight", "mlp.gate.e_score_correction_bias")}
+    save_file(take_tensors(folder := own(llama)) | extra, folder / "model.safetensors")
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    assert snugfit.plan(folder).fits
 
 
 @pytest.mark.parametrize("at", [5000, None])

@@ -21,6 +21,7 @@ from snugfit.spec.progress import QUIET, Progress
 CONFIG_FILE, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+WEIGHTS_KEY = "transformers_weights"  # in config.json
 TOKENIZER_FILES = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "*.spm", "tekken.json", "bpe.codes"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template*", "additional_chat_templates/*.jinja"),
@@ -99,8 +100,8 @@ class ModelFiles:
             return [name for name in self._find(["*.safetensors"]) if not name.startswith(("adapter", "consolidated"))]
         # What is on disk comes first, so that a model downloaded earlier opens without the network.
         names = [name for single in WEIGHT_FILES for name in (single, f"{single}.index.json")]
-        found = sorted(filter(self.has, names), key=lambda name: not (self.folder / name).exists())
-        if not found or found[0] in WEIGHT_FILES:
+        found = self._named_weights() or sorted(filter(self.has, names), key=lambda n: not (self.folder / n).exists())
+        if not found or not found[0].endswith(".json"):
             return found[:1]
         shards = read_json(path := self.fetch(found[0]) or self.folder / found[0]).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
@@ -114,6 +115,8 @@ class ModelFiles:
 
     def earlier_revisions(self) -> list[str]:
         """What snugfit 0.1 recorded as the revision of these files: a commit, or a digest of a folder's listing."""
+        if not self.has(_MANIFEST_FILE) and self._named_weights():  # it read other files
+            return []
         if not self.repository:
             files = (path for path in self.folder.iterdir() if path.is_file())
             own = sorted(path for path in files if path.name[0] != "." and path.suffix != ".gguf")
@@ -157,6 +160,18 @@ class ModelFiles:
             return sorted({str(name) for each in patterns for name in names if ("/" / name).match(f"/{each}")})
         found = (path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file())
         return sorted({str(path.relative_to(self.folder)) for path in found if path.name[0] != "."})
+
+    def _named_weights(self) -> list[str]:
+        """The file or index that the config names, which transformers reads in place of the usual ones."""
+        config = self.folder / CONFIG_FILE
+        if not config.is_file() or (name := read_json(config).get(WEIGHTS_KEY)) is None:
+            return []
+        if not (isinstance(name, str) and name.endswith((".safetensors", ".safetensors.index.json")) and self.has(name)):
+            raise InputError(
+                f"{self.name} has no safetensors file or index {name!r:.200}, which its config names as {WEIGHTS_KEY}. "
+                "Add the file, or mend config.json."
+            )
+        return [name]
 
     def _tokenizer_names(self) -> list[str]:
         return [name for name in self._find(TOKENIZER_FILES) if not name.endswith((".safetensors", ".py"))]

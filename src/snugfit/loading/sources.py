@@ -10,7 +10,7 @@ from snugfit.formats.peft.adapter import open_adapter, verify_adapter
 from snugfit.formats.peft.base_model import Base, match_base, read_base
 from snugfit.formats.stored.integrity import verify_files
 from snugfit.formats.stored.manifest import find_manifest
-from snugfit.hub.model_files import CONFIG_FILE, ModelFiles, locate
+from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, ModelFiles, locate
 from snugfit.io.paths import user_path
 from snugfit.io.text import read_json
 from snugfit.modeling.source import Source, open_source
@@ -58,7 +58,20 @@ def open_other(model: Name, main: Source, fit: Options, dtypes: Collection[str])
 
 def _open(origin: ModelFiles, fit: Options, dtypes: Collection[str]) -> Source:
     verify_files(origin)
+    _refuse_embedded_adapter(origin, fit.adapter)
     return open_source(origin, fit.dtype, origin.trust_remote_code, dtypes)
+
+
+def _refuse_embedded_adapter(origin: ModelFiles, adapter: str | None) -> None:
+    """transformers applies an adapter that lies beside the weights, but the weights may have it merged already."""
+    if not origin.has(ADAPTER_CONFIG) or (path := origin.fetch(ADAPTER_CONFIG)) is None:
+        return
+    if adapter is None or read_json(path) != read_json(user_path(adapter) / ADAPTER_CONFIG):
+        first = f"Copy it to a folder with `hf download {origin.name} --local-dir`. " * bool(origin.repository)
+        raise InputError(
+            f"{origin.name} holds an adapter beside its weights, which transformers would apply. {first}To apply it, "
+            f"give the same folder as --adapter. If it is merged already or not wanted, move {ADAPTER_CONFIG} out."
+        )
 
 
 def _code(origin: ModelFiles) -> tuple[object, ...]:

@@ -21,6 +21,7 @@ from snugfit.spec.settings import DTYPES
 
 HEADER_READERS = 8  # threads, since a large model has a hundred files on the Hub
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
+_FP8_SCALES = ("scale", "qscale_weight", "scale_weight")  # names beside `weight` that do not start with it
 
 
 def quantization_of(origin: ModelFiles) -> dict[str, Any]:
@@ -97,14 +98,18 @@ def _tensors(file: Path | OpenFile) -> dict[str, Published]:
 def _decoded(tensors: dict[str, Published], settings: Mapping[str, Any]) -> dict[str, Published]:
     """Joins quantized tensors with their scales."""
     block = _block_size(settings)
+    scaled = {f"{layer}.weight" for layer, _, leaf in (name.rpartition(".") for name in tensors) if "scale" in leaf}
     for name, tensor in list(tensors.items()):
         if tensor.data.dtype.startswith(("float8_e4", "float8_e5")):
             stem = name.removesuffix(".weight")
-            spellings = f"{name}_scale_inv", f"{name}_scale", f"{stem}.scale", f"{stem}.qscale_weight"
+            spellings = f"{name}_scale_inv", f"{name}_scale", *(f"{stem}.{leaf}" for leaf in _FP8_SCALES)
             if found := next((each for each in spellings if each in tensors), None):
                 tensors[name] = with_fp8_scales(name, tensor, tensors.pop(found).data, block)
-            elif is_fp8(settings):
-                raise InputError(f"{name} in {tensor.data.file.path} is FP8, and has no scales that snugfit knows.")
+            elif is_fp8(settings) or name in scaled:  # otherwise it is a plain cast, which needs none
+                raise InputError(
+                    f"{name} in {tensor.data.file.path} is FP8, and has no scales that snugfit knows. "
+                    "Name the model that it was made from."
+                )
         elif name.endswith("_blocks") and tensor.data.dtype == "uint8":
             stem = name.removesuffix("_blocks")
             scales = tensors.pop(f"{stem}_scales", None)

@@ -20,6 +20,15 @@ from snugfit.weights.install import aliases
 
 # Settings that count the blocks, after the last, that predict further tokens. transformers does not run those.
 _EXTRA_BLOCKS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers")
+# What checkpoints keep in a block beside its parameters: rotary tables, attention masks (GPT-2's is named `bias`),
+# scales for quantized activations or KV caches, and training state.
+_HARMLESS_IN_BLOCK = re.compile(
+    r"bias|\w*(freq|cached|mask|position|scale_(attn|input|act))\w*|_extra_state|tokens_per_expert|num_batches_tracked"
+    r"|(q|k|v|kv|prob|input|output|act|activation|weight)_(scale|zero_point)\w*"
+)
+# Layers outside the blocks that a config can switch off: norms, learned positions, and OPT's projections.
+_OPTIONAL_LAYER = re.compile(r"(?i)norm|(^|_)ln(_|$)|position|pos_emb|^wpe$|^project_(in|out)$")
+_OTHER_TOWER = re.compile(r"vis(ion|ual)|image|img|video|patch|audio|speech|modal|mm_|projector|encoder|mtp|nextn")
 
 
 @dataclass(eq=False)
@@ -107,8 +116,9 @@ def _resolve(name: str, tensors: Mapping[str, Published], model: Model) -> tuple
 
 
 def _left_out(unplaced: Iterable[str], model: Model) -> list[str]:
-    """The weights of blocks, and the biases of layers, that the model has no place for. Other heads and towers pass."""
-    blocks, own = find_blocks(model), model.state_dict()
+    """The unplaced tensors that would change the logits. Buffers, other heads, MTP layers and towers pass."""
+    blocks, own, modules = find_blocks(model), model.state_dict(), dict(model.named_modules())
+    buffers = dict(model.named_buffers(remove_duplicate=False))
     stacks = {name.rpartition(".")[0] for name in blocks}
     extra = max(getattr(model.config, key, None) or 0 for key in _EXTRA_BLOCKS)
     ignored = [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()), r"cross_?attention"]
@@ -116,8 +126,13 @@ def _left_out(unplaced: Iterable[str], model: Model) -> list[str]:
     def matters(name: str) -> bool:
         if name.endswith(".bias") and f"{name.removesuffix('bias')}weight" in own:
             return True
-        match = re.fullmatch(r"(.+?)\.(\d+)\..+\.weight", name)
-        return bool(match and match[1] in stacks and not len(blocks) <= int(match[2]) < len(blocks) + extra)
+        *path, leaf = name.split(".")
+        if (match := re.match(r"(.+?)\.(\d+)\.", name)) and match[1] in stacks:
+            predicts_ahead = len(blocks) <= int(match[2]) < len(blocks) + extra
+            return not (predicts_ahead or name in buffers or _HARMLESS_IN_BLOCK.fullmatch(leaf))
+        if leaf != "weight" or not path or ".".join(path[:-1]) not in modules:
+            return False
+        return bool(_OPTIONAL_LAYER.search(path[-1])) and not _OTHER_TOWER.search(path[-1])
 
     prefixes = ("", f"{model.base_model_prefix}.")
     return [

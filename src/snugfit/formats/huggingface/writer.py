@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from snugfit.formats.huggingface.naming import Part, published_names
-from snugfit.hub.model_files import CONFIG_FILE, TOKENIZER_CONFIG, ModelFiles
+from snugfit.hub.model_files import CONFIG_FILE, TOKENIZER_CONFIG, WEIGHTS_KEY, ModelFiles
 from snugfit.io.safetensors import SafetensorsWriter
 from snugfit.io.text import read_json, write_json
 from snugfit.modeling.skeleton import Model
@@ -122,7 +122,7 @@ def write_description(
     settings |= json.loads(config.to_json_string()) | {"torch_dtype": dtype}
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:  # Emu3's text model is found only by the config around it
         settings = published | {key: settings[key] for key in ("architectures", "dtype", "torch_dtype")}
-    settings.pop("quantization_config", None)
+    settings = {key: value for key, value in settings.items() if key not in ("quantization_config", WEIGHTS_KEY)}
     write_json(folder / CONFIG_FILE, settings | ({"quantization_config": quantization} if quantization else {}))
 
 
