@@ -10,7 +10,7 @@ from exports import export, save_adapter
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from tiny import save_tiny, tiny_config, tiny_tokenizer
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, LlamaForCausalLM
 from tuning import stock, train
 
 import snugfit
@@ -48,6 +48,44 @@ def test_it_runs_at_the_bits_and_method_that_it_learned_on_unless_others_are_ask
     assert snugfit.plan(llama, adapter=qlora, bits=8).bits == 8
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_stored_model_that_is_rounded_differently_draws_a_warning(llama, stored, qlora, tmp_path):
+    assert snugfit.plan(snugfit.quantize(llama, tmp_path / "same", **PACKED).path, adapter=qlora).bits == 3
+    for work in (snugfit.plan, lambda model, adapter: snugfit.export(model, tmp_path / "out", "hf", adapter=adapter)):
+        with pytest.warns(UserWarning, match="with 3-bit weights .method hqq.*whose 4-bit weights"):
+            work(stored, adapter=qlora)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_from_pretrained_gives_its_base_or_warns(llama, qlora, monkeypatch):
+    monkeypatch.chdir(llama.parent)
+    for kind in (AutoModelForCausalLM, LlamaForCausalLM):
+        with pytest.warns(UserWarning, match="trained on snugfit's 3-bit weights"):
+            kind.from_pretrained(qlora)
+    model = AutoModelForCausalLM.from_pretrained(qlora, quantization_config=snugfit.SnugfitConfig())
+    assert torch.equal(logits(model), logits(snugfit.load(llama, adapter=qlora)))
+
+
+def test_the_config_is_part_of_the_base(llama, own, pairs, tmp_path):
+    edit_json(path := (base := own(llama)) / "config.json", tower="/private-client/tower")
+    run = train(base, pairs, tmp_path / "run", steps=1).path
+    assert not any(b"private-client" in data for data in contents(run).values())
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key != "rope_parameters"}
+    path.write_text(json.dumps(config | {"rope_theta": 1e4, "use_cache": False, "pad_token_id": 5, "note": "mine"}))
+    assert snugfit.plan(base, adapter=run).fits
+    assert train(base, pairs, run, steps=2).steps == 2
+    edit_json(path, rope_theta=50.0)
+    for work in (
+        lambda: snugfit.plan(base, adapter=run),
+        lambda: export(base, tmp_path / "out", "hf", adapter=run),
+        lambda: train(base, pairs, run, steps=3),
+    ):
+        with pytest.raises(InputError, match=r"another config.*rope_theta was 10000.0 and is 50.0"):
+            work()
+    with pytest.warns(UserWarning, match="another config"):
+        assert snugfit.plan(base, adapter=run, force_adapter=True).fits
+
+
 def test_a_limit_that_cannot_hold_its_base_streams_it(pairs, tmp_path):
     save_tiny(base := tmp_path / "base", hidden_size=1024, intermediate_size=2048, num_hidden_layers=2)
     adapter, options = train(base, pairs, tmp_path / "run", steps=1, bits="none").path, {"context": 64}
@@ -68,7 +106,7 @@ def test_an_exports_default_keeps_the_tuning(llama, qlora, tmp_path, format):
 def test_another_model_is_refused_unless_the_user_insists(llama, stored, other, qlora, tmp_path):
     for adapter in (qlora, save_adapter(llama, tmp_path / "peft")):
         for work in (snugfit.plan, lambda model, **options: export(model, tmp_path / "out", "hf", **options)):
-            with pytest.raises(InputError, match=r"not known to have the same weights.*--force-adapter"):
+            with pytest.raises(InputError, match=r"not known to have the same weights.*other shards.*--force-adapter"):
                 work(other, adapter=adapter)
         with pytest.warns(UserWarning, match="answers will be wrong"):
             assert snugfit.plan(other, adapter=adapter, force_adapter=True).fits

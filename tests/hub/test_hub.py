@@ -195,6 +195,8 @@ def test_a_new_readme_costs_no_quantizing_and_new_weights_no_resume(hub, cli, ca
     assert train(NAME, pairs, run, steps=2, **options).steps == 2
     assert cli(*ANSWER, *PACKED).code == 0
     expected = logits(snugfit.load(NAME, adapter=run))
+    hub.push({"config.json": json.dumps(json.loads(contents(llama)["config.json"]) | {"rms_norm_eps": 0.1}).encode()})
+    assert torch.equal(logits(snugfit.load(NAME, adapter=run)), expected)
     hub.push(other_weights(llama))
     assert torch.equal(logits(snugfit.load(NAME, adapter=run)), expected)
     assert train(NAME, pairs, run, steps=3, **options).steps == 3

@@ -1,14 +1,19 @@
 """Turns the arguments of `from_pretrained` into those of `snugfit.load`. What has no counterpart is refused."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PreTrainedConfig
+from transformers.utils.hub import cached_file
 
 from snugfit.formats.huggingface.writer import FREE_SETTINGS
-from snugfit.hub.model_files import ModelFiles, locate
+from snugfit.formats.peft.base_model import describe_precision, read_base
+from snugfit.hub.model_files import ADAPTER_CONFIG, ModelFiles, locate
 from snugfit.io.paths import user_path
 from snugfit.modeling.checkpoint_files import quantization_of
 from snugfit.modeling.quantizer import SnugfitConfig
@@ -37,14 +42,16 @@ def load_pretrained(
     settings = _settings(kind, origin, given, arguments)
     config = given.pop("quantization_config", SnugfitConfig())
     config = SnugfitConfig.from_dict(config) if isinstance(config, dict) else config
-    keywords = config.keywords(stored=quantization_of(origin).get("quant_method") == config.quant_method)
+    adapter = given.pop("adapter_kwargs", {}).get("_adapter_model_path")
+    stored = quantization_of(origin).get("quant_method") == config.quant_method
+    keywords = config.keywords(stored=stored or bool(adapter and _base_settings(adapter, arguments)))
     if "max_memory" in given:
         if keywords["memory"] is not None:
             raise InputError("Give either max_memory or the SnugfitConfig's memory, not both.")
         keywords["memory"] = ",".join(f"{_device(key)}={size}" for key, size in given.pop("max_memory").items())
     keywords["dtype"] = given.pop("dtype", given.pop("torch_dtype", "auto"))
     keywords["device"] = _devices(given.pop("device_map", "auto"))
-    keywords["adapter"] = given.pop("adapter_kwargs", {}).get("_adapter_model_path")
+    keywords["adapter"] = adapter
     generation, reporting = given.pop("generation_config", None), given.pop("output_loading_info", False)
     if unknown := [key for key, value in given.items() if key not in _IDLE and value is not False]:
         raise InputError(f"snugfit loads this model by its own plan, which has no place for {unknown[0]}.")
@@ -56,6 +63,26 @@ def load_pretrained(
         key: [] for key in ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")
     }
     return (model, nothing_amiss) if reporting else model
+
+
+def warn_of_other_base(adapter: str | os.PathLike[str], arguments: Mapping[str, Any]) -> None:
+    """For an adapter that transformers has loaded by itself, and so not on weights that snugfit quantized."""
+    if settings := _base_settings(adapter, arguments):
+        warnings.warn(
+            f"{adapter} was trained on snugfit's {describe_precision(settings)}, but transformers has applied it to "
+            "the original checkpoint, so some of the tuning may be lost. For the base that it learned on, use "
+            "snugfit.load(model, adapter=...), or pass quantization_config=snugfit.SnugfitConfig().",
+            stacklevel=3,
+        )
+
+
+def _base_settings(adapter: str | os.PathLike[str], arguments: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """How snugfit quantized the base of a local or downloaded adapter, if it did."""
+    options = {key: arguments[key] for key in ("subfolder", "cache_dir") if arguments.get(key)}
+    with suppress(OSError, ValueError, InputError):
+        if path := cached_file(adapter, ADAPTER_CONFIG, local_files_only=True, **options):
+            return read_base(Path(path).parent).settings
+    return None
 
 
 def _settings(kind: type, origin: ModelFiles, given: dict[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:

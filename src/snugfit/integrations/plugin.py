@@ -66,10 +66,17 @@ def _divert(modeling: Any) -> None:
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
         config = options.get("quantization_config")
         if (config.get("quant_method") if isinstance(config, dict) else getattr(config, "quant_method", "")) != METHOD:
+            adapter = (options.get("adapter_kwargs") or {}).get("_adapter_model_path") or pretrained_model_name_or_path
             try:
-                return stock(cls, pretrained_model_name_or_path, *args, **options)
+                result = stock(cls, pretrained_model_name_or_path, *args, **options)
             except StoredModelError:
                 pass
+            else:
+                if getattr(result[0] if isinstance(result, tuple) else result, "_hf_peft_config_loaded", False):
+                    from snugfit.integrations.from_pretrained import warn_of_other_base
+
+                    warn_of_other_base(adapter, options)
+                return result
         from snugfit.api import load
         from snugfit.integrations.from_pretrained import load_pretrained
 

@@ -6,19 +6,22 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from snugfit.formats.huggingface.config_changes import config_changes
 from snugfit.formats.peft.adapter import open_adapter, verify_adapter
-from snugfit.formats.peft.base_model import Base, match_base, read_base
+from snugfit.formats.peft.base_model import Base, describe_precision, is_quantized_as, match_base, read_base
 from snugfit.formats.stored.integrity import verify_files
 from snugfit.formats.stored.manifest import find_manifest
 from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, ModelFiles, locate
 from snugfit.io.paths import user_path
 from snugfit.io.text import read_json
+from snugfit.modeling.skeleton import read_config
 from snugfit.modeling.source import Source, open_source
 from snugfit.spec.errors import InputError
 from snugfit.spec.options import Options
 from snugfit.spec.settings import DTYPES, Recipe
 
 Name = str | os.PathLike[str]
+OTHER_SHARDS = "Weights are compared file by file, so the same tensors saved again in other shards count as different."
 
 
 def open_model(model: Name, fit: Options, dtypes: Collection[str] = DTYPES) -> tuple[Source, Options]:
@@ -29,13 +32,24 @@ def open_model(model: Name, fit: Options, dtypes: Collection[str] = DTYPES) -> t
     verify_adapter(folder := user_path(fit.adapter))
     base = read_base(folder)
     origin = _at_commit(origin, base, fit)
-    own = match_base(base, origin)
-    if own and own.settings is not None and not find_manifest(origin):
+    own, manifest = match_base(base, origin), find_manifest(origin)
+    if own and own.settings is not None and not manifest:
         fit = _as_trained(fit, own, folder, dtypes)
     source = _open(origin, fit, dtypes)
     open_adapter(fit.adapter or "", source)  # other shapes are the plainer fault, which no option can overrule
+    trained = f"{folder} was trained on {base.name!s:.200}"
     if not own:
-        _refuse_or_warn(base, source, folder, fit.force_adapter)
+        problem = f"{trained}, and {source.name} is not known to have the same weights. {OTHER_SHARDS}"
+        _refuse_or_warn(problem, "Name that model", fit.force_adapter)
+    elif changes := config_changes(base.config, source.config):
+        problem = f"{trained} with another config than {source.name} has: {changes}."
+        _refuse_or_warn(problem, "Restore config.json", fit.force_adapter)
+    if own and manifest and not is_quantized_as(own, origin, manifest):
+        warnings.warn(
+            f"{trained} with {describe_precision(own.settings)}. It is applied to {source.name}, as you asked, whose "
+            f"{describe_precision(manifest.settings)} are rounded differently, so some of the tuning may be lost.",
+            stacklevel=1,
+        )
     return source, fit
 
 
@@ -86,7 +100,8 @@ def _at_commit(origin: ModelFiles, base: Base, fit: Options) -> ModelFiles:
     """PEFT loads a base at the commit that the adapter names."""
     if fit.revision or not origin.commit or not base.commit or base.name != origin.name:
         return origin
-    return origin if origin.has_weights(base.weights or base.commit) else origin.at(base.commit)
+    same = origin.has_weights(base.weights or base.commit) and not config_changes(base.config, read_config(origin))
+    return origin if same else origin.at(base.commit)
 
 
 def _as_trained(fit: Options, base: Base, folder: Path, dtypes: Collection[str]) -> Options:
@@ -106,8 +121,7 @@ def _as_trained(fit: Options, base: Base, folder: Path, dtypes: Collection[str])
     return replace(fit, recipe=Recipe(**recipe), dtype=dtype)
 
 
-def _refuse_or_warn(base: Base, source: Source, folder: Path, forced: bool) -> None:
-    problem = f"{folder} was trained on {base.name!s:.200}, and {source.name} is not known to have the same weights."
+def _refuse_or_warn(problem: str, remedy: str, forced: bool) -> None:
     if not forced:
-        raise InputError(f"{problem} Name that model, or pass --force-adapter to use the adapter all the same.")
-    warnings.warn(f"{problem} Unless it has, the answers will be wrong.", stacklevel=1)
+        raise InputError(f"{problem} {remedy}, or pass --force-adapter to use the adapter all the same.")
+    warnings.warn(f"{problem} Unless the two compute the same, the answers will be wrong.", stacklevel=1)

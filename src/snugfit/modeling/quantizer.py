@@ -17,7 +17,8 @@ METHOD = "snugfit"
 class SnugfitConfig(QuantizationConfigMixin):
     """Has `from_pretrained` do what `snugfit.load` does with these keywords.
 
-    With no `bits`, they are 4, or under a `memory` limit the most that fit. A stored model keeps its own.
+    With no `bits`, they are 4, or under a `memory` limit the most that fit. A stored model keeps its own, and a
+    QLoRA adapter's base gets those that the adapter learned on.
     """
 
     def __init__(

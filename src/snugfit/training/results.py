@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from snugfit.formats.huggingface.config_changes import config_identity
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.huggingface.writer import copy_companions, write_checkpoint
 from snugfit.formats.peft.adapter import verify_adapter, write_adapter
@@ -69,7 +70,8 @@ class Result:
         copy_companions(source.origin, draft)
         write_generation_config(draft, source.origin, stops=self.stop_tokens)
         if self.tuning.task == "lora":
-            write_adapter(draft, source, trained, partial(_read_half, saved), self.tuning, self._base(plan))
+            base = replace(self._base(plan), config=config_identity(source.config))
+            write_adapter(draft, source, trained, partial(_read_half, saved), self.tuning, base)
         else:
             _write_model(draft, source, trained, saved)
         write_checks(draft)

@@ -10,9 +10,10 @@ import torch
 
 from snugfit.backends.survey import common_dtypes, measured_peaks
 from snugfit.distributed.controller import Controller
+from snugfit.formats.huggingface.config_changes import config_changes, config_identity
 from snugfit.loading.launch import cluster_peaks, start_ranks
 from snugfit.loading.planning import Planned, plan_for, require_fit, with_training_dtype
-from snugfit.loading.sources import open_model
+from snugfit.loading.sources import OTHER_SHARDS, open_model
 from snugfit.modeling.source import Source
 from snugfit.spec.errors import InputError
 from snugfit.spec.options import Options
@@ -102,7 +103,7 @@ def train_into(output: Path, job: Job, controller: Controller, signals: Signals)
         assert plan.training is not None
         chosen = Earlier(plan.bits, plan.mixed, plan.training.micro_batch, plan.training.loss_tokens)
         entries = {"identity": identity, "course": asdict(job.course), "plan": asdict(chosen), "result": None}
-        folder.update(**entries, commit=job.source.origin.commit)
+        folder.update(**entries, commit=job.source.origin.commit, config=config_identity(job.source.config))
         metrics = stack.enter_context(closing(Metrics(output, position.step, job.tensorboard)))
         loop = Loop(
             controller, plan, data, held_out, job.course, job.routine, folder.checkpoints, metrics, position, signals
@@ -150,7 +151,13 @@ def _check_identity(identity: Mapping[str, Any], folder: RunFolder, result: Resu
         )
     if differences:
         first = next(iter(differences.values()))
-        raise InputError(f"{folder.path} holds a run with {first}. Name a new folder, or give the same options.")
+        shards = f" {OTHER_SHARDS}" * ("weights" in differences)
+        raise InputError(f"{folder.path} holds a run with {first}.{shards} Name a new folder, or give the same options.")
+    if changes := config_changes(folder.record.get("config"), result.source.config):
+        raise InputError(
+            f"{folder.path} holds a run of this model with another config: {changes}. Restore config.json, "
+            "or name a new folder."
+        )
 
 
 def _identity(job: Job, folder: RunFolder, data: TokenizedData) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.formats.stored.manifest import find_manifest
+from snugfit.formats.stored.manifest import Manifest, find_manifest
 from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, ModelFiles
 from snugfit.io.paths import shareable_name, user_path
 from snugfit.io.safetensors import read_metadata
@@ -29,6 +29,7 @@ class Base:
     quantized: str | None = None  # the checksum of the stored model that was made from it
     settings: Mapping[str, Any] | None = None  # that made the stored model; empty if the base was not quantized
     either: str | None = None  # a fingerprint that may be of the checkpoint or of the stored model
+    config: Mapping[str, Any] | None = None  # its `config_identity`
 
     @property
     def bits(self) -> Bits | None:
@@ -43,7 +44,7 @@ class Base:
 
     def to_metadata(self) -> dict[str, str]:
         """The name and commit go in adapter_config.json, where PEFT reads them."""
-        return {BASE_KEY: json.dumps({key: asdict(self)[key] for key in ("weights", "quantized", "settings")})}
+        return {BASE_KEY: json.dumps({key: vars(self)[key] for key in ("weights", "quantized", "settings", "config")})}
 
 
 def read_base(folder: Path) -> Base:
@@ -88,6 +89,22 @@ def match_base(base: Base, origin: ModelFiles) -> Base | None:
     if base.weights and manifest and manifest.weights:
         return base if manifest.weights == base.weights else None
     return base if _has_name(base, folder, origin) else None
+
+
+def is_quantized_as(base: Base, origin: ModelFiles, manifest: Manifest) -> bool:
+    """Whether a stored model has the base's own rounding, as far as the adapter recorded it."""
+    if base.settings is None or (base.either and origin.has_weights(base.either)):
+        return True
+    if base.quantized:
+        return base.quantized == manifest.checksum
+    return bool(base.settings) and base.settings.items() <= manifest.settings.items()
+
+
+def describe_precision(settings: Mapping[str, Any] | None) -> str:
+    if not settings:
+        return "unquantized weights"
+    bits = f"{settings['bits']}-bit" if settings.get("bits") else "mixed-precision"
+    return f"{bits} weights (method {settings.get('method')}, group size {settings.get('group_size')})"
 
 
 def _with_folder(base: Base, folder: ModelFiles) -> Base:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from snugfit.formats.huggingface.config_changes import changed_settings, listed
 from snugfit.formats.huggingface.writer import FREE_SETTINGS
 from snugfit.formats.stored.manifest import MANIFEST_FILE, find_manifest
 from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, GENERATION_CONFIG, TOKENIZER_CONFIG, ModelFiles
@@ -17,7 +18,6 @@ from snugfit.io.text import read_json, write_json
 from snugfit.spec.errors import InputError
 
 CHECKS_FILE = "snugfit-checks.json"
-SHOWN_CHANGES = 3
 # Settings of a model's config that its weights do not depend on.
 EDITABLE = (*FREE_SETTINGS, "max_position_embeddings", "transformers_version", "_name_or_path")
 # Of the other configs, the only settings that are checked.
@@ -52,20 +52,20 @@ def verify_files(origin: ModelFiles) -> None:
         raise InputError(f"{path} is damaged. Copy {origin.name} again.") from error
     if faults:
         raise InputError(
-            f"{origin.name} is damaged, or was edited: {_listed(faults)}. Copy or make it again. "
+            f"{origin.name} is damaged, or was edited: {listed(faults)}. Copy or make it again. "
             f"If you edited it on purpose, delete its {CHECKS_FILE}."
         )
 
 
 def _verify_stored_config(path: Path, written: Mapping[str, Any]) -> None:
     found = read_json(path)
-    if faults := [*_changed_settings(_checked_settings(CONFIG_FILE, written), found)]:
+    if faults := [*changed_settings(_checked_settings(CONFIG_FILE, written), found)]:
         raise InputError(
-            f"{path} has changed since it was written, or is damaged: {_listed(faults)}. The weights depend on that. "
+            f"{path} has changed since it was written, or is damaged: {listed(faults)}. The weights depend on that. "
             f'If you meant it, make the same change under "config" in {MANIFEST_FILE}.'
         )
-    if edits := [*_changed_settings(written, found)]:
-        warnings.warn(f"{path} has changed since it was written: {_listed(edits)}.", stacklevel=1)
+    if edits := [*changed_settings(written, found)]:
+        warnings.warn(f"{path} has changed since it was written: {listed(edits)}.", stacklevel=1)
 
 
 def _checked_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,21 +74,6 @@ def _checked_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
         return {key: config[key] for key in _CHECKED[name] if key in config}
     kept = {key: value for key, value in config.items() if key not in EDITABLE}
     return {key: _checked_settings(name, value) if isinstance(value, dict) else value for key, value in kept.items()}
-
-
-def _changed_settings(written: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[str]:
-    """How a config differs from what was written. Damage cannot add a key without losing one, so additions pass."""
-    for key, before in written.items():
-        after = found.get(key)
-        if isinstance(before, dict) and isinstance(after, dict):
-            yield from (f"{key}.{change}" for change in _changed_settings(before, after))
-        elif before != after and json.dumps(before) != json.dumps(after):  # NaN equals itself only as text
-            yield f"{key} was {json.dumps(before):.60} and is {json.dumps(after) if key in found else 'missing':.60}"
-
-
-def _listed(changes: list[str]) -> str:
-    more = len(changes) - SHOWN_CHANGES
-    return "; ".join(changes[:SHOWN_CHANGES]) + (f"; and {more} more" if more > 0 else "")
 
 
 def _tokenizer_faults(origin: ModelFiles, checksums: Mapping[str, str]) -> Iterator[str]:
@@ -107,7 +92,7 @@ def _config_faults(origin: ModelFiles, settings: Mapping[str, Mapping[str, Any]]
         if (path := origin.fetch(name)) is None:
             yield f"{name} is missing"
         elif not _saved_anew(path):
-            yield from (f"in {name}, {change}" for change in _changed_settings(written, read_json(path)))
+            yield from (f"in {name}, {change}" for change in changed_settings(written, read_json(path)))
 
 
 def _saved_anew(path: Path) -> bool:
