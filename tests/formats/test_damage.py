@@ -9,6 +9,7 @@ import pytest
 import torch
 from checks import contents, edit_json, logits
 from tiny import save_tiny, tiny_tokenizer
+from transformers import AutoTokenizer
 from tuning import train
 
 import snugfit
@@ -77,6 +78,35 @@ def test_a_tokenizer_may_be_saved_anew(cli, stored, own):
     tokenizer.chat_template = "four"
     tokenizer.save_pretrained(folder := own(stored))
     assert cli("run", folder, "--prompt", "a", "--max-new-tokens", 1, "--json").json["prompt_tokens"] == 4
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("inline", [False, True])
+def test_the_template_is_still_checked_after_the_tokenizer_is_saved_anew(small, own, tmp_path, inline):
+    source = own(small)
+    if inline:
+        (source / "chat_template.jinja").unlink()
+        edit_json(source / "tokenizer_config.json", chat_template=tiny_tokenizer().chat_template)
+    folder = snugfit.quantize(source, tmp_path / "stored", method="rtn").path
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    assert snugfit.plan(folder).fits
+    (folder / "chat_template.jinja").write_text(tiny_tokenizer().chat_template.replace("assistant", "assiXtant"))
+    with pytest.warns(UserWarning, match="chat template is not the one"):
+        snugfit.plan(folder)
+
+
+def test_an_adapter_with_another_scale_or_no_tokenizer_is_refused(small, pairs, tmp_path):
+    run = train(small, pairs, tmp_path / "run", steps=1).path
+    for key, value in (("use_rslora", True), ("alpha_pattern", {"q_proj": 900})):
+        edit_json(run / "adapter_config.json", **{key: value})
+        with pytest.raises(InputError, match=f"{key} was null"):
+            snugfit.plan(small, adapter=run)
+        edit_json(run / "adapter_config.json", **{key: type(value)()})
+    assert snugfit.plan(small, adapter=run).fits
+    for path in (*run.glob("tokenizer*"), run / "chat_template.jinja"):
+        path.unlink()
+    with pytest.raises(InputError, match=r"tokenizer\.json is missing"):
+        snugfit.plan(small, adapter=run)
 
 
 @pytest.mark.filterwarnings("error:.*config.json has changed")

@@ -13,6 +13,7 @@ from snugfit.formats.huggingface.config_changes import changed_settings, listed
 from snugfit.formats.huggingface.writer import FREE_SETTINGS
 from snugfit.formats.stored.manifest import MANIFEST_FILE, find_manifest
 from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, GENERATION_CONFIG, TOKENIZER_CONFIG, ModelFiles
+from snugfit.io.checked_json import json_checksum
 from snugfit.io.tensors import file_checksum
 from snugfit.io.text import read_json, write_json
 from snugfit.spec.errors import InputError
@@ -22,6 +23,7 @@ CHECKS_FILE = "snugfit-checks.json"
 EDITABLE = (*FREE_SETTINGS, "max_position_embeddings", "transformers_version", "_name_or_path")
 # Of the other configs, the only settings that are checked.
 _CHECKED = {GENERATION_CONFIG: ("eos_token_id",), ADAPTER_CONFIG: ("peft_type", "r", "lora_alpha", "fan_in_fan_out")}
+_ADAPTER_SCALING = ("use_rslora", "alpha_pattern", "rank_pattern")  # snugfit never writes these, so none may be set
 
 
 def write_checks(folder: Path, stored: bool = False) -> None:
@@ -34,6 +36,7 @@ def write_checks(folder: Path, stored: bool = False) -> None:
     files = ModelFiles.local(folder).tokenizer_files()
     checks = {
         "tokenizer": {str(path.relative_to(folder)): file_checksum(path) for path in files},
+        "chat_template": _template_checksum(folder),
         "settings": {name: _checked_settings(name, config) for name, config in configs.items()},
     }
     write_json(folder / CHECKS_FILE, checks)
@@ -47,7 +50,7 @@ def verify_files(origin: ModelFiles) -> None:
         return
     checks = read_json(path)
     try:
-        faults = [*_tokenizer_faults(origin, checks["tokenizer"]), *_config_faults(origin, checks["settings"])]
+        faults = [*_tokenizer_faults(origin, checks), *_config_faults(origin, checks["settings"])]
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged. Copy {origin.name} again.") from error
     if faults:
@@ -76,15 +79,34 @@ def _checked_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _checked_settings(name, value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def _tokenizer_faults(origin: ModelFiles, checksums: Mapping[str, str]) -> Iterator[str]:
+def _tokenizer_faults(origin: ModelFiles, checks: Mapping[str, Any]) -> Iterator[str]:
     found = {str(path.relative_to(origin.folder)): path for path in origin.tokenizer_files()}
-    if not found or (TOKENIZER_CONFIG in found and _saved_anew(found[TOKENIZER_CONFIG])):
+    if not found and ADAPTER_CONFIG not in checks["settings"]:
+        return  # a model with no tokenizer refuses text, whereas an adapter would silently take its base's
+    if TOKENIZER_CONFIG in found and _saved_anew(found[TOKENIZER_CONFIG]):
+        if checks.get("chat_template") not in (None, _template_checksum(origin.folder)):
+            warnings.warn(
+                f"The tokenizer in {origin.name} was saved again, and its chat template is not the one that snugfit "
+                f"wrote. If you did not change it, it is damaged. If you did, delete {CHECKS_FILE} there.",
+                stacklevel=1,
+            )
         return
-    for name, checksum in checksums.items():
+    for name, checksum in checks["tokenizer"].items():
         if name not in found:
             yield f"{name} is missing"
         elif file_checksum(found[name]) != checksum:
             yield f"{name} fails its checksum"
+
+
+def _template_checksum(folder: Path) -> str | None:
+    """Of the chat templates by name, whether they have files of their own or are in the tokenizer's config."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    files |= {"default": path for path in folder.glob("chat_template.jinja")}
+    templates = {name: path.read_text("utf-8", "replace") for name, path in files.items()}
+    if not templates and (folder / TOKENIZER_CONFIG).is_file():
+        inline = read_json(folder / TOKENIZER_CONFIG).get("chat_template") or {}
+        templates = {each["name"]: each["template"] for each in inline} if isinstance(inline, list) else inline
+    return json_checksum({"default": templates} if isinstance(templates, str) else templates) if templates else None
 
 
 def _config_faults(origin: ModelFiles, settings: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
@@ -92,7 +114,9 @@ def _config_faults(origin: ModelFiles, settings: Mapping[str, Mapping[str, Any]]
         if (path := origin.fetch(name)) is None:
             yield f"{name} is missing"
         elif not _saved_anew(path):
-            yield from (f"in {name}, {change}" for change in changed_settings(written, read_json(path)))
+            found = read_json(path)
+            added = {key: None for key in _ADAPTER_SCALING if name == ADAPTER_CONFIG and found.get(key)}
+            yield from (f"in {name}, {change}" for change in changed_settings(added | dict(written), found))
 
 
 def _saved_anew(path: Path) -> bool:
