@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from snugfit.hub.model_files import CONFIG_FILE, ModelFiles
 from snugfit.io.checked_json import CHECKSUM_KEY, json_checksum
+from snugfit.io.tensors import file_checksum
 from snugfit.io.text import read_json, write_json
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError, summarize
@@ -99,6 +101,12 @@ def find_manifest(origin: ModelFiles) -> Manifest | None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    return _parse_manifest(folder, file_checksum(folder / MANIFEST_FILE))
+
+
+@lru_cache(1)
+def _parse_manifest(folder: Path, _checksum: str) -> Manifest:
+    """Checking, planning and loading each ask for the manifest, so it is parsed again only if its bytes change."""
     path = folder / MANIFEST_FILE
     raw = read_json(path)
     version = raw.get("format_version")

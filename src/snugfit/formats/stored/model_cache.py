@@ -35,7 +35,7 @@ class CacheEntry:
 
 
 def cache_root() -> Path:
-    return Path(os.environ.get("SNUGFIT_CACHE") or user_cache_path("snugfit") / "models").expanduser().absolute()
+    return user_path(os.environ.get("SNUGFIT_CACHE") or user_cache_path("snugfit") / "models").absolute()
 
 
 def cache_path(source: Mapping[str, Any], settings: Mapping[str, Any]) -> Path:
