@@ -165,7 +165,9 @@ def test_every_sampling_value_in_effect_is_written(llama, own, tmp_path, setting
 def test_the_repetition_penalty_covers_the_context_and_stop_strings_get_a_note(llama, own, tmp_path):
     edit_json((source := own(llama)) / "generation_config.json", repetition_penalty=1.25, stop_strings=["Q:"])
     with pytest.warns(UserWarning, match=r"cannot hold stop strings.*\['Q:'\]"):
-        assert fields(snugfit.export(source, tmp_path / "a.gguf", "gguf").path)["general.sampling.penalty_last_n"] == 256
+        assert (
+            fields(snugfit.export(source, tmp_path / "a.gguf", "gguf").path)["general.sampling.penalty_last_n"] == 256
+        )
     assert "general.sampling.penalty_last_n" not in fields(snugfit.export(llama, tmp_path / "b.gguf", "gguf").path)
 
 

@@ -127,8 +127,8 @@ def test_wide_unsigned_integers_are_read(tmp_path, dtype):
 
 @pytest.mark.parametrize("name", ["other.safetensors", "other.safetensors.index.json"])
 def test_the_weights_that_the_config_names_are_read_and_exported(llama, own, tmp_path, name):
-    tensors = {key: -values for key, values in load_file((folder := own(llama)) / "model.safetensors").items()}
-    edit_json(folder / "config.json", transformers_weights=name)
+    tensors = {key: -values for key, values in load_file(llama / "model.safetensors").items()}
+    edit_json((folder := own(llama)) / "config.json", transformers_weights=name)
     with pytest.raises(InputError, match="names as transformers_weights"):
         snugfit.plan(folder)
     save_file(tensors, folder / "other.safetensors")

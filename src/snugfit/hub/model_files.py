@@ -166,7 +166,9 @@ class ModelFiles:
         config = self.folder / CONFIG_FILE
         if not config.is_file() or (name := read_json(config).get(WEIGHTS_KEY)) is None:
             return []
-        if not (isinstance(name, str) and name.endswith((".safetensors", ".safetensors.index.json")) and self.has(name)):
+        if not (
+            isinstance(name, str) and name.endswith((".safetensors", ".safetensors.index.json")) and self.has(name)
+        ):
             raise InputError(
                 f"{self.name} has no safetensors file or index {name!r:.200}, which its config names as {WEIGHTS_KEY}. "
                 "Add the file, or mend config.json."

@@ -152,7 +152,9 @@ def _check_identity(identity: Mapping[str, Any], folder: RunFolder, result: Resu
     if differences:
         first = next(iter(differences.values()))
         shards = f" {OTHER_SHARDS}" * ("weights" in differences)
-        raise InputError(f"{folder.path} holds a run with {first}.{shards} Name a new folder, or give the same options.")
+        raise InputError(
+            f"{folder.path} holds a run with {first}.{shards} Name a new folder, or give the same options."
+        )
     if changes := config_changes(folder.record.get("config"), result.source.config):
         raise InputError(
             f"{folder.path} holds a run of this model with another config: {changes}. Restore config.json, "

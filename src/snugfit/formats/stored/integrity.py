@@ -101,8 +101,8 @@ def _tokenizer_faults(origin: ModelFiles, checks: Mapping[str, Any]) -> Iterator
 def _template_checksum(folder: Path) -> str | None:
     """Of the chat templates by name, whether they have files of their own or are in the tokenizer's config."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    files |= {"default": path for path in folder.glob("chat_template.jinja")}
-    templates = {name: path.read_text("utf-8", "replace") for name, path in files.items()}
+    files["default"] = folder / "chat_template.jinja"
+    templates = {name: path.read_text("utf-8", "replace") for name, path in files.items() if path.is_file()}
     if not templates and (folder / TOKENIZER_CONFIG).is_file():
         inline = read_json(folder / TOKENIZER_CONFIG).get("chat_template") or {}
         templates = {each["name"]: each["template"] for each in inline} if isinstance(inline, list) else inline
