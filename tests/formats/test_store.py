@@ -15,7 +15,7 @@ import snugfit
 from snugfit import InputError, SnugfitError
 from snugfit.formats.stored.model_cache import list_entries
 from snugfit.formats.stored.reader import Store
-from snugfit.io.atomic_write import draft_folder, draft_lock
+from snugfit.io.atomic_write import partial_folder, partial_lock
 
 BLOCK_FILE = "weights-00001.safetensors"
 
@@ -118,8 +118,8 @@ def test_two_processes_share_one_cache_entry(llama):
 
 def test_a_second_writer_waits_for_the_first(llama, stored, tmp_path):
     output = tmp_path / "out"
-    draft_folder(output).mkdir()
-    lock = draft_lock(output)
+    partial_folder(output).mkdir()
+    lock = partial_lock(output)
     lock.acquire()
 
     class FirstWriter(snugfit.Progress):

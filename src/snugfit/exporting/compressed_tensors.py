@@ -86,7 +86,7 @@ class Compression:
                 yield name, (grid.codes ^ 128).view(torch.int8)
             else:
                 yield f"{name}_packed", _words(grid.codes, self._scheme.bits)
-            if self._scheme.symmetry == "none":  # down the rows, of which every run but the last has whole words
+            if self._scheme.symmetry == "none":  # packed along rows; every chunk but the last fills whole words
                 yield f"{name}_zero_point", _words(grid.zeros.T.to(torch.uint8), self._scheme.bits).T
         if not self._int8:
             yield f"{name}_shape", torch.tensor(shape)
@@ -98,7 +98,7 @@ class Compression:
 
 
 def _choose(job: Job, target: Target, anatomy: Anatomy) -> Scheme:
-    """The smallest that keeps all the codes, and else the most precise, unless bits were asked for."""
+    """Picks the smallest scheme that keeps all the codes, or else the most precise. `job.bits` fixes the width."""
     held = {param.name for param in anatomy.matrices}
     matrices, sizes = [param for param in job.params if param.name in held], group_sizes_for(anatomy, target)
     experts, widths = any(param.experts for param in matrices), (job.bits,) if job.bits else target.widths
@@ -109,7 +109,7 @@ def _choose(job: Job, target: Target, anatomy: Anatomy) -> Scheme:
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
-    """Each row of 4-bit or 8-bit codes in int32 words, the first in the lowest bits."""
+    """Packs each row of 4-bit or 8-bit codes into int32 words, with the first code in the lowest bits."""
     codes = pad(codes, (0, -codes.shape[1] % (32 // bits)))
     packed = codes if bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4
     return packed.flatten().view(torch.int32).view(len(codes), -1)

@@ -1,4 +1,4 @@
-"""A whole export: what cannot be held is refused first, then come the limit, the weights and the result."""
+"""A whole export: refuse what the format cannot hold, plan the memory, write the weights, and commit."""
 
 import os
 from collections.abc import Callable
@@ -108,7 +108,7 @@ def export_within(job: Job, format: str, output: Path, limits: Limits, progress:
 
 
 def _quantize_base(base: QuantizedBase, limits: Limits, progress: Progress) -> int:
-    """Unless the cache has it. Returns the planned peak."""
+    """Quantizes the adapter's base into the cache, unless it is there. Returns the planned peak in bytes."""
     if base.folder.exists():
         return 0
     host.release_memory(collect=True)
@@ -126,7 +126,7 @@ def _recorded_changes(record: dict[str, Any], output: Path) -> tuple[Change, ...
 
 
 def _plan(job: Job, format: str, limits: Limits) -> tuple[int, int]:
-    """The peak, and what that leaves of the limit."""
+    """Returns the planned peak and the bytes that it leaves of the limit."""
     host.tame_allocators()
     hardware = this_machine(limits)
     peak, limit = export_peak(job.source.anatomy, hardware, job.adapter, format == GGUF), hardware.limit_bytes

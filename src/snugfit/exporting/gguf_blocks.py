@@ -1,4 +1,4 @@
-"""GGUF's blocks of 32 weights, made from codes that exist. The gguf library makes them only by rounding afresh."""
+"""Packs existing codes into GGUF's blocks of 32 weights. The gguf library can only quantize from floats."""
 
 from functools import partial
 
@@ -32,7 +32,7 @@ FORMS = (_form(4, False), _form(4, True), _form(5, False), _form(5, True), _form
 
 
 def encode(grid: Grid, scheme: Scheme) -> Tensor:
-    """[rows, bytes]. A block is its scale, any offset, any fifth bits, and then its codes."""
+    """Returns [rows, bytes]. A block is its scale, its offset (Q4_1, Q5_1), its fifth bits (Q5), then its codes."""
     codes = grid.codes.unflatten(1, (-1, BLOCK_COLS))
     if scheme.float_zeros:
         fields = [grid.scales.half()[..., None], _offsets(grid)[..., None]]

@@ -1,4 +1,4 @@
-"""One GGUF file. The gguf library writes its header, and the tensors follow a run of rows at a time."""
+"""Writes one GGUF file. The gguf library writes its header, and the tensors follow a few rows at a time."""
 
 import json
 import os
@@ -63,7 +63,7 @@ class _Tensor:
 
 
 def read_record(output: Path) -> dict[str, Any] | None:
-    """Of the export that is there, or None if there is nothing. Raises if it is something else."""
+    """The record of the export at `output`, or None if nothing is there. Raises if something else is."""
     if not output.exists():
         return None
     if output.is_file():
@@ -82,7 +82,7 @@ def _record_offset(start: bytes) -> int:
 
 
 def _checksum(path: Path) -> str:
-    """Of all that follows the record."""
+    """The checksum of everything after the record."""
     with path.open("rb") as file:
         start = _record_offset(file.read(1024)) + RECORD_BYTES
     return file_checksum(path, min(start, path.stat().st_size))
@@ -144,7 +144,7 @@ class GgufWriter:
         return tensors
 
     def _form(self, param: Param) -> Form | None:
-        """The smallest that keeps its codes, and else the most precise, unless bits were asked for."""
+        """Picks the smallest GGUF type that keeps the codes, or else the most precise. `job.bits` fixes the width."""
         bits = self._job.bits
         if not param.is_matrix or param.cols % BLOCK_COLS or not (bits or param.scheme):
             return None
@@ -153,7 +153,7 @@ class GgufWriter:
         return next((form for form in forms if self._job.keeps(param, form.scheme)), forms[0 if bits else -1])
 
     def _write_header(self, path: Path) -> None:
-        """Leaves the file at its full length."""
+        """Writes the header, and extends the file to its full length."""
         factors = self._architecture.frequency_factors
         writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[self._architecture.family.arch])
         writer.add_string(RECORD_KEY, " " * RECORD_BYTES)
@@ -189,7 +189,7 @@ class GgufWriter:
         self._vocabulary.describe(writer)
 
     def _describe_sampling(self, writer: gguf.GGUFWriter) -> None:
-        """Every value in effect. For a key that is absent, llama.cpp samples with cut-offs of its own."""
+        """Writes every sampling value, since llama.cpp would use its own default for an absent key."""
         config = self._generation
         writer.add_sampling_temp(float(config.temperature or 1) if config.do_sample else 0.0)
         writer.add_sampling_top_k(config.top_k or 0)
@@ -200,7 +200,7 @@ class GgufWriter:
             writer.add_sampling_penalty_last_n(context)  # transformers looks at the whole sequence
 
     def _write_tensors(self, path: Path, weights: Weights, tensors: list[_Tensor], tail_bytes: int) -> None:
-        """They start `tail_bytes` before the end."""
+        """The first tensor starts `tail_bytes` before the end of the file."""
         with path.open("r+b") as file:
             start = file.seek(-tail_bytes, os.SEEK_END)
             for tensor in tensors:

@@ -31,7 +31,7 @@ RECORD_FILE = "snugfit-export.json"
 
 
 def read_record(output: Path) -> dict[str, Any] | None:
-    """Of the export that is there, or None if there is nothing. Raises if it is something else."""
+    """The record of the export at `output`, or None if nothing is there. Raises if something else is."""
     if (output / RECORD_FILE).is_file():
         return read_json(output / RECORD_FILE)
     require_vacant(output)

@@ -1,4 +1,4 @@
-"""What to export, and what a format must do about it."""
+"""An export job, and the interface that each format's writer implements."""
 
 import hashlib
 import json
@@ -42,19 +42,19 @@ class Job:
     manifest: Manifest | None  # if snugfit stored it
     adapter: Adapter | None
     target: Target | None  # None for a dense checkpoint
-    bits: int | None  # None keeps the precision that there is
+    bits: int | None  # None keeps the model's precision
     base: QuantizedBase | None = None  # `manifest` is that of its folder, once that has been written
 
     @cached_property
     def params(self) -> tuple[Param, ...]:
-        """With the schemes that are stored. One that was left dense keeps its role, since it may yet be quantized."""
+        """The params with their stored schemes. A dense one keeps its role, since the export may quantize it."""
         plain = self.source.anatomy.params
         stored = self.manifest.apply(self.source.anatomy, self.source.name).params if self.manifest else plain
         return tuple(each if each.scheme else own for own, each in zip(plain, stored, strict=True))
 
     @cached_property
     def tokenizer_origin(self) -> ModelFiles:
-        """The adapter's folder only if its tokenizer is not a mere copy."""
+        """The adapter's folder if its tokenizer differs from the model's, and else the model's."""
         own, other = self.source.origin, self.source.tokenizer_origin(self.adapter)
         if other == own:
             return own
@@ -64,7 +64,7 @@ class Job:
         return keeps(param, scheme, bool(self.adapter and param.name in self.adapter.layers))
 
     def identities(self) -> Iterator[dict[str, Any]]:
-        """Two jobs with the same one write the same bytes. It is a digest, since it goes where the model goes.
+        """Jobs with the same identity write the same bytes. It is a digest, so that an export leaks no path.
 
         An export is recorded under the first, and the others name the same files in earlier ways.
         """
@@ -84,14 +84,14 @@ def _tokenizer_content(origin: ModelFiles) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class Step:
-    """Work that leaves its result in one file."""
+    """A resumable unit of work that writes to one file."""
 
     write: Callable[[], None]
     path: Path
     span: slice = field(default_factory=lambda: slice(None))  # the bytes of the file that it writes
 
     def checksum(self) -> str | None:
-        """Of what is there now."""
+        """The checksum of the span as it is on disk, or None if the file is missing."""
         if not self.path.is_file():
             return None
         start, stop, _ = self.span.indices((file := OpenFile(self.path)).size)
@@ -99,16 +99,16 @@ class Step:
 
 
 class Writer(Protocol):
-    """One format's part. Making one refuses what the format cannot hold, before any weights are fetched."""
+    """Writes one format. Its constructor refuses what the format cannot hold, before any weights are fetched."""
 
     notes: list[str]
 
     @property
     def nbytes(self) -> int:
-        """Of the weights."""
+        """The size of the weights that it will write."""
 
     def steps(self, pending: AtomicWrite, weights: Weights) -> Sequence[Step]:
-        """A later run may skip those that are done, and repeat the next."""
+        """A resumed export skips the steps that are done, and repeats the interrupted one."""
 
     def commit(self, pending: AtomicWrite, record: dict[str, Any]) -> None:
         """Puts the result in place, with the `record` of how it was made, to which it adds checksums."""

@@ -1,4 +1,4 @@
-"""A model's weights with its adapter merged, a run of rows at a time, in the form that a format asks for."""
+"""A model's weights with its adapter merged, a run of consecutive rows at a time, dense or quantized."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -25,13 +25,13 @@ from snugfit.spec.tuning import Adapter
 from snugfit.system.host import release_memory
 from snugfit.weights.lora import LoraBranch
 
-# Small objects settle between freed runs, which glibc then cannot reuse, so the heap would grow with the model.
+# Small allocations fragment glibc's heap between runs of rows, so without trimming it would grow with the model.
 TRIM_WEIGHTS = 8 * EXPORT_RUN_WEIGHTS
 
 
 @dataclass(frozen=True)
 class Form:
-    """A way that a format has of holding a quantized matrix."""
+    """A quantized type of an export format, such as Q4_0."""
 
     name: str
     scheme: Scheme
@@ -46,15 +46,15 @@ class _Run:
 
 
 class Weights:
-    """Params have the schemes that are stored. `losses` has what each tensor that was asked for has lost."""
+    """Takes params with their stored schemes. `losses` has the error of each tensor that has been read."""
 
     def __init__(self, reader: Store | Checkpoint, adapter: Adapter | None, advance: Callable[[int], None]) -> None:
         self._reader, self._advance, self._merged = reader, advance, adapter.layers if adapter else {}
         self._verified: set[str] = set()
         self._untrimmed = 0  # weights
-        self._low_rank: Callable[[Param], LoraBranch] | None = None
+        self._read_lora: Callable[[Param], LoraBranch] | None = None
         if adapter:
-            self._low_rank = lru_cache(1)(partial(AdapterReader(adapter).read, device=CPU))
+            self._read_lora = lru_cache(1)(partial(AdapterReader(adapter).read, device=CPU))
         self.losses: dict[str, Loss] = {}
 
     def state(self) -> dict[str, Any]:
@@ -64,7 +64,7 @@ class Weights:
         self.losses = {name: Loss(**loss) for name, loss in state.items()}
 
     def dense(self, param: Param, expert: int | None, rows: range, multiple: int = 1) -> Iterator[Tensor]:
-        """In the param's dtype, as `hf.saving.Read`. Runs are a `multiple` of that many rows."""
+        """Yields rows in the param's dtype, as the checkpoint writer's `Read`, in runs that `multiple` divides."""
         reason = "an adapter is merged" if param.name in self._merged else f"{param.dtype} has too few digits for them"
         loss = self.losses.setdefault(param.name, Loss("rounded", param.dtype, reason))
         for run in self._runs(param, expert, rows, multiple):
@@ -77,7 +77,7 @@ class Weights:
             yield written
 
     def grids(self, param: Param, expert: int | None, rows: range, form: Form, multiple: int = 1) -> Iterator[Grid]:
-        """The stored codes if the form holds them, and else new ones."""
+        """Yields the stored codes if `form` can hold them, and else quantizes the values by RTN."""
         kept = param.scheme if keeps(param, form.scheme, param.name in self._merged) else None
         loss = self.losses.setdefault(param.name, self._loss(param, form, bool(kept)))
         for run in self._runs(param, expert, rows, multiple):
@@ -123,10 +123,10 @@ class Weights:
 
     def _merge(self, param: Param, expert: int | None, start: int, stop: int) -> _Run:
         run = self._read(param, expert, start, stop)
-        if self._low_rank is None or param.name not in self._merged:
+        if self._read_lora is None or param.name not in self._merged:
             return run
-        low_rank = self._low_rank(param)
-        update = low_rank.up[start:stop] @ low_rank.down * low_rank.scale
+        lora = self._read_lora(param)
+        update = lora.up[start:stop] @ lora.down * lora.scale
         return _Run(run.values + update, None, float(update.norm()) ** 2)
 
     def _read(self, param: Param, expert: int | None, start: int, stop: int) -> _Run:
@@ -144,7 +144,7 @@ def keeps(param: Param, scheme: Scheme, merged: bool) -> bool:
 
 
 def _widened(param: Param) -> Param:
-    """So that nothing is rounded before it is measured."""
+    """Reading in float32 means that nothing is rounded before the error is measured."""
     return replace(param, dtype="float32") if "float" in param.dtype else param
 
 

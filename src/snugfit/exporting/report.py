@@ -40,7 +40,7 @@ class Exported:
     size_bytes: int
     changes: tuple[Change, ...]
     notes: tuple[str, ...]  # what else the other program will do differently
-    planned_peak_bytes: Mapping[str, int]  # by device, like the next
+    planned_peak_bytes: Mapping[str, int]  # by device, as is the measured peak
     measured_peak_bytes: Mapping[str, int]
 
     @property
@@ -53,7 +53,7 @@ class Exported:
 
 @dataclass
 class Loss:
-    """Of one tensor, as sums of squares."""
+    """One tensor's export error, as sums of squares."""
 
     action: str
     form: str

@@ -1,4 +1,4 @@
-"""How snugfit uses the Hub's client: its errors in plain words, its waits shown, and its progress passed on."""
+"""Wraps huggingface_hub: explains its errors, shows its retry waits, and forwards its progress."""
 
 import logging
 import warnings
@@ -23,7 +23,7 @@ class NoSuchRevisionError(InputError):
 
 @contextmanager
 def hub_errors(name: str, kind: str = "model") -> Iterator[None]:
-    """Around any call of the client about the repository `name`."""
+    """Wraps a call of the Hub client about the repository `name`, and explains its errors."""
     try:
         with _showing_waits():
             yield

@@ -46,7 +46,7 @@ class ModelFiles:
         return ModelFiles(str(folder), folder, None, trust_remote_code)
 
     def __fspath__(self) -> str:
-        """So it can stand wherever a model is named."""
+        """Lets it be passed wherever a model's name or path is expected."""
         return self.name
 
     @property
@@ -95,7 +95,7 @@ class ModelFiles:
         return [path for path in self.companions() if path in names]
 
     def weight_files(self) -> list[str]:
-        """Their names, or none if the model has only a config. Only an index is fetched."""
+        """The names of the weight files, or none if the model has only a config. Only an index is fetched."""
         if self.has(_MANIFEST_FILE) and not self.has(WEIGHT_FILES[0]):
             return [name for name in self._find(["*.safetensors"]) if not name.startswith(("adapter", "consolidated"))]
         # What is on disk comes first, so that a model downloaded earlier opens without the network.
@@ -115,7 +115,7 @@ class ModelFiles:
 
     def earlier_revisions(self) -> list[str]:
         """What snugfit 0.1 recorded as the revision of these files: a commit, or a digest of a folder's listing."""
-        if not self.has(_MANIFEST_FILE) and self._named_weights():  # it read other files
+        if not self.has(_MANIFEST_FILE) and self._named_weights():  # it ignored that key, and read other files
             return []
         if not self.repository:
             files = (path for path in self.folder.iterdir() if path.is_file())
@@ -130,7 +130,7 @@ class ModelFiles:
         return [f"{commit}/{self.subfolder}" if self.subfolder else commit for commit in commits]
 
     def fingerprint(self) -> str:
-        """Of the content of the files of weights. It is the same on the Hub and in any copy."""
+        """A digest of the weight files' SHA-256 hashes. It is the same on the Hub and in any copy."""
         return digest_of(sorted(map(self._sha256, self.weight_files())))
 
     def sample(self) -> str:
@@ -179,7 +179,7 @@ class ModelFiles:
         return [name for name in self._find(TOKENIZER_FILES) if not name.endswith((".safetensors", ".py"))]
 
     def _settings(self) -> list[str]:
-        """The companions that decide what the model does."""
+        """The small files that affect the model's output: tokenizer, generation config and trusted code."""
         return [*self._tokenizer_names(), *self._find([GENERATION_CONFIG, *["*.py"] * self.trust_remote_code])]
 
     def _listed_digest(self, filename: str) -> str | None:
@@ -227,7 +227,7 @@ def locate(
     revision: str | None = None,
     **client: Any,
 ) -> ModelFiles:
-    """Makes sure of config.json, and of nothing else. `client` has options for the Hub's."""
+    """Finds a model, and downloads only its config.json. `client` has options for the Hub client."""
     if isinstance(model, ModelFiles):
         return model
     name = os.fspath(model)

@@ -30,7 +30,7 @@ from snugfit.spec.errors import InputError, SnugfitError
 from snugfit.spec.progress import QUIET, Progress
 
 COMMIT, SHA256 = re.compile(r"[0-9a-f]{40}"), re.compile(r"[0-9a-f]{64}")
-NOTES = "snugfit"  # a folder of ours, beside the client's own in its cache for the repository
+NOTES = "snugfit"  # snugfit's own folder, inside the Hub client's cache for the repository
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Repository:
     commit: str
     cache: Path  # the client's folder for this repository
     client: Mapping[str, Any] = field(repr=False, compare=False)  # options, such as a token
-    branch: str | None = field(default=None, compare=False)  # which the cache still has at an older commit
+    branch: str | None = field(default=None, compare=False)  # set while the cache's ref is at an older commit
 
     @property
     def snapshot(self) -> Path:
@@ -61,7 +61,7 @@ class Repository:
 
     @cached_property
     def listing(self) -> Mapping[str, Listed] | None:
-        """Every file, by its path. It is asked for once for each commit. None in offline mode, if it never was."""
+        """Every file by path, requested once for each commit. None in offline mode, unless it was saved earlier."""
         own = self.cache / NOTES / f"{self.commit}.json"
         for path in (own, self.cache / "trees" / own.name):  # the client saves one when it downloads a snapshot
             with suppress(InputError, OSError, KeyError, TypeError, AttributeError):
@@ -85,12 +85,12 @@ class Repository:
         return _listed(files)
 
     def cached_commits(self) -> list["Repository"]:
-        """The others that have been downloaded, as far as they are known without the network."""
+        """The repository's other commits that are in the cache, opened for offline use."""
         commits = sorted({path.name for path in self.snapshot.parent.iterdir() if path.is_dir()} - {self.commit})
         return [replace(self, commit=each, client={**self.client, "local_files_only": True}) for each in commits]
 
     def lacks(self, path: str) -> bool:
-        """Whether the Hub has said so. A Hub that fails has said nothing."""
+        """Whether the Hub has confirmed that the file is absent. A failed request confirms nothing."""
         if try_to_load_from_cache(self.name, path, self.client.get("cache_dir"), self.commit) is _CACHED_NO_EXIST:
             return True
         return self.listing is not None and path not in self.listing
@@ -110,14 +110,14 @@ class Repository:
         with hub_errors(self.name):
             content = self._request_range(path, start, count)
         with suppress(OSError):
-            _write_whole(note, content)
+            _write_atomically(note, content)
         return content
 
     def advance_branch(self) -> None:
-        """Makes this commit the one that the branch means offline. Call it once the commit can be used offline."""
+        """Points the cached branch ref at this commit. Call it once the commit can be used offline."""
         if self.branch:
             with suppress(OSError):
-                _write_whole(self.cache / "refs" / self.branch, self.commit.encode())
+                _write_atomically(self.cache / "refs" / self.branch, self.commit.encode())
 
     def _request_range(self, path: str, start: int, count: int) -> bytes:
         headers = build_hf_headers(token=self.client.get("token"))
@@ -165,7 +165,7 @@ def open_repository(name: str, path: str, revision: str | None, client: Mapping[
 
 
 def open_dataset(name: str) -> Repository:
-    """At its newest commit. While the Hub cannot be asked, the commit that was last read serves."""
+    """Opens a dataset at its newest commit, or at the last one read if the Hub cannot be reached."""
     cache, branch = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}"), constants.DEFAULT_REVISION
     try:
         with hub_errors(name, "dataset"):
@@ -180,7 +180,7 @@ def open_dataset(name: str) -> Repository:
 
 
 def _newest_commit(name: str, path: str, branch: str, client: Mapping[str, Any]) -> str | None:
-    """None if the Hub does not say. As with the client, what is in the cache then serves."""
+    """None if the Hub does not answer. The cached commit is then used, as the client would."""
     try:
         return get_hf_file_metadata(hf_hub_url(name, path, revision=branch), client.get("token")).commit_hash
     except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError):
@@ -210,8 +210,8 @@ def _listed(files: Mapping[str, Any]) -> dict[str, Listed]:
     return {path: Listed(int(file["size"]), digest(file)) for path, file in files.items()}
 
 
-def _write_whole(path: Path, content: bytes) -> None:
+def _write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    draft.write_bytes(content)
-    draft.replace(path)
+    pending = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    pending.write_bytes(content)
+    pending.replace(path)

@@ -22,7 +22,7 @@ from snugfit.spec.errors import InputError
 
 _HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download")
 # These change nothing about what is loaded, or say how transformers' own loader should go about it.
-_IDLE = (
+_IGNORED = (
     *("name_or_path", "low_cpu_mem_usage", "use_safetensors", "weights_only", "offload_folder", "offload_state_dict"),
     *("offload_buffers", "disable_mmap", "tqdm_class", "adapter_name"),
 )
@@ -53,7 +53,7 @@ def load_pretrained(
     keywords["device"] = _devices(given.pop("device_map", "auto"))
     keywords["adapter"] = adapter
     generation, reporting = given.pop("generation_config", None), given.pop("output_loading_info", False)
-    if unknown := [key for key, value in given.items() if key not in _IDLE and value is not False]:
+    if unknown := [key for key, value in given.items() if key not in _IGNORED and value is not False]:
         raise InputError(f"snugfit loads this model by its own plan, which has no place for {unknown[0]}.")
     model = load(origin, trust_remote_code=trusted, **keywords)
     model.config.update(settings)
@@ -102,7 +102,7 @@ def _settings(kind: type, origin: ModelFiles, given: dict[str, Any], arguments: 
     if not isinstance(passed, PreTrainedConfig | None):
         raise InputError("snugfit takes the config from the model's own folder.")
     expected = (own if type(own) is type(passed) else own.get_text_config(decoder=True)).to_dict()
-    # A model's class gets them as keywords, of which None and False mean something too.
+    # A model's class gets config settings as keywords, where None and False are meaningful values.
     keys = (arguments.keys() & {*expected, *FREE_SETTINGS}).difference(_NOT_COMPARED)
     wanted = (passed.to_dict() if passed else {}) | {key: given.pop(key, None) for key in keys}
     changed = {k: v for k, v in wanted.items() if v != expected.get(k) and k not in _NOT_COMPARED}
@@ -120,7 +120,7 @@ def _devices(device_map: Any) -> str:
 
 
 def _device(key: object) -> str:
-    """A number means that accelerator."""
+    """An integer is the index of an accelerator."""
     if not isinstance(key, int):
         return str(key)
     if (kind := torch.accelerator.current_accelerator()) is None:

@@ -1,4 +1,4 @@
-"""Has `from_pretrained` give stored models, and any model with a SnugfitConfig, to `snugfit.load`.
+"""Routes `from_pretrained` to `snugfit.load` for stored models, and for any model with a SnugfitConfig.
 
 It takes effect when transformers is imported, so that `import snugfit` stays quick. A quantizer alone would not do:
 transformers looks for its own files of weights first, and reads them with no regard for a limit.
@@ -15,7 +15,7 @@ from typing import Any
 
 def install() -> None:
     _after_import("transformers.quantizers.auto", _register)
-    _after_import("transformers.modeling_utils", _divert)
+    _after_import("transformers.modeling_utils", _wrap_from_pretrained)
 
 
 def _after_import(name: str, hook: Callable[[ModuleType], None]) -> None:
@@ -23,11 +23,11 @@ def _after_import(name: str, hook: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
         hook(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Watcher(name, hook))
+        sys.meta_path.insert(0, _ImportHook(name, hook))
 
 
-class _Watcher:
-    """A finder that leaves the finding to the others, and runs `hook` once the module has first been executed."""
+class _ImportHook:
+    """A meta path finder that delegates to the others, and runs `hook` after the module's first import."""
 
     def __init__(self, name: str, hook: Callable[[ModuleType], None]) -> None:
         self._name, self._hook, self._asking, self._done = name, hook, False, False
@@ -57,7 +57,7 @@ def _register(_: ModuleType) -> None:
     register()
 
 
-def _divert(modeling: Any) -> None:
+def _wrap_from_pretrained(modeling: Any) -> None:
     from snugfit.modeling.quantizer import METHOD, StoredModelError
 
     stock = modeling.PreTrainedModel.from_pretrained.__func__

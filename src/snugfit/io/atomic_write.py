@@ -1,4 +1,4 @@
-"""Writes a file or folder so that it appears whole or not at all, and so that a killed run can go on."""
+"""Writes a file or folder so that it appears whole or not at all, and so that a killed run can resume."""
 
 import os
 import shutil
@@ -16,20 +16,20 @@ from snugfit.spec.progress import Progress
 from snugfit.spec.sizes import format_size
 
 JOB_FILE, _LOCK_FILE = "job.json", "lock"
-_FINISHED = "finished-"  # begins the notes that make a draft worth keeping
+_FINISHED = "finished-"  # the prefix of notes that make a partial folder worth keeping
 
 
-def draft_folder(output: Path) -> Path:
-    """Beside the output, so that renaming is atomic."""
+def partial_folder(output: Path) -> Path:
+    """Where the work in progress goes. It is beside the output, so that renaming is atomic."""
     return output.with_name(f".{output.name}.partial")
 
 
-def draft_lock(output: Path) -> FileLock:
-    return FileLock(draft_folder(output) / _LOCK_FILE)
+def partial_lock(output: Path) -> FileLock:
+    return FileLock(partial_folder(output) / _LOCK_FILE)
 
 
 def require_vacant(output: Path) -> None:
-    """For a folder that will be renamed into place."""
+    """Raises unless a finished folder can be renamed to `output`."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} already exists and is not an empty folder. Name a new one.")
     if output.is_mount() or output == Path.cwd():
@@ -48,7 +48,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def alone(lock_file: Path, refusal: str) -> Iterator[None]:
-    """Raises at once if another process holds the lock."""
+    """Holds a file lock, and raises at once if another process has it."""
     try:
         held = FileLock(lock_file).acquire(timeout=0)
     except Timeout as error:
@@ -58,10 +58,10 @@ def alone(lock_file: Path, refusal: str) -> Iterator[None]:
 
 
 class AtomicWrite:
-    """Work in `folder`. It and the notes about it outlive the process, until another `job` takes their place."""
+    """Write into `folder`. It and the progress notes survive a crash, until a different `job` replaces them."""
 
     def __init__(self, output: Path, job: Mapping[str, Any]) -> None:
-        self.output, self._work = output, draft_folder(output)
+        self.output, self._work = output, partial_folder(output)
         self.folder, self.committed = self._work / "model", False
         if self._read(self._work / JOB_FILE) != job or not self.folder.exists():
             for stale in sorted(self._work.glob("*.json"), key=lambda path: path.name != JOB_FILE):
@@ -71,7 +71,7 @@ class AtomicWrite:
             write_json(self._work / JOB_FILE, dict(job))
 
     def remember(self, note: str, content: dict[str, Any], finished: bool = True) -> None:
-        """Only notes of `finished` work keep the draft from being removed after an error."""
+        """Saves a progress note. Only notes of `finished` work keep the partial folder after an error."""
         write_json(self._work / f"{_FINISHED * finished}{note}.json", with_checksum(content))
 
     def recall(self, note: str) -> dict[str, Any] | None:
@@ -85,7 +85,7 @@ class AtomicWrite:
             )
 
     def commit(self, filename: str = "") -> None:
-        """Makes the folder the output, or that file in it."""
+        """Renames `folder`, or the file `filename` in it, to the output."""
         for path in (*self.folder.rglob("*"), self.folder):
             sync(path)
         if filename and self.output.exists():  # renaming refuses only to replace a folder that holds something
@@ -107,7 +107,7 @@ def atomic_write(
     output: Path, job: Mapping[str, Any], is_finished: Callable[[], bool], progress: Progress
 ) -> Iterator[AtomicWrite | None]:
     """Yields None if the output is there already, perhaps because another process has just written it."""
-    if is_finished() and not (draft_folder(output).exists() and os.access(output.parent, os.W_OK)):
+    if is_finished() and not (partial_folder(output).exists() and os.access(output.parent, os.W_OK)):
         yield None
         return
     with writing(output), _locked(output, progress):
@@ -115,19 +115,19 @@ def atomic_write(
         try:
             yield (pending := None if is_finished() else AtomicWrite(output, job))
         finally:
-            if pending is not None and not pending.committed and any(draft_folder(output).glob(f"{_FINISHED}*.json")):
-                progress.note(f"Finished work is kept in {draft_folder(output)}. The same command goes on from it.")
+            if pending is not None and not pending.committed and any(partial_folder(output).glob(f"{_FINISHED}*.json")):
+                progress.note(f"Finished work is kept in {partial_folder(output)}. The same command goes on from it.")
             else:
-                shutil.rmtree(draft_folder(output), ignore_errors=True)
+                shutil.rmtree(partial_folder(output), ignore_errors=True)
 
 
 @contextmanager
 def _locked(output: Path, progress: Progress) -> Iterator[None]:
-    lock, waiting = draft_lock(output), False
+    lock, waiting = partial_lock(output), False
     while not lock.is_locked:
         # The holder deletes the lock's folder when it is done, so the folder is made anew for each try.
         try:
-            draft_folder(output).mkdir(parents=True, exist_ok=True)
+            partial_folder(output).mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=1 if waiting else 0)
         except (Timeout, FileNotFoundError):
             if not waiting:
@@ -142,7 +142,7 @@ def _locked(output: Path, progress: Progress) -> Iterator[None]:
 def publish(folder: Path, write: Callable[[Path], None], key_file: str, stale: str = "") -> None:
     """Adds files to a folder that holds others, in place of those that match `stale`.
 
-    Nothing loads without `key_file`, so it goes first and comes last, and no mixture ever loads.
+    Nothing loads without `key_file`. It is removed first and put back last, so old and new files never load mixed.
     """
     pending = folder / ".partial"
     shutil.rmtree(pending, ignore_errors=True)

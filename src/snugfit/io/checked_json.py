@@ -10,7 +10,7 @@ CHECKSUM_KEY = "checksum"
 
 
 def json_checksum(content: Any) -> str:
-    """XXH3-64, whatever the order of the keys."""
+    """The XXH3-64 of the content as JSON, whatever the order of its keys."""
     return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 

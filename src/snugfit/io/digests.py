@@ -17,12 +17,12 @@ REMEMBERED_FROM_BYTES = 16 * MIB  # a smaller file is simply read again
 
 
 def digest_of(content: object) -> str:
-    """Of anything that JSON can hold."""
+    """The SHA-256 of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def sha256_of(path: Path) -> str:
-    """As the Hub lists it. A large file is read once, and its digest is remembered until the file is touched."""
+    """A file's SHA-256, as the Hub lists it. That of a large file is cached until the file changes."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         stamp = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
@@ -39,7 +39,7 @@ def sha256_of(path: Path) -> str:
 
 
 def sampled_digest(paths: Iterable[Path]) -> str:
-    """Of 64 pages spread over each file."""
+    """A digest of 64 pages spread evenly over each file."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""The number formats that checkpoints are published in, each read a run of rows at a time."""
+"""The number formats that checkpoints are published in, each decoded a few rows at a time."""
 
 from dataclasses import dataclass
 from math import prod
@@ -18,7 +18,7 @@ PIECE_VALUES = 2**19  # converted at a time
 
 @dataclass(frozen=True)
 class Published:
-    """A tensor whose values are in the file as they are."""
+    """A checkpoint's tensor that needs no decoding. Its subclasses decode FP8 and MXFP4."""
 
     data: FileTensor
     flipped: bool = False  # the file has the last two dimensions swapped
@@ -33,7 +33,7 @@ class Published:
         return (*shape[:-2], shape[-1], shape[-2]) if self.flipped else shape
 
     def block(self, matrix: int, rows: range, cols: range) -> Tensor:
-        """Those stored rows and columns of matrix number `matrix` of the leading dimensions. No others are read."""
+        """Reads only those stored rows and columns. `matrix` is a flat index into the leading dimensions."""
         height, width = self.data.shape[-2:]
         out = torch.empty(len(rows), len(cols), dtype=self.data.torch_dtype)
         self.data.read_strided(out, (matrix * height + rows.start) * width + cols.start, width)
@@ -107,7 +107,7 @@ def with_fp8_scales(name: str, values: Published, scales: FileTensor, block: tup
 
 
 def _power_of_two(exponents: Tensor) -> Tensor:
-    """E8M0: a byte that is only an exponent."""
+    """Decodes E8M0, a byte that is only an exponent."""
     return torch.exp2(exponents.view(torch.uint8).float() - 127)
 
 

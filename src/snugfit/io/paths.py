@@ -12,7 +12,7 @@ def user_path(name: str | os.PathLike[str]) -> Path:
 
 
 def output_path(name: str | os.PathLike[str], gguf: bool = False) -> Path:
-    """Of a folder, or of a `gguf` file."""
+    """The absolute path of an output folder, or with `gguf` of an output file."""
     if not (text := os.fspath(name)):
         raise InputError("The output has no name.")
     if gguf and text.endswith(os.sep):

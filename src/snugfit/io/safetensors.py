@@ -1,4 +1,4 @@
-"""The safetensors container. Its own library maps files and writes them from whole tensors; this does neither."""
+"""Reads and writes safetensors in pieces. The safetensors library maps files and writes only whole tensors."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from snugfit.spec.sizes import MIB
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_DIMENSIONS = 64  # torch's
 DATA_ALIGNMENT = 4096
-CHECKSUM_KEY = "snugfit.checksum"  # in a file's metadata: of the other metadata and of every tensor
+CHECKSUM_KEY = "snugfit.checksum"  # in a file's metadata; it covers the other metadata and every tensor
 BAND_BYTES = 4 * MIB  # of rows that are gathered to be written as columns
 
 _CODES = {
@@ -47,7 +47,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 @dataclass(frozen=True)
 class _Unreadable(FileTensor):
-    """Of a dtype that snugfit does not know. It does no harm while nothing reads it."""
+    """A tensor of a dtype that snugfit does not know. It raises only if it is read."""
 
     size: int
 
@@ -69,7 +69,7 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def verify_safetensors(path: Path | OpenFile) -> None:
-    """Reads a file that holds its own checksum, as those that snugfit writes do. Any other passes unread."""
+    """Checks a file against the checksum in its metadata, which snugfit writes. A file without one passes unread."""
     tensors, metadata = _read_header(path)
     if (expected := metadata.pop(CHECKSUM_KEY, None)) is None:
         return
@@ -162,7 +162,7 @@ class SafetensorsWriter:
         self._hashes[name].update(raw_bytes(piece))
 
     def append_transposed(self, name: str, runs: Iterable[Tensor]) -> None:
-        """Appends one whole matrix, given runs of the rows of its transpose, from top to bottom."""
+        """Appends one whole matrix, given chunks of the rows of its transpose, from top to bottom."""
         layout, start, done = self._layouts[name], self._cursors[name], 0
         row_bytes = layout.shape[-1] * ITEM_BYTES[layout.dtype]
         for band in _bands(runs):
@@ -192,7 +192,7 @@ class SafetensorsWriter:
 
 
 def _bands(runs: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Joins runs of rows, so that each write is of more than a few bytes."""
+    """Joins chunks of rows, so that each write is of more than a few bytes."""
     held: list[Tensor] = []
     for run in runs:
         held.append(run.to("cpu", copy=True))

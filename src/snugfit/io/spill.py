@@ -1,4 +1,4 @@
-"""Tensors put aside on disk, in a file that vanishes with the process."""
+"""Tensors spilled to disk, in a temporary file that vanishes with the process."""
 
 import os
 import tempfile
@@ -57,7 +57,7 @@ class Spill:
         return flat.as_strided(spilled.shape, spilled.strides)
 
     def reserve(self, nbytes: int) -> int:
-        """Where a run of zeros starts. The disk's room is taken now, so that it cannot run out later."""
+        """Returns the offset of `nbytes` zeros. They are allocated at once, so that the disk cannot fill up later."""
         offset = round_up(self.nbytes, PAGE_BYTES)
         try:
             os.posix_fallocate(self.descriptor, offset, max(nbytes, 1))

@@ -5,7 +5,7 @@ import sys
 
 
 def open_missing_streams() -> None:
-    """Otherwise the next file to be opened would take a closed stream's number, and receive what libraries print."""
+    """Opens closed streams on /dev/null, or the next file opened would take their number and get their output."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

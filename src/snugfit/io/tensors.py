@@ -1,4 +1,4 @@
-"""Tensors inside files, read by byte range. Mapped pages count against the limit, so mapping is for what all stays."""
+"""Tensors in files, read by byte range. Mapped pages count towards RSS, so only resident weights are mapped."""
 
 import ctypes
 import mmap
@@ -44,7 +44,7 @@ class OpenFile:
 
     @cached_property
     def direct(self) -> int | None:
-        """A descriptor that reads past the page cache, or None where the file system has none."""
+        """An O_DIRECT descriptor, which bypasses the page cache, or None if the file system has no support for it."""
         try:
             descriptor = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY | os.O_DIRECT)
             weakref.finalize(self, os.close, descriptor)
@@ -55,7 +55,7 @@ class OpenFile:
         return descriptor
 
     def map(self) -> Tensor | None:
-        """All of it, on the page cache's own pages, while the tensor lives. None where the file system cannot."""
+        """Memory-maps the whole file for as long as the tensor lives. None if the file system cannot."""
         try:
             region = mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_COPY)
         except (OSError, ValueError):
@@ -120,7 +120,7 @@ class FileTensor:
         return out
 
     def pieces(self) -> Iterator[Tensor]:
-        """All of it, flat, a MiB at a time."""
+        """Yields the whole tensor, flat, a MiB at a time."""
         count, step = prod(self.shape), MIB // self.torch_dtype.itemsize
         return (self.read(first, min(step, count - first)) for first in range(0, count, step))
 
@@ -147,6 +147,6 @@ class FileTensor:
 
 
 def file_checksum(path: Path, start: int = 0) -> str:
-    """Of its bytes from `start` on."""
+    """The XXH3-64 of a file's bytes from `start` on."""
     file = OpenFile(path)
     return FileTensor(file, start, (file.size - start,), "uint8").checksum()

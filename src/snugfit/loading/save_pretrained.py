@@ -38,12 +38,12 @@ from snugfit.weights.weight_tensor import WeightTensor
 
 _LOCK_FILE = ".snugfit-lock"
 # Options of transformers' own method that would change nothing here, or only how the weights are cut into files.
-_IDLE = ("safe_serialization", "max_shard_size", "save_peft_format", "save_original_format", "token")
+_IGNORED = ("safe_serialization", "max_shard_size", "save_peft_format", "save_original_format", "token")
 
 
 @dataclass(frozen=True)
 class Saver:
-    """A quantized model becomes a stored one, and any other a checkpoint. Dense tensors are saved as they are now."""
+    """Saves a quantized model as a stored one, and any other as a checkpoint, with its current dense tensors."""
 
     model: Model
     source: Source
@@ -67,7 +67,7 @@ class Saver:
                 self._publish(folder)
 
     def _check(self, options: dict[str, Any]) -> None:
-        if unknown := [key for key, value in options.items() if key not in _IDLE and value not in (None, False)]:
+        if unknown := [key for key, value in options.items() if key not in _IGNORED and value not in (None, False)]:
             raise InputError(f"save_pretrained cannot take {unknown[0]} for a model that snugfit holds.")
         if self.plan.workload.adapter:
             raise SnugfitError("This model runs with an adapter. snugfit.export writes the two merged.")
@@ -91,23 +91,23 @@ class Saver:
         finally:
             (folder / _LOCK_FILE).unlink(missing_ok=True)
 
-    def _write(self, draft: Path) -> None:
+    def _write(self, pending: Path) -> None:
         model, anatomy, origin = self.model, self.plan.anatomy, self.source.origin
         if isinstance(self.weights, Store):
             changed = {key: getattr(model.config, key, None) for key in FREE_SETTINGS}
             changed = {key: value for key, value in changed.items() if value != getattr(self.source.config, key, None)}
             text_settings(config := read_json(origin.folder / CONFIG_FILE), model).update(changed)
-            complete(draft, origin, self._write_store(draft, self.weights), config)
+            complete(pending, origin, self._write_store(pending, self.weights), config)
         else:
-            copy_companions(origin, draft)
-            write_checkpoint(draft, origin, model, anatomy, self._read)
-        if (draft.parent / TOKENIZER_CONFIG).exists():  # the caller has saved theirs
-            replace_tokenizer(draft, origin, None)
-        retire_token_map(draft)
-        model.generation_config.to_json_file(draft / "generation_config.json")
-        write_checks(draft, stored=isinstance(self.weights, Store))
+            copy_companions(origin, pending)
+            write_checkpoint(pending, origin, model, anatomy, self._read)
+        if (pending.parent / TOKENIZER_CONFIG).exists():  # the caller has saved theirs
+            replace_tokenizer(pending, origin, None)
+        retire_token_map(pending)
+        model.generation_config.to_json_file(pending / "generation_config.json")
+        write_checks(pending, stored=isinstance(self.weights, Store))
 
-    def _write_store(self, draft: Path, store: Store) -> Manifest:
+    def _write_store(self, pending: Path, store: Store) -> Manifest:
         tensors, stored = self.model.state_dict(), store.manifest
 
         def pieces(param: Param) -> Iterator[tuple[str, Tensor]]:
@@ -121,7 +121,7 @@ class Saver:
         entries = {}
         for unit, filename in unit_files(self.plan.anatomy).items():
             params = [stored.entries[param.name].param for param in self.plan.anatomy.params if param.unit == unit]
-            for entry in write_file(draft / filename, params, pieces):
+            for entry in write_file(pending / filename, params, pieces):
                 entries[entry.param.name] = replace(entry, error=stored.entries[entry.param.name].error)
         named = {**stored.source, "model": shareable_name(str(stored.source.get("model")))}
         return replace(stored, source=named, entries=entries)
@@ -144,7 +144,7 @@ class Saver:
 
 
 def _narrowed(param: Param, tensor: Tensor) -> Tensor:
-    """In the stored dtype, which a wider tensor fits exactly unless it has been changed."""
+    """Casts to the stored dtype. That is exact for a tensor that was widened and has not been changed."""
     values = tensor.to(getattr(torch, param.dtype))
     if values.dtype != tensor.dtype and not torch.equal(values.to(tensor.dtype), tensor):
         warnings.warn(

@@ -1,4 +1,4 @@
-"""Opens the models that a command names: checked for damage, and an adapter's base as the adapter learned on it."""
+"""Opens the models that a command names, checks them for damage, and matches an adapter to its base."""
 
 import os
 import warnings
@@ -36,7 +36,7 @@ def open_model(model: Name, fit: Options, dtypes: Collection[str] = DTYPES) -> t
     if own and own.settings is not None and not manifest:
         fit = _as_trained(fit, own, folder, dtypes)
     source = _open(origin, fit, dtypes)
-    open_adapter(fit.adapter or "", source)  # other shapes are the plainer fault, which no option can overrule
+    open_adapter(fit.adapter or "", source)  # a shape mismatch is reported first, since no option can override it
     trained = f"{folder} was trained on {base.name!s:.200}"
     if not own:
         problem = f"{trained}, and {source.name} is not known to have the same weights. {OTHER_SHARDS}"

@@ -1,4 +1,4 @@
-"""What travels between ranks besides dataclasses. A model goes as its address, and each rank opens it for itself."""
+"""How models and adapters are serialized between ranks: by name and digest, so each rank opens its own copy."""
 
 import hashlib
 from pathlib import Path
@@ -13,7 +13,7 @@ from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
 from snugfit.spec.tuning import Adapter
 
-# Of the Hub client's. No token is sent: each rank uses the one that its own host has.
+# The Hub client's options that are sent. The token is not: each rank uses that of its own host.
 SHARED_OPTIONS = ("cache_dir", "local_files_only")
 
 

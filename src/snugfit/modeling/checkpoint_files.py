@@ -66,7 +66,7 @@ def peek_shards(origin: ModelFiles) -> dict[str, Published] | None:
 
 
 def weights_dtype(origin: ModelFiles) -> str | None:
-    """That of most bytes in the first file. A `.bin` on the Hub shows none before its download, so it never does."""
+    """The dtype that takes most bytes in the first weight file. None for a Hub `.bin`, even once downloaded."""
     with suppress(OutOfReachError):
         for name in origin.weight_files()[:1]:
             if name.endswith(".safetensors") or not origin.repository:

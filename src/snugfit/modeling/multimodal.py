@@ -8,7 +8,7 @@ from snugfit.modeling.source import Source
 
 
 def text_prefixes(source: Source) -> tuple[str, str]:
-    """What the names of the decoder's tensors start with: in snugfit, and in the model that transformers loads."""
+    """The prefix of the decoder's tensor names in snugfit, and in the model that transformers loads."""
     if source.stored or not source.multimodal:  # transformers hands a stored model to snugfit
         return "", ""
     config, own = read_config(source.origin, text_only=False), source.skeleton()

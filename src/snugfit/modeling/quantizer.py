@@ -1,4 +1,4 @@
-"""snugfit among transformers' quantization methods.
+"""Registers snugfit as one of transformers' quantization methods.
 
 This is imported while transformers itself is, so it needs nothing from there but the quantizers.
 """
@@ -57,7 +57,7 @@ class SnugfitConfig(QuantizationConfigMixin):
 
 
 class StoredModelError(Exception):
-    """transformers has come upon a stored model, whose files it cannot read."""
+    """transformers was asked to load a stored model, whose files it cannot read."""
 
 
 class Quantizer(HfQuantizer):

@@ -1,4 +1,4 @@
-"""A model as far as its config tells: what to plan for, and what to build."""
+"""A model as its config describes it, without weights: the input to planning and to building it."""
 
 import os
 import warnings
@@ -28,8 +28,8 @@ class Source:
     config: Config
     anatomy: Anatomy
     measure: Measure
-    stored: bool  # snugfit wrote it
-    _rehearsals: dict[object, TrainingTrace] = field(default_factory=dict, compare=False)
+    stored: bool  # whether it is in snugfit's quantized format
+    _traces: dict[object, TrainingTrace] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:
@@ -49,12 +49,12 @@ class Source:
 
     def trace_training(self, tuning: Tuning, context: int, fusion: Fusion) -> TrainingTrace:
         key = tuning.rehearsed(), context, fusion
-        if key not in self._rehearsals:
-            self._rehearsals[key] = trace_training(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
-        return self._rehearsals[key]
+        if key not in self._traces:
+            self._traces[key] = trace_training(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
+        return self._traces[key]
 
     def tokenizer_origin(self, adapter: Adapter | None) -> ModelFiles:
-        """An adapter that was saved with a tokenizer was trained with it, perhaps with a new template or stop token."""
+        """The adapter's folder if it has a tokenizer, which may have a new template or stop token. Else the model's."""
         if adapter and ((folder := adapter.path.parent) / TOKENIZER_CONFIG).is_file():
             return ModelFiles.local(folder)  # trust in the model does not extend to it
         return self.origin

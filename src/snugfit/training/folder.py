@@ -1,4 +1,4 @@
-"""A run's output folder: whose it is, and whether a command may go on in it."""
+"""A run's output folder: its lock, its record, and whether a command may resume in it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,7 +18,7 @@ LOCK_FILE = ".lock"
 
 
 class RunFolder:
-    """`record` has the run's `identity`, which cannot change, its `course`, which can, its `plan` and its `result`."""
+    """`record` has the run's fixed `identity`, its `course` (the schedule, which can change), `plan` and `result`."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, Checkpoints(path / CHECKPOINTS_FOLDER)
@@ -38,7 +38,7 @@ class RunFolder:
 
     @property
     def commit(self) -> str | None:
-        """Of a model from the Hub. In a record without that key, the commit is what identifies the weights."""
+        """The Hub commit of the model. A record without that key has the commit as its `weights`."""
         commit = self.record.get("commit", self.record.get("identity", {}).get("weights"))
         return commit if isinstance(commit, str) else None
 
@@ -75,7 +75,7 @@ class RunFolder:
 
 @contextmanager
 def open_run(path: Path) -> Iterator[RunFolder]:
-    """If nothing comes to be written in a folder that this made, it is removed again."""
+    """Locks the run's folder. A folder that this creates is removed again if no run is recorded in it."""
     with writing(path):
         made = not path.exists()
         ours = made or (path / RUN_FILE).exists()

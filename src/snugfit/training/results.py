@@ -1,4 +1,4 @@
-"""What a run leaves, written from its last checkpoint a piece at a time. It is the same whatever the mesh was."""
+"""Writes a run's adapter or model from its last checkpoint, in pieces. It is the same for any device mesh."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class Result:
 
     @property
     def key_file(self) -> str:
-        """Without it, nothing in the folder loads."""
+        """The file that is written last, since nothing in the folder loads without it."""
         return CONFIG_FILE if self.tuning.task == "full" else ADAPTER_CONFIG
 
     def write(self, folder: RunFolder, step: int) -> None:
@@ -50,7 +50,7 @@ class Result:
         publish(folder.path, partial(self._write, saved, folder.earlier()), self.key_file, "model*.safetensors*")
 
     def verify(self, folder: RunFolder) -> None:
-        """Of one that was written before."""
+        """Checks a result that an earlier command wrote."""
         try:
             if self.tuning.task == "lora":
                 verify_adapter(folder.path)
@@ -65,16 +65,16 @@ class Result:
                 f"{folder.path / self.key_file}."
             ) from error
 
-    def _write(self, saved: Saved, plan: Earlier, draft: Path) -> None:
+    def _write(self, saved: Saved, plan: Earlier, pending: Path) -> None:
         source, trained = self.source, self.tuning.trained(self.source.anatomy)
-        copy_companions(source.origin, draft)
-        write_generation_config(draft, source.origin, stops=self.stop_tokens)
+        copy_companions(source.origin, pending)
+        write_generation_config(pending, source.origin, stops=self.stop_tokens)
         if self.tuning.task == "lora":
             base = replace(self._base(plan), config=config_identity(source.config))
-            write_adapter(draft, source, trained, partial(_read_half, saved), self.tuning, base)
+            write_adapter(pending, source, trained, partial(_read_half, saved), self.tuning, base)
         else:
-            _write_model(draft, source, trained, saved)
-        write_checks(draft)
+            _write_model(pending, source, trained, saved)
+        write_checks(pending)
 
     def _base(self, plan: Earlier) -> Base:
         origin = self.source.origin

@@ -1,4 +1,4 @@
-"""A whole run: data first, then the plan, the weights, the loop and the result."""
+"""A whole training run: tokenize the data, plan, load the weights, run the loop, and write the result."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -91,7 +91,7 @@ def train_into(output: Path, job: Job, controller: Controller, signals: Signals)
             progress.note(f"{output} holds this run, finished. Nothing is trained or evaluated again.")
             folder.checkpoints.prune()
             return Trained(output, **result, data=data.report, plan=None, measured_peak_bytes=measured_peaks(()))
-        _check_course(job, folder, position, changes, len(data), progress)
+        _check_schedule(job, folder, position, changes, len(data), progress)
         plan = _begin(
             job,
             _plan(job, folder, [data, *filter(None, [held_out])], controller),
@@ -110,7 +110,7 @@ def train_into(output: Path, job: Job, controller: Controller, signals: Signals)
         )
         signals.defer()
         loop.run()
-        result = _conclude(output_files, folder, loop.position)
+        result = _finish(output_files, folder, loop.position)
     return Trained(output, **result, data=data.report, plan=plan, measured_peak_bytes=cluster_peaks(controller, plan))
 
 
@@ -128,7 +128,7 @@ def _begin(job: Job, planned: Planned, folder: RunFolder, step: int, controller:
 
 
 def _at_recorded_commit(job: Job, folder: RunFolder) -> Job:
-    """A run goes on with the files that it began with, whatever has been pushed to the Hub since."""
+    """A resumed run uses the commit that it began with, whatever has been pushed to the Hub since."""
     origin, commit = job.source.origin, folder.commit and folder.commit.partition("/")[0]
     if job.fit.revision or not origin.commit or not commit or commit == origin.commit:
         return job
@@ -187,7 +187,7 @@ def _position(job: Job, folder: RunFolder, held_out: TokenizedData | None) -> Po
     return position
 
 
-def _check_course(
+def _check_schedule(
     job: Job, folder: RunFolder, position: Position, changes: list[str], examples: int, progress: Progress
 ) -> None:
     steps, _ = extent(job.course, position, examples, job.fit.batch)
@@ -206,7 +206,7 @@ def _check_course(
 
 
 def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData], controller: Controller) -> Planned:
-    """For the longest example that there is."""
+    """Plans for the longest example in the training and evaluation data."""
     earlier = folder.earlier() if folder.record else None
     context = max(data.report.longest for data in sets)
     fit = replace(job.fit, context=context, tuning=replace(job.tuning, earlier=earlier))
@@ -216,7 +216,7 @@ def _plan(job: Job, folder: RunFolder, sets: Sequence[TokenizedData], controller
     return planned
 
 
-def _conclude(output_files: Result, folder: RunFolder, position: Position) -> dict[str, Any]:
+def _finish(output_files: Result, folder: RunFolder, position: Position) -> dict[str, Any]:
     host.release_memory()
     output_files.write(folder, position.step)
     write_plot(folder.path, position.step, position.initial_eval_loss)

@@ -1,4 +1,4 @@
-"""What llama.cpp must be told about each family. What its code cannot be told is refused."""
+"""The GGUF metadata of each model family. A setting that llama.cpp cannot express is refused."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from snugfit.modeling.source import Source
 from snugfit.spec.errors import InputError
 
 _SILU, _GELU = ("silu", "swish"), ("gelu_pytorch_tanh", "gelu_new")
-_YARN = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1, "mscale": None}  # as llama.cpp has them
+_YARN = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1, "mscale": None}  # fixed in llama.cpp
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,10 @@ class Family:
     arch: MODEL_ARCH
     activations: tuple[str, ...] = _SILU
     paired_rotation: bool = False  # llama.cpp rotates neighbouring rows of q and k, where transformers rotates halves
-    norm_offset: float = 0.0  # that transformers adds to every norm's gains
-    large_layers: int = 0  # with so many, llama.cpp takes queries to be scaled by hidden / heads
-    normed_experts: bool | None = None  # whether it makes the chosen experts' shares add up to 1
-    shared_head: bool | None = None  # if it has the head always tied, or never
+    norm_offset: float = 0.0  # what transformers adds to every norm's weight
+    large_layers: int = 0  # Gemma only: at this depth, llama.cpp scales queries by hidden / heads
+    normed_experts: bool | None = None  # whether llama.cpp normalizes the top-k routing weights
+    shared_head: bool | None = None  # whether llama.cpp always ties the head to the embedding
 
 
 FAMILIES = {
@@ -113,7 +113,7 @@ class Architecture:
             writer.add_rope_scaling_attn_factors((assumed / config.query_pre_attn_scalar) ** 0.25)
 
     def _window_period(self) -> int:
-        """Every so many layers, one attends to the whole context. 0 if none does."""
+        """The period of the full-attention layers among the sliding ones, or 0 if there are none."""
         return self._sliding.index(False) + 1 if False in self._sliding else 0
 
     def _check(self) -> None:
@@ -146,7 +146,7 @@ class Architecture:
             )
 
     def _frequency_factors(self) -> Tensor:
-        """By how much the model slows each rotation."""
+        """The factor by which RoPE scaling divides each frequency."""
         model: Any = self._source.skeleton("float32")
         compute_buffers(model)
         plain = self._rope["rope_theta"] ** -(torch.arange(0, self.head_size, 2, dtype=torch.float64) / self.head_size)

@@ -24,8 +24,8 @@ _SUFFIX, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER, _SIGNS = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r" ?[^\s\p{L}\p{N}]+"
 _WORDS = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|DIGITS|{_SIGNS}[\r\n]*|{_SPACES}"
 _CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+SUFFIX|{_LEAD}{_UPPER}+{_LOWER}*SUFFIX|DIGITS|{_SIGNS}[\r\n/]*|{_SPACES}"
-# llama.cpp's name, the patterns that it splits by in turn, and whether a word in the vocabulary skips the merges.
-_SPLITTERS = (
+# Each pre-tokenizer's name in llama.cpp, the patterns that it splits by in turn, and its `ignore_merges`.
+_PRE_TOKENIZERS = (
     ("gpt-2", (_GPT2,), False),
     ("smollm", (r"\p{N}", _GPT2), False),
     ("qwen2", (_WORDS.replace("DIGITS", r"\p{N}"),), False),
@@ -36,7 +36,7 @@ _SPLITTERS = (
 )
 # llama.cpp stops at these, whatever the file says.
 _KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>")
-# Any two of them split this differently, as do the others that llama.cpp knows.
+# Each pre-tokenizer splits this text differently, as do the others that llama.cpp knows.
 _PROBE = (
     "It's 1234567 o'clock, I'LL say:  42 camelCase HTTPServer\t(x+=1);\n\n  a/b.\n/c\r\n$9.50 -- d'un caf\u00e9 "
     "\u4f60\u597d\uff0cabc\u4e16\u754c \u0915\u093f\u0924\u093e\u092c \U0001f600! \n   \nend   "
@@ -54,18 +54,20 @@ class Vocabulary:
         refusal = f"llama.cpp has no tokenizer like that of {source.name}"
         if type(model).__name__ != "BPE":
             raise InputError(f"{refusal}, which is not BPE from the tokenizers library.")
-        self._splitter = None if getattr(model, "byte_fallback", False) else self._find_splitter()
-        if self._splitter == "":
+        self._pre_tokenizer = None if getattr(model, "byte_fallback", False) else self._find_pre_tokenizer()
+        if self._pre_tokenizer == "":
             raise InputError(f"{refusal}: it splits words in a way that snugfit has no name of llama.cpp's for.")
-        if self._splitter is None and any(self._backend.token_to_id(f"<0x{b:02X}>") is None for b in b"\n\x00\xff"):
+        if self._pre_tokenizer is None and any(
+            self._backend.token_to_id(f"<0x{b:02X}>") is None for b in b"\n\x00\xff"
+        ):
             raise InputError(f"{refusal}, which lacks tokens for some bytes.")
         self._stops = [token for token in dict.fromkeys([tokenizer.eos_token_id, *stops]) if token in range(self._size)]
         self._named_stops = self._name_stops()
         if left := self._named_stops[3:]:
             self.notes.append(f"GGUF names three stop tokens, so these ids are left out: {left}.")
         pieces = [self._backend.id_to_token(token) for token in encode(tokenizer, "a", False)]
-        self._spaced = self._splitter is None and pieces[0].startswith(SPACE)
-        if self._splitter is None and not self._merges_plain_text():
+        self._spaced = self._pre_tokenizer is None and pieces[0].startswith(SPACE)
+        if self._pre_tokenizer is None and not self._merges_plain_text():
             raise InputError(f"{refusal}: it changes or splits the text before it merges.")
         if self._spaced and getattr(self._backend.pre_tokenizer, "prepend_scheme", "") == "first":
             self.notes.append(
@@ -82,9 +84,9 @@ class Vocabulary:
     def describe(self, writer: gguf.GGUFWriter) -> None:
         merges = json.loads(self._backend.model.__getstate__())["merges"]
         pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
-        if self._splitter:
+        if self._pre_tokenizer:
             writer.add_tokenizer_model("gpt2")
-            writer.add_tokenizer_pre(self._splitter)
+            writer.add_tokenizer_pre(self._pre_tokenizer)
             # llama.cpp wants at least one, and no byte-level text has these characters.
             writer.add_token_merges([" ".join(pair) for pair in pairs] or [f"{SPACE} {SPACE}"])
             scores = {}
@@ -104,9 +106,9 @@ class Vocabulary:
             token, kind = self._backend.id_to_token(index), TokenType.NORMAL
             if token is None:
                 token, kind = f"[PAD{index}]", TokenType.UNUSED
-            elif not self._splitter and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            elif not self._pre_tokenizer and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
                 kind = TokenType.BYTE
-            elif not self._splitter and token == self._backend.model.unk_token:
+            elif not self._pre_tokenizer and token == self._backend.model.unk_token:
                 kind = TokenType.UNKNOWN
             elif index in added and (added[index].special or index in self._stops):
                 kind = TokenType.CONTROL
@@ -116,7 +118,7 @@ class Vocabulary:
             kinds.append(int(kind))
         writer.add_token_list(tokens)
         writer.add_token_types(kinds)
-        if not self._splitter:
+        if not self._pre_tokenizer:
             writer.add_token_scores([scores.get(token, -1e9) for token in tokens])
 
     def _describe_special(self, writer: gguf.GGUFWriter) -> None:
@@ -146,7 +148,7 @@ class Vocabulary:
             writer.add_chat_template(template)
 
     def _name_stops(self) -> list[int]:
-        """The ends of a text, a turn and a message, and any more. llama.cpp closes a chat's turn with the second."""
+        """The ids for EOS, EOT and EOM, and then any others. llama.cpp ends a chat turn with EOT."""
         texts, template = (
             {token: self._backend.id_to_token(token) for token in self._stops},
             self._tokenizer.chat_template,
@@ -157,20 +159,20 @@ class Vocabulary:
         return first + others if first == turn and len(others) > 1 else first + turn + others
 
     def _merges_plain_text(self) -> bool:
-        """As llama.cpp does for SentencePiece, where only spaces are spelled differently."""
+        """Whether it merges raw text with only the spaces replaced, as llama.cpp does for SentencePiece."""
         backend = self._backend
         text = backend.normalizer.normalize_str(_PROBE) if backend.normalizer else _PROBE
         words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else [text]
         plain = backend.model.tokenize(SPACE * self._spaced + _PROBE.replace(" ", SPACE))
         return [token.id for word in words for token in backend.model.tokenize(word)] == [token.id for token in plain]
 
-    def _find_splitter(self) -> str:
-        """By how it splits a text, since one rule is spelled in many ways."""
+    def _find_pre_tokenizer(self) -> str:
+        """llama.cpp's name for it, or "". It goes by how a probe text is split, since equivalent regexes differ."""
         own, normalizer = self._backend.pre_tokenizer, self._backend.normalizer
         if own is None or (normalizer and normalizer.normalize_str(_PROBE) != _PROBE):
             return ""
         words, skips = [word for word, _ in own.pre_tokenize_str(_PROBE)], self._backend.model.ignore_merges
-        alike = [(name, whole) for name, patterns, whole in _SPLITTERS if _split(patterns) == words]
+        alike = [(name, whole) for name, patterns, whole in _PRE_TOKENIZERS if _split(patterns) == words]
         return min(alike, key=lambda found: found[1] != skips, default=("", False))[0]
 
 

@@ -18,8 +18,8 @@ from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError, summarize
 from snugfit.weights.install import aliases
 
-# Settings that count the blocks, after the last, that predict further tokens. transformers does not run those.
-_EXTRA_BLOCKS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers")
+# Settings that count the multi-token prediction (MTP) blocks after the last one. transformers does not run those.
+_MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers")
 # What checkpoints keep in a block beside its parameters: rotary tables, attention masks (GPT-2's is named `bias`),
 # scales for quantized activations or KV caches, and training state.
 _HARMLESS_IN_BLOCK = re.compile(
@@ -33,7 +33,7 @@ _OTHER_TOWER = re.compile(r"vis(ion|ual)|image|img|video|patch|audio|speech|moda
 
 @dataclass(eq=False)
 class Conversion:
-    """One of transformers' recipes for joining, splitting or permuting tensors, with its ingredients."""
+    """One of transformers' converters, which join, split or permute tensors, with the tensors that it takes."""
 
     converter: Any
     first_target: str
@@ -48,7 +48,7 @@ class Conversion:
         results = converter.convert(self.first_target, model=model, config=model.config)
         return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
 
-    def ingredients(self) -> list[Published]:
+    def all_sources(self) -> list[Published]:
         return [source for group in self.sources.values() for _, source in group]
 
     def per_expert(self, param: Param) -> bool:
@@ -61,7 +61,7 @@ Found = dict[str, tuple[Published | Conversion, tuple[int, ...]]]  # by the mode
 def match_tensors(
     name: str, tensors: Mapping[str, Published], model: Model, anatomy: Anatomy
 ) -> dict[str, list[tuple[str, Published | Conversion]]]:
-    """For each of the model's tensors, those of its tied names that the checkpoint has, with their sources."""
+    """Maps each of the model's tensors to its sources in the checkpoint, one for each tied name that is there."""
     found, unplaced = _resolve(name, tensors, model)
     matched, names = {}, aliases(model)
     for param in anatomy.params:
@@ -71,7 +71,7 @@ def match_tensors(
         alias, source = matched[param.name][0]
         if (shape := found[alias][1]) != param.shape:
             raise InputError(f"{param.name} is {shape} in {name}, but its config calls for {param.shape}.")
-        for each in [source] if isinstance(source, Published) else source.ingredients():
+        for each in [source] if isinstance(source, Published) else source.all_sources():
             if "float" in param.dtype and type(each) is Published and not each.data.torch_dtype.is_floating_point:
                 raise InputError(f"{param.name} in {name} holds {each.data.dtype} codes, which snugfit cannot read.")
     if left := _left_out(unplaced, model):
@@ -83,7 +83,7 @@ def match_tensors(
 
 
 def _resolve(name: str, tensors: Mapping[str, Published], model: Model) -> tuple[Found, list[str]]:
-    """What the checkpoint fills, and its other tensors under the names that they would have in the model."""
+    """Returns the model's tensors that the checkpoint provides, and the renamed keys that have no place."""
     wanted, transforms = model.state_dict(), get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
@@ -120,7 +120,7 @@ def _left_out(unplaced: Iterable[str], model: Model) -> list[str]:
     blocks, own, modules = find_blocks(model), model.state_dict(), dict(model.named_modules())
     buffers = dict(model.named_buffers(remove_duplicate=False))
     stacks = {name.rpartition(".")[0] for name in blocks}
-    extra = max(getattr(model.config, key, None) or 0 for key in _EXTRA_BLOCKS)
+    extra = max(getattr(model.config, key, None) or 0 for key in _MTP_COUNTS)
     ignored = [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()), r"cross_?attention"]
 
     def matters(name: str) -> bool:

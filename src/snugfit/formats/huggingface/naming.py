@@ -20,13 +20,13 @@ class Part:
 
 
 def published_names(model: Model, params: Sequence[Param]) -> dict[str, list[Part]]:
-    """The model's own, which transformers loads too, if publishing takes more than renaming and cutting stacks."""
+    """Falls back on the model's own names if publishing takes more than renaming and splitting stacked experts."""
     try:
         names = {param.name: _parts(model, param) for param in params}
         found = sorted(part.name for parts in names.values() for part in parts)
         if found == sorted(revert_weight_conversion(model, {param.name: _shaped(param) for param in params})):
             return names
-    except Exception:  # of any conversion that was given only one of its tensors, or only row numbers
+    except Exception:  # a converter may fail when it gets only one of its tensors, or row numbers
         pass
     return {param.name: [Part(param.name)] for param in params}
 

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors under the names and shapes that the model wants, read a slab at a time."""
+"""Reads a checkpoint's tensors under the model's names and shapes, whole or a slab of rows at a time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +28,7 @@ def check_headers(origin: ModelFiles, skeleton: Model, anatomy: Anatomy) -> None
 
 
 class Checkpoint:
-    """Checks at once that the files hold the model's tensors, all of them and in the right shapes."""
+    """Opening one checks that the files hold all of the model's tensors, in the right shapes."""
 
     def __init__(self, origin: ModelFiles, skeleton: Model, anatomy: Anatomy, progress: Progress) -> None:
         self._model = skeleton
@@ -44,11 +44,11 @@ class Checkpoint:
         self._sources = {name: found[0] for name, found in matched.items()}
 
     def check_room(self, anatomy: Anatomy, spare_bytes: int) -> None:
-        """A plan cannot know that a tensor is published in pieces that must be converted together."""
+        """Refuses a tensor whose conversion needs more memory than is spare, which the plan cannot foresee."""
         for param in anatomy.params:
             source = self._sources[param.name][1]
             if isinstance(source, Conversion):
-                count = sum(torch.Size(found.shape).numel() for found in source.ingredients())
+                count = sum(torch.Size(found.shape).numel() for found in source.all_sources())
                 # Its sources, their stack and the result are alive at once.
                 needed = 3 * count // (param.experts if source.per_expert(param) else 1) * ITEM_BYTES[param.dtype]
                 missing = needed - conversion_bytes(anatomy) - SLAB_SCRATCH_BYTES - spare_bytes
@@ -83,7 +83,7 @@ class Checkpoint:
         return out
 
     def read_rows(self, param: Param, expert: int | None, start: int, stop: int) -> Tensor:
-        """The same in a tensor of their own, also for a dense tensor of two or three dimensions."""
+        """As `read_slab`, but into a new tensor. It also reads dense tensors of two or three dimensions."""
         out = torch.empty(stop - start, param.cols, dtype=getattr(torch, param.dtype))
         self._fill(out, param, expert, start)
         return out
@@ -99,7 +99,7 @@ class Checkpoint:
             source.fill(out, expert or 0, rows.start, left)
         elif expert is not None:  # our rows are the file's columns, and the plan has room for one whole expert
             out.copy_(
-                self._kept((param.name, expert), partial(source.stored_rows, expert, 0, source.stored_shape[-2]))[
+                self._cached((param.name, expert), partial(source.stored_rows, expert, 0, source.stored_shape[-2]))[
                     cols, rows
                 ].T
             )
@@ -108,12 +108,12 @@ class Checkpoint:
 
     def _converted(self, source: Conversion, param: Param, expert: int | None) -> Tensor:
         piece, name = expert if source.per_expert(param) else None, self._sources[param.name][0]
-        whole = self._kept(
+        whole = self._cached(
             (param.name, piece), lambda: source.run(self._model, getattr(torch, param.dtype), piece)[name]
         )
         return whole if expert is None else whole[expert if piece is None else 0]
 
-    def _kept(self, key: tuple[str, int | None], read: Callable[[], Tensor]) -> Tensor:
+    def _cached(self, key: tuple[str, int | None], read: Callable[[], Tensor]) -> Tensor:
         """The last result is kept, since a matrix's slabs are read one after another."""
         if self._last is None or self._last[0] != key:
             self._last = None

@@ -1,4 +1,4 @@
-"""Writes a checkpoint that stock transformers loads, a run of rows at a time."""
+"""Writes a checkpoint that stock transformers loads, a few rows at a time."""
 
 import copy
 import json
@@ -22,11 +22,11 @@ from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.scheme import Layout
 
 SHARD_BYTES = 5 * 10**9
-# Of a config, those that a caller may change: the plan and the weights depend on none of them.
+# The config settings that a caller may change: neither the plan nor the weights depend on them.
 FREE_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id", "output_hidden_states", "return_dict")
-# Some rows of a matrix, or of one of its experts, in runs from top to bottom. Of any other tensor, all of it.
+# Yields the given rows of a matrix or of one expert, in chunks from top to bottom. Other tensors come whole.
 Read = Callable[[Param, int | None, range], Iterable[Tensor]]
-# The next bytes of a tensor, or its next whole matrix as runs of the rows of that matrix's transpose.
+# The next bytes of a tensor, or its next whole matrix as chunks of the rows of that matrix's transpose.
 Piece = Tensor | Iterator[Tensor]
 
 
@@ -43,12 +43,12 @@ class Bundle:
 
 
 def copy_companions(origin: ModelFiles, folder: Path) -> None:
-    """The tokenizer, chat template, generation config and licence."""
+    """Copies the tokenizer, chat template, generation config and licence."""
     _copy(origin.companions(), origin, folder)
 
 
 def replace_tokenizer(folder: Path, old: ModelFiles, new: ModelFiles | None) -> None:
-    """In a folder that has the companions of `old`."""
+    """Removes the tokenizer files that were copied from `old`, and copies those of `new`."""
     for path in old.tokenizer_files():
         (folder / path.relative_to(old.folder)).unlink()
     if new:
@@ -56,7 +56,7 @@ def replace_tokenizer(folder: Path, old: ModelFiles, new: ModelFiles | None) -> 
 
 
 def retire_token_map(folder: Path) -> None:
-    """transformers no longer writes this file, so it would overrule a tokenizer that is saved in the folder later."""
+    """Folds special_tokens_map.json into the config, or it would overrule a tokenizer that is saved there later."""
     legacy, path = folder / "special_tokens_map.json", folder / TOKENIZER_CONFIG
     if legacy.exists() and path.exists():
         if "added_tokens_decoder" not in (config := read_json(path)):  # only then does the old file count
@@ -78,7 +78,7 @@ def dense_bundle(param: Param, part: Part, read: Read) -> Bundle:
 
 
 def into_shards(bundles: Sequence[Bundle]) -> dict[str, list[Bundle]]:
-    """By file name."""
+    """Groups the bundles into shards, by file name."""
     shards, held = [list[Bundle]()], 0
     for bundle in bundles:
         if held and held + bundle.nbytes > SHARD_BYTES:
@@ -109,7 +109,7 @@ def write_description(
     dtype: str,
     quantization: Mapping[str, Any] | None = None,
 ) -> None:
-    """The index and the config."""
+    """Writes the shard index and config.json."""
     if len(shards) > 1:
         files = {name: file for file, bundles in shards.items() for bundle in bundles for name in bundle.layouts}
         total = sum(bundle.nbytes for bundles in shards.values() for bundle in bundles)

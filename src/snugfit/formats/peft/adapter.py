@@ -1,4 +1,4 @@
-"""LoRA adapters in PEFT's files."""
+"""Reads, checks and writes LoRA adapters in PEFT's format."""
 
 import math
 import re
@@ -27,14 +27,14 @@ from snugfit.spec.scheme import Layout
 from snugfit.spec.tuning import ADAPTER_WEIGHTS, CHECKPOINTS_FOLDER, Adapter, Lora, Tuning
 from snugfit.weights.lora import LoraBranch
 
-ReadHalf = Callable[[str, tuple[int, int]], Tensor]  # of that name and shape
+ReadHalf = Callable[[str, tuple[int, int]], Tensor]  # reads LoRA's A or B matrix by name and shape
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_[AB]\.weight")
 # What a multimodal model puts in the names of its text model's layers.
 _TEXT_MODEL = re.compile(r"\b(language_model|text_model)\.")
 # Parts of a multimodal model that text never passes through.
-_OTHER_SENSES = re.compile(r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.")
+_OTHER_MODALITIES = re.compile(r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.")
 # With any of these set, an adapter is more than W + scale * B @ A.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
@@ -45,7 +45,7 @@ _MERGE = "Merge it with PEFT into a dense model, which `snugfit export --format 
 
 
 def verify_adapter(folder: Path) -> None:
-    """Raises unless it is finished, of a kind that snugfit runs, and undamaged."""
+    """Raises unless the adapter is finished, of a kind that snugfit runs, and undamaged."""
     _check_files(folder)
     _check_kind(read_json(folder / ADAPTER_CONFIG), folder)
     verify_safetensors(folder / ADAPTER_WEIGHTS)
@@ -53,16 +53,16 @@ def verify_adapter(folder: Path) -> None:
 
 
 def open_adapter(name: str, source: Source) -> Adapter:
-    """Checks it against the model, from its headers alone."""
+    """Checks the adapter against the model, from its headers alone."""
     folder = user_path(name)
     config = read_json(folder / ADAPTER_CONFIG)
     tensors, layers = open_safetensors(folder / ADAPTER_WEIGHTS), {}
     params = {param.name: param for param in source.anatomy.params if len(param.shape) == 2}
     if head := next((param for param in params.values() if param.role == "head"), None):
-        params.setdefault("lm_head.weight", head)  # tied, it goes by the embedding's name
-    for key in filterfalse(_OTHER_SENSES.search, tensors):
+        params.setdefault("lm_head.weight", head)  # a tied head has the embedding's name
+    for key in filterfalse(_OTHER_MODALITIES.search, tensors):
         if HEAD_COPY.fullmatch(key) and config.get("bias", "none") == "none":
-            continue  # it is compared with the model's once that is at hand
+            continue  # `check_head_copy` compares it once the model's weights are open
         match = _KEY.fullmatch(key)
         module = match[1].removeprefix(_PREFIX) if match else ""
         param = params.get(f"{module}.weight") or params.get(f"{_TEXT_MODEL.sub('', module)}.weight")
@@ -123,13 +123,13 @@ def _scale(config: Mapping[str, Any], module: str, rank: int, folder: Path) -> f
 
 
 def fingerprint(adapter: Adapter) -> str:
-    """Changes with its weights and its scales."""
+    """A digest of the adapter's weights and scales."""
     checksums = {key: tensor.checksum() for key, tensor in open_safetensors(adapter.path).items()}
     return xxhash.xxh3_64_hexdigest(repr((sorted(checksums.items()), sorted(adapter.layers.items()))).encode())
 
 
 def cut_halves(param: Param, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """For a part of a matrix: the half that is on the side of the cut is cut too."""
+    """For a tensor-parallel shard: slices A if the matrix is split by columns, and B if by rows."""
     if param.cut is None:
         return down, up
     own = slice(param.cut.start, param.cut.stop)
@@ -161,7 +161,7 @@ def half_names(param: Param) -> tuple[str, str]:
 def write_adapter(
     folder: Path, source: Source, layers: Sequence[Param], read: ReadHalf, tuning: Tuning, base: Base
 ) -> None:
-    """Under the names that PEFT finds on the same checkpoint."""
+    """Uses the layer names that PEFT finds when it loads the same checkpoint."""
     own, published = text_prefixes(source)
 
     def renamed(name: str) -> str:

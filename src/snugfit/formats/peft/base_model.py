@@ -21,19 +21,19 @@ BASE_KEY = "snugfit.base"  # in the metadata of the adapter's weights
 
 @dataclass(frozen=True)
 class Base:
-    """Of an adapter from PEFT, only the name and commit are known."""
+    """An adapter's record of its base model. One that PEFT wrote has only the name and commit."""
 
     name: str | None = None  # a Hub id or a path
     commit: str | None = None
     weights: str | None = None  # the fingerprint of the checkpoint
     quantized: str | None = None  # the checksum of the stored model that was made from it
-    settings: Mapping[str, Any] | None = None  # that made the stored model; empty if the base was not quantized
+    settings: Mapping[str, Any] | None = None  # the quantization settings; empty if the base was not quantized
     either: str | None = None  # a fingerprint that may be of the checkpoint or of the stored model
     config: Mapping[str, Any] | None = None  # its `config_identity`
 
     @property
     def bits(self) -> Bits | None:
-        """What makes the base from its checkpoint. None if it takes options that only `quantize` has."""
+        """The `bits` option that reproduces the base. None if that takes options that only `quantize` has."""
         settings = self.settings or {}
         own_text = not (settings.get("calibration") or "built-in").startswith("built-in")
         if own_text or settings.get("size_bytes") or settings.get("target"):
@@ -57,7 +57,7 @@ def read_base(folder: Path) -> Base:
 
 
 def _from_run(path: Path, named: Base) -> Base:
-    """Format 1 lets an adapter leave its base to the record of its run."""
+    """An adapter without the metadata has its base recorded in its run's training.json."""
     run = read_json(path)
     try:
         identity, plan = run["identity"], run["plan"]
@@ -68,7 +68,7 @@ def _from_run(path: Path, named: Base) -> Base:
 
 
 def match_base(base: Base, origin: ModelFiles) -> Base | None:
-    """The base, with what its folder adds, if the model has its weights at any precision. Else None.
+    """Returns the base, completed from its folder, if `origin` has its weights at any precision, and else None.
 
     Names decide only where the weights are unknown.
     """
@@ -121,13 +121,13 @@ def _has_name(base: Base, folder: ModelFiles | None, origin: ModelFiles) -> bool
 
 
 def _folder(base: Base) -> ModelFiles | None:
-    """The one that it names, if that is here."""
+    """The base's folder, if its name is a model folder on this machine."""
     path = user_path(base.name or "")
     return ModelFiles.local(path.resolve()) if base.name and os.path.isfile(path / CONFIG_FILE) else None  # noqa: PTH113
 
 
 def _names(origin: ModelFiles | None) -> list[str]:
-    """Of a model, and of the one that it was quantized from."""
+    """The model's name, and for a stored model also the name of the one that it was quantized from."""
     if origin is None:
         return []
     manifest = find_manifest(origin)

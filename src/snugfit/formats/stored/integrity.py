@@ -21,7 +21,7 @@ from snugfit.spec.errors import InputError
 CHECKS_FILE = "snugfit-checks.json"
 # Settings of a model's config that its weights do not depend on.
 EDITABLE = (*FREE_SETTINGS, "max_position_embeddings", "transformers_version", "_name_or_path")
-# Of the other configs, the only settings that are checked.
+# For the other config files, the only settings that are checked.
 _CHECKED = {GENERATION_CONFIG: ("eos_token_id",), ADAPTER_CONFIG: ("peft_type", "r", "lora_alpha", "fan_in_fan_out")}
 _ADAPTER_SCALING = ("use_rslora", "alpha_pattern", "rank_pattern")  # snugfit never writes these, so none may be set
 
@@ -72,7 +72,7 @@ def _verify_stored_config(path: Path, written: Mapping[str, Any]) -> None:
 
 
 def _checked_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Of the config file `name`, the settings that a change would make the answers wrong."""
+    """The settings of the config file `name` that must not change, or the answers would be wrong."""
     if name in _CHECKED:
         return {key: config[key] for key in _CHECKED[name] if key in config}
     kept = {key: value for key, value in config.items() if key not in EDITABLE}

@@ -26,7 +26,7 @@ class Entry:
     param: Param
     file: str
     checksums: Mapping[str, str]  # XXH3-64 of each part
-    error: float | None = None  # of the layer's output, relative, as the solver estimated it
+    error: float | None = None  # the solver's estimate of the layer's relative output error
 
     def key(self, part: str) -> str:
         return part_key(self.param, part)
@@ -67,7 +67,7 @@ class Manifest:
 
     @property
     def checksum(self) -> str:
-        """Of how each tensor is stored and of its values, wherever the model is and whatever it is called."""
+        """Covers each tensor's layout and values, and so does not depend on the model's name or location."""
         described = ((name, entry.to_dict()) for name, entry in self.entries.items())
         return json_checksum({name: [each[key] for key in _DEFINING] for name, each in described})
 

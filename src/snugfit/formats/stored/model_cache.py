@@ -15,7 +15,7 @@ from filelock import Timeout
 from platformdirs import user_cache_path
 
 from snugfit.formats.stored.manifest import MANIFEST_FILE
-from snugfit.io.atomic_write import JOB_FILE, draft_folder, draft_lock
+from snugfit.io.atomic_write import JOB_FILE, partial_folder, partial_lock
 from snugfit.io.paths import user_path
 from snugfit.io.text import read_json
 from snugfit.spec.errors import InputError, SnugfitError, WriteError
@@ -63,7 +63,7 @@ def list_entries() -> list[CacheEntry]:
 
 
 def select_entries(name: str) -> list[CacheEntry]:
-    """Those with this id, or made from this model."""
+    """The entries that have this id, or were made from this model."""
     names = {name, os.path.realpath(user_path(name))}
     chosen = [entry for entry in list_entries() if entry.id == name or entry.model in names]
     if not chosen:
@@ -75,13 +75,13 @@ def remove_entry(entry: CacheEntry) -> None:
     """A process that is running the model keeps its open files. One that is still writing it is left alone."""
     output = cache_root() / entry.id
     try:
-        draft_folder(output).mkdir(exist_ok=True)
-        with draft_lock(output).acquire(timeout=0):
+        partial_folder(output).mkdir(exist_ok=True)
+        with partial_lock(output).acquire(timeout=0):
             if output.exists():
                 # Renamed first, so that a kill cannot leave half a model under the real name.
-                shutil.rmtree(draft_folder(output) / "removed", ignore_errors=True)
-                output.rename(draft_folder(output) / "removed")
-            shutil.rmtree(draft_folder(output))
+                shutil.rmtree(partial_folder(output) / "removed", ignore_errors=True)
+                output.rename(partial_folder(output) / "removed")
+            shutil.rmtree(partial_folder(output))
     except Timeout as error:
         raise SnugfitError(f"Another process is writing {entry.id}. Stop it first.") from error
     except OSError as error:

@@ -63,11 +63,11 @@ class Store:
         return parts
 
     def map_files(self) -> dict[OpenFile, Tensor | None]:
-        """Each counts whole in the resident set until the last view of it is gone."""
+        """Memory-maps the files. Each counts in full towards RSS until the last view of it is gone."""
         return {file: file.map() for file in {found.file for parts in self._parts.values() for found in parts.values()}}
 
     def view_packed(self, param: Param, mapped: Mapping[OpenFile, Tensor | None]) -> dict[str, Tensor] | None:
-        """As read_packed but without a copy, if its file is among the `mapped`."""
+        """As `read_packed` but without a copy. None unless its file is in `mapped` and its parts are aligned."""
         parts = {}
         for part, found in self._parts[param.name].items():
             if (whole := mapped.get(found.file)) is None or found.offset % ITEM_BYTES[found.dtype]:
@@ -78,12 +78,12 @@ class Store:
         return parts
 
     def verify(self, param: Param) -> None:
-        """For a matrix that will be read in slabs, which have no checksums of their own."""
+        """Checks a whole matrix before it is read in slabs, which have no checksums of their own."""
         for part, found in self._parts[param.name].items() if not param.cut or param.cut.checks(param.name) else ():
             self._compare(param, part, found.checksum())
 
     def parts(self, param: Param) -> Mapping[str, FileTensor]:
-        """As they are in their file, unchecked."""
+        """The tensor's parts as they are in the file, unchecked."""
         return self._parts[param.name]
 
     def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> PackedWeight:
@@ -148,17 +148,17 @@ class Store:
 
 
 class DirectReader:
-    """Reads a store's slabs past the page cache, with no copy. Several threads may use it at once."""
+    """Reads a store's slabs with O_DIRECT, bypassing the page cache. Several threads may use it at once."""
 
     def __init__(self, store: Store, kept: Sequence[Param] = ()) -> None:
-        """Of the matrices `kept`, all but the codes is read now and held."""
+        """For the matrices in `kept`, the scales and zero-points are read here and stay in memory."""
         self._store = store
         sizes = {param.name: round_up(param.grid_bytes + 3 * VECTOR_BYTES, VECTOR_BYTES) for param in kept}
         buffers = allocate_shares(sizes)
         self.grids = {param.name: store.read_packed(param, buffers[param.name], codes=False) for param in kept}
 
     def read_slab(self, param: Param, expert: int | None, start: int, stop: int, buffer: Tensor) -> PackedWeight:
-        """`buffer` starts on a page, and has two to spare for each part."""
+        """`buffer` must be page-aligned, with two spare pages for each part."""
         assert param.scheme is not None
         file, offsets = self._store.locate(param, expert, start)
         tiles = slice(start // TILE_ROWS, ceil_div(stop, TILE_ROWS))
@@ -174,7 +174,7 @@ class DirectReader:
 
 
 def buffer_bytes(param: Param) -> int:
-    """What `read_packed` needs."""
+    """The size of the buffer that `read_packed` needs."""
     return sum(round_up(layout.nbytes, VECTOR_BYTES) for layout in param.layouts().values())
 
 
@@ -184,7 +184,7 @@ def _layouts(scheme: Scheme, rows: int, cols: int) -> dict[str, Layout]:
 
 
 def verify_store(folder: Path) -> None:
-    """Reads all of it against its checksums."""
+    """Reads a whole stored model and checks it against its checksums."""
     verify_files(ModelFiles.local(folder))
     store = Store(ModelFiles.local(folder), QUIET)
     for entry in store.manifest.entries.values():

@@ -1,4 +1,4 @@
-"""Writes a stored model: a file for each block, and then the files that make it whole."""
+"""Writes a stored model: a file of weights for each block, and then the manifest and the small files."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -28,7 +28,7 @@ from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
 
-Pieces = Callable[[Param], Iterable[tuple[str, Tensor]]]  # of each part of a tensor, in order
+Pieces = Callable[[Param], Iterable[tuple[str, Tensor]]]  # yields each part of a tensor in pieces, in order
 
 
 def drafting_store(
@@ -53,7 +53,7 @@ def _is_finished(output: Path, source: Source, settings: Mapping[str, Any]) -> b
 
 
 def revisions(source: Source) -> Iterator[str]:
-    """What a manifest or the cache may call the model's files as they are now."""
+    """The revisions under which a manifest or the cache may have recorded the model's current files."""
     yield source.origin.revision()
     yield from source.earlier_revisions()
 
@@ -91,7 +91,7 @@ def is_whole(pending: AtomicWrite, filename: str) -> bool:
 
 
 def complete(folder: Path, origin: ModelFiles, manifest: Manifest, config: Mapping[str, Any]) -> None:
-    """Adds all but the weights and the checks of the small files. `config` is that of `origin`, with any changes."""
+    """Writes the manifest, config and tokenizer files. `config` is that of `origin`, with any changes."""
     copy_companions(origin, folder)
     marker = {"quant_method": "snugfit", "format_version": FORMAT_VERSION, "dtype": manifest.settings["dtype"]}
     write_json(folder / CONFIG_FILE, marked := {**config, "quantization_config": marker})
