@@ -10,7 +10,7 @@ import torch
 from checks import command, relative_error
 
 import snugfit
-from snugfit.backends import cuda
+from snugfit.backends import copies, cuda
 from snugfit.backends.registry import backend_for
 from snugfit.kernels import dispatch, reference
 from snugfit.kernels.cpu import native
@@ -97,6 +97,21 @@ def test_the_hosts_kernel_must_earn_trust_too(monkeypatch):
     weight, x = random_weight(Scheme(4), 32, 64), random_inputs(2, 64)
     with pytest.warns(UserWarning, match="kernel failed"):
         assert torch.equal(dispatch.matmul(x, weight), reference.matmul(x, weight, None))
+
+
+def test_running_out_of_memory_is_not_taken_for_a_broken_peer_copy(monkeypatch):
+    def probe(message):
+        def to(tensor, device):
+            if device == "npu:1":
+                raise RuntimeError(message)
+            return tensor
+
+        monkeypatch.setattr(torch.Tensor, "to", to)
+        return copies.peer_fault("npu:0", "npu:1")
+
+    assert probe("no peer access") == "a direct copy raised: no peer access"
+    with pytest.raises(RuntimeError, match="207001"):
+        probe("aclrtMemcpyAsync failed, error code is 207001")
 
 
 def test_a_missing_torch_npu_is_named(llama):

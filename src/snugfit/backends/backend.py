@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.backends.copies import Copier
 from snugfit.kernels.device import Kernel
 from snugfit.spec.errors import summarize
 from snugfit.spec.sizes import KIB, MIB
@@ -93,9 +92,6 @@ class Backend:
 
     def synchronize(self, device: torch.device) -> None:
         self.module.synchronize(device.index)
-
-    def copier(self, device: torch.device) -> Copier:
-        return Copier(self.module if hasattr(self.module, "Stream") else None, device)
 
     def pinned(self, nbytes: int) -> Tensor:
         """A uint8 buffer on the host that the device can copy from while it computes."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugfit.backends.registry import backend_for
 from snugfit.spec.errors import summarize
 
 Event = Any  # None on a device without streams, where everything is done at once
@@ -15,11 +16,11 @@ PROBE_WORDS = 2**14
 
 
 class Copier:
-    """A stream of its own for copies from pinned memory. `module` is torch's for this kind of device."""
+    """A dedicated stream for copies from pinned memory."""
 
-    def __init__(self, module: Any, device: torch.device) -> None:
-        self._module, self._device = module, device
-        self._stream = None if module is None else module.Stream(device)
+    def __init__(self, device: torch.device) -> None:
+        self._module, self._device = backend_for(device).module, device
+        self._stream = self._module.Stream(device) if hasattr(self._module, "Stream") else None
 
     def adopt(self, buffer: Tensor) -> None:
         """So that the allocator, if `buffer` is freed, does not lend it out with a copy still on its way."""
@@ -87,7 +88,7 @@ def peer_fault(source: torch.device, target: torch.device) -> str | None:
     try:
         arrived = sent.to(target).cpu()
     except RuntimeError as error:
-        if "out of memory" in str(error):
+        if backend_for(target).is_out_of_memory(error):
             raise
         return f"a direct copy raised: {summarize(error)}"
     return None if torch.equal(arrived, words) else "a direct copy arrived corrupted"

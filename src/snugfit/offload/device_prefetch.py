@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from snugfit.backends.copies import Event
+from snugfit.backends.copies import Copier, Event
 from snugfit.kernels.dispatch import Slab
 from snugfit.offload.device_loader import DeviceLoader, Read, fill
 from snugfit.offload.disk_prefetch import DiskPrefetcher, SlabReader
@@ -60,7 +60,7 @@ class DevicePrefetcher:
     ) -> None:
         self.lock = threading.RLock()  # held while a fetched slab is in use
         self._loader, self._on_disk, self._pinned = loader, on_disk, pinned
-        self._copier, size = loader.backend.copier(loader.device), device_slot_bytes(params)
+        self._copier, size = Copier(loader.device), device_slot_bytes(params)
         region = loader.allocate((slots + any(param.scheme for param in params)) * size)
         self._copier.adopt(region)
         buffers = [_Slot(buffer, self._copier.computed()) for buffer in region.split(size)]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snugfit.backends.copies import Event
+from snugfit.backends.copies import Copier, Event
 from snugfit.backends.registry import backend_for
 from snugfit.planner.memory import STAGING_SLOTS
 
@@ -27,7 +27,7 @@ class _Slot:
 class StagingBuffers:
     def __init__(self, device: torch.device, nbytes: int) -> None:
         backend = backend_for(device)
-        self._copier = backend.copier(device)
+        self._copier = Copier(device)
         buffers = [torch.empty(nbytes, dtype=torch.uint8, device=device) for _ in range(STAGING_SLOTS)]
         for buffer in buffers:
             self._copier.adopt(buffer)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from snugfit.backends.copies import peer_fault
+from snugfit.backends.copies import Copier, peer_fault
 from snugfit.backends.registry import CPU, backend_for
 from snugfit.kernels import reference
 from snugfit.kernels.cpu import native
@@ -118,7 +118,7 @@ def _kernel(device: torch.device, kernel: Kernel, thorough: bool) -> str:
 
 def _uploads(device: torch.device) -> str:
     backend = backend_for(device)
-    copier, source, target = backend.copier(device), backend.pinned(4 * MIB), DeviceLoader(device, 0).allocate(4 * MIB)
+    copier, source, target = Copier(device), backend.pinned(4 * MIB), DeviceLoader(device, 0).allocate(4 * MIB)
 
     def upload() -> None:
         copier.compute_after(copier.send([source], target, copier.computed()))
