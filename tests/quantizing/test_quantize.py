@@ -13,6 +13,7 @@ import snugfit
 from snugfit import DoesNotFitError, InputError
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.modeling.source import open_source
+from snugfit.planner import bit_allocation
 from snugfit.quantizing.sequential_calibration import SequentialCalibration
 from snugfit.spec.progress import QUIET
 from snugfit.spec.scheme import WIDTHS
@@ -144,6 +145,26 @@ def test_a_killed_run_resumes_and_writes_the_same_bytes(llama, tmp_path):
     assert not list(tmp_path.glob(".*"))
 
 
+def test_blocks_made_at_other_widths_are_not_reused(llama, tmp_path, monkeypatch):
+    class Interrupt(snugfit.Progress):
+        @contextmanager
+        def task(self, label, total):
+            def advance(amount):
+                if label == "Quantizing":
+                    raise KeyboardInterrupt
+
+            yield advance
+
+    options = {"size": 150_000, "method": "rtn"}
+    with monkeypatch.context() as patch:
+        patch.setattr(bit_allocation, "allocate", lambda anatomy, *rest: bit_allocation.uniform(anatomy, 8, rest[-1]))
+        with pytest.raises(KeyboardInterrupt):
+            snugfit.quantize(llama, tmp_path / "out", progress=Interrupt(), **options)
+    assert list(tmp_path.glob(".*/model/*.safetensors"))
+    resumed, unbroken = (snugfit.quantize(llama, tmp_path / name, **options).path for name in ("out", "unbroken"))
+    assert contents(resumed) == contents(unbroken)
+
+
 def test_blocks_made_with_other_settings_are_not_reused(llama, stored, tmp_path):
     class Interrupt(snugfit.Progress):
         @contextmanager
@@ -159,11 +180,13 @@ def test_blocks_made_with_other_settings_are_not_reused(llama, stored, tmp_path)
     assert contents(snugfit.quantize(llama, tmp_path / "out").path) == contents(stored)
 
 
-def test_hqq_spares_the_heads_loud_inputs(tmp_path):
+@pytest.mark.parametrize("options", [{"bits": 4}, {"size": "1GiB"}], ids=str)
+def test_hqq_spares_the_heads_loud_inputs(tmp_path, options):
     model = save_tiny(tmp_path / "dense", "gpt2")
     with torch.no_grad():
         model.transformer.ln_f.weight[5] = 30
     model.save_pretrained(tmp_path / "dense")
-    head = snugfit.load(tmp_path / "dense", bits=4, method="hqq").lm_head.weight.dequantize()
+    snugfit.quantize(tmp_path / "dense", tmp_path / "out", method="hqq", **options)
+    head = snugfit.load(tmp_path / "out").lm_head.weight.dequantize()
     errors = (head - model.lm_head.weight).square().mean(0).sqrt()
     assert errors[5] < 0.6 * errors.median()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from snugfit.spec.anatomy import Anatomy, Param
-from snugfit.spec.scheme import WIDTHS
+from snugfit.spec.scheme import WIDTHS, Scheme
 from snugfit.spec.settings import Recipe
 
 OUTER_BITS = 8  # for the embedding and the head: their errors reach the logits undiluted
@@ -16,12 +16,16 @@ AUTO_WIDTHS = tuple(bits for bits in WIDTHS if bits >= AUTO_FLOOR)
 AUTO_STEPS = (8, 7.5, 7, 6.5, 6, 5.75, 5.5, 5.25, 5, 4.75, 4.5, 4.25, 4)
 
 
+def scheme_for(param: Param, bits: int, recipe: Recipe) -> Scheme:
+    # HQQ has no calibration data, but the norm before the head shows which of the head's inputs are large.
+    scheme = recipe.scheme(bits)
+    return replace(scheme, channel_scales=True) if recipe.method == "hqq" and param.role == "head" else scheme
+
+
 def uniform(anatomy: Anatomy, bits: int, recipe: Recipe) -> Anatomy:
-    linear, outer = recipe.scheme(bits), recipe.scheme(OUTER_BITS)
-    # hqq has no data, but the norm before the head shows which of the head's inputs are large.
-    head = replace(outer, channel_scales=True) if recipe.method == "hqq" else outer
-    schemes = {"linear": linear, "embedding": outer, "head": head}
-    return anatomy.with_schemes({param.name: schemes[param.role] for param in anatomy.matrices})
+    return anatomy.with_schemes(
+        {p.name: scheme_for(p, bits if p.role == "linear" else OUTER_BITS, recipe) for p in anatomy.matrices}
+    )
 
 
 def size_at(anatomy: Anatomy, bits: float, recipe: Recipe) -> int:
@@ -42,7 +46,7 @@ def allocate(
     """
 
     def nbytes(param: Param, bits: int) -> int:
-        return replace(param, scheme=recipe.scheme(bits)).nbytes
+        return replace(param, scheme=scheme_for(param, bits, recipe)).nbytes
 
     def upgrade(index: int, bits: int) -> tuple[float, int, int]:
         param = matrices[index]
@@ -61,12 +65,12 @@ def allocate(
             chosen[index] = wider[chosen[index]]
             if chosen[index] in wider:
                 heapq.heappush(queue, upgrade(index, chosen[index]))
-    return anatomy.with_schemes({p.name: recipe.scheme(b) for p, b in zip(matrices, chosen, strict=True)})
+    return anatomy.with_schemes({p.name: scheme_for(p, b, recipe) for p, b in zip(matrices, chosen, strict=True)})
 
 
 def smallest_size(anatomy: Anatomy, bits: int, recipe: Recipe) -> int:
     """Bytes of all the weights with every matrix, the embedding and the head too, at `bits`."""
-    return anatomy.with_schemes({param.name: recipe.scheme(bits) for param in anatomy.matrices}).weight_bytes
+    return anatomy.with_schemes({p.name: scheme_for(p, bits, recipe) for p in anatomy.matrices}).weight_bytes
 
 
 def noise(bits: int) -> float:

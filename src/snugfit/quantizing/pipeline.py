@@ -78,7 +78,7 @@ def _lead(
         anatomy = job.anatomy(_sensitivity(job, checkpoint, windows, pending, device, progress))
         release_memory(collect=True)
         files = unit_files(anatomy)
-        left = {unit: filename for unit, filename in files.items() if not is_whole(pending, filename)}
+        left = {unit: filename for unit, filename in files.items() if not _reusable(pending, filename, anatomy)}
         if len(left) < len(files):
             progress.note(f"Resuming with {len(files) - len(left)} of {len(files)} files finished.")
         _write_units(
@@ -89,6 +89,13 @@ def _lead(
         _complete(job, pending.folder, entries)
         pending.commit()
     return True
+
+
+def _reusable(pending: AtomicWrite, filename: str, anatomy: Anatomy) -> bool:
+    """Whether an interrupted run finished this file with the same bit widths. Others could pass the size limit."""
+    wanted = {param.name: param.scheme.bits for param in anatomy.params if param.scheme}
+    written = (entry.param for entry in finished_entries(pending, filename) or ())
+    return all(p.scheme.bits == wanted.get(p.name) for p in written if p.scheme) and is_whole(pending, filename)
 
 
 def _complete(job: Job, folder: Path, entries: Mapping[str, Entry]) -> None:
