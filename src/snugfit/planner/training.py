@@ -93,6 +93,7 @@ def _fastest(request: Request, choice: Choice, least: _Layout) -> tuple[_Layout,
     best, workload = _first_fit(request, choice, least), request.workload
     most = workload.batch if workload.mesh.pp == 1 else max(workload.batch // (ROUND_PASSES * workload.mesh.pp), 1)
     sizes = sorted({min(1 << power, most) for power in range(workload.batch.bit_length() + 1)})
+    best_speed = None  # once its spare memory has gone to less recomputation
     for field, values in (
         ("loss_tokens", LOSS_TOKENS[1:]),
         ("micro_batch", () if _tuning(request).micro_batch else sizes[1:]),
@@ -106,9 +107,10 @@ def _fastest(request: Request, choice: Choice, least: _Layout) -> tuple[_Layout,
             if not other[1].fits or _speed(other[1]) < needed * _speed(best[1]):
                 break
             # Memory also buys blocks that need not run twice, which may be worth more.
-            if _speed(_recompute_less(request, choice, *other)) < _speed(_recompute_less(request, choice, *best)):
+            best_speed = best_speed or _speed(_recompute_less(request, choice, *best))
+            if (speed := _speed(_recompute_less(request, choice, *other))) < best_speed:
                 break
-            best = other
+            best, best_speed = other, speed
     return best
 
 

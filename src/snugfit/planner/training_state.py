@@ -141,7 +141,7 @@ def _on_accelerator(state: State, homes: dict[str, StateTiers], matrices: list[P
     trained, sharded = [param for param in matrices if param.name in state.counts], state.shards > 1
     copied, room = _fitting(matrices, room, lambda param: 0 if sharded else state.size("copy", param))
     summed, room = _fitting(trained, room * (offload == "auto"), lambda param: state.size("gradient", param))
-    whole, _ = _fitting([param for param in trained if param.name in copied & summed], room, rest)
+    whole, _ = _fitting([p for p in trained if p.name in copied and p.name in summed], room, rest)
     for param in matrices:
         name, away = param.name, StateTiers("cpu", None, None, param.name in copied)
         if name in state.counts:

@@ -35,9 +35,12 @@ class Calibration:
 
 @cache
 def built_in() -> Calibration:
-    text = BUILT_IN.read_text(encoding="utf-8").strip()
-    digest = hashlib.sha256(text.encode() + MORE_BUILT_IN.read_bytes()).hexdigest()[:16]
-    return Calibration(f"built-in:{digest}", partial(_windows, None, text))
+    text, more = BUILT_IN.read_text(encoding="utf-8").strip(), MORE_BUILT_IN.read_text(encoding="utf-8")
+
+    def windows(source: Source, recipe: Recipe, progress: Progress) -> Windows:
+        return _windows(None, f"{text}\n\n{more}" if recipe.method == "best" else text, source, recipe, progress)
+
+    return Calibration(f"built-in:{hashlib.sha256((text + more).encode()).hexdigest()[:16]}", windows)
 
 
 def given(name: str, windows: Windows) -> Calibration:
@@ -76,8 +79,6 @@ def _windows(path: str | None, text: str, source: Source, recipe: Recipe, progre
             raise InputError(f"{source.name} has no tokenizer, so it cannot be calibrated on {path}.")
         warnings.warn(f"{source.name} has no tokenizer, so it is calibrated on random tokens.", stacklevel=1)
         return torch.randint(vocab_size, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
-    if path is None and recipe.method == "best":
-        text += "\n\n" + MORE_BUILT_IN.read_text(encoding="utf-8")
     lead = leading_tokens(tokenizer)
     runs = _spread(tokenizer, text, count, length - len(lead))
     windows = [[token for token in lead + run if token < vocab_size] for run in runs]

@@ -139,10 +139,10 @@ class Loop:
 
     def _save(self) -> None:
         def write(folder: Path) -> list[dict[str, Entry]]:
-            shares = self.controller.call(worker_calls.save, folder)
-            if faults := [share for share in shares if isinstance(share, str)]:
-                raise NotFiniteError(faults[0])
-            return [share for share in shares if not isinstance(share, str)]
+            shares, faults = zip(*self.controller.call(worker_calls.save, folder), strict=True)
+            if fault := next(filter(None, faults), None):
+                raise NotFiniteError(fault)
+            return list(shares)
 
         start = time.monotonic()
         self.checkpoints.prune()

@@ -38,6 +38,7 @@ class Optimizer:
         groups: Groups,
     ) -> None:
         self.tensors = [tuned for tuned in (*others, *matrices) if tuned.gradient is not None]
+        self.by_name = {tuned.name: tuned for tuned in self.tensors}
         self._others, self._conveyors, self._groups = others, conveyors, groups
         self._unread: deque[tuple[TrainedTensor, slice]] = deque()
         self._lead = 0  # weights asked for and not yet updated

@@ -80,9 +80,8 @@ def summed_loss(
             trainer.inputs.clear()
             (_through_stages if stages > 1 else _at_once)(trainer, some, weight, losses.append)
             _collect(trainer)
-            trainer.optimizer.settle()  # those that no pass used
             advance(sum(each.examples for each in some))
-    trainer.optimizer.settle()  # a replica may have had no pass at all
+    trainer.optimizer.settle()  # the deferred updates of matrices that no micro-batch used
     if others := sum(each.examples for hand in dealt if hand is not passes for each in hand):
         advance(others)
     if trainer.shards:
@@ -96,9 +95,8 @@ def _forward(trainer: Trainer, work: Callable[[], Tensor]) -> Tensor:
 
 
 def _collect(trainer: Trainer) -> None:
-    tuned = {each.name: each for each in trainer.optimizer.tensors} if trainer.shards else {}
     for name, gradient in trainer.shards.gradients() if trainer.shards else ():
-        tuned[name].add_all(gradient)
+        trainer.optimizer.by_name[name].add_all(gradient)
 
 
 def _at_once(trainer: Trainer, passes: Sequence[Pass], weight: float | None, note: Callable[[Tensor], None]) -> None:

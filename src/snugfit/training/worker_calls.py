@@ -66,13 +66,16 @@ def evaluate(worker: Worker, passes: list[list[Pass]], advance: Advance = lambda
 
 
 @remote
-def save(worker: Worker, folder: Path) -> dict[str, Entry] | str:
-    """Any gradients of a step that was abandoned are dropped. Says which tensor is not finite, if one is."""
+def save(worker: Worker, folder: Path) -> tuple[dict[str, Entry], str | None]:
+    """Writes this rank's shard. Any gradients of a step that was abandoned are dropped.
+
+    A tensor that is not finite is reported in the second result: raising on one rank alone would end the job.
+    """
     worker.work.optimizer.discard()
     try:
-        return write_share(folder / f"rank-{worker.groups.rank}.safetensors", worker.work.optimizer.tensors)
+        return write_share(folder / f"rank-{worker.groups.rank}.safetensors", worker.work.optimizer.tensors), None
     except NotFiniteError as error:
-        return str(error)
+        return {}, str(error)
 
 
 @remote
