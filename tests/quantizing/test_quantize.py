@@ -52,8 +52,8 @@ def test_block_by_block_statistics_equal_those_of_whole_passes(llama):
             module.register_forward_pre_hook(lambda _, args, name=name: expected.update({f"{name}.weight": args[0]}))
     logits(model, ids)
     checkpoint, units = Checkpoint(source.origin, source.skeleton(), source.anatomy, QUIET), source.anatomy.units
-    lockstep = SequentialCalibration(source, checkpoint, ids.tolist(), set(units), None, torch.device("cpu"))
-    found = {name: seen.level for unit in units for (name, _), seen in lockstep.run_through(unit).items()}
+    calibrator = SequentialCalibration(source, checkpoint, ids.tolist(), set(units), None, torch.device("cpu"))
+    found = {name: seen.level for unit in units for (name, _), seen in calibrator.run_through(unit).items()}
     assert found == pytest.approx({name: float(x.square().mean()) for name, x in expected.items()}, rel=1e-4)
 
 

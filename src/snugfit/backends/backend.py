@@ -1,4 +1,4 @@
-"""What snugfit needs from a kind of device. The defaults suit any accelerator whose torch module is a usual one."""
+"""The interface to one kind of device. The defaults suit any accelerator with a standard torch device module."""
 
 import os
 import warnings
@@ -17,10 +17,10 @@ class Backend:
     collective: str | None = None  # torch.distributed's backend
     socket_variable = "GLOO_SOCKET_IFNAME"  # names the network interface that its collectives use
     visible_variable: str | None = None  # the environment variable that hides devices
-    workspace_bytes = 256 * KIB  # of the allocator: its rounding, our checks, and what the vendor's libraries take
+    workspace_bytes = 256 * KIB  # allocator rounding, our kernel checks, and the vendor libraries' workspaces
     shares_host_memory = False
-    fuses_adamw = False  # torch has a single kernel for it
-    attention_bytes = 0  # more, where attention is fused
+    fuses_adamw = False  # torch has a fused AdamW kernel for it
+    attention_bytes = 0  # extra workspace that fused attention takes
     host_bytes = 128 * MIB  # of the vendor's code and tables, which page in as a model runs
 
     def __init__(self, kind: str) -> None:
@@ -36,7 +36,7 @@ class Backend:
         return getattr(torch, self.kind, None)
 
     def load(self) -> None:
-        """Makes torch know these devices, if what it takes is installed. It never raises."""
+        """Registers these devices with torch, if their extension is installed. It never raises."""
 
     def count(self) -> int:
         self.load()
@@ -74,7 +74,7 @@ class Backend:
         return str(getattr(self.module, "get_device_name", lambda _: self.kind)(device.index))
 
     def memory(self, device: torch.device) -> tuple[int, int]:
-        """(free, total) bytes. What this process's allocator has set aside and does not use counts as free."""
+        """(free, total) bytes. Memory that this process's allocator has reserved but not allocated counts as free."""
         free, total = self.module.mem_get_info(device.index)
         return free + self.module.memory_reserved(device.index) - self.allocated_bytes(device), total
 
@@ -108,7 +108,7 @@ class Backend:
         getattr(self.module, "host_empty_cache", lambda: None)()
 
     def seed(self, seed: int) -> None:
-        """The host's generator and the current device's. torch.manual_seed does every kind, and takes far longer."""
+        """Seeds the CPU and the current device. torch.manual_seed seeds every kind, which takes far longer."""
         torch.default_generator.manual_seed(seed)
         getattr(self.module, "manual_seed", lambda seed: None)(seed)
 
@@ -125,5 +125,5 @@ class Backend:
         )
 
     def fast_kernels(self, device: torch.device) -> list[Kernel]:
-        """Best first. Each is checked before it is used."""
+        """Fastest first. Each is verified against the portable kernel before it is used."""
         return []

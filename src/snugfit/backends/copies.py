@@ -1,4 +1,4 @@
-"""Copies to a device that run beside its computation, and copies between devices that are known to be right."""
+"""Asynchronous host-to-device copies that overlap computation, and verified peer-to-peer copies."""
 
 import warnings
 from collections.abc import Sequence
@@ -22,17 +22,17 @@ class Copier:
         self._module, self._device = backend_for(device).module, device
         self._stream = self._module.Stream(device) if hasattr(self._module, "Stream") else None
 
-    def adopt(self, buffer: Tensor) -> None:
-        """So that the allocator, if `buffer` is freed, does not lend it out with a copy still on its way."""
+    def record_stream(self, buffer: Tensor) -> None:
+        """Keeps the allocator from reusing `buffer`, once it is freed, while a copy into it is in flight."""
         if self._stream is not None:
             buffer.record_stream(self._stream)
 
     def computed(self) -> Event:
-        """Marks the computation queued so far."""
+        """Records an event after the computation queued so far."""
         return None if self._stream is None else self._module.current_stream(self._device).record_event()
 
     def send(self, sources: Sequence[Tensor], target: Tensor, after: Event) -> Event:
-        """Copies the sources, end to end, into `target` once `after` has passed. Marks the end of that."""
+        """Copies the sources, end to end, into `target` once `after` has fired. Returns the copy's event."""
         if self._stream is None:
             _copy(sources, target, non_blocking=False)
             return None
@@ -42,7 +42,7 @@ class Copier:
         return self._stream.record_event()
 
     def receive(self, source: Tensor, target: Tensor) -> Event:
-        """Copies to pinned memory in its turn among the computation. Marks the end of that."""
+        """Copies to pinned memory on the compute stream. Returns the copy's event."""
         target.copy_(source, non_blocking=self._stream is not None)
         return self.computed()
 
@@ -63,7 +63,7 @@ def _copy(sources: Sequence[Tensor], target: Tensor, non_blocking: bool) -> None
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, through the host where the direct way is broken."""
+    """`tensor.to(device)`, through the host where peer-to-peer copies are broken."""
     if tensor.device == device:
         return tensor
     direct = tensor.is_cpu or device.type == "cpu" or copies_directly(tensor.device, device)
@@ -80,7 +80,7 @@ def copies_directly(source: torch.device, target: torch.device) -> bool:
 
 def peer_fault(source: torch.device, target: torch.device) -> str | None:
     """Misconfigured peer access, such as behind an IOMMU, gives zeros or stale bytes and no error."""
-    # Another pattern each time: the target's memory may still hold the last one.
+    # A new pattern each time, since the target's memory may still hold the last one.
     generator = torch.Generator()
     generator.seed()
     words = torch.randint(1, 2**31, (PROBE_WORDS,), generator=generator, dtype=torch.int32, device="cpu")

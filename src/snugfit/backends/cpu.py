@@ -1,4 +1,4 @@
-"""The host as a device. Its kernel is chosen in kernels/dispatch.py, since it needs no layout of its own."""
+"""The CPU backend. Its kernel is chosen in kernels/dispatch.py, since it needs no layout of its own."""
 
 import platform
 import re

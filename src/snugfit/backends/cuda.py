@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: torch's tinygemm kernel for 4 bits in bfloat16, and a Triton kernel for the rest."""
+"""The CUDA backend: torch's tinygemm kernel for 4 bits in bfloat16, and a Triton kernel for the rest."""
 
 from collections.abc import Mapping
 from functools import cache

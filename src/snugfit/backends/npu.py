@@ -23,7 +23,7 @@ from snugfit.spec.sizes import MIB, ceil_div, round_up
 
 PACKAGE = "torch_npu"
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
-MOST_COLS = 65535  # of one product. The limit on rows is the same, and DEVICE_RUN_ROWS keeps within it.
+MOST_COLS = 65535  # of one matmul. The limit on rows is the same, and DEVICE_RUN_ROWS keeps within it.
 
 
 class Npu(Backend):
@@ -128,7 +128,7 @@ class WeightQuantMatmul(Kernel):
     def layouts(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> dict[str, Layout]:
         rows = round_up(rows, TILE_ROWS)
         grid = Layout((ceil_div(cols, scheme.group_cols(cols)), rows), str(dtype).removeprefix("torch."))
-        # As words at 8 bits too, since not every indexing operator lists the one-byte types.
+        # Stored as int32 at 8 bits too, since not every indexing operator supports one-byte types.
         codes = Layout((cols, rows * scheme.bits // 32), "int32")
         return {"codes": codes, "scales": grid, "offsets": grid} | channel_layouts(scheme, cols)
 

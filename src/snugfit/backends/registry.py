@@ -46,10 +46,10 @@ def visible(backend: Backend) -> list[torch.device]:
 def open_devices(
     names: Sequence[str], limits: Limits, most: int | None = None, only: int | None = None
 ) -> tuple[torch.device, ...]:
-    """The accelerators to use, started. With none the host computes.
+    """The accelerators to use, initialized. With none, the CPU computes.
 
     Without `names` they are those that `limits` names, or else all that work. `most` bounds how many are taken,
-    and `only` is the place among them of the one that a rank takes.
+    and `only` picks one of them by index, for a rank.
     """
     if tuple(names) == (HOST,):
         return ()
@@ -92,7 +92,7 @@ def _named(name: str) -> list[torch.device]:
 
 
 def _start(device: torch.device) -> torch.device:
-    """So that the memory which its runtime takes, there and on the host, is known before anything is planned."""
+    """Initializes the device, so that its runtime's memory, there and on the host, is known before planning."""
     try:
         probe = torch.ones(8, 8, dtype=torch.float32, device=device)
         (probe @ probe).cpu()

@@ -1,4 +1,4 @@
-"""Imports torch and its device extensions so that a broken extension costs its devices and nothing else."""
+"""Imports torch and its device extensions, so that a broken extension only disables its own devices."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""What devices have to offer: for the planner, for a person, and after one has run out of memory."""
+"""Queries devices' memory and features, for the planner, `snugfit devices` and out-of-memory (OOM) messages."""
 
 import os
 import platform
@@ -19,11 +19,11 @@ from snugfit.spec.settings import DTYPES
 from snugfit.spec.sizes import format_size
 from snugfit.system.host import warn_of_cap
 
-FREE_SHARE = 0.9  # of free memory, by default. The rest is for fragments, and workspaces outside the allocator.
+FREE_SHARE = 0.9  # the default limit, of free memory. The rest is for fragmentation and outside workspaces.
 
 
 def accelerator(device: torch.device, asked: int | None, dtype: str) -> Accelerator:
-    """A limit past what the device has free counts as none, with a warning."""
+    """Describes the device for the planner. A limit above its free memory is lowered, with a warning."""
     backend = backend_for(device)
     fused = _fuses_attention(device, getattr(torch, dtype))
     held, (free, total) = backend.allocated_bytes(device), backend.memory(device)
@@ -71,22 +71,22 @@ def _describe(device: torch.device) -> dict[str, Any]:
 
 
 def measured_peaks(names: Iterable[str]) -> dict[str, int]:
-    """Of these accelerators' allocators and of the host's resident set, since the process began."""
+    """The peaks of these accelerators' allocators and of the host's RSS, since the process began."""
     return {name: backend_for(name).peak_bytes(torch.device(name)) for name in (*names, HOST)}
 
 
 @contextmanager
 def explaining_shortage(planned: Mapping[str, int]) -> Iterator[None]:
-    """Turns an accelerator's out-of-memory error into ours. `planned` is each one's peak."""
+    """Turns an accelerator's out-of-memory error into a DoesNotFitError. `planned` is each one's planned peak."""
     try:
         yield
     except RuntimeError as error:
         if not planned or not backend_for(next(iter(planned))).is_out_of_memory(error):
             raise
-        raise DoesNotFitError(_shortage(planned)) from error
+        raise DoesNotFitError(_out_of_memory_message(planned)) from error
 
 
-def _shortage(planned: Mapping[str, int]) -> str:
+def _out_of_memory_message(planned: Mapping[str, int]) -> str:
     backend = backend_for(next(iter(planned)))
     held = {name: backend.allocated_bytes(torch.device(name)) for name in planned}
     memory = {name: backend.memory(torch.device(name)) for name in planned}
@@ -116,7 +116,7 @@ class _SoftmaxWatch(TorchDispatchMode):
 
 
 def _fuses_attention(device: torch.device, dtype: torch.dtype) -> bool:
-    """In both the ways that transformers calls it. The unfused way shows as a softmax of its own."""
+    """Whether SDPA is fused in both ways that transformers calls it. Unfused, it dispatches a separate softmax."""
     x = torch.zeros(1, 2, 8, 64, dtype=dtype, device=device)
     mask = torch.ones(1, 1, 8, 8, dtype=torch.bool, device=device)
     try:

@@ -1,4 +1,4 @@
-"""Bytes from the first rank to all, and from all to the first. torch's collectives for objects would pickle."""
+"""Broadcast and gather of raw bytes. torch's collectives for objects are avoided because they use pickle."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def broadcast(message: bytearray | None, group: Any = None) -> bytearray:
-    """The group's first rank has the `message`."""
+    """Only the group's first rank passes a `message`. Every rank returns it."""
     size = torch.tensor([len(message or b"")], device="cpu")
     dist.broadcast(size, group=group, group_src=0)
     message = message or bytearray(int(size))
@@ -17,7 +17,7 @@ def broadcast(message: bytearray | None, group: Any = None) -> bytearray:
 
 
 def gather(message: bytearray) -> list[bytearray]:
-    """Rank 0 gets every rank's, and the others get none."""
+    """Rank 0 gets every rank's message, and the others get an empty list."""
     sizes = torch.zeros(dist.get_world_size(), dtype=torch.int64, device="cpu")
     sizes[dist.get_rank()] = len(message)
     dist.all_reduce(sizes)

@@ -1,4 +1,4 @@
-"""Why a job ended, as every rank is told it."""
+"""The failure that ended a distributed job, in the form that is sent to every rank."""
 
 import signal
 import sys
@@ -20,7 +20,7 @@ class Failure:
         return kind(f"Rank {self.rank} failed, so all have stopped: {self.cause}")
 
     def announce(self) -> None:
-        """For when no exception will reach anyone who would print it."""
+        """Prints the failure, where no exception will reach code that would print it."""
         with suppress(OSError, ValueError):
             print(f"error: {self.error()}", file=sys.stderr, flush=True)
 
@@ -39,7 +39,7 @@ def failure_from_exit(rank: int, code: int) -> Failure:
 
 
 def public_name(error: SnugfitError) -> str:
-    """Of its nearest class among those that callers catch."""
+    """The name of the error's nearest base class in snugfit's public errors."""
     return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == SnugfitError.__module__)
 
 

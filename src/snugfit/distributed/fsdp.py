@@ -1,7 +1,7 @@
-"""Matrices sharded among replicas by FSDP2, packed or not.
+"""Fully sharded data parallelism (FSDP2, as in ZeRO-3) for packed and dense matrices.
 
-FSDP2 manages parameters, and a model's matrices are stand-ins. So each block has a holder beside it, whose parameters
-are the matrices' bytes and whose forward runs the block.
+FSDP2 manages parameters, but a model's matrices are `WeightTensor`s. So each block gets an FSDP unit of its own,
+whose parameters are the matrices' bytes and whose forward runs the block.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Set
@@ -33,67 +33,65 @@ from snugfit.system.host import allocate
 from snugfit.weights.trainable import TrainableMatrix, add_at
 
 
-class _Holder(nn.Module):
+class _FsdpUnit(nn.Module):
     def forward(self, work: Callable[..., Any], *tensors: Tensor) -> Any:
         return work(*tensors)
 
-    def open_gradients(self) -> None:
-        """Every replica must reduce the same tensors, whatever its examples used."""
+    def ensure_gradients(self) -> None:
+        """Allocates zero gradients: every replica must reduce the same tensors, whichever its examples used."""
         for parameter in self.parameters(recurse=False):
             if parameter.requires_grad and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
 
 
 class Shards:
-    """A matrix is sharded by rows, or if it is packed by tiles, through all its experts."""
+    """All FSDP units of a model. A matrix is sharded by rows, or by tiles if it is packed, across its experts."""
 
     def __init__(self, plan: Plan, groups: Groups, dtype: torch.dtype | None, trained: Set[str]) -> None:
         """With a `dtype`, matrices are held in it and not as they are stored."""
         assert groups.devices is not None
         self._groups, self._tile_weights = groups, plan.accelerators[0].tile_weights if plan.accelerators else 0
-        self._root: Any = _Holder()
-        self._holders: dict[str, Any] = {OUTER: self._root}
+        self._root: Any = _FsdpUnit()
+        self._units: dict[str, Any] = {OUTER: self._root}
         self.matrices: dict[str, ShardedMatrix] = {}
         for index, param in enumerate(plan.anatomy.matrices):
-            if param.unit not in self._holders:
-                self._root.add_module(f"unit{index}", self._holders.setdefault(param.unit, _Holder()))
-            holder, keys = self._holders[param.unit], dict[str, str]()
+            if param.unit not in self._units:
+                self._root.add_module(f"unit{index}", self._units.setdefault(param.unit, _FsdpUnit()))
+            unit, keys = self._units[param.unit], dict[str, str]()
             for part, (shape, kind) in self._shapes(param, dtype).items():
                 values = torch.empty(shape, dtype=kind, device="meta")
-                holder.register_parameter(
+                unit.register_parameter(
                     keys.setdefault(part, f"{part}{index}"), nn.Parameter(values, param.name in trained)
                 )
-            self.matrices[param.name] = ShardedMatrix(param, param.name in trained, holder, keys, self._tile_weights)
+            self.matrices[param.name] = ShardedMatrix(param, param.name in trained, unit, keys, self._tile_weights)
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for holder in reversed(self._holders.values()):
-            fully_shard(
-                holder, mesh=groups.devices["dp"], reshard_after_forward=holder is not self._root, mp_policy=policy
-            )
-            holder.set_gradient_divide_factor(1.0)  # the loss is a mean already
-            holder.set_force_sum_reduction_for_comms(True)
+        for unit in reversed(self._units.values()):
+            fully_shard(unit, mesh=groups.devices["dp"], reshard_after_forward=unit is not self._root, mp_policy=policy)
+            unit.set_gradient_divide_factor(1.0)  # the loss is a mean already
+            unit.set_force_sum_reduction_for_comms(True)
         self._root.to_empty(device=groups.device)
         self._sharded = {
-            name: {part: getattr(m.holder, key) for part, key in m.keys.items()} for name, m in self.matrices.items()
+            name: {part: getattr(m.unit, key) for part, key in m.keys.items()} for name, m in self.matrices.items()
         }
 
     def _shapes(self, param: Param, dtype: torch.dtype | None) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
-        """Packed bytes go as float32, which every collective takes. They are only ever copied."""
-        count = round_up(_units(param) * (param.experts or 1), self._groups.mesh.dp)
+        """Packed bytes are viewed as float32, which every collective supports. They are only ever copied."""
+        count = round_up(_dim0(param) * (param.experts or 1), self._groups.mesh.dp)
         if param.scheme is None:
             return {"values": ((count, param.cols), dtype or getattr(torch, param.dtype))}
         tile = param.scheme.layouts(TILE_ROWS, param.cols)
         return {part: ((count, layout.nbytes // 4), torch.float32) for part, layout in tile.items() if part != CHANNELS}
 
-    def own(self, param: Param) -> tuple[range, dict[str, Tensor]]:
-        """Which rows or tiles this replica has, and its tensors for them."""
+    def local_shard(self, param: Param) -> tuple[range, dict[str, Tensor]]:
+        """The rows or tiles in this replica's shard, and its local tensors for them."""
         local = {part: tensor.detach().to_local() for part, tensor in self._sharded[param.name].items()}
         count = len(next(iter(local.values())))
         start = self._groups.place.replica * count
-        return range(start, max(min(start + count, _units(param) * (param.experts or 1)), start)), local
+        return range(start, max(min(start + count, _dim0(param) * (param.experts or 1)), start)), local
 
     def load(self, param: Param, weights: Store | Checkpoint) -> None:
-        """A frozen matrix. Each replica reads its own shard."""
-        (span, local), units, rows = self.own(param), _units(param), TILE_ROWS if param.scheme else 1
+        """Loads a frozen matrix. Each replica reads its own shard."""
+        (span, local), units, rows = (self.local_shard(param), _dim0(param), TILE_ROWS if param.scheme else 1)
         staging, step = allocate(slot_bytes([param])), ceil_div(param.slab_rows(), rows)
         replicas = self._groups.mesh.dp  # a checksum covers a whole matrix, so they take turns to verify
         if (
@@ -115,23 +113,23 @@ class Shards:
             self.matrices[param.name].channels[each] = first.parts()[CHANNELS].to(self._groups.device, copy=True)
 
     def wrap(self, model: Model) -> None:
-        for name, holder in self._holders.items():
+        for name, unit in self._units.items():
             if name != OUTER:
                 block = model.get_submodule(name)
-                vars(block)["forward"] = partial(_through, holder, block.forward)
+                vars(block)["forward"] = partial(_forward_in_unit, unit, block.forward)
 
-    def around(self, work: Callable[[], Tensor]) -> Tensor:
-        """Runs a forward pass. The embedding and the head stay whole until its backward pass, or until `release`."""
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        """Runs a forward pass. The embedding and the head stay gathered until its backward pass, or `reshard`."""
         result: Tensor = self._root(work)
         if torch.is_grad_enabled():
-            self._root.open_gradients()
+            self._root.ensure_gradients()
         return result
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         self._root.reshard()
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """Takes away the shards of gradient that backward passes have left."""
+        """Yields and clears the gradient shards that backward passes have left."""
         for name, parts in self._sharded.items():
             for parameter in parts.values():
                 if parameter.grad is not None:
@@ -139,12 +137,13 @@ class Shards:
                     yield name, gradient
 
 
-def _units(param: Param) -> int:
+def _dim0(param: Param) -> int:
+    """The size of the sharded dimension for one matrix: its rows, or its tiles if it is packed."""
     return ceil_div(param.rows, TILE_ROWS) if param.scheme else param.rows
 
 
 def runs(span: range, rows: int, step: int) -> Iterator[tuple[int, int, int]]:
-    """A `span` of a stack of matrices with `rows` each, as the expert, start and stop of runs within one."""
+    """Splits a `span` of stacked matrices, of `rows` each, into (expert, start, stop) runs of at most `step`."""
     at = span.start
     while at < span.stop:
         expert, start = divmod(at, rows)
@@ -153,26 +152,26 @@ def runs(span: range, rows: int, step: int) -> Iterator[tuple[int, int, int]]:
         at += count
 
 
-def _through(holder: nn.Module, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    own, run = detach_carried(real, args, kwargs)
-    return holder(run, *own)
+def _forward_in_unit(unit: nn.Module, block_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    own, run = detach_carried(block_forward, args, kwargs)
+    return unit(run, *own)
 
 
 class ShardedMatrix(TrainableMatrix):
-    """Usable while its holder is whole."""
+    """Usable only while its FSDP unit is all-gathered."""
 
-    def __init__(self, param: Param, learns: bool, holder: _Holder, keys: Mapping[str, str], tile_weights: int) -> None:
+    def __init__(self, param: Param, learns: bool, unit: _FsdpUnit, keys: Mapping[str, str], tile_weights: int) -> None:
         super().__init__(param, learns)
-        self.holder, self.keys, self._tile_weights = holder, keys, tile_weights
+        self.unit, self.keys, self._tile_weights = unit, keys, tile_weights
         self.channels: dict[int | None, Tensor] = {}
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
-        whole = self._whole(expert)
+        whole = self._gathered(expert)
         for start, stop in self.param.slabs():
             yield whole[start:stop] if isinstance(whole, Tensor) else whole.slab(start, stop)
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        return dispatch.dense(self._whole(None), dtype, ids)
+        return dispatch.dense(self._gathered(None), dtype, ids)
 
     def add_outer(self, left: Tensor, right: Tensor, expert: int | None) -> None:
         total = self._gradient(expert)
@@ -182,16 +181,16 @@ class ShardedMatrix(TrainableMatrix):
         add_at(self._gradient(None), ids, rows)
 
     def _span(self, expert: int | None) -> slice:
-        return slice((expert or 0) * _units(self.param), ((expert or 0) + 1) * _units(self.param))
+        return slice((expert or 0) * _dim0(self.param), ((expert or 0) + 1) * _dim0(self.param))
 
     def _gradient(self, expert: int | None) -> Tensor:
-        self.holder.open_gradients()
-        gradient: Tensor = getattr(self.holder, self.keys["values"]).grad[self._span(expert)]
+        self.unit.ensure_gradients()
+        gradient: Tensor = getattr(self.unit, self.keys["values"]).grad[self._span(expert)]
         return gradient
 
-    def _whole(self, expert: int | None) -> Slab:
+    def _gathered(self, expert: int | None) -> Slab:
         param = self.param
-        held = {part: getattr(self.holder, key).detach()[self._span(expert)] for part, key in self.keys.items()}
+        held = {part: getattr(self.unit, key).detach()[self._span(expert)] for part, key in self.keys.items()}
         if param.scheme is None:
             values: Tensor = held["values"]
             return values

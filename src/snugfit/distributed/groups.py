@@ -1,4 +1,4 @@
-"""One rank's place among the others, and the collectives that it takes part in."""
+"""One rank's position in the device mesh, and its process groups for tensor, data and pipeline parallelism."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ from snugfit.distributed import broadcast, wire
 from snugfit.spec.mesh import Mesh, Place
 
 T = TypeVar("T")
-Axis = Literal["tp", "dp", "pp", "ends"]  # the last is the first stage and the last
+Axis = Literal["tp", "dp", "pp", "ends"]  # "ends" is the first and last pipeline stages
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class HostGroup:
     group: Any = None
 
     def share(self, value: T) -> T:
-        """Each gets the first one's."""
+        """Broadcasts the value of this host's first rank."""
         if self.count == 1:
             return value
         message = broadcast.broadcast(None if self.index else wire.encode(value), self.group)
@@ -56,14 +56,14 @@ class Groups:
         assert self.devices is not None
         return self.ends if axis == "ends" else self.devices.get_group(axis)
 
-    def add_up(self, tensor: Tensor, axis: Axis) -> Tensor:
-        """In place. It goes through the device, whose links are the fast ones."""
+    def all_reduce(self, tensor: Tensor, axis: Axis) -> Tensor:
+        """Sums in place. The tensor goes through the accelerator, whose links are faster than the host's."""
         sent = tensor.to(self.device)
         dist.all_reduce(sent, group=self.group(axis))
         return tensor if sent is tensor else tensor.copy_(sent)
 
     def totals(self, values: Sequence[float]) -> list[float]:
-        """Over all ranks."""
+        """Each value's sum over all ranks."""
         summed = torch.tensor(values, dtype=torch.float64)
         if self.mesh.size > 1:
             dist.all_reduce(summed)
@@ -74,7 +74,7 @@ SOLO, ALONE = HostGroup(), Groups()
 
 
 def form_groups(mesh: Mesh, device: torch.device, per_host: int, timeout: Any) -> Groups:
-    """Every rank calls it."""
+    """Every rank must call it."""
     rank, width = dist.get_rank(), mesh.tp * mesh.dp
     devices = init_device_mesh(device.type, (mesh.pp, mesh.dp, mesh.tp), mesh_dim_names=("pp", "dp", "tp"))
     pairs = [[first, first + (mesh.pp - 1) * width] for first in range(width)]

@@ -1,4 +1,4 @@
-"""Carries the other ranks' warnings to rank 0, whose caller then gets each of them once."""
+"""Forwards the other ranks' warnings to rank 0, whose caller gets each distinct one once."""
 
 import sys
 import warnings
@@ -16,7 +16,7 @@ class Notice:
     category: str  # the name of its class
     filename: str
     line: int
-    module: str  # which filters go by
+    module: str  # which warning filters match on
 
 
 wire.allow(Notice)
@@ -28,7 +28,7 @@ class Notices:
 
     @contextmanager
     def noting(self) -> Iterator[None]:
-        """On rank 0, whose own warnings are shown as ever. Most of the others' say the same."""
+        """On rank 0: records its own warnings as they are shown, since most of the other ranks' repeat them."""
         show = warnings.showwarning
 
         def note(message: Warning | str, *arguments: Any, **options: Any) -> None:
@@ -44,7 +44,7 @@ class Notices:
 
     @contextmanager
     def collecting(self) -> Iterator[list[Notice]]:
-        """On another rank. By the end, the list has the warnings that are new."""
+        """On another rank: captures warnings. On exit the list holds those not seen before."""
         found: list[Notice] = []
         with warnings.catch_warnings(record=True, action="default") as caught:
             yield found
@@ -53,7 +53,7 @@ class Notices:
                 found.append(Notice(text, each.category.__name__, each.filename, each.lineno, _module(each.filename)))
 
     def repeat(self, notice: Notice) -> None:
-        """On rank 0, where the caller's filters decide."""
+        """On rank 0: issues another rank's warning, subject to the caller's filters."""
         if self._is_new(notice.text):
             warnings.warn_explicit(notice.text, _category(notice.category), notice.filename, notice.line, notice.module)
 
@@ -69,7 +69,7 @@ def _module(filename: str) -> str:
 
 
 def _category(name: str) -> type[Warning]:
-    """Among the classes that this process has already."""
+    """Looks among the classes that this process has loaded already."""
     waiting = [Warning]
     for kind in waiting:
         if kind.__name__ == name:

@@ -1,4 +1,4 @@
-"""Makes one rank's share of the tensors act as the whole model."""
+"""Applies tensor and pipeline parallelism, so that one rank's shard of the tensors acts as the whole model."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from snugfit.distributed.groups import Groups
-from snugfit.distributed.tensor_parallel import Parts, Split
+from snugfit.distributed.tensor_parallel import RegionState, TensorParallelMatrix
 from snugfit.modeling.pipeline_stage import StageModel
 from snugfit.modeling.skeleton import Model
 from snugfit.modeling.source import Source
@@ -16,26 +16,28 @@ from snugfit.planner.mesh_search import stage_io_form
 from snugfit.spec.anatomy import OUTER, Anatomy, Param
 from snugfit.spec.plan import Plan
 from snugfit.weights.install import as_weight_tensor, weight_tensor
-from snugfit.weights.wrapper import Elsewhere
+from snugfit.weights.wrapper import OtherStageMatrix
 
 
 def parallelize(
     tensors: Iterable[tuple[Param, Tensor]], whole: Anatomy, plan: Plan, groups: Groups
 ) -> Iterator[tuple[Param, Tensor]]:
-    """The `tensors` of the rank's plan, and stand-ins for an embedding or head that it lacks."""
-    parts, order = Parts(groups, bool(plan.training)), {p.name: index for index, p in enumerate(whole.params)}
+    """Wraps the rank's `tensors`, and adds placeholders for an embedding or head on another stage."""
+    regions, order = RegionState(groups, bool(plan.training)), {p.name: index for index, p in enumerate(whole.params)}
     firsts = {min(region.opening, key=order.__getitem__) for region in whole.regions}
     absent = {p.name: p for p in whole.params if p.unit == OUTER and p.role in ("head", "embedding")}
     for param, tensor in tensors:
         tied = absent.pop(param.name, param).role == "head" and whole.tied_head and groups.mesh.pp > 1
         if param.is_matrix and (param.cut or tied):
             matrix = as_weight_tensor(tensor, param).matrix
-            matrix = Split(matrix, parts, param.name in firsts) if param.cut else matrix
-            matrix = Elsewhere(matrix.param, matrix, looks_up=not groups.place.stage) if tied else matrix
+            matrix = TensorParallelMatrix(matrix, regions, param.name in firsts) if param.cut else matrix
+            matrix = OtherStageMatrix(matrix.param, matrix, looks_up=not groups.place.stage) if tied else matrix
             tensor = weight_tensor(matrix, groups.device).to(tensor.dtype)
         yield param, tensor
     yield from (
-        (param, weight_tensor(Elsewhere(param), groups.device)) for param in absent.values() if groups.mesh.pp > 1
+        (param, weight_tensor(OtherStageMatrix(param), groups.device))
+        for param in absent.values()
+        if groups.mesh.pp > 1
     )
 
 
@@ -46,7 +48,7 @@ def stage_model_for(model: Model, source: Source, plan: Plan) -> StageModel:
 
 
 def connect_stages(model: Model, stage_model: StageModel, groups: Groups) -> None:
-    """To run a pipeline. Every stage gets the last one's logits, and so picks the same tokens."""
+    """Connects a pipeline for inference. Every stage gets the last one's logits, and so picks the same tokens."""
     group, stage, last = groups.group("pp"), groups.place.stage, groups.mesh.pp - 1
 
     def receive(like: Tensor) -> Tensor:
@@ -55,10 +57,10 @@ def connect_stages(model: Model, stage_model: StageModel, groups: Groups) -> Non
         )
         return hidden
 
-    def announce(module: Any, args: Any, output: Any) -> None:
+    def broadcast_logits(module: Any, args: Any, output: Any) -> None:
         dist.broadcast(logits := output.logits.detach().contiguous(), group=group, group_src=last)
         output.logits = logits
 
     stage_model.receive = receive
     stage_model.send = lambda hidden: dist.send(hidden.detach().contiguous(), group=group, group_dst=stage + 1)
-    model.register_forward_hook(announce, prepend=True)
+    model.register_forward_hook(broadcast_logits, prepend=True)

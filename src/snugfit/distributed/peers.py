@@ -1,4 +1,4 @@
-"""Another rank, as seen over a socket of its own: its signs of life, and what it reports.
+"""Heartbeats and failure reports between two ranks, over a dedicated socket.
 
 These do not go through torch's store. A frozen rank may hold a file store's lock, and torchrun's store stands still
 while Ctrl-Z has torchrun suspended, though its ranks go on.
@@ -15,16 +15,16 @@ import psutil
 
 from snugfit.distributed.failure import Failure, failure_from_exit
 
-# A rank counts as frozen after this many seconds without a sign of life. One that is inside a long call that holds
-# Python's lock cannot give any, so the limit depends on what else can be seen of it.
-IDLE_SECONDS = 15  # its process is on this host, and does nothing
+# A rank counts as frozen after this many seconds without a heartbeat. One that is inside a long call that holds
+# the GIL cannot send any, so the limit depends on what else can be seen of it.
+IDLE_SECONDS = 15  # its process is on this host, and idle
 UNSEEN_SECONDS = 60  # it is on another host
 BUSY_SECONDS = 600  # its process computes, or waits for a disk
 BUSY_SHARE = 0.2  # of a core
 
 
 class Peer:
-    """Each message is a line of JSON, and an empty line is a sign of life. No method waits for the other rank."""
+    """Each message is a line of JSON, and an empty line is a heartbeat. No method blocks on the other rank."""
 
     def __init__(
         self, rank: int, connection: socket.socket, pid: int | None = None, child: Popen[bytes] | None = None
@@ -49,14 +49,14 @@ class Peer:
         self._connection.close()
 
     def exchange(self) -> list[Failure]:
-        """Gives a sign of life, and returns the failures that have been reported since the last call."""
+        """Sends a heartbeat, and returns the failures that have been reported since the last call."""
         self._send(None if self._unsent else "")
         messages = self._receive()
         self.left |= any("left" in message for message in messages)
         return [Failure(**message["failure"]) for message in messages if "failure" in message]
 
     def ending(self) -> Failure | None:
-        """How it went, if it is gone without having left."""
+        """The failure, if the rank is gone without having said that it is done."""
         if self.left:
             return None
         if self._child and (self.closed or self._child.poll() is not None):
@@ -65,7 +65,7 @@ class Peer:
         return Failure(self.rank, "it was killed, or its machine was lost.", silent=True) if self.closed else None
 
     def silence(self, seconds: float) -> Failure | None:
-        """Counts so many more `seconds`, and says whether it has now been silent for too long."""
+        """Adds `seconds` to the time without a heartbeat, and returns a failure once that is too long."""
         if self.left or self.closed:
             return None
         self._silent_seconds += seconds

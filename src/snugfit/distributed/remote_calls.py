@@ -1,4 +1,4 @@
-"""The functions that the leader may have other ranks run. An order names one of them, and can run nothing else."""
+"""The registry of remote procedure calls (RPC). Rank 0 names one of these functions, and can run nothing else."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -22,7 +22,7 @@ _CALLS: dict[str, Callable[..., Any]] = {}
 
 
 def remote(function: F) -> F:
-    """Registers a function for `Controller.call`. The dataclasses that its annotations name may then travel."""
+    """Registers a function for `Controller.call`, and allows the dataclasses in its annotations on the wire."""
     _CALLS[_name(function)] = function
     _, *annotations = function.__annotations__.values()  # the first is the rank's own `Worker`
     for annotation in annotations:

@@ -1,4 +1,4 @@
-"""Connects each of torchrun's ranks to rank 0, for their sentries. The address goes through torchrun's store."""
+"""Rendezvous for the watchdogs: connects each of torchrun's ranks to rank 0, whose address is in torchrun's store."""
 
 import json
 import os
@@ -21,14 +21,14 @@ Pause = Callable[[], None]  # waits a moment for ranks that are not there yet, a
 
 def connect(store: dist.Store, rank_info: RankInfo, pause: Pause) -> list[Peer]:
     """Returns once every rank is there. Ranks may come far apart, since the program may have other work first."""
-    return [_call_leader(store, rank_info, pause)] if rank_info.rank else _receive_others(store, rank_info, pause)
+    return [_connect_to_rank0(store, rank_info, pause)] if rank_info.rank else _accept_ranks(store, rank_info, pause)
 
 
-def _receive_others(store: dist.Store, rank_info: RankInfo, pause: Pause) -> list[Peer]:
+def _accept_ranks(store: dist.Store, rank_info: RankInfo, pause: Pause) -> list[Peer]:
     (family, host), token = _own_address(), secrets.token_hex(16)
     found: dict[int, tuple[socket.socket, int | None]] = {}
     with socket.create_server((host, 0), family=family, backlog=rank_info.size) as server:
-        store.set("leader", json.dumps([host, server.getsockname()[1], token]))
+        store.set("rank0", json.dumps([host, server.getsockname()[1], token]))
         server.setblocking(False)
         while len(found) < rank_info.size - 1:
             try:
@@ -45,10 +45,10 @@ def _receive_others(store: dist.Store, rank_info: RankInfo, pause: Pause) -> lis
     return [Peer(rank, *found[rank]) for rank in sorted(found)]
 
 
-def _call_leader(store: dist.Store, rank_info: RankInfo, pause: Pause) -> Peer:
-    while not store.check(["leader"]):
+def _connect_to_rank0(store: dist.Store, rank_info: RankInfo, pause: Pause) -> Peer:
+    while not store.check(["rank0"]):
         pause()
-    host, port, token = json.loads(store.get("leader"))
+    host, port, token = json.loads(store.get("rank0"))
     connection = socket.create_connection((host, port))
     _greet(connection, rank_info.rank, token)
     while not _readable(connection):
@@ -58,7 +58,7 @@ def _call_leader(store: dist.Store, rank_info: RankInfo, pause: Pause) -> Peer:
 
 
 def _own_address() -> tuple[socket.AddressFamily, str]:
-    """The one that gloo uses, which the other hosts must be able to reach anyway."""
+    """The address that gloo uses, which the other hosts must be able to reach anyway."""
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     addresses = [(each.family, each.address) for each in psutil.net_if_addrs().get(interface, ())]
     if not addresses:
@@ -72,7 +72,7 @@ def _own_address() -> tuple[socket.AddressFamily, str]:
 
 
 def _greet(connection: socket.socket, rank: int, token: str) -> None:
-    greeting = {"rank": rank, "token": token, "pid": os.getpid(), "system": _system()}
+    greeting = {"rank": rank, "token": token, "pid": os.getpid(), "system": _pid_namespace()}
     connection.sendall(json.dumps(greeting).encode() + b"\n")
 
 
@@ -95,9 +95,9 @@ def _readable(connection: socket.socket) -> bool:
 
 
 def _pid(greeting: dict[str, Any]) -> int | None:
-    """Where it names the same process here."""
-    return greeting["pid"] if greeting["system"] == _system() else None
+    """The peer's process id, if it is in this host's PID namespace."""
+    return greeting["pid"] if greeting["system"] == _pid_namespace() else None
 
 
-def _system() -> str:
+def _pid_namespace() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())

@@ -1,4 +1,4 @@
-"""Starts ranks on this machine, with this process as rank 0. They meet through a file, and talk over loopback."""
+"""Spawns ranks on this machine, with this process as rank 0. They meet in a file store, and talk over loopback."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ from snugfit.distributed.peers import Peer
 from snugfit.distributed.watchdog import POLL_SECONDS, Watchdog
 from snugfit.spec.errors import InputError
 
-EXIT_SECONDS = 10  # for a killed rank, which a wedged driver can keep from ever going
+EXIT_SECONDS = 10  # to wait for a killed rank, which a hung driver can keep from ever exiting
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def started(devices: Sequence[torch.device], threads: int) -> Iterator[Watchdog]
 
     def unblock(failure: Failure) -> None:
         for child in children:
-            child.kill()  # which also ends any collective of the host's that the leader waits in
+            child.kill()  # which also ends any gloo collective that rank 0 waits in
         world.abort(devices[0])
 
     with tempfile.TemporaryDirectory(prefix="snugfit-") as folder, _environment(world.loopback(devices[0])):
@@ -48,17 +48,17 @@ def started(devices: Sequence[torch.device], threads: int) -> Iterator[Watchdog]
             while not store.check([f"ready/{rank}" for rank in range(1, len(devices))]):
                 watchdog.check()
                 time.sleep(POLL_SECONDS / 5)
-            _meet(watchdog, store, devices)
+            _init_world(watchdog, store, devices)
             yield watchdog
         finally:
             watchdog.stop()
-            _end(children)
+            _kill_all(children)
             world.abort(devices[0])
             world.leave()
 
 
 def _start(arguments: list[str], connection: socket.socket, threads: int) -> Popen[bytes]:
-    """In a session of its own, so that Ctrl-C reaches the leader alone. It ends when its input does."""
+    """In a session of its own, so that Ctrl-C reaches only rank 0. It exits when its stdin is closed."""
     line = [sys.executable, "-P", "-m", "snugfit.distributed.worker_main", *arguments, str(connection.fileno())]
     own = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     return Popen(
@@ -66,14 +66,14 @@ def _start(arguments: list[str], connection: socket.socket, threads: int) -> Pop
     )
 
 
-def _meet(watchdog: Watchdog, store: dist.Store, devices: Sequence[torch.device]) -> None:
+def _init_world(watchdog: Watchdog, store: dist.Store, devices: Sequence[torch.device]) -> None:
     try:
-        world.meet(store, world.RankInfo(0, len(devices), len(devices)), devices[0])
+        world.init_world(store, world.RankInfo(0, len(devices), len(devices)), devices[0])
     except RuntimeError as error:
         raise watchdog.blame(error).error() from error
 
 
-def _end(children: Sequence[Popen[bytes]]) -> None:
+def _kill_all(children: Sequence[Popen[bytes]]) -> None:
     for child in children:
         child.kill()
     for child in children:

@@ -1,4 +1,4 @@
-"""Notices a rank whose work hangs while its other threads live on, and give signs of life."""
+"""Hang detection for a rank whose main thread is stuck while its watchdog thread still sends heartbeats."""
 
 import sys
 import threading
@@ -7,8 +7,8 @@ import time
 STALL_SECONDS = 600  # longer than any wait for a disk or for the Hub
 
 
-class Stall:
-    """Watches the thread that makes it. Slow work uses the processor now and then, and a hang never does."""
+class StallDetector:
+    """Watches the thread that creates it. Slow work uses CPU time now and then, and a hang never does."""
 
     def __init__(self) -> None:
         self.armed = False  # while there is work that other ranks wait for
@@ -17,7 +17,7 @@ class Stall:
         self._used, self._seconds = 0, 0.0
 
     def cause(self, seconds: float) -> str | None:
-        """Counts so many more `seconds`, and says where the thread stands if it has now stood there too long."""
+        """Adds `seconds` to the time without progress, and says where the thread is stuck once that is too long."""
         frame = sys._current_frames().get(self._thread) if self.armed else None
         if frame is None:
             return None

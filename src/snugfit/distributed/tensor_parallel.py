@@ -1,4 +1,4 @@
-"""Tensor parallelism (arXiv 1909.08053) on plain collectives, since not every device has `parallelize_module`."""
+"""Megatron-style tensor parallelism (arXiv 1909.08053) on collectives: not every device has `parallelize_module`."""
 
 from itertools import pairwise
 from typing import Any
@@ -15,8 +15,8 @@ from snugfit.weights.matrix import Matrix
 from snugfit.weights.wrapper import Product, Wrapper
 
 
-class Parts:
-    """What one rank's split matrices share."""
+class RegionState:
+    """State that one rank's split matrices share, from a region's column-parallel layers to its row-parallel one."""
 
     def __init__(self, groups: Groups, training: bool) -> None:
         self.groups, self._training = groups, training
@@ -24,55 +24,55 @@ class Parts:
         self._seed = 0
 
     def enter(self, x: Tensor, first: bool) -> Tensor:
-        """Matrices that open a region on the same input add up its gradient once."""
+        """Matrices that open a region on the same input all-reduce its gradient only once."""
         if first and self._training:
-            # Within a region each part drops out values of its own. After it they must all draw the same again.
+            # Inside a region each rank needs its own dropout mask. After it, all ranks must draw the same again.
             self._seed = int(torch.randint(2**62, (), device="cpu"))
             backend_for(self.groups.device).seed(self._seed + 1 + self.groups.place.part)
         if self._entered is None or self._entered[0] is not x:
-            self._entered = x, _Shared.apply(x, self.groups)
+            self._entered = x, _CopyToRanks.apply(x, self.groups)
         return self._entered[1]
 
     def leave(self, y: Tensor) -> Tensor:
         self._entered = None
         if self._training:
             backend_for(self.groups.device).seed(self._seed)
-        total: Tensor = _Summed.apply(y, self.groups)
+        total: Tensor = _ReduceFromRanks.apply(y, self.groups)
         return total
 
 
-class Split(Wrapper):
-    """`inner` is this rank's part. `first` says that it is the first that its region uses."""
+class TensorParallelMatrix(Wrapper):
+    """`inner` is this rank's shard. `first` says that it is the first matrix that its region uses."""
 
     inner: Matrix
 
-    def __init__(self, inner: Matrix, parts: Parts, first: bool) -> None:
+    def __init__(self, inner: Matrix, regions: RegionState, first: bool) -> None:
         assert inner.param.cut is not None
-        self.inner, self._cut, self._parts, self._first = inner, inner.param.cut, parts, first
+        self.inner, self._cut, self._regions, self._first = inner, inner.param.cut, regions, first
         super().__init__(inner.param.whole() if self._cut.gathered else inner.param)
 
     def delegate(self, x: Tensor, product: Product) -> Tensor:
-        parts, groups = self._parts, self._parts.groups
+        regions, groups = self._regions, self._regions.groups
         if self._cut.gathered:
-            y: Tensor = _Gathered.apply(product(self.inner, _Shared.apply(x, groups)), self._cut, groups)
+            y: Tensor = _GatherFromRanks.apply(product(self.inner, _CopyToRanks.apply(x, groups)), self._cut, groups)
             return y
         if self._cut.columns:
-            return parts.leave(product(self.inner, x))
-        return product(self.inner, parts.enter(x, self._first))
+            return regions.leave(product(self.inner, x))
+        return product(self.inner, regions.enter(x, self._first))
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         own = (self._cut.start <= ids) & (ids < self._cut.stop)
         rows = self.inner.lookup((ids - self._cut.start) * own, dtype) * own[:, None]
-        found: Tensor = _Summed.apply(rows, self._parts.groups)
+        found: Tensor = _ReduceFromRanks.apply(rows, self._regions.groups)
         return found
 
 
-def _added(tensor: Tensor, groups: Groups) -> Tensor:
-    return groups.add_up(tensor.clone(memory_format=torch.contiguous_format), "tp")
+def _all_reduced(tensor: Tensor, groups: Groups) -> Tensor:
+    return groups.all_reduce(tensor.clone(memory_format=torch.contiguous_format), "tp")
 
 
-class _Shared(torch.autograd.Function):
-    """An input that every part has, and of whose gradient each finds a share."""
+class _CopyToRanks(torch.autograd.Function):
+    """Identity in the forward pass, and an all-reduce of the gradient in the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, groups: Groups) -> Tensor:
@@ -81,21 +81,21 @@ class _Shared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _added(gradient, ctx.groups), None
+        return _all_reduced(gradient, ctx.groups), None
 
 
-class _Summed(torch.autograd.Function):
+class _ReduceFromRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, groups: Groups) -> Tensor:
-        return _added(y, groups)
+        return _all_reduced(y, groups)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
-class _Gathered(torch.autograd.Function):
-    """Along the last dimension. Parts are padded to the widest, which is the first."""
+class _GatherFromRanks(torch.autograd.Function):
+    """All-gathers along the last dimension. Shards are padded to the widest, which is the first."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, cut: Cut, groups: Groups) -> Tensor:

@@ -22,9 +22,9 @@ from snugfit.distributed.world import RankInfo
 from snugfit.spec.errors import InputError
 
 LOOPBACK = "127.0.0.1"
-SPEAKING_SECONDS = 5  # that the others wait for rank 0 to leave a failed job
+REPORT_SECONDS = 5  # that the other ranks wait for rank 0 to report a failure and leave
 _JOINS = itertools.count()
-_MADE: list[object] = []  # the process group, if it was made here and not by the program
+_OWN_GROUP: list[object] = []  # the process group, if it was made here and not by the program
 
 
 def torchrun_rank() -> RankInfo | None:
@@ -50,17 +50,17 @@ def joined(rank_info: RankInfo, device: torch.device) -> Iterator[Watchdog]:
 
     def unblock(failure: Failure) -> None:
         frozen = next((peer.process for peer in watchdog.peers if peer.rank == failure.rank), None)
-        _stand_in(failure, rank_info, frozen, watchdog.lasting)
-        world.sever()
+        _handle_silent_rank(failure, rank_info, frozen, watchdog.lasting)
+        world.abort_gloo()
         world.abort(device)
 
     watchdog = Watchdog(rank_info.rank, connect(store, rank_info, _Arrivals(rank_info).pause), unblock)
     watchdog.start()
     try:
-        _meet(watchdog, store, rank_info, device)
+        _init_world(watchdog, store, rank_info, device)
         yield watchdog
     finally:
-        _part(watchdog, rank_info)
+        _disconnect(watchdog, rank_info)
 
 
 def _on_one_machine(rank_info: RankInfo) -> bool:
@@ -69,10 +69,10 @@ def _on_one_machine(rank_info: RankInfo) -> bool:
 
 @cache
 def _store(rank_info: RankInfo) -> dist.Store:
-    """torchrun's own, or the program's. If there is neither, rank 0 keeps one."""
+    """torchrun's store, or the program's. If there is neither, rank 0 hosts one."""
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or dist.is_initialized():
-        return dist.TCPStore(host, port, timeout=world.PATIENCE)
+        return dist.TCPStore(host, port, timeout=world.COLLECTIVE_TIMEOUT)
     listener = None
     if _on_one_machine(rank_info):  # left to itself, the store would listen on every interface
         host, listener = LOOPBACK, None if rank_info.rank else socket.create_server((LOOPBACK, port)).detach()
@@ -80,37 +80,37 @@ def _store(rank_info: RankInfo) -> dist.Store:
         host,
         port,
         is_master=not rank_info.rank,
-        timeout=world.PATIENCE,
+        timeout=world.COLLECTIVE_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener,
     )
 
 
-def _meet(watchdog: Watchdog, store: dist.Store, rank_info: RankInfo, device: torch.device) -> None:
+def _init_world(watchdog: Watchdog, store: dist.Store, rank_info: RankInfo, device: torch.device) -> None:
     if dist.is_initialized():
         return
     try:
-        world.meet(store, rank_info, device)
+        world.init_world(store, rank_info, device)
     except Exception as error:
         raise watchdog.blame(error).error() from error
-    _MADE[:] = [dist.group.WORLD]
+    _OWN_GROUP[:] = [dist.group.WORLD]
     atexit.register(_leave)
 
 
 def _leave() -> None:
-    if _MADE and _MADE.pop() is dist.group.WORLD:
+    if _OWN_GROUP and _OWN_GROUP.pop() is dist.group.WORLD:
         world.leave()
 
 
-def _part(watchdog: Watchdog, rank_info: RankInfo) -> None:
+def _disconnect(watchdog: Watchdog, rank_info: RankInfo) -> None:
     watchdog.release_signals()
     if watchdog.lasting and not watchdog.failure:
         atexit.register(watchdog.stop)
         return
     if watchdog.failure and rank_info.rank:
         # torchrun ends all ranks as soon as one exits, so rank 0 is given time to say what happened.
-        (leader,), deadline = watchdog.peers, time.monotonic() + SPEAKING_SECONDS
-        while not (leader.left or leader.closed) and time.monotonic() < deadline:
+        (rank0,), deadline = watchdog.peers, time.monotonic() + REPORT_SECONDS
+        while not (rank0.left or rank0.closed) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS / 5)
         time.sleep(NOTICE_SECONDS)
     watchdog.stop()
@@ -118,8 +118,10 @@ def _part(watchdog: Watchdog, rank_info: RankInfo) -> None:
         _leave()  # so that the program's next job makes a group that works
 
 
-def _stand_in(failure: Failure, rank_info: RankInfo, process: psutil.Process | None, lasting: bool = False) -> None:
-    """Does what a dead or frozen rank cannot: speaks for it if it was the first of its host, and sees that it goes."""
+def _handle_silent_rank(
+    failure: Failure, rank_info: RankInfo, process: psutil.Process | None, lasting: bool = False
+) -> None:
+    """For a dead or frozen rank: prints the failure if it was its host's first rank, and kills it at exit."""
     first = rank_info.rank - rank_info.rank % rank_info.per_host
     if failure.silent and rank_info.rank == first + (failure.rank == first) and (lasting or rank_info.rank != first):
         failure.announce()
@@ -133,10 +135,10 @@ def _kill(process: psutil.Process) -> None:
 
 
 class _Arrivals:
-    """A rank that has not arrived gives no signs of life yet, but on this host it can be seen to be stopped."""
+    """A rank that has not connected sends no heartbeats yet, but on this host it can be seen to be stopped."""
 
     def __init__(self, rank_info: RankInfo) -> None:
-        self._seat, self._pauses, self._stopped_seconds = rank_info, 0, Counter[psutil.Process]()
+        self._rank_info, self._pauses, self._stopped_seconds = rank_info, 0, Counter[psutil.Process]()
 
     def pause(self) -> None:
         time.sleep(1 / 50)
@@ -150,5 +152,5 @@ class _Arrivals:
             self._stopped_seconds = Counter({each: self._stopped_seconds[each] + 1 for each in stopped})
             for process in (each for each in stopped if self._stopped_seconds[each] >= peers.IDLE_SECONDS):
                 failure = peers.silent_for(int(process.environ()["RANK"]), peers.IDLE_SECONDS)
-                _stand_in(failure, self._seat, process)
+                _handle_silent_rank(failure, self._rank_info, process)
                 raise failure.error()

@@ -1,4 +1,4 @@
-"""Values as they travel between ranks: JSON, followed by the bytes of any tensors.
+"""Serialization of values between ranks: JSON, followed by the bytes of any tensors.
 
 Nothing is pickled. A message can make a rank build only plain data and the classes that were allowed here beforehand.
 In the JSON, every value that is not a number, a string or a list is an object with one key, which names its kind.
@@ -16,18 +16,18 @@ from torch import Tensor
 from snugfit.spec.errors import SnugfitError
 
 T = TypeVar("T")
-LENGTH_BYTES = 8  # that say how long the JSON is
+LENGTH_BYTES = 8  # of the prefix that gives the JSON's length
 
 
 @dataclass(frozen=True)
-class _Form:
-    """How one class is taken apart into values that can travel, and put together again."""
+class _Codec:
+    """How one class is converted to serializable values, and back."""
 
     pack: Callable[[Any], Any]
     unpack: Callable[[Any], Any]
 
 
-_FORMS: dict[str, _Form] = {}
+_CODECS: dict[str, _Codec] = {}
 
 
 def _class_name(kind: type) -> str:
@@ -35,12 +35,12 @@ def _class_name(kind: type) -> str:
 
 
 def allow_as(kind: type[T], pack: Callable[[T], Any], unpack: Callable[[Any], T]) -> None:
-    """Lets instances of `kind` travel as whatever `pack` makes of them."""
-    _FORMS[_class_name(kind)] = _Form(pack, unpack)
+    """Allows instances of `kind` to be sent, as whatever `pack` returns for them."""
+    _CODECS[_class_name(kind)] = _Codec(pack, unpack)
 
 
 def allow_attributes(kind: type[T]) -> None:
-    """For a class whose attributes are plain data, and whose constructor does work that must happen only once."""
+    """Allows a class whose attributes are plain data, and whose constructor must not run again."""
 
     def rebuild(attributes: dict[str, Any]) -> T:
         vars(made := object.__new__(kind)).update(attributes)
@@ -55,7 +55,7 @@ def allow(annotation: Any) -> None:
         allow(argument)
     if not isinstance(annotation, type) or not annotation.__module__.startswith("snugfit."):
         return
-    if _class_name(annotation) in _FORMS:
+    if _class_name(annotation) in _CODECS:
         return
     if is_dataclass(annotation):
         types = {each.name: each.type for each in fields(annotation) if each.init}
@@ -91,9 +91,9 @@ def _plain(value: Any, blob: bytearray) -> Any:
         blob += value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
         return {"tensor": [str(value.dtype), list(value.shape), start, len(blob)]}
     kind = Path if isinstance(value, Path) else dict if isinstance(value, Mapping) else type(value)
-    if (name := _class_name(kind)) not in _FORMS:
+    if (name := _class_name(kind)) not in _CODECS:
         raise TypeError(f"A {name} cannot be sent to another rank.")
-    packed = _FORMS[name].pack(value)
+    packed = _CODECS[name].pack(value)
     return {name: _plain(packed, blob)}
 
 
@@ -103,9 +103,9 @@ def _rebuilt(name: str, content: Any, blob: memoryview) -> Any:
         if start == stop:
             return torch.empty(0, dtype=_DTYPES[dtype]).view(shape)
         return torch.frombuffer(bytearray(blob[start:stop]), dtype=_DTYPES[dtype]).view(shape)
-    if name not in _FORMS:
+    if name not in _CODECS:
         raise SnugfitError(f"Another rank sent a {name[:100]}, which is not allowed. Do all run the same snugfit?")
-    return _FORMS[name].unpack(content)
+    return _CODECS[name].unpack(content)
 
 
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}

@@ -1,4 +1,4 @@
-"""A rank that snugfit started: `python -m snugfit.distributed.worker_main FOLDER RANK SIZE DEVICE SOCKET`."""
+"""A spawned rank's entry point: `python -m snugfit.distributed.worker_main FOLDER RANK SIZE DEVICE SOCKET`."""
 
 import ctypes
 import gc
@@ -22,21 +22,21 @@ _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 def main(folder: str, rank: int, size: int, name: str, descriptor: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # the leader decides when to stop, and may need this rank to save
+        signal.signal(number, signal.SIG_IGN)  # rank 0 decides when to stop, and may need this rank to save
     open_missing_streams()
     os.set_inheritable(descriptor, False)
-    # When the leader dies, rank 1 wakes up even if it is stopped, to clean up. The others just go.
+    # When rank 0 dies, rank 1 is resumed even if it is stopped, to clean up. The others are killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT if rank == 1 else signal.SIGKILL)
-    threading.Thread(target=_outlive_nobody, args=(folder, rank), daemon=True).start()
-    # A leader that is silent may only be suspended by Ctrl-Z, which does not reach this process.
+    threading.Thread(target=_exit_with_parent, args=(folder, rank), daemon=True).start()
+    # A silent rank 0 may only be suspended by Ctrl-Z, which does not reach this process.
     watchdog = Watchdog(rank, [Peer(0, socket.socket(fileno=descriptor))], lambda failure: None, watches_silence=False)
     watchdog.start(interrupts=False)
-    warnings.simplefilter("ignore")  # those of its work go to the leader
+    warnings.simplefilter("ignore")  # warnings in calls are forwarded to rank 0
     try:
         _work(watchdog, Path(folder), rank, size, name)
     except Exception as error:
         watchdog.blame(error)
-    threading.Event().wait()  # for the leader to end it
+    threading.Event().wait()  # for rank 0 to kill this process
 
 
 def _work(watchdog: Watchdog, folder: Path, rank: int, size: int, name: str) -> None:
@@ -46,7 +46,7 @@ def _work(watchdog: Watchdog, folder: Path, rank: int, size: int, name: str) -> 
 
     from snugfit.backends.registry import CPU, open_devices
     from snugfit.distributed.controller import Controller
-    from snugfit.distributed.world import RankInfo, meet
+    from snugfit.distributed.world import RankInfo, init_world
     from snugfit.spec.hardware import Limits
     from snugfit.system.host import shed_code, tame_allocators
 
@@ -62,12 +62,12 @@ def _work(watchdog: Watchdog, folder: Path, rank: int, size: int, name: str) -> 
     )
     shed_code()
     store.set(f"ready/{rank}", "")
-    meet(store, controller.worker.rank_info, controller.worker.device)
+    init_world(store, controller.worker.rank_info, controller.worker.device)
     controller.follow(verbose=os.environ.get("TRANSFORMERS_VERBOSITY") != "error")
 
 
-def _outlive_nobody(folder: str, rank: int) -> None:
-    """The leader kills its ranks before it closes their input, so an end of input means that it has died."""
+def _exit_with_parent(folder: str, rank: int) -> None:
+    """Rank 0 kills its ranks before it closes their stdin, so end of input means that it has died."""
     os.read(0, 1)
     if rank == 1:
         shutil.rmtree(folder, ignore_errors=True)

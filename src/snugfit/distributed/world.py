@@ -1,4 +1,4 @@
-"""The process group of all ranks: making it, breaking it off after a failure, and leaving it."""
+"""The world process group: initializing it, aborting it after a failure, and destroying it."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from snugfit.backends.registry import CPU, backend_for
 from snugfit.spec.errors import InputError
 
-PATIENCE = timedelta(days=30)  # a rank may wait for a person. It is the sentry that notices a dead one.
+COLLECTIVE_TIMEOUT = timedelta(days=30)  # a rank may wait for a person, and the watchdog detects dead ranks
 _UNUSED_TAG = 0x5E7E12
 
 
@@ -26,20 +26,20 @@ def loopback(device: torch.device) -> dict[str, str]:
     return {backend_for(each).socket_variable: "lo" for each in (CPU, device)}
 
 
-def meet(store: dist.Store, rank_info: RankInfo, device: torch.device) -> None:
-    """Gloo carries what is on the host, such as the leader's orders."""
+def init_world(store: dist.Store, rank_info: RankInfo, device: torch.device) -> None:
+    """Gloo carries CPU tensors, such as rank 0's calls."""
     backend = backend_for(device)
     if backend.collective is None or not dist.is_available():
         raise InputError(f"This torch has no collectives for {device.type} devices, so it cannot run several ranks.")
     if device != CPU:
         backend.module.set_device(device.index)
     names = "gloo" if device == CPU else f"cpu:gloo,{device.type}:{backend.collective}"
-    own = dist.PrefixStore("group", store)
-    dist.init_process_group(names, timeout=PATIENCE, store=own, rank=rank_info.rank, world_size=rank_info.size)
+    store, rank, size = dist.PrefixStore("group", store), rank_info.rank, rank_info.size
+    dist.init_process_group(names, timeout=COLLECTIVE_TIMEOUT, store=store, rank=rank, world_size=size)
 
 
-def sever() -> None:
-    """Makes the host's collectives raise, even those that another thread waits in.
+def abort_gloo() -> None:
+    """Makes gloo's collectives raise, even those that another thread waits in.
 
     Gloo cannot abort, but it closes all of a group's connections when a receive times out.
     """
@@ -51,7 +51,7 @@ def sever() -> None:
 
 
 def abort(device: torch.device) -> None:
-    """A device's communicators would wait for ranks that are gone."""
+    """Aborts the device's communicators, which would otherwise wait for ranks that are gone."""
     if device != CPU:
         with suppress(Exception):
             dist.distributed_c10d._abort_process_group()

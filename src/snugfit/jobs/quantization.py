@@ -1,4 +1,4 @@
-"""Plans a conversion within the limit, runs it, and reports on it."""
+"""The `quantize` job: plans it within the memory limit, runs it on one or several ranks, and reports on it."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Matrix products from packed weights."""
+"""Matmul kernels for quantized (packed) weights."""

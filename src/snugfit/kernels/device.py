@@ -20,7 +20,7 @@ CHECKED_TOKENS = 3
 
 
 class Kernel:
-    """A layout and a product. This one is the portable path: the stored layout, a tile dequantized at a time."""
+    """A weight layout and a matmul. This base is the portable path: the stored layout, dequantized tile by tile."""
 
     name = "torch"
     most_tokens = 0  # with more, dequantizing a tile at a time is the faster way
@@ -53,19 +53,19 @@ class Kernel:
         return weight.tiled_matmul(x)
 
     def trusted(self, case: object, device: torch.device, check: Callable[[], str | None]) -> bool:
-        """Runs `check`, which says what is wrong, the first time that this case comes up on this device."""
+        """Whether the kernel passed `check`, which returns a fault or None, and runs once for each case and device."""
         if (device, case) not in self._verdicts:
             try:
                 fault = check()
             except Exception as error:
-                self.blame(case, device, error)
+                self.disable(case, device, error)
             else:
                 self._verdicts[device, case] = True
                 if fault:
-                    self.blame(case, device, fault)
+                    self.disable(case, device, fault)
         return self._verdicts[device, case]
 
-    def blame(self, case: object, device: torch.device, fault: Exception | str) -> None:
+    def disable(self, case: object, device: torch.device, fault: Exception | str) -> None:
         if isinstance(fault, Exception):
             if self._is_out_of_memory(fault):
                 raise fault
@@ -141,7 +141,7 @@ class DeviceWeight:
         return y
 
     def check(self, tokens: int) -> str | None:
-        """What is wrong with the kernel's product, beside the portable path's on the same device."""
+        """Compares the kernel's matmul with the portable path's on the same device. Returns the fault, if any."""
         x = random_inputs(tokens, self.cols).to(self.dtype).to(self.parts["codes"].device)
         return disagreement(self.kernel.multiply(x, self)[:, : self.rows].cpu(), self.tiled_matmul(x).cpu())
 
@@ -153,7 +153,7 @@ class DeviceWeight:
             try:
                 return kernel.multiply(x, self)
             except Exception as error:
-                kernel.blame(case, x.device, error)
+                kernel.disable(case, x.device, error)
         return self.tiled_matmul(x)
 
     def _tiles(self, index: slice | Tensor, rows: int) -> "DeviceWeight":

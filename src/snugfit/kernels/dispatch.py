@@ -1,4 +1,4 @@
-"""Picks the routine for a slab of weights, packed or dense."""
+"""Kernel dispatch: picks the matmul for a slab (a run of a matrix's rows), packed or dense."""
 
 import warnings
 from functools import cache
@@ -20,12 +20,12 @@ REVERSED_WEIGHTS, REVERSED_ROWS = 2**21, 4096  # at a time: unpacked for torch, 
 
 
 def vector_kernel() -> str | None:
-    """The compiled kernel's instruction set. Its scalar twin is slower than torch, so it does not count."""
+    """The compiled kernel's SIMD instruction set. Its scalar version is slower than torch, so it does not count."""
     return native.INSTRUCTION_SETS[0] if len(native.INSTRUCTION_SETS) > 1 else None
 
 
 def kernel_for(scheme: Scheme) -> str | None:
-    """The same, if it passes its trial on such weights."""
+    """As `vector_kernel`, if the kernel matches the reference on weights of this scheme."""
     kernel = vector_kernel()
     return kernel if kernel and _trusted(kernel, scheme) else None
 

@@ -27,16 +27,16 @@ def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
 
 
 def in_rows(x: Tensor) -> Tensor:
-    """With the strides of a fresh tensor, also along dimensions of size 1.
+    """Returns x with the strides of a fresh tensor, also along dimensions of size 1.
 
-    torch takes any other x, such as a prompt's last position, for a batch of products, and then oneDNN copies the whole
+    torch treats any other x, such as a prompt's last position, as a batched matmul, and then oneDNN copies the whole
     weight for each.
     """
     return x.flatten().view(x.shape) if x.dim() > 2 else x
 
 
 def dense_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The same for a dense weight. Many tokens go through float32 where the CPU would emulate x's dtype."""
+    """`matmul` for a dense weight. Many tokens go through float32 where the CPU would emulate x's dtype."""
     emulated = x.is_cpu and not multiplies_fast(x.dtype) and x.numel() > 8 * x.shape[-1]
     dtype = torch.float32 if emulated else x.dtype
     return linear(in_rows(x.to(dtype)), weight.to(dtype), None if bias is None else bias.to(dtype)).to(x.dtype)

@@ -1,4 +1,4 @@
-"""Made-up operands to check a kernel with, and the verdict. They leave torch's own random state alone."""
+"""Random operands and a tolerance for checking a kernel against the reference. torch's global RNG is untouched."""
 
 import torch
 from torch import Tensor

@@ -26,7 +26,7 @@ HOSTS = "hosts"  # in --hardware, how many such machines there are
 
 
 def this_machine(limits: Limits, devices: Sequence[torch.device] = (), dtype: str = "float32") -> Hardware:
-    """`devices` are the accelerators to use, started already."""
+    """`devices` are the accelerators to use, already initialized."""
     names = [str(device) for device in devices] or [HOST]
     cpu.release_memory(collect=True)
     if devices:

@@ -31,16 +31,16 @@ def on_accelerators(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tenso
     backend = backend_for(plan.accelerators[0].name)
     backend.release_pinned()
     pinned, shared = PinnedSlabs(plan.pinned_bytes, backend.pinned), LockedReader(weights)
-    for stage in plan.accelerators:
-        if stage.params:
-            yield from _on_stage(weights, shared, pinned, plan, stage)
+    for accelerator in plan.accelerators:
+        if accelerator.params:
+            yield from _on_accelerator(weights, shared, pinned, plan, accelerator)
 
 
-def _on_stage(
-    weights: Weights, shared: LockedReader, pinned: PinnedSlabs, plan: Plan, stage: AcceleratorPlan
+def _on_accelerator(
+    weights: Weights, shared: LockedReader, pinned: PinnedSlabs, plan: Plan, accelerator: AcceleratorPlan
 ) -> Iterator[tuple[Param, Tensor]]:
-    loader = DeviceLoader(torch.device(stage.name), stage.tile_weights)
-    params, offloaded = [param for param in plan.anatomy.params if param.name in stage.params], plan.offloaded
+    loader = DeviceLoader(torch.device(accelerator.name), accelerator.tile_weights)
+    params, offloaded = [param for param in plan.anatomy.params if param.name in accelerator.params], plan.offloaded
     for param in params:
         if param.scheme:
             loader.kernel(param)  # its trial runs while the device is still empty
@@ -71,11 +71,11 @@ def _on_stage(
 
 
 def reachable(matrix: Matrix, device: torch.device, plan: Plan) -> WeightTensor:
-    """The stand-in for a matrix on `device`. If the code around the blocks uses it, that is on the first device."""
+    """The WeightTensor for a matrix on `device`. Code outside the blocks sees it on the first device."""
     if not _is_remote(matrix.param, device, plan):
         return weight_tensor(matrix, device)
-    home = torch.device(plan.accelerators[0].name)
-    return weight_tensor(RemoteMatrix(matrix, device, home), home)
+    first_device = torch.device(plan.accelerators[0].name)
+    return weight_tensor(RemoteMatrix(matrix, device, first_device), first_device)
 
 
 def _is_remote(param: Param, device: torch.device, plan: Plan) -> bool:
@@ -84,25 +84,25 @@ def _is_remote(param: Param, device: torch.device, plan: Plan) -> bool:
 
 
 def connect(model: Model, plan: Plan) -> None:
-    """Moves the tables that the model computed to the devices that use them, and has activations follow."""
-    home = torch.device(plan.accelerators[0].name)
+    """Moves computed buffers, such as rotary tables, to the devices that use them, and routes activations."""
+    first_device = torch.device(plan.accelerators[0].name)
     blocks = _block_devices(plan)
     for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
-        device = next((device for block, device in blocks.items() if name.startswith(f"{block}.")), home)
+        device = next((device for block, device in blocks.items() if name.startswith(f"{block}.")), first_device)
         install(model, [name], buffer.to(device))
-    route(model, home, blocks, plan.anatomy.exits)
+    route(model, first_device, blocks, plan.anatomy.exits)
 
 
 def declare_devices(model: Model, plan: Plan) -> None:
     """Without a device map, `pipeline` moves a model to the first accelerator. With one, it takes no `device`."""
-    home = torch.device(plan.accelerators[0].name if plan.accelerators else HOST)
-    devices = {"": home} | _block_devices(plan)
+    first_device = torch.device(plan.accelerators[0].name if plan.accelerators else HOST)
+    devices = {"": first_device} | _block_devices(plan)
     if torch.accelerator.is_available() and any(device.index != 0 for device in devices.values()):
         vars(model)["hf_device_map"] = devices
 
 
 def _block_devices(plan: Plan) -> dict[str, torch.device]:
-    return {block: torch.device(stage.name) for stage in plan.accelerators for block in stage.blocks}
+    return {block: torch.device(accelerator.name) for accelerator in plan.accelerators for block in accelerator.blocks}
 
 
 def _verify(weights: Weights, param: Param) -> None:

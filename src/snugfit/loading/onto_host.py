@@ -70,15 +70,18 @@ def _streamed(weights: Weights, plan: Plan) -> dict[str, Matrix]:
         operands = (
             _from_disk(weights, reader, cycled, plan.slots - 1) if compiled and cycled and not plan.training else {}
         )
-        ring = DiskPrefetcher(
+        prefetcher = DiskPrefetcher(
             reader, params, 1 if operands else plan.slots, threads=DIRECT_READERS, recomputed=plan.recomputed
         )
     elif isinstance(weights, Store) and plan.page_cache and compiled:
-        # Copying from the page cache is the cores' own work, so a thread that read ahead would only compete.
-        operands, ring = _from_page_cache(weights, params), DiskPrefetcher(weights, params, slots=1)
+        # Copying from the page cache takes CPU time, so a prefetch thread would only compete with the matmuls.
+        operands, prefetcher = _from_page_cache(weights, params), DiskPrefetcher(weights, params, slots=1)
     else:
-        ring = DiskPrefetcher(weights, params, plan.slots, recomputed=plan.recomputed)
-    matrices, kept = [StreamedMatrix(param, ring, operands.get(param.name)) for param in params], plan.kept_experts
+        prefetcher = DiskPrefetcher(weights, params, plan.slots, recomputed=plan.recomputed)
+    matrices, kept = (
+        [StreamedMatrix(param, prefetcher, operands.get(param.name)) for param in params],
+        plan.kept_experts,
+    )
     return {m.param.name: ExpertPool(m, kept[m.param.name]) if m.param.name in kept else m for m in matrices}
 
 

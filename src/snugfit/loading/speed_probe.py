@@ -1,4 +1,4 @@
-"""A quick probe of how fast this host computes and reads, kept in the cache for the forecasts that follow."""
+"""A short benchmark of this host's matmul and disk speeds, saved in the model cache for later forecasts."""
 
 import hashlib
 import os
@@ -63,7 +63,7 @@ def measure_speeds(plan: Plan, known: Speeds) -> Speeds:
         speeds = speeds if known.measured else _computing(buffer)
         with suppress(OSError):  # a read-only or full cache
             cache_root().mkdir(parents=True, exist_ok=True)
-            speeds = _reading(buffer, speeds) if disk else speeds
+            speeds = _measure_reads(buffer, speeds) if disk else speeds
             write_json(_path(), asdict(speeds))
     del buffer
     host.release_memory()
@@ -72,7 +72,7 @@ def measure_speeds(plan: Plan, known: Speeds) -> Speeds:
 
 
 def _path() -> Path:
-    """Machines may share a home folder."""
+    """One file for each kind of processor, since machines may share a home folder."""
     info = ""
     with suppress(OSError), Path("/proc/cpuinfo").open() as file:
         info = file.read(8192)
@@ -81,8 +81,7 @@ def _path() -> Path:
     return cache_root() / f"speeds-{hashlib.sha256(repr(machine).encode()).hexdigest()[:8]}.json"
 
 
-def _seconds(work: Callable[[], object], runs: int = 3) -> float:
-    """The median."""
+def _median_seconds(work: Callable[[], object], runs: int = 3) -> float:
     times = []
     for _ in range(runs):
         start = time.perf_counter()
@@ -101,28 +100,30 @@ def _computing(buffer: Tensor) -> Speeds:
     x, reading, multiplying = random_inputs(MANY_TOKENS, COLS), {}, {}
     for bits in WIDTHS if dispatch.vector_kernel() else ():
         weight = _packed(buffer, bits)
-        reading[str(bits)] = len(buffer) / _seconds(partial(dispatch.matmul, x[:1], weight))
+        reading[str(bits)] = len(buffer) / _median_seconds(partial(dispatch.matmul, x[:1], weight))
         multiplying[str(bits)] = (
-            x.numel() * MANY_ROWS / _seconds(partial(dispatch.matmul, x, weight.slab(0, MANY_ROWS)))
+            x.numel() * MANY_ROWS / _median_seconds(partial(dispatch.matmul, x, weight.slab(0, MANY_ROWS)))
         )
     for name in ("bfloat16", "float16", "float32"):
         dense = buffer.view(getattr(torch, name)).view(-1, COLS)
         runs = dense.split(MANY_ROWS // 2)  # as large as a model's matrices are, and their copies small
-        reading[name] = len(buffer) / _seconds(lambda: [dispatch.matmul(x[:1].to(r.dtype), r) for r in runs])  # noqa: B023
-        multiplying[name] = x.numel() * len(runs[0]) / _seconds(partial(dispatch.matmul, x.to(dense.dtype), runs[0]))
+        reading[name] = len(buffer) / _median_seconds(lambda: [dispatch.matmul(x[:1].to(r.dtype), r) for r in runs])  # noqa: B023
+        multiplying[name] = (
+            x.numel() * len(runs[0]) / _median_seconds(partial(dispatch.matmul, x.to(dense.dtype), runs[0]))
+        )
     small = x[0, :8]
-    operation = _seconds(lambda: [small + small for _ in range(500)], 9) / 500
+    operation = _median_seconds(lambda: [small + small for _ in range(500)], 9) / 500
     fast = (name for name in ("bfloat16", "float32") if host.multiplies_fast(getattr(torch, name)))
     return Speeds(reading, multiplying, {name: _dense_rate(buffer, name) for name in fast}, operation, measured=True)
 
 
 def _dense_rate(buffer: Tensor, dtype: str) -> float:
     weight = buffer.view(getattr(torch, dtype)).view(-1, COLS // 2)[: COLS // 2]
-    return TRAINED_TOKENS * weight.numel() / _seconds(lambda: weight[:TRAINED_TOKENS] @ weight)
+    return TRAINED_TOKENS * weight.numel() / _median_seconds(lambda: weight[:TRAINED_TOKENS] @ weight)
 
 
-def _reading(buffer: Tensor, speeds: Speeds) -> Speeds:
-    """On a file in the cache folder, where quantized models are."""
+def _measure_reads(buffer: Tensor, speeds: Speeds) -> Speeds:
+    """Measures page cache and direct reads, on a file in the model cache, where quantized models are."""
     with tempfile.TemporaryFile(dir=cache_root()) as scratch:
         scratch.write(raw_bytes(buffer))
         scratch.flush()
@@ -132,7 +133,7 @@ def _reading(buffer: Tensor, speeds: Speeds) -> Speeds:
         weight = _packed(buffer, 4)
         offsets = {name: part.data_ptr() - buffer.data_ptr() for name, part in weight.parts().items()}
         operand = native.in_file(weight.scheme, *weight.shape, file, offsets, kernel)
-        seconds = _seconds(partial(native.multiply, random_inputs(1, COLS), operand, None))
+        seconds = _median_seconds(partial(native.multiply, random_inputs(1, COLS), operand, None))
         speeds = replace(speeds, cached_bytes_per_second=len(buffer) / seconds)
     if file.direct is not None:
         with ThreadPoolExecutor(DIRECT_READERS) as pool:
@@ -140,6 +141,6 @@ def _reading(buffer: Tensor, speeds: Speeds) -> Speeds:
             def read(offset: int) -> None:
                 file.read_direct(raw_bytes(buffer[offset:]), offset, SLAB_BYTES)
 
-            seconds = _seconds(lambda: list(pool.map(read, range(0, len(buffer), SLAB_BYTES))))
+            seconds = _median_seconds(lambda: list(pool.map(read, range(0, len(buffer), SLAB_BYTES))))
         speeds = replace(speeds, disk_bytes_per_second=len(buffer) / seconds)
     return replace(speeds, disk_measured=True)

@@ -7,31 +7,31 @@ from torch import Tensor
 
 
 def carried(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Of a block's arguments, those that are its own: the hidden states, and any others that gradients go back to."""
+    """A block's activation inputs: the hidden states, and any other arguments that need gradients."""
     tensors = [value for value in (*args, *kwargs.values()) if type(value) is Tensor]
     return [tensor for tensor in tensors if tensor.requires_grad or tensor is tensors[0]]
 
 
-class _Place(int):
-    """Of a tensor among those that a block carries."""
+class _InputIndex(int):
+    """The index of a tensor among a block's activation inputs."""
 
 
 def detach_carried(
-    real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    block_forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Tensor], Callable[..., Any]]:
-    """The tensors that a call of a block carries, and the call as a function of them that does not hold them."""
-    own = carried(args, kwargs)
-    places = {id(tensor): _Place(index) for index, tensor in enumerate(own)}
-    positional = [places.get(id(value), value) for value in args]
-    named = {key: places.get(id(value), value) for key, value in kwargs.items()}
+    """Splits a block's call into its activation inputs, and a function of them that holds no reference to them."""
+    inputs = carried(args, kwargs)
+    indices = {id(tensor): _InputIndex(index) for index, tensor in enumerate(inputs)}
+    positional = [indices.get(id(value), value) for value in args]
+    named = {key: indices.get(id(value), value) for key, value in kwargs.items()}
 
     def run(*tensors: Tensor) -> Any:
         def filled(value: Any) -> Any:
-            return tensors[value] if type(value) is _Place else value
+            return tensors[value] if type(value) is _InputIndex else value
 
-        return real(*map(filled, positional), **{key: filled(value) for key, value in named.items()})
+        return block_forward(*map(filled, positional), **{key: filled(value) for key, value in named.items()})
 
-    return own, run
+    return inputs, run
 
 
 def hidden_of(result: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""The loss of next-token prediction, a chunk of positions at a time, so that the logits never all exist.
+"""Chunked cross-entropy: the next-token loss for a few positions at a time, so that the full logits never exist.
 
 The model's own forward runs in two halves: up to the end of its body, and from there on with the body replaced by
 a chunk of its result. Whatever a family does to its logits is then done here too.
@@ -35,23 +35,23 @@ class Objective:
     def loss(
         self, hidden: Tensor, labels: Tensor, chunk_tokens: int, weight: float | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The sum over `labels` of [rows, tokens] on the host, each of which should follow its position.
+        """The summed loss. `labels` is [rows, tokens] on the host, and holds the token that follows each position.
 
         With a `weight`, that sum times it is backpropagated through the head, and the gradient of `hidden` comes too.
         """
         flat, total = hidden.detach().flatten(0, 1), hidden.new_zeros((), dtype=torch.float32)
         gradient = None if weight is None else torch.zeros_like(flat)
         wanted = (labels.flatten() != IGNORED).nonzero()[:, 0]
-        for places in wanted.split(chunk_tokens) if len(wanted) else ():
-            targets, places = labels.flatten()[places].to(flat.device), places.to(flat.device)
-            loss, back = self.chunk(flat[places], targets, weight)
+        for positions in wanted.split(chunk_tokens) if len(wanted) else ():
+            targets, positions = labels.flatten()[positions].to(flat.device), positions.to(flat.device)
+            loss, chunk_gradient = self.chunk(flat[positions], targets, weight)
             total += loss
-            if gradient is not None and back is not None:
-                gradient[places] = back
+            if gradient is not None and chunk_gradient is not None:
+                gradient[positions] = chunk_gradient
         return total, None if gradient is None else gradient.view(hidden.shape)
 
     def hidden(self, ids: Tensor) -> Tensor:
-        """What the body gives: the outermost module around the blocks that the model calls."""
+        """The final hidden states: the output of the body, the outermost module around the blocks."""
         found: list[Any] = []
 
         def enter(module: nn.Module, _: Any) -> None:
@@ -68,7 +68,7 @@ class Objective:
         try:
             self.model(input_ids=ids, **self._options)
         except _BodyDone:
-            hidden, self._wrap = _opened(found.pop())
+            hidden, self._wrap = _unwrap(found.pop())
             if hidden.shape[:2] == ids.shape:
                 return hidden
         finally:
@@ -104,7 +104,7 @@ class Objective:
         return InputError(f"A {self.model.config.model_type} model cannot be trained: its head does not follow a body.")
 
 
-def _opened(output: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+def _unwrap(output: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
     """The hidden states in a body's result, and a way to make such a result of others."""
     if isinstance(output, Tensor):
         return output, lambda hidden: hidden

@@ -1,4 +1,4 @@
-"""Runs a forward pass on shapes alone, and counts the bytes that a real one would hold."""
+"""Memory estimation: runs a forward pass on the meta device, and counts the bytes that a real one would hold."""
 
 import weakref
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self, every_route: bool = False) -> None:
         """With `every_route` one expert takes each token as often as it is routed, since a graph keeps them all."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._guesses = _GUESSES | ({aten.nonzero.default: _every_nonzero} if every_route else {})
+        self._stubs = _STUBS | ({aten.nonzero.default: _every_nonzero} if every_route else {})
         self.now = self.total = 0  # bytes alive, and ever allocated
         self.series: list[int] = []  # after each operation that allocates
         self._known: set[int] = set()
@@ -31,8 +31,8 @@ class LiveBytes(TorchDispatchMode):
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         result: Any = NotImplemented
         if any(tensor.is_meta for tensor in inputs):
-            if func in self._guesses:
-                result = self._guesses[func](*args, **kwargs)
+            if func in self._stubs:
+                result = self._stubs[func](*args, **kwargs)
             if not all(tensor.is_meta for tensor in inputs):
                 args, kwargs = tree_map_only(Tensor, lambda t: t.to("meta") if t.dim() else t, (args, kwargs))
         if result is NotImplemented:
@@ -143,7 +143,7 @@ def _to_copy(tensor: Tensor, **options: Any) -> Any:
     return torch.zeros(tensor.shape, dtype=options.get("dtype") or tensor.dtype)
 
 
-_GUESSES: dict[Any, Callable[..., Any]] = {
+_STUBS: dict[Any, Callable[..., Any]] = {
     aten._local_scalar_dense.default: _scalar,
     aten.equal.default: lambda *_: False,
     aten.nonzero.default: _nonzero,

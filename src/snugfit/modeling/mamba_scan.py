@@ -1,4 +1,4 @@
-"""Lets Mamba-1 layers take a prompt in chunks.
+"""Chunked prefill for Mamba-1 layers.
 
 transformers' scan over several tokens starts from a zero state, whatever the cache holds. Its step-by-step scan,
 which it uses when asked to keep every token's state, continues from the cache.

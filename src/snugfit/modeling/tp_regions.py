@@ -1,4 +1,4 @@
-"""Where a family's own tensor-parallel plan says that a module works on any share of its heads or channels."""
+"""Finds the attention and MLP modules that tensor parallelism can split, from transformers' `base_model_tp_plan`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def find_regions(model: Model, params: Sequence[Param]) -> tuple[Region, ...]:
             members[name.rpartition(".")[0]][name] = style
     by_name = {param.name: param for param in params}
     regions = [*filter(None, (_region(model, parent, found, by_name) for parent, found in members.items()))]
-    # Attention without a key and a value of its own takes another block's, and could not be cut as that one is.
+    # Attention without its own key and value shares another block's KV cache, and cannot be split to match it.
     borrowing = any(region.attention and len(region.opening) < 3 for region in regions)
     return tuple(region for region in regions if not (borrowing and region.attention))
 

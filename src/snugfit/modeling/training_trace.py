@@ -1,4 +1,4 @@
-"""The memory that training takes, from both passes of each kind of block on shapes alone."""
+"""Traces training's activation memory: runs each kind of block forward and backward on the meta device."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -33,11 +33,11 @@ def trace_training(
     with torch.inference_mode(False), torch.enable_grad(), quiet():
         try:
             try:
-                return _Stage(_dressed(skeleton(), anatomy, tuning), anatomy, alone=True).run(context, fusion)
+                return _Tracer(_on_meta(skeleton(), anatomy, tuning), anatomy, alone=True).run(context, fusion)
             except SnugfitError:
                 raise
             except Exception:  # blocks that hand state to each other must all run, and keep their graphs
-                return _Stage(_dressed(skeleton(), anatomy, tuning), anatomy, alone=False).run(context, fusion)
+                return _Tracer(_on_meta(skeleton(), anatomy, tuning), anatomy, alone=False).run(context, fusion)
         except SnugfitError:
             raise
         except Exception as error:
@@ -47,7 +47,7 @@ def trace_training(
             ) from error
 
 
-class _Shapes(TrainableMatrix):
+class _MetaMatrix(TrainableMatrix):
     def __init__(self, param: Param, learns: bool, dtype: torch.dtype) -> None:
         super().__init__(param, learns)
         self._values = torch.empty(param.rows, param.cols, dtype=dtype, device=META)
@@ -66,7 +66,7 @@ class _Shapes(TrainableMatrix):
         _chosen = rows.clone().float()
 
 
-def _dressed(model: Model, anatomy: Anatomy, tuning: Tuning) -> Model:
+def _on_meta(model: Model, anatomy: Anatomy, tuning: Tuning) -> Model:
     names, tensors, full = aliases(model), model.state_dict(keep_vars=True), tuning.task == "full"
     trained = {param.name for param in tuning.trained(anatomy)}
     for param in anatomy.params:
@@ -75,7 +75,7 @@ def _dressed(model: Model, anatomy: Anatomy, tuning: Tuning) -> Model:
             if param.name in trained:
                 tensor.requires_grad_().register_post_accumulate_grad_hook(_drop_gradient)
             continue
-        matrix = _Shapes(param, full and param.name in trained, tensor.dtype)
+        matrix = _MetaMatrix(param, full and param.name in trained, tensor.dtype)
         if not full and param.name in trained:
             down, up = (
                 torch.empty(shape, device=META) for shape in ((tuning.rank, param.cols), (param.rows, tuning.rank))
@@ -92,21 +92,21 @@ def _drop_gradient(leaf: Tensor) -> None:
     leaf.grad = None
 
 
-class _Stage:
-    """Each block runs backward as soon as it has run forward. If they stand `alone`, twins repeat their leader."""
+class _Tracer:
+    """Runs each block backward right after its forward. If they are `alone`, identical blocks are traced once."""
 
     def __init__(self, model: Model, anatomy: Anatomy, alone: bool) -> None:
         self._objective, self._anatomy, self._alone = Objective(model), anatomy, alone
         blocks = find_blocks(model)
-        self._leaders = find_leaders(blocks, model) if alone else {}
+        self._first_alike = find_leaders(blocks, model) if alone else {}
         self._live = LiveBytes(every_route=True)
         self._results: dict[str, Any] = {}
         self._last: Any = None  # result of a block
-        self._forms: set[StageIO | None] = set() if alone else {None}
+        self._stage_ios: set[StageIO | None] = set() if alone else {None}
         self._inputs, self._saved = dict.fromkeys(anatomy.blocks, 0), dict.fromkeys(anatomy.blocks, 0)
         self._working = self._carry = self._burst = self._allocated = 0
         for matrix in matrices_of(model):
-            matrix.on_use = self._product
+            matrix.on_use = self._on_matmul
         for name, block in blocks.items():
             vars(block)["forward"] = partial(self._block, name, block.forward)
 
@@ -114,7 +114,7 @@ class _Stage:
         live, tokens = self._live, min(context, LEAST_LOSS_TOKENS)
         with FusedAttention(fusion), live:
             hidden = self._objective.hidden(torch.empty(1, context, dtype=torch.int64, device=META))
-            self._product()
+            self._on_matmul()
             start, mark, burst = live.now, len(live.series), self._burst
             self._objective.chunk(hidden.detach()[0, :tokens], hidden.new_empty(tokens, dtype=torch.int64), 1.0)
             loss = max(live.series[mark:]) - start
@@ -124,7 +124,7 @@ class _Stage:
         # A table of positions gets its gradient whole, and labels and their places come with the tokens.
         table = max((4 * p.count for p in self._anatomy.params if p.unit == OUTER and not p.is_matrix), default=0)
         outer = max(live.series) - self._carry + hidden.nbytes + table + 32 * context
-        stage_model = next(iter(self._forms)) if len(self._forms) == 1 and hidden.dim() == 3 else None
+        stage_io = next(iter(self._stage_ios)) if len(self._stage_ios) == 1 and hidden.dim() == 3 else None
         return TrainingTrace(
             self._carry,
             outer,
@@ -133,36 +133,42 @@ class _Stage:
             self._inputs,
             self._saved,
             ceil_div(loss, tokens),
-            stage_model,
+            stage_io,
         )
 
-    def _product(self) -> None:
+    def _on_matmul(self) -> None:
         self._burst, self._allocated = max(self._burst, self._live.total - self._allocated), self._live.total
 
-    def _block(self, name: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Notes whether it is handed its forerunner's hidden states, and nothing else that came from any weights."""
+    def _block(self, name: str, block_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Records whether the block's only activation input is the previous block's hidden states."""
         given = tree_leaves([dict(v) if isinstance(v, Mapping) else v for v in (*args, *kwargs.values())])
         tracked = [leaf for leaf in given if isinstance(leaf, Tensor) and leaf.requires_grad]
         handed = self._last is None or (len(tracked) == 1 and tracked[0] is hidden_of(self._last))
         alone = handed and len(tracked) == 1 and tracked[0] is carried(args, kwargs)[0] and not self._inputs[name]
-        self._last = self._measured(name, real, args, kwargs)
+        self._last = self._measured(name, block_forward, args, kwargs)
         hidden, length = hidden_of(self._last), len(self._last) if isinstance(self._last, tuple | list) else 0
         plain = alone and hidden.shape == tracked[0].shape and hidden.dim() == 3 and hidden.shape[0] == 1
-        self._forms.add(StageIO(hidden.shape[2], str(hidden.dtype).removeprefix("torch."), length) if plain else None)
+        self._stage_ios.add(
+            StageIO(hidden.shape[2], str(hidden.dtype).removeprefix("torch."), length) if plain else None
+        )
         return self._last
 
-    def _measured(self, name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        live, leader = self._live, self._leaders.get(name, name)
+    def _measured(
+        self, name: str, block_forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        live, first_alike = self._live, self._first_alike.get(name, name)
         own = carried(args, kwargs)
         self._inputs[name] += sum(tensor.nbytes for tensor in own)
         self._carry = max(self._carry, live.now)
-        if leader != name and leader in self._results:
-            self._saved[name] += self._results[leader][1]
-            return self._results[leader][0]
+        if first_alike != name and first_alike in self._results:
+            self._saved[name] += self._results[first_alike][1]
+            return self._results[first_alike][0]
         start, mark = live.now, len(live.series)
         # Copies, since some blocks change their input in place.
         fresh = {id(t): t.detach().requires_grad_(t.is_floating_point()).clone() for t in own}
-        result = real(*(fresh.get(id(a), a) for a in args), **{k: fresh.get(id(v), v) for k, v in kwargs.items()})
+        result = block_forward(
+            *(fresh.get(id(a), a) for a in args), **{k: fresh.get(id(v), v) for k, v in kwargs.items()}
+        )
         del fresh
         saved = live.now - start
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.requires_grad]
@@ -171,6 +177,6 @@ class _Stage:
         self._saved[name] += saved
         del live.series[mark:]
         result = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad).clone(), result)
-        if name in self._leaders.values():
+        if name in self._first_alike.values():
             self._results[name] = result, saved
         return result

@@ -1,1 +1,1 @@
-"""Where weights are while the model runs: on an accelerator, in pinned memory or on disk."""
+"""Offloading and prefetch of weights, which may be on a device, in pinned memory or on disk."""

@@ -1,4 +1,4 @@
-"""One accelerator as a place for weights: which kernel each matrix gets there, and how its bytes are laid out."""
+"""Loads weights onto one accelerator: picks each matrix's kernel, and repacks it into that kernel's layout."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,7 +31,7 @@ class DeviceLoader:
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def kernel(self, param: Param) -> Kernel:
-        """The best one that suits the matrix and passes its trial."""
+        """The fastest kernel that accepts the matrix and passes `trial`."""
         assert param.scheme is not None
         case = param.scheme, param.cols, getattr(torch, param.dtype)
         key = *case, param.role == "embedding"
@@ -44,7 +44,7 @@ class DeviceLoader:
         return self._kernels[key]
 
     def trial(self, kernel: Kernel, scheme: Scheme, cols: int, dtype: torch.dtype) -> str | None:
-        """What is wrong with the kernel's layout, beside the host's unpacking, or with its product."""
+        """Checks the kernel's layout against the CPU's unpacking, and its matmul. Returns the fault, if any."""
         stored, ids = random_weight(scheme, TRIAL_ROWS, cols), torch.tensor([TRIAL_ROWS - 1, 2, 17])
         weight = self.copy_of(stored, kernel, dtype)
         unpacked = torch.cat([piece.dequantize().cpu() for piece in weight.pieces()])
@@ -55,7 +55,7 @@ class DeviceLoader:
         )
 
     def copy_of(self, stored: PackedWeight, kernel: Kernel, dtype: torch.dtype) -> DeviceWeight:
-        # Part of the way into its allocation, as a model's weights are.
+        # At an offset into its allocation, as a model's weights are.
         buffer = self.allocate(DEVICE_ALIGNMENT + stored.scheme.device_bytes(*stored.shape))[DEVICE_ALIGNMENT:]
         weight = self._packed(kernel, stored.scheme, *stored.shape, dtype, buffer)
         weight.fill(0, stored)
@@ -69,7 +69,7 @@ class DeviceLoader:
         return self._packed(self.kernel(param), param.scheme, rows, param.cols, dtype, buffer)
 
     def view_stored(self, param: Param, rows: int, buffer: Tensor) -> Slab:
-        """The same for bytes as the store gives them. A PackedWeight is not in its kernel's layout yet."""
+        """As `view`, for bytes in the stored layout. A PackedWeight result still has to be repacked."""
         if param.scheme is None:
             return self.view(param, rows, buffer)
         parts, kernel = carve(buffer, param.scheme.layouts(rows, param.cols)), self.kernel(param)

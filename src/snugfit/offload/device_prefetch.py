@@ -1,7 +1,7 @@
-"""A few buffers on an accelerator that slabs pass through, copied in on a stream that runs ahead of the computation.
+"""Prefetches offloaded weights to an accelerator, through a few buffers, on a copy stream that runs ahead.
 
-Three fences keep that right. A product waits for its slab's copy. A copy waits for the last product that read its
-buffer. The disk's reader waits for the copy out of its own buffer.
+Three waits prevent races. A matmul waits for its slab's copy. A copy waits for the last matmul that read its
+buffer. The disk reader waits for the copy out of its own buffer.
 """
 
 import threading
@@ -15,7 +15,7 @@ from snugfit.backends.copies import Copier, Event
 from snugfit.kernels.dispatch import Slab
 from snugfit.offload.device_loader import DeviceLoader, Read, fill
 from snugfit.offload.disk_prefetch import DiskPrefetcher, SlabReader
-from snugfit.offload.order import Order
+from snugfit.offload.order import PrefetchOrder
 from snugfit.offload.pinned import PinnedSlabs
 from snugfit.planner.memory import device_slot_bytes, pinned_ring_bytes
 from snugfit.quant.packed import PackedWeight
@@ -62,20 +62,20 @@ class DevicePrefetcher:
         self._loader, self._on_disk, self._pinned = loader, on_disk, pinned
         self._copier, size = Copier(loader.device), device_slot_bytes(params)
         region = loader.allocate((slots + any(param.scheme for param in params)) * size)
-        self._copier.adopt(region)
+        self._copier.record_stream(region)
         buffers = [_Slot(buffer, self._copier.computed()) for buffer in region.split(size)]
         self._spare, self._free, self._repacked = buffers[0], deque(buffers[1:slots]), buffers[-1]
-        self._ring = None
+        self._disk = None
         if streamed := [param for param in params if param.name in on_disk]:
             staging = loader.backend.pinned(pinned_ring_bytes(streamed, slots))
-            self._ring = DiskPrefetcher(_RawReader(reader), streamed, slots, staging, recomputed=recomputed)
-        self._order = Order(params, recomputed)
+            self._disk = DiskPrefetcher(_RawReader(reader), streamed, slots, staging, recomputed=recomputed)
+        self._order = PrefetchOrder(params, recomputed)
         self._pending: deque[tuple[int, _Slot]] = deque()
         self._in_use: _Slot | None = None
-        self._left_ring: Event = None
+        self._disk_copied: Event = None
 
     def pin(self, param: Param, read: Read) -> None:
-        """Through the device, which puts each slab in its kernel's layout."""
+        """Stores the matrix in pinned memory, after the device has repacked each slab for its kernel."""
         for expert in param.each_expert():
             for start, stop in param.slabs():
                 self._loader.load(param, expert, start, stop, read, self._spare.buffer)
@@ -92,12 +92,12 @@ class DevicePrefetcher:
             self._send(self._spare, param, expert, start, stop)
             self._in_use = self._spare
         else:
-            place = self._order.want((param.name, start, stop))
-            while self._pending and self._pending[0][0] != place:
+            position = self._order.seek((param.name, start, stop))
+            while self._pending and self._pending[0][0] != position:
                 self._free.append(self._pending.popleft()[1])
             if not self._pending:
-                self._order.restart(place)
-            self._send_ahead()
+                self._order.restart(position)
+            self._prefetch()
             self._in_use = self._pending.popleft()[1]
         self._copier.compute_after(self._in_use.ready)
         slab = self._view(self._in_use, param, stop - start, stored=param.name in self._on_disk)
@@ -114,20 +114,20 @@ class DevicePrefetcher:
                 self._free.append(self._in_use)
             self._in_use = None
 
-    def _send_ahead(self) -> None:
+    def _prefetch(self) -> None:
         while self._free:
-            place, param, start, stop = self._order.take()
+            position, param, start, stop = self._order.take()
             self._send(self._free[0], param, None, start, stop)
-            self._pending.append((place, self._free.popleft()))
+            self._pending.append((position, self._free.popleft()))
 
     def _send(self, slot: _Slot, param: Param, expert: int | None, start: int, stop: int) -> None:
-        if self._ring is None or param.name not in self._on_disk:
+        if self._disk is None or param.name not in self._on_disk:
             slot.ready = self._copier.send(self._pinned.get((param.name, expert, start)), slot.buffer, slot.released)
             return
-        self._copier.block_until(self._left_ring)  # the ring's next fetch takes its last buffer back
-        raw = self._ring.fetch(param, expert, start, stop)
+        self._copier.block_until(self._disk_copied)  # the next fetch from disk reuses the last one's buffer
+        raw = self._disk.fetch(param, expert, start, stop)
         assert isinstance(raw, Tensor)
-        slot.ready = self._left_ring = self._copier.send([raw], slot.buffer, slot.released)
+        slot.ready = self._disk_copied = self._copier.send([raw], slot.buffer, slot.released)
 
     def _view(self, slot: _Slot, param: Param, rows: int, stored: bool) -> Slab:
         key = param.scheme, rows, param.cols, param.dtype, param.role, stored

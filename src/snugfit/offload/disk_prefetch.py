@@ -1,4 +1,4 @@
-"""A few fixed buffers that slabs pass through, filled by threads that read ahead of the computation."""
+"""Prefetches weights from disk into a ring buffer of slabs (runs of a matrix's rows), on background threads."""
 
 import threading
 from collections import deque
@@ -10,7 +10,7 @@ from typing import Protocol
 from torch import Tensor
 
 from snugfit.kernels.dispatch import Slab
-from snugfit.offload.order import Order
+from snugfit.offload.order import PrefetchOrder
 from snugfit.planner.memory import slot_bytes
 from snugfit.spec.anatomy import Param
 from snugfit.spec.scheme import TILE_ROWS
@@ -23,7 +23,7 @@ class SlabReader(Protocol):
 
 
 class LockedReader:
-    """For several rings to share, since readers keep state between calls."""
+    """Lets several prefetchers share a reader, which keeps state between calls."""
 
     def __init__(self, reader: SlabReader) -> None:
         self._reader, self._lock = reader, threading.Lock()
@@ -34,7 +34,7 @@ class LockedReader:
 
 
 class DiskPrefetcher(ForkAware):
-    """Reads the slabs of `params` ahead, in their `Order`. Others are read when asked for, into a spare slot.
+    """Reads the slabs of `params` ahead, in `PrefetchOrder`. Others are read on demand, into a spare slot.
 
     Any other order than the expected one is slower, never wrong. With several `threads`, `reader` must allow that.
     """
@@ -53,7 +53,7 @@ class DiskPrefetcher(ForkAware):
         size = slot_bytes(params)
         self._spare, *ahead = (allocate(slots * size) if region is None else region[: slots * size]).split(size)
         self._free = deque(ahead)
-        self._order = Order(params if ahead else (), recomputed)
+        self._order = PrefetchOrder(params if ahead else (), recomputed)
         self._pending: deque[tuple[int, Tensor, Future[Slab]]] = deque()
         self._in_use: Tensor | None = None
         self._new_pool = partial(ThreadPoolExecutor, threads, thread_name_prefix="snugfit-reader")
@@ -81,18 +81,18 @@ class DiskPrefetcher(ForkAware):
         """Valid until the next call."""
         if (param.name, start, stop) not in self._order:
             return self._read(param, expert, start, stop, self._spare)
-        place = self._order.want((param.name, start, stop))
+        position = self._order.seek((param.name, start, stop))
         if self._in_use is not None:
             self._free.append(self._in_use)
             self._in_use = None
-        while self._pending and self._pending[0][0] != place:
+        while self._pending and self._pending[0][0] != position:
             _, buffer, unwanted = self._pending[0]
             if not unwanted.cancel():
                 wait([unwanted])
             self._pending.popleft()
             self._free.append(buffer)
         if not self._pending:
-            self._order.restart(place)
+            self._order.restart(position)
         self._read_ahead()
         wait([self._pending[0][2]])  # before the slot changes hands, in case the wait is interrupted
         _, self._in_use, future = self._pending.popleft()
@@ -100,6 +100,6 @@ class DiskPrefetcher(ForkAware):
 
     def _read_ahead(self) -> None:
         while self._free:
-            place, param, start, stop = self._order.take()
+            position, param, start, stop = self._order.take()
             buffer = self._free.popleft()
-            self._pending.append((place, buffer, self._pool.submit(self._read, param, None, start, stop, buffer)))
+            self._pending.append((position, buffer, self._pool.submit(self._read, param, None, start, stop, buffer)))

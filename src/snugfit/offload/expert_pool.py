@@ -1,4 +1,4 @@
-"""A stack of experts on disk, of which the busiest stay in memory."""
+"""An expert cache for mixture-of-experts (MoE) layers on disk: the most used experts stay in memory."""
 
 import threading
 from collections.abc import Iterator
@@ -16,12 +16,12 @@ from snugfit.system.forks import ForkAware
 from snugfit.system.host import allocate
 from snugfit.weights.matrix import Matrix
 
-HALF_LIFE = 64  # tokens for each expert, after which earlier ones count half
-MARGIN = 1.25  # by which a newcomer must be busier, so that equals do not keep trading places
+HALF_LIFE = 64  # routed tokens per expert, after which the counts are halved
+MARGIN = 1.25  # how much busier an expert must be to evict another, which prevents thrashing
 
 
 class ExpertPool(Matrix, ForkAware):
-    """Keeps the `count` experts that most tokens were routed to of late."""
+    """Keeps the `count` experts that the most tokens were recently routed to."""
 
     def __init__(self, stack: StreamedMatrix, count: int) -> None:
         super().__init__(param := stack.param)

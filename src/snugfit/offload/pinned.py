@@ -1,4 +1,4 @@
-"""Slabs that wait in the host's pinned memory, byte for byte as their device will use them."""
+"""Offloaded weights in pinned host memory, already in the layout that their device's kernel uses."""
 
 from collections import deque
 from collections.abc import Callable

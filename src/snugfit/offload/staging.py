@@ -1,7 +1,7 @@
-"""Carries pieces of trained tensors between the host and an accelerator, through a few pinned buffers.
+"""Pinned staging buffers that move offloaded training state between the host and an accelerator.
 
-The host queues work ahead of the device. So a piece goes up while the one before it is multiplied by, and a piece of
-gradient is added up on the host while the next is computed.
+The host queues work ahead of the device. So one piece is uploaded during the matmul with the one before, and a
+piece of gradient is accumulated on the host while the next is computed.
 """
 
 from collections import deque
@@ -30,16 +30,16 @@ class StagingBuffers:
         self._copier = Copier(device)
         buffers = [torch.empty(nbytes, dtype=torch.uint8, device=device) for _ in range(STAGING_SLOTS)]
         for buffer in buffers:
-            self._copier.adopt(buffer)
-        self._up = deque(_Slot(backend.pinned(nbytes), buffer, self._copier.computed()) for buffer in buffers)
+            self._copier.record_stream(buffer)
+        self._uploads = deque(_Slot(backend.pinned(nbytes), buffer, self._copier.computed()) for buffer in buffers)
         self._free = [backend.pinned(nbytes) for _ in range(STAGING_SLOTS)]
-        self._down: deque[tuple[Tensor, Tensor, Event, Callable[[Tensor], None]]] = deque()
+        self._downloads: deque[tuple[Tensor, Tensor, Event, Callable[[Tensor], None]]] = deque()
 
     def upload(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
-        """A flat piece on the device, valid until the next call."""
-        self._up[0].released = self._copier.computed()
-        self._up.rotate(-1)
-        slot, nbytes = self._up[0], len(piece) * dtype.itemsize
+        """Copies a flat piece to the device. The result is valid until the next call."""
+        self._uploads[0].released = self._copier.computed()
+        self._uploads.rotate(-1)
+        slot, nbytes = self._uploads[0], len(piece) * dtype.itemsize
         self._copier.block_until(slot.sent)
         slot.pinned[:nbytes].view(dtype).copy_(piece)
         slot.sent = self._copier.send([slot.pinned[:nbytes]], slot.buffer, slot.released)
@@ -52,14 +52,14 @@ class StagingBuffers:
             self._deliver()
         pinned = self._free.pop()
         copy = pinned[: piece.nbytes].view(piece.dtype).view(piece.shape)
-        self._down.append((pinned, copy, self._copier.receive(piece, copy), use))
+        self._downloads.append((pinned, copy, self._copier.receive(piece, copy), use))
 
     def drain(self) -> None:
-        while self._down:
+        while self._downloads:
             self._deliver()
 
     def _deliver(self) -> None:
-        pinned, copy, arrived, use = self._down.popleft()
+        pinned, copy, arrived, use = self._downloads.popleft()
         self._copier.block_until(arrived)
         self._free.append(pinned)
         use(copy)

@@ -1,4 +1,4 @@
-"""A matrix that is not kept on the device that computes with it."""
+"""An offloaded matrix, streamed a slab at a time to the device that computes with it."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -16,22 +16,22 @@ from snugfit.weights.matrix import Matrix
 
 
 class StreamedMatrix(Matrix):
-    """With `operands`, one for each expert, the kernel reads what it multiplies by, and the ring serves the rest."""
+    """With `operands`, one for each expert, the CPU kernel reads the file itself. `prefetcher` serves the rest."""
 
     def __init__(
         self,
         param: Param,
-        ring: DiskPrefetcher | DevicePrefetcher,
+        prefetcher: DiskPrefetcher | DevicePrefetcher,
         operands: Mapping[int | None, Operand] | None = None,
     ) -> None:
         super().__init__(param)
-        self._ring, self._operands = ring, operands or {}
-        self.operand, self.lock = self._operands.get(None), ring.lock
+        self._prefetcher, self._operands = prefetcher, operands or {}
+        self.operand, self.lock = self._operands.get(None), prefetcher.lock
         self._ranges = param.slabs()
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         for start, stop in self._ranges:
-            yield self._ring.fetch(self.param, expert, start, stop)
+            yield self._prefetcher.fetch(self.param, expert, start, stop)
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
         if self._operands:
@@ -49,5 +49,5 @@ class StreamedMatrix(Matrix):
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         with self.lock:
-            step = self._ring.lookup_rows(self.param)
-            return self._gather(ids, dtype, step, partial(self._ring.fetch, self.param, None))
+            step = self._prefetcher.lookup_rows(self.param)
+            return self._gather(ids, dtype, step, partial(self._prefetcher.fetch, self.param, None))

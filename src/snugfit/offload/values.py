@@ -1,4 +1,4 @@
-"""Long runs of float32 values that change, in memory or in a file, and are used a piece at a time."""
+"""Storage for training state: flat float32 arrays in memory or offloaded to disk, accessed a piece at a time."""
 
 import os
 from abc import ABC, abstractmethod
@@ -24,8 +24,8 @@ class Values(ABC):
     @abstractmethod
     def write(self, piece: slice, values: Tensor) -> None: ...
 
-    def expect(self, piece: slice) -> None:  # noqa: B027
-        """Says that it will be read soon."""
+    def prefetch(self, piece: slice) -> None:  # noqa: B027
+        """Hints that the piece will be read soon."""
 
 
 class InMemory(Values):
@@ -44,7 +44,7 @@ class InMemory(Values):
 
 
 class OnDisk(Values):
-    """Zeros at first. They go through the page cache, so the system reads ahead and writes behind the computation."""
+    """Starts as zeros. I/O goes through the page cache, whose readahead and writeback overlap the computation."""
 
     def __init__(self, spill: Spill, count: int) -> None:
         self._spill, self._offset = spill, spill.reserve(count * STATE_BYTES)
@@ -57,7 +57,7 @@ class OnDisk(Values):
     def write(self, piece: slice, values: Tensor) -> None:
         self._spill.write(self._offset + piece.start * STATE_BYTES, values.to("cpu", torch.float32))
 
-    def expect(self, piece: slice) -> None:
+    def prefetch(self, piece: slice) -> None:
         with suppress(OSError, AttributeError):
             for start in range(piece.start * STATE_BYTES, piece.stop * STATE_BYTES, ADVICE_BYTES):
                 os.posix_fadvise(self._spill.descriptor, self._offset + start, ADVICE_BYTES, os.POSIX_FADV_WILLNEED)

@@ -1,7 +1,7 @@
-"""Shares a model out among accelerators, and sends what they cannot keep to pinned memory and to disk.
+"""The device map: splits a model across accelerators, and offloads the rest to pinned memory and to disk.
 
-The first device in use is home: the code around the blocks runs there, so inputs and logits are there too. The head's
-matrix is on the last, and tied to the embedding it is on whichever of the two gives the better split.
+The code around the blocks runs on the first device in use, so inputs and logits are there too. The head's matrix
+is on the last device. If it is tied to the embedding, it is on whichever of the two gives the better split.
 """
 
 from collections import defaultdict
@@ -25,16 +25,16 @@ class _Piece:
     blocks: list[str] = field(default_factory=list)
     cache_bytes: int = 0
     logit_bytes: int = 0
-    beside_bytes: int = 0  # of adapters and training state
-    unseen_bytes: int = 0  # of a mixture of widths, beyond the narrower one that stands in for it
+    state_bytes: int = 0  # of adapters and training state
+    mixed_bytes: int = 0  # that mixed precision will add to the narrower width that is planned
 
     @property
     def weight_bytes(self) -> int:
-        return sum(param.device_bytes() for param in self.params) + self.unseen_bytes
+        return sum(param.device_bytes() for param in self.params) + self.mixed_bytes
 
     @property
     def nbytes(self) -> int:
-        return self.weight_bytes + self.cache_bytes + self.logit_bytes + self.beside_bytes
+        return self.weight_bytes + self.cache_bytes + self.logit_bytes + self.state_bytes
 
     @property
     def unmovable_bytes(self) -> int:
@@ -45,19 +45,19 @@ def spread(plan: Plan, beside: Mapping[str, int]) -> Plan:
     """`plan` has every weight on the host. The result has them on accelerators, and offloads if it has slots."""
     arrangements = _arrangements(plan)
     for piece in chain.from_iterable(arrangements):
-        piece.beside_bytes = sum(beside.get(param.name, 0) for param in piece.params)
+        piece.state_bytes = sum(beside.get(param.name, 0) for param in piece.params)
     accelerators = min((_split(plan, pieces, "nbytes") for pieces in arrangements), key=_fullest)
     host = Memory(plan.memory.runtime, scratch=memory.staging_bytes(plan.anatomy))
     if not plan.slots:
         return replace(plan, accelerators=accelerators, memory=host)
     offloaded = _offload(plan, accelerators, host)
-    if _fullest(offloaded.accelerators) > 1:  # a small device may have room for less cache than its even share
+    if _fullest(offloaded.accelerators) > 1:  # a small device may have no room for its share of the KV cache
         offloaded = _offload(plan, _split(plan, arrangements[0], "unmovable_bytes"), host)
     return offloaded
 
 
 def all_in_tier(plan: Plan, tier: str, slots: int) -> Plan:
-    """Every matrix `pinned` or `streamed`, needed or not, to try that path. The peaks stay as they were."""
+    """Makes every matrix `pinned` or `streamed`, needed or not, to test that path. The peaks stay as they were."""
     matrices = plan.anatomy.matrices
     names = frozenset(param.name for param in matrices)
     if tier == "streamed":
@@ -70,14 +70,14 @@ def _pinned_region(params: Sequence[Param]) -> int:
 
 
 def _fullest(accelerators: Sequence[AcceleratorPlan]) -> float:
-    return max(stage.memory.total / max(stage.limit_bytes, 1) for stage in accelerators)
+    return max(each.memory.total / max(each.limit_bytes, 1) for each in accelerators)
 
 
 def _arrangements(plan: Plan) -> list[list[_Piece]]:
     anatomy, units = plan.anatomy, defaultdict(list)
     for param in anatomy.params:
         units[param.unit].append(param)
-    unseen = plan.memory.weights - anatomy.buffer_bytes - anatomy.weight_bytes
+    mixed = plan.memory.weights - anatomy.buffer_bytes - anatomy.weight_bytes
     count = max(sum(param.count for param in anatomy.matrices if param.unit != OUTER), 1)
     blocks: list[_Piece] = []
     for name in anatomy.blocks:
@@ -86,32 +86,32 @@ def _arrangements(plan: Plan) -> list[list[_Piece]]:
         blocks[-1].params += units[name]
         blocks[-1].blocks.append(name)
         blocks[-1].cache_bytes += plan.footprint.block_caches[name][0]
-        blocks[-1].unseen_bytes += unseen * sum(param.count for param in units[name] if param.is_matrix) // count
+        blocks[-1].mixed_bytes += mixed * sum(param.count for param in units[name] if param.is_matrix) // count
     head = [param for param in units[OUTER] if param.role == "head"]
-    home = _Piece([param for param in units[OUTER] if param.role != "head"], logit_bytes=plan.memory.logits)
-    together = [replace(home, params=units[OUTER]), *blocks]
+    first = _Piece([param for param in units[OUTER] if param.role != "head"], logit_bytes=plan.memory.logits)
+    together = [replace(first, params=units[OUTER]), *blocks]
     if not head or len(plan.hardware.accelerators) == 1:
         return [together]
-    apart = [home, *blocks, _Piece(head, logit_bytes=memory.logit_bytes(plan.footprint, plan.workload))]
+    apart = [first, *blocks, _Piece(head, logit_bytes=memory.logit_bytes(plan.footprint, plan.workload))]
     return [apart, together] if anatomy.tied_head else [apart]
 
 
 def _split(plan: Plan, pieces: list[_Piece], cost: str) -> tuple[AcceleratorPlan, ...]:
     devices = plan.hardware.accelerators
-    # Which blocks a mixture will widen is not known yet, so each device keeps room for one more.
-    leeway = max(piece.nbytes for piece in pieces if piece.blocks) if _unsettled(pieces, devices) else 0
+    # Mixed precision has not chosen which blocks to widen yet, so each device keeps room for one more block.
+    leeway = max(piece.nbytes for piece in pieces if piece.blocks) if _widths_unknown(pieces, devices) else 0
     bases = [_overhead(plan, device, leeway) for device in devices]
     bins = [Bin(device.limit_bytes, base.total) for device, base in zip(devices, bases, strict=True)]
     runs = partition([getattr(piece, cost) for piece in pieces], bins)
     accelerators = [
-        _stage(plan, device, base, pieces[run.start : run.stop])
+        _accelerator_plan(plan, device, base, pieces[run.start : run.stop])
         for device, base, run in zip(devices, bases, runs, strict=True)
     ]
-    return tuple(sorted(accelerators, key=lambda stage: not stage.params))
+    return tuple(sorted(accelerators, key=lambda accelerator: not accelerator.params))
 
 
-def _unsettled(pieces: list[_Piece], devices: Sequence[Accelerator]) -> bool:
-    return len(devices) > 1 and any(piece.unseen_bytes for piece in pieces)
+def _widths_unknown(pieces: list[_Piece], devices: Sequence[Accelerator]) -> bool:
+    return len(devices) > 1 and any(piece.mixed_bytes for piece in pieces)
 
 
 def _overhead(plan: Plan, device: Accelerator, leeway_bytes: int) -> Memory:
@@ -122,13 +122,13 @@ def _overhead(plan: Plan, device: Accelerator, leeway_bytes: int) -> Memory:
     return Memory(device.held_bytes, plan.anatomy.buffer_bytes, activations=activations, scratch=scratch, draft=draft)
 
 
-def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) -> AcceleratorPlan:
+def _accelerator_plan(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) -> AcceleratorPlan:
     used = replace(
         base,
         weights=base.weights + sum(piece.weight_bytes for piece in pieces),
         cache=sum(piece.cache_bytes for piece in pieces),
         logits=sum(piece.logit_bytes for piece in pieces),
-        adapter=sum(piece.beside_bytes for piece in pieces),
+        adapter=sum(piece.state_bytes for piece in pieces),
     )
     return AcceleratorPlan(
         name=device.name,
@@ -141,29 +141,29 @@ def _stage(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) 
 
 
 def _offload(plan: Plan, accelerators: Sequence[AcceleratorPlan], host: Memory) -> Plan:
-    relieved, evicted = zip(*(_relieve(plan, stage) for stage in accelerators), strict=True)
+    reduced, evicted = zip(*(_evict(plan, accelerator) for accelerator in accelerators), strict=True)
     away = list(chain.from_iterable(evicted))
     streamed: list[Param] = []
     room, step = plan.hardware.limit_bytes - host.total, memory.PINNED_STEP_BYTES
     if _pinned_region(away) > room:
-        rings = sum(memory.pinned_ring_bytes(params, plan.slots) for params in evicted if params)
-        host = replace(host, prefetch=rings)
-        streamed = choose_evicted(away, (room - rings) // step * step, memory.pinned_bytes)
+        disk_buffers = sum(memory.pinned_ring_bytes(params, plan.slots) for params in evicted if params)
+        host = replace(host, prefetch=disk_buffers)
+        streamed = choose_evicted(away, (room - disk_buffers) // step * step, memory.pinned_bytes)
     on_disk = frozenset(param.name for param in streamed)
     pinned = [param for param in away if param.name not in on_disk]
     host = replace(host, weights=_pinned_region(pinned))
-    return replace(plan, accelerators=relieved, memory=host, streamed=on_disk, pinned=frozenset(p.name for p in pinned))
+    return replace(plan, accelerators=reduced, memory=host, streamed=on_disk, pinned=frozenset(p.name for p in pinned))
 
 
-def _relieve(plan: Plan, stage: AcceleratorPlan) -> tuple[AcceleratorPlan, list[Param]]:
-    """The stage within its limit, if it can be, and the matrices that had to leave."""
-    matrices = [param for param in plan.anatomy.matrices if param.name in stage.params]
-    if stage.memory.total <= stage.limit_bytes:
-        return stage, []
-    # One slot more, for a slab from disk to be put in its kernel's layout.
+def _evict(plan: Plan, accelerator: AcceleratorPlan) -> tuple[AcceleratorPlan, list[Param]]:
+    """Evicts matrices until the accelerator fits, if it can. Returns its plan and those matrices."""
+    matrices = [param for param in plan.anatomy.matrices if param.name in accelerator.params]
+    if accelerator.memory.total <= accelerator.limit_bytes:
+        return accelerator, []
+    # One more slot, to repack a slab from disk into its kernel's layout.
     prefetch = (plan.slots + (plan.bits is not None)) * memory.device_slot_bytes(matrices)
     movable = sum(param.device_bytes() for param in matrices)
-    room = stage.limit_bytes - (stage.memory.total - movable + prefetch)
+    room = accelerator.limit_bytes - (accelerator.memory.total - movable + prefetch)
     evicted = choose_evicted(matrices, room, Param.device_bytes)
-    weights = stage.memory.weights - sum(param.device_bytes() for param in evicted)
-    return replace(stage, memory=replace(stage.memory, weights=weights, prefetch=prefetch)), evicted
+    weights = accelerator.memory.weights - sum(param.device_bytes() for param in evicted)
+    return replace(accelerator, memory=replace(accelerator.memory, weights=weights, prefetch=prefetch)), evicted

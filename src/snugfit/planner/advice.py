@@ -1,4 +1,4 @@
-"""What else the user could ask for. Each suggestion is planned before it is made."""
+"""Advice on options that would make a plan fit or run faster. Each suggestion is planned before it is made."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -18,14 +18,14 @@ SHORTEST_CONTEXT = 64
 
 
 def memory_option(needed_bytes: int, named: bool = False) -> str:
-    return f"--memory {'cpu=' if named else ''}{_roomy(needed_bytes) // MIB}MiB"
+    return f"--memory {'cpu=' if named else ''}{_with_margin(needed_bytes) // MIB}MiB"
 
 
 def limits_option(limits: Mapping[str, int]) -> str:
     return "--memory " + ",".join(f"{name}={size // MIB}MiB" for name, size in limits.items())
 
 
-def _roomy(needed_bytes: int) -> int:
+def _with_margin(needed_bytes: int) -> int:
     return round_up(needed_bytes + LIMIT_STEP_BYTES, LIMIT_STEP_BYTES)
 
 
@@ -34,7 +34,7 @@ def _raised_limits(request: Request, plan: Plan) -> Iterator[str]:
     hardware = request.hardware
     needs = {device.name: (device.peak_bytes, device.limit_bytes) for device in plan.devices}
     if plan.shares:  # every rank is planned for the smallest device, and for an even share of the host
-        peak = max(stage.peak_bytes for stage in plan.accelerators)
+        peak = max(each.peak_bytes for each in plan.accelerators)
         hosted = ranks_per_host(hardware, plan.mesh) * (
             max(share.peak_bytes for share in plan.shares) + LIMIT_STEP_BYTES
         )
@@ -42,7 +42,9 @@ def _raised_limits(request: Request, plan: Plan) -> Iterator[str]:
         needs |= {HOST: (max(hosted, plan.peak_bytes), plan.limit_bytes)} if hardware.host_known else {}
     if hardware.disk_bytes is not None and plan.disk_bytes > hardware.disk_bytes:
         needs[HOST] = plan.peak_bytes + plan.disk_bytes * 17 // 16, plan.limit_bytes  # kernels' layouts are larger
-    limits = {name: limit // MIB * MIB if peak <= limit else _roomy(peak) for name, (peak, limit) in needs.items()}
+    limits = {
+        name: limit // MIB * MIB if peak <= limit else _with_margin(peak) for name, (peak, limit) in needs.items()
+    }
     devices = tuple(replace(device, limit_bytes=limits[device.name]) for device in hardware.accelerators)
     raised = replace(hardware, limit_bytes=limits.get(HOST, hardware.limit_bytes), accelerators=devices)
     if search(replace(request, hardware=raised)).fits:
@@ -82,13 +84,13 @@ def _remedies(request: Request, plan: Plan) -> Iterator[str]:
                 yield f"{option} would fit."
     elif workload.batch > 1 and search(replace(request, workload=replace(workload, batch=1))).fits:
         yield "--batch 1 would fit."
-    if _narrow_cache(request, plan):
+    if _with_8bit_kv_cache(request, plan):
         yield "--cache-bits 8 would fit."
     if request.draft and search(replace(request, draft=None)).fits:
         yield "It would fit without --draft."
     if plan.quantize_peak_bytes and search(replace(request, recipe=Recipe("rtn"))).fits:
         yield "--method rtn would fit, at a cost in quality."
-    for other in _narrower(request, plan):
+    for other in _with_fewer_bits(request, plan):
         yield f"--bits {other.bits} would fit."
         break
 
@@ -100,10 +102,10 @@ def _faster(request: Request, plan: Plan) -> Iterator[str]:
         yield f"{memory_option(_resident_bytes(plan))} would keep every weight in memory."
     if plan.streamed and plan.page_cache and request.page_cache is False:
         yield "Only quantized weights that the host computes with can bypass the page cache."
-    narrow = _narrow_cache(request, plan) if plan.offloaded else None
+    narrow = _with_8bit_kv_cache(request, plan) if plan.offloaded else None
     if narrow and (gain := narrow.tokens_per_second / plan.tokens_per_second) >= 1.1:
         yield f"--cache-bits 8 would decode about {gain:.1f} times as fast, with a little more error."
-    for other in _narrower(request, plan):
+    for other in _with_fewer_bits(request, plan):
         gain = other.tokens_per_second / plan.tokens_per_second
         if gain >= 1.1:
             yield f"--bits {other.bits} would decode about {gain:.1f} times as fast, with more error."
@@ -111,20 +113,20 @@ def _faster(request: Request, plan: Plan) -> Iterator[str]:
 
 
 def _train_faster(request: Request, plan: Plan) -> Iterator[str]:
-    for other in _narrower(request, plan):
+    for other in _with_fewer_bits(request, plan):
         if (gain := other.tokens_per_second / plan.tokens_per_second) >= 1.1:
             yield f"--bits {other.bits} would train about {gain:.1f} times as fast, on a base with more error."
         break
 
 
-def _narrow_cache(request: Request, plan: Plan) -> Plan | None:
+def _with_8bit_kv_cache(request: Request, plan: Plan) -> Plan | None:
     if plan.footprint.narrow or not plan.footprint.full_attention_bytes:
         return None
     other = search(replace(request, cache_bits=8))
     return other if other.fits else None
 
 
-def _narrower(request: Request, plan: Plan) -> Iterator[Plan]:
+def _with_fewer_bits(request: Request, plan: Plan) -> Iterator[Plan]:
     """Plans that fit with fewer bits, unless the model is stored at its bits already."""
     tuning = request.workload.tuning
     if request.anatomy.bits is None and not (tuning and tuning.task == "full"):

@@ -1,4 +1,4 @@
-"""Which matrix gets how many bits."""
+"""Bit allocation for mixed-precision quantization: which matrix gets how many bits."""
 
 import heapq
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from snugfit.spec.settings import Recipe
 OUTER_BITS = 8  # for the embedding and the head: their errors reach the logits undiluted
 AUTO_FLOOR = 4
 AUTO_WIDTHS = tuple(bits for bits in WIDTHS if bits >= AUTO_FLOOR)
-# Coarse, so that a little more or less free memory finds the same model in the cache.
+# Coarse, so that a little more or less free memory finds the same model in the model cache.
 AUTO_STEPS = (8, 7.5, 7, 6.5, 6, 5.75, 5.5, 5.25, 5, 4.75, 4.5, 4.25, 4)
 
 

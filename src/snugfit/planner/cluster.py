@@ -1,4 +1,4 @@
-"""The hardware as one rank sees it, and the plans of a mesh's stages as the hosts see them."""
+"""Multi-rank planning: one rank's share of the hardware, and pipeline stages' plans combined for whole hosts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import MIB, ceil_div
 
 RANK_BYTES = 40 * MIB  # of torch.distributed's code, threads and buffers
-# Typical figures for collectives: bytes a second, and seconds for each.
+# Typical (bytes per second, latency in seconds) of collectives.
 BETWEEN_DEVICES, BETWEEN_PROCESSES, BETWEEN_HOSTS = (100e9, 30e-6), (2e9, 200e-6), (12e9, 60e-6)
 
 
@@ -39,13 +39,13 @@ def rank_hardware(hardware: Hardware, mesh: Mesh, quantizing: bool = False) -> H
 
 
 def device_name(hardware: Hardware, mesh: Mesh, rank: int) -> str:
-    """Those of other hosts than the first have its number before them."""
+    """Devices on hosts other than the first are prefixed with the host's number."""
     host, local = divmod(rank, ranks_per_host(hardware, mesh))
     return f"{f'{host}/' if host else ''}{hardware.accelerators[local].name}"
 
 
 def combined(request: Request, choice: Choice, shares: Sequence[Plan]) -> Plan:
-    """The host's figures are those of the fullest."""
+    """One plan from each stage's. Its host figures are those of the fullest host."""
     first, hardware = shares[0], request.hardware
     mesh = first.mesh
     count, ranks = ranks_per_host(hardware, mesh), [shares[mesh.place(rank).stage] for rank in range(mesh.size)]
@@ -96,41 +96,45 @@ def _trained_count(request: Request, choice: Choice) -> int:
 
 
 def _device(request: Request, choice: Choice, share: Plan, rank: int) -> AcceleratorPlan:
-    hardware, (stage,) = request.hardware, share.accelerators
+    hardware, (accelerator,) = request.hardware, share.accelerators
     limit = hardware.accelerators[rank % ranks_per_host(hardware, share.mesh)].limit_bytes
-    solving = (stage.memory.runtime + solver_bytes(request.anatomy, request.recipe)) * choice.quantizing
+    solving = (accelerator.memory.runtime + solver_bytes(request.anatomy, request.recipe)) * choice.quantizing
     name = device_name(hardware, share.mesh, rank)
-    return replace(stage, name=name, limit_bytes=limit, quantize_peak_bytes=solving * (solving <= stage.limit_bytes))
+    return replace(
+        accelerator, name=name, limit_bytes=limit, quantize_peak_bytes=solving * (solving <= accelerator.limit_bytes)
+    )
 
 
 def _speed(plan: Plan) -> float:
-    """A stage's own forecast leaves out the talk between ranks, and on the host that they share its cores."""
+    """Tokens per second. A stage's own forecast leaves out communication, and that CPU ranks share the cores."""
     mesh, workload, count = plan.mesh, plan.workload, ranks_per_host(plan.hardware, plan.mesh)
-    crowd = 1 if plan.accelerators else count if plan.training else min(mesh.tp * mesh.dp, count)
+    contention = 1 if plan.accelerators else count if plan.training else min(mesh.tp * mesh.dp, count)
     width = max((param.cols for param in plan.anatomy.matrices if param.unit == OUTER), default=0)
     item = ITEM_BYTES[(plan.training or plan.anatomy).dtype]
 
-    def talk(nbytes: float, calls: float, ranks: int, span: int) -> float:
-        """Of all-reduces among `ranks` that are up to `span` apart."""
+    def all_reduce_seconds(nbytes: float, calls: float, ranks: int, span: int) -> float:
+        """The time for all-reduces among `ranks` whose numbers are up to `span` apart."""
         rate, delay = BETWEEN_HOSTS if span > count else BETWEEN_DEVICES if plan.accelerators else BETWEEN_PROCESSES
         return 2 * nbytes * (ranks - 1) / ranks / rate + calls * delay * (ranks > 1)
 
     if not plan.training:
         calls = 2 * len(plan.anatomy.blocks)
-        between = talk(calls * workload.batch * width * item, calls, mesh.tp, mesh.tp) + talk(
-            0, mesh.pp, mesh.pp, mesh.size
-        )
-        return 1 / (crowd * sum(1 / share.tokens_per_second for share in plan.shares) + between)
+        between = all_reduce_seconds(
+            calls * workload.batch * width * item, calls, mesh.tp, mesh.tp
+        ) + all_reduce_seconds(0, mesh.pp, mesh.pp, mesh.size)
+        return 1 / (contention * sum(1 / share.tokens_per_second for share in plan.shares) + between)
     slowest, tokens = 0.0, plan.shares[0].workload.batch * workload.context
-    passes = ceil_div(plan.shares[0].workload.batch, plan.training.micro_batch)
+    micro_batches = ceil_div(plan.shares[0].workload.batch, plan.training.micro_batch)
     for share in plan.shares:
         assert share.training is not None
         calls = 4 * len(share.anatomy.blocks) + 2 * len(share.training.recomputed)
-        seconds = crowd * tokens / share.tokens_per_second + talk(
-            calls * tokens * width * item, calls * passes, mesh.tp, mesh.tp
+        seconds = contention * tokens / share.tokens_per_second + all_reduce_seconds(
+            calls * tokens * width * item, calls * micro_batches, mesh.tp, mesh.tp
         )
         trained, whole = share.training.trained_count, bool(workload.tuning and workload.tuning.task == "full")
-        # Sharded weights are gathered twice in each pass, and their gradient scattered once.
-        moved = passes * (share.anatomy.weight_bytes + 2 * trained * whole) if mesh.sharded else 4 * trained
-        slowest = max(slowest, seconds + talk(moved, len(share.anatomy.params), mesh.dp, mesh.tp * mesh.dp))
-    return workload.batch * workload.context / (slowest * (passes + mesh.pp - 1) / passes)
+        # FSDP all-gathers the weights twice for each micro-batch, and reduce-scatters their gradient once.
+        moved = micro_batches * (share.anatomy.weight_bytes + 2 * trained * whole) if mesh.sharded else 4 * trained
+        slowest = max(
+            slowest, seconds + all_reduce_seconds(moved, len(share.anatomy.params), mesh.dp, mesh.tp * mesh.dp)
+        )
+    return workload.batch * workload.context / (slowest * (micro_batches + mesh.pp - 1) / micro_batches)

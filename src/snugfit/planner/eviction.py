@@ -1,4 +1,4 @@
-"""Which matrices leave a device's memory when the weights do not all fit."""
+"""The offloading policy: which matrices are evicted from a device's memory when the weights do not all fit."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ from snugfit.spec.anatomy import Param
 
 
 def choose_evicted(matrices: Sequence[Param], room_bytes: int, size: Callable[[Param], int]) -> list[Param]:
-    """Those to move out so that the others fit in `room_bytes`, and little is read per token. In order of use.
+    """The matrices to evict so that the rest fit in `room_bytes` and little is read per token, in order of use.
 
     What a token reads least of leaves first: an untied embedding, then experts, then the rest.
     """
@@ -15,7 +15,7 @@ def choose_evicted(matrices: Sequence[Param], room_bytes: int, size: Callable[[P
     for param in matrices:
         tiers[2 if param.role == "embedding" else 1 if param.experts else 0][param.name] = sizes[param.name]
     for tier in tiers:
-        for name in _spread(tier, room_bytes):
+        for name in _keep_evenly(tier, room_bytes):
             room_bytes -= sizes.pop(name)
     return [param for param in matrices if param.name in sizes]
 
@@ -31,7 +31,7 @@ def pool_experts(matrices: Sequence[Param], room_bytes: int) -> tuple[list[Param
     share = max(room_bytes, 0) / sum(param.nbytes for param in stacks)
     kept = {param.name: min(int(share * param.experts), param.experts) for param in stacks}
     room_bytes -= sum(param.nbytes // param.experts * kept[param.name] for param in stacks)
-    for name in _spread({p.name: p.nbytes // p.experts for p in stacks if kept[p.name] < p.experts}, room_bytes):
+    for name in _keep_evenly({p.name: p.nbytes // p.experts for p in stacks if kept[p.name] < p.experts}, room_bytes):
         kept[name] += 1
     away = [p for p in matrices if (kept[p.name] < p.experts if p.experts else p.name in names)]
     return away, {param.name: kept[param.name] for param in away if kept.get(param.name)}
@@ -48,8 +48,8 @@ def evict_codes(matrices: Sequence[Param], room_bytes: int) -> list[Param] | Non
     return choose_evicted(matrices, room_bytes, lambda param: param.nbytes - param.grid_bytes * param.cycled)
 
 
-def _spread(sizes: dict[str, int], room_bytes: int) -> list[str]:
-    """As many as fit, spaced evenly in order of use, so that the others are read ahead while they compute."""
+def _keep_evenly(sizes: dict[str, int], room_bytes: int) -> list[str]:
+    """Keeps as many as fit, spaced evenly in order of use, so that their computation hides the others' prefetch."""
     total = max(sum(sizes.values()), 1)
     kept, passed = [], []
     seen = used = 0

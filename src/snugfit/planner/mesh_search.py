@@ -1,4 +1,4 @@
-"""Chooses a mesh, and plans each of its stages as if it were a small model on one device."""
+"""Chooses the tensor, pipeline and data parallel degrees, and plans each stage as a small model on one device."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,8 +17,8 @@ from snugfit.spec.sizes import ceil_div
 from snugfit.spec.training import StageIO
 from snugfit.spec.tuning import Tuning
 
-GAIN = 1.05  # in speed, for which a mesh with more parts or stages is worth having
-RELAY_TOKENS = 8
+GAIN = 1.05  # the speedup that justifies more tensor or pipeline parallelism
+STAGE_TRACE_TOKENS = 8
 
 
 def search_meshes(request: Request) -> Plan:
@@ -69,8 +69,8 @@ def candidates(request: Request) -> list[Mesh]:
     faults = []
     for size in sizes:
         asked = [mesh for mesh in _factorings(size, training) if _matches(mesh, request)]
-        faults += [_fault(request, mesh) for mesh in asked]
-        if found := [mesh for mesh in asked if not _fault(request, mesh)]:
+        faults += [_why_unusable(request, mesh) for mesh in asked]
+        if found := [mesh for mesh in asked if not _why_unusable(request, mesh)]:
             return found if degrees.named or exact or size == 1 else [Mesh(), *found]
     units = "ranks" if hardware.ranks or not hardware.accelerators else "devices"
     cause = (
@@ -78,7 +78,7 @@ def candidates(request: Request) -> list[Mesh]:
         or f"These degrees do not multiply to {'' if exact else 'at most '}the {room} {units} that there are."
     )
     working = [
-        mesh.options() for mesh in _factorings(sizes[0], training) if not (mesh.sharded or _fault(request, mesh))
+        mesh.options() for mesh in _factorings(sizes[0], training) if not (mesh.sharded or _why_unusable(request, mesh))
     ]
     raise InputError(
         f"{cause} {'These would work: ' + '; '.join(working[:6]) + '.' if working else 'Use fewer ranks.'}"
@@ -97,13 +97,13 @@ def _factorings(size: int, training: bool) -> list[Mesh]:
 def _matches(mesh: Mesh, request: Request) -> bool:
     degrees, hardware = request.degrees, request.hardware
     pairs = (degrees.tp, mesh.tp), (degrees.pp, mesh.pp), (degrees.dp, mesh.dp), (degrees.shard, mesh.sharded)
-    # Unasked, parts stay within a host, and replicas are only for training.
+    # By default, tensor parallelism stays within a host, and data parallelism is only for training.
     sensible = degrees.tp or hardware.hosts == 1 or not ranks_per_host(hardware, mesh) % mesh.tp
     useful = request.workload.tuning or degrees.dp or mesh.dp == 1 or (degrees.tp and degrees.pp and hardware.ranks)
     return all(asked in (None, found) for asked, found in pairs) and bool(sensible and useful)
 
 
-def _fault(request: Request, mesh: Mesh) -> str | None:
+def _why_unusable(request: Request, mesh: Mesh) -> str | None:
     anatomy, workload, kind = request.anatomy, request.workload, request.anatomy.model_type
     if mesh.size > 1 and workload.guesses:
         return "--draft and --lookup work in one process."
@@ -127,13 +127,13 @@ def _fault(request: Request, mesh: Mesh) -> str | None:
 def stage_io_form(trace_training: TraceTraining | None, dtype: str = "float32") -> StageIO | None:
     assert trace_training is not None
     try:
-        return trace_training(Tuning("full", dtype=dtype), RELAY_TOKENS, "any").stage_model
+        return trace_training(Tuning("full", dtype=dtype), STAGE_TRACE_TOKENS, "any").stage_model
     except InputError:
         return None
 
 
 def _choices(request: Request) -> Iterator[Choice]:
-    """A mixture of widths is not known until it is made, so none is made for a mesh."""
+    """Mixed precision's widths are not known before quantizing, so a mesh gets only uniform ones."""
     tuning = request.workload.tuning
     if tuning and tuning.task == "full":
         request = replace(request, bits="none")
@@ -145,7 +145,7 @@ def _choices(request: Request) -> Iterator[Choice]:
 
 
 def _may_hold(request: Request, choice: Choice, mesh: Mesh) -> bool:
-    """A quick test, to spare planning."""
+    """A quick necessary test, which saves planning meshes that cannot fit."""
     if mesh.size == 1:
         return True
     hardware = rank_hardware(request.hardware, mesh)
@@ -155,7 +155,7 @@ def _may_hold(request: Request, choice: Choice, mesh: Mesh) -> bool:
 
 
 def _plan(request: Request, choice: Choice, mesh: Mesh, rough: bool) -> Plan:
-    """A `rough` plan is for comparing meshes: its middle stages are like the longest, and every block runs twice."""
+    """A `rough` plan only compares meshes: middle stages copy the longest, and every block is checkpointed."""
     tuning, anatomy = request.workload.tuning, choice.anatomy
     if tuning and rough:
         tuning = replace(tuning, micro_batch=tuning.micro_batch or 1, recompute=tuning.recompute is not False)
@@ -169,9 +169,9 @@ def _plan(request: Request, choice: Choice, mesh: Mesh, rough: bool) -> Plan:
     costs = {param.name: param.nbytes for param in anatomy.params}
     if tuning:
         state = State(anatomy, tuning)
-        homes = state.homes("device")
+        tiers = state.homes("device")
         costs = {
-            p.name: state.on_device(p, homes.get(p.name)).total + p.nbytes * (not state.movable(p))
+            p.name: state.on_device(p, tiers.get(p.name)).total + p.nbytes * (not state.movable(p))
             for p in anatomy.params
         }
         tuning = replace(
@@ -187,7 +187,7 @@ def _plan(request: Request, choice: Choice, mesh: Mesh, rough: bool) -> Plan:
     whole = replace(request, anatomy=anatomy, workload=replace(request.workload, tuning=tuning, mesh=mesh))
     longest = max(range(mesh.pp), key=lambda stage: len(runs[stage]))
     stages = sorted({0, longest, mesh.pp - 1}) if rough else range(mesh.pp)
-    plans = _agreed({stage: _stage_request(whole, choice, stage, runs[stage]) for stage in stages})
+    plans = _plan_stages({stage: _stage_request(whole, choice, stage, runs[stage]) for stage in stages})
     return combined(request, choice, [plans.get(stage, plans[longest]) for stage in range(mesh.pp)])
 
 
@@ -208,8 +208,8 @@ def _stage_request(whole: Request, choice: Choice, stage: int, blocks: Sequence[
     )
 
 
-def _agreed(requests: dict[int, Request]) -> dict[int, Plan]:
-    """Every stage must take the same passes."""
+def _plan_stages(requests: dict[int, Request]) -> dict[int, Plan]:
+    """Plans each stage, with one micro-batch or prefill chunk size for all."""
     plans = {stage: search(request) for stage, request in requests.items()}
     chunk = min(plan.footprint.chunk for plan in plans.values())
     for stage, request in requests.items():

@@ -1,4 +1,4 @@
-"""Cuts a row of costs into consecutive runs, one for each device, so that the fullest is as empty as it can be."""
+"""Linear partitioning: cuts a list of costs into consecutive runs, one per device, minimizing the fullest."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -25,12 +25,12 @@ def partition(costs: Sequence[int], bins: Sequence[Bin]) -> list[range]:
     ceiling = _least_ceiling(sums, bins)
     # By the number of costs placed so far: the least unevenness, and the runs that give it.
     best: dict[int, tuple[float, list[range]]] = {0: (0.0, [])}
-    for place in bins:
+    for target in bins:
         reached: dict[int, tuple[float, list[range]]] = {}
         for start, (score, runs) in best.items():
-            for stop in range(start, _reach(sums, place, start, ceiling) + 1):
+            for stop in range(start, _reach(sums, target, start, ceiling) + 1):
                 # Loads in proportion to the limits minimize this sum.
-                total = score + (sums[stop] - sums[start]) ** 2 / max(place.limit_bytes, 1)
+                total = score + (sums[stop] - sums[start]) ** 2 / max(target.limit_bytes, 1)
                 if total <= reached.get(stop, (inf,))[0]:
                     reached[stop] = total, [*runs, range(start, stop)]
         best = reached
@@ -42,12 +42,12 @@ def _least_ceiling(sums: list[int], bins: Sequence[Bin]) -> float:
     low, high = 0.0, bins[0].share(sums[-1])
     while nextafter(low, inf) < high:
         middle, placed = (low + high) / 2, 0
-        for place in bins:
-            placed = _reach(sums, place, placed, middle)
+        for target in bins:
+            placed = _reach(sums, target, placed, middle)
         low, high = (low, middle) if placed == len(sums) - 1 else (middle, high)
     return high
 
 
-def _reach(sums: list[int], place: Bin, start: int, ceiling: float) -> int:
+def _reach(sums: list[int], target: Bin, start: int, ceiling: float) -> int:
     """Where the longest run from `start` that stays under the ceiling ends."""
-    return bisect_right(sums, ceiling, lo=start + 1, key=lambda total: place.share(total - sums[start])) - 1
+    return bisect_right(sums, ceiling, lo=start + 1, key=lambda total: target.share(total - sums[start])) - 1

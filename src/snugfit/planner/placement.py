@@ -1,4 +1,4 @@
-"""Puts weights of one precision where they fit, and says what is wrong if they do not."""
+"""Places weights of one precision on devices, host and disk, and explains why a plan does not fit."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +13,7 @@ from snugfit.spec.sizes import format_size
 
 
 def unplaced(request: Request, choice: Choice, footprint: Footprint, memory: Memory, slots: int) -> Plan:
-    """With everything on the host."""
+    """The starting plan, with everything on the host."""
     drafting = request.draft.quantize_peak_bytes if request.draft else 0
     return Plan(
         anatomy=choice.anatomy,
@@ -39,7 +39,7 @@ def place(request: Request, plan: Plan, beside: Mapping[str, int]) -> Plan:
     `beside` has the bytes that stay on that device for a tensor, wherever the tensor is. They count as `adapter`.
     """
     if plan.hardware.accelerators:
-        return _lend_for_quantizing(request, spread(plan, beside))
+        return _reserve_for_quantizing(request, spread(plan, beside))
     plan = replace(plan, memory=replace(plan.memory, adapter=sum(beside.values())))
     return _streamed(plan, request.page_cache) if plan.slots else plan
 
@@ -51,7 +51,7 @@ def plan_quantize(request: Request, mixed: bool) -> int:
     return quantize_peak(request.anatomy, window, request.recipe, request.hardware, mixed)
 
 
-def _lend_for_quantizing(request: Request, plan: Plan) -> Plan:
+def _reserve_for_quantizing(request: Request, plan: Plan) -> Plan:
     """The first accelerator does the solving, if it has room. Otherwise the host does."""
     first, *others = plan.accelerators
     needed = first.memory.runtime + solver_bytes(request.anatomy, request.recipe) if plan.quantize_peak_bytes else 0
@@ -68,7 +68,7 @@ def _streamed(resident: Plan, page_cache: bool | None) -> Plan:
     streamed, experts = pool_experts(matrices, room)
     cycled = sum(param.nbytes for param in streamed if param.cycled)
     if page_cache is None:
-        # Read round and round, what does not all fit in the page cache is evicted before its next turn.
+        # Weights are read cyclically, so unless all fit in the page cache, each is evicted before its next use.
         page_cache = cycled <= resident.hardware.spare_bytes
     plan = replace(resident, page_cache=page_cache or resident.bits is None, kept_experts=experts)
     if cycled and not plan.page_cache and (codes_only := evict_codes(matrices, room)):

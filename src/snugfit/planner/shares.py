@@ -1,4 +1,4 @@
-"""What one rank of a mesh holds: the blocks of its stage, and its part of each of their matrices."""
+"""What one rank of a mesh holds: its pipeline stage's blocks, and its tensor-parallel shard of their matrices."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from snugfit.spec.sizes import ceil_div
 def stage_blocks(
     anatomy: Anatomy, stages: int, costs: Mapping[str, int], caches: Mapping[str, int]
 ) -> list[tuple[str, ...]]:
-    """The cuts that leave the fullest stage emptiest. `costs` are by tensor, and `caches` by block."""
+    """Each stage's blocks, minimizing the fullest stage. `costs` are by tensor, and KV `caches` by block."""
     sizes = {block: caches.get(block, 0) for block in anatomy.blocks}
     for param in anatomy.params:
         owners = [param.unit] if param.unit != OUTER else [anatomy.blocks[-end] for end in _ends(anatomy, param)]
@@ -41,7 +41,7 @@ def holders(anatomy: Anatomy, param: Param, stages: int) -> Sequence[int]:
 
 
 def share_of(anatomy: Anatomy, mesh: Mesh, place: Place, blocks: Sequence[str]) -> Anatomy:
-    """Part 0 is as large as any other in every tensor."""
+    """The anatomy of one rank's shard. Tensor-parallel rank 0 has the largest shard of every tensor."""
     cuts, units = _cuts(anatomy, mesh.tp, place.part), set(blocks)
     held = [
         p
@@ -74,7 +74,7 @@ def _cuts(anatomy: Anatomy, parts: int, part: int) -> dict[str, Cut]:
 
 
 def region_bounds(region: Region, params: Mapping[str, Param], parts: int) -> tuple[int, ...] | None:
-    """In units. Packed rows are cut between tiles, and packed columns between groups. None if there are too few."""
+    """Shard bounds in the region's units, or None if there are too few. Packed cuts fall between tiles or groups."""
     if not all(name in params and params[name].is_matrix for name in (*region.opening, region.closing)):
         return None
     closing = params[region.closing]
@@ -90,7 +90,7 @@ def _bounds(size: int, step: int, parts: int) -> tuple[int, ...] | None:
 
 
 def footprint_of(whole: Footprint, share: Anatomy) -> Footprint:
-    """With the cache of the share's own blocks and heads. Its activations are taken to be the whole model's."""
+    """The footprint with only the shard's own KV cache. Its activations are taken to be the whole model's."""
     params, kept = {param.name: param for param in share.params}, dict.fromkeys(share.blocks, 1.0)
     for region in share.regions:
         if region.attention and (param := params.get(region.closing)) and param.cut and param.cut.columns:
@@ -113,5 +113,5 @@ def rank_plan(plan: Plan, rank: int, device: str) -> Plan:
         fullest,
         anatomy=share_of(plan.anatomy, plan.mesh, place, fullest.anatomy.blocks),
         workload=replace(fullest.workload, place=place),
-        accelerators=tuple(replace(stage, name=device) for stage in fullest.accelerators),
+        accelerators=tuple(replace(each, name=device) for each in fullest.accelerators),
     )

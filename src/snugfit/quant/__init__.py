@@ -1,1 +1,1 @@
-"""The packed layout and the solvers that fill it."""
+"""The packed weight layout, and the quantization solvers: RTN, HQQ, GPTQ and the default."""

@@ -1,4 +1,4 @@
-"""The default solver: a range search whose errors cancel along the inputs' main directions.
+"""The default solver: a clipping search, with low-rank error compensation along the inputs' principal directions.
 
 Columns are rounded in a few stages. Before each, the weights still to come are moved by the least amount that undoes
 what the earlier stages have added to the output along those directions.
@@ -43,7 +43,7 @@ def plan_stages(moments: Moments, scheme: Scheme, device: torch.device) -> list[
 
 
 def round_in_stages(weight: Tensor, stages: list[Stage], scheme: Scheme) -> tuple[Grid, float]:
-    """The grid, and the cost of its errors."""
+    """Returns the grid, and its squared output error."""
     drift, cost, grids = weight.new_zeros(len(weight), len(stages[0].gain)), 0.0, []
     for stage in stages:
         own = weight[:, stage.cols]

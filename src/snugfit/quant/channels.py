@@ -1,4 +1,4 @@
-"""One scale for each input channel, taken out of the weights before they are rounded.
+"""Activation-aware scaling: one scale for each input channel, divided out of the weights before rounding.
 
 A channel with large inputs gets finer steps, as in AWQ (arXiv 2306.00978), and one with large weights stops
 stretching its groups' ranges, as in SINQ (arXiv 2509.22944).
@@ -22,7 +22,7 @@ def column_energy(pieces: Iterable[Tensor]) -> Tensor:
 
 
 def channel_scales(weights: Tensor, inputs: Tensor) -> Tensor:
-    """From the mean squares of each channel's weights and inputs. What is left has values of about 1."""
+    """From the mean squares of each channel's weights and inputs. The scaled weights are of size about 1."""
     level = weights.mean()
     if not level:
         return torch.ones(len(weights))

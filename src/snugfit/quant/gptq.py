@@ -1,6 +1,6 @@
-"""Error feedback: columns are rounded in turn, and each makes up for the errors of those before it.
+"""GPTQ, the `best` method: columns are rounded in turn, and each compensates for the errors of those before it.
 
-This is GPTQ (arXiv 2210.17323) in the LDL form of QuIP (arXiv 2307.13304), which needs no matrix inverse.
+It is arXiv 2210.17323 in the LDL form of QuIP (arXiv 2307.13304), which needs no matrix inverse.
 """
 
 from dataclasses import dataclass
@@ -18,17 +18,17 @@ from snugfit.spec.settings import FEEDBACK_COLS
 from snugfit.spec.sizes import ceil_div, round_up
 
 BLOCK_COLS = 64  # rounded one by one between two matrix products
-RANGES = 3  # the widest ones: feedback pushes weights outwards, where a tight range would clip them
-DAMPING = 0.5  # times what lies off the main directions: calibration text is short, and unlike most text
+RANGES = 3  # only the widest clipping ranges: compensation pushes weights outwards, where they would clip
+DAMPING = 0.5  # times the energy off the principal directions: calibration text is short, and unlike most text
 DAMPING_FLOOR = 0.005
 
 
 @dataclass(frozen=True)
 class Panel:
-    """A run of columns whose errors feed each other."""
+    """A diagonal block of the Hessian: columns that compensate for each other's errors."""
 
     cols: slice  # whole groups, unless a group is wider than a panel
-    gram: Tensor  # [n, n], damped, in the columns' own order
+    gram: Tensor  # [n, n]; the damped Hessian X.T @ X, in the columns' own order
     order: Tensor  # column numbers, in the order of rounding
     carry: Tensor  # [n, n]; carry[j, i] is the share of column i's error that column j takes, for i < j
     costs: Tensor  # [n]; of each column's own error, which no later column can make up for
@@ -37,7 +37,7 @@ class Panel:
 def factor(
     statistics: Statistics, moments: Moments, channel_scales: Tensor, scheme: Scheme, device: torch.device
 ) -> list[Panel]:
-    """`moments` has the channel scales in it already."""
+    """Cholesky-factors each panel's Hessian. `moments` already includes the channel scales."""
     cols = len(channel_scales)
     width = ceil_div(cols, ceil_div(cols, FEEDBACK_COLS))
     if (group_cols := scheme.group_cols(cols)) <= FEEDBACK_COLS:
@@ -55,19 +55,19 @@ def _panel(statistics: Statistics, moments: Moments, scales: Tensor, cols: slice
     gram = gram.cpu()  # not every accelerator can factor
     spread = moments.spread[order]
     gram.diagonal().add_(DAMPING * spread + DAMPING_FLOOR * spread.mean())
-    while (failed := torch.linalg.cholesky_ex(gram))[1]:  # rounding broke it
+    while (cholesky := torch.linalg.cholesky_ex(gram))[1]:  # float32 error made it indefinite
         gram.diagonal().mul_(1.1)
-    lower = failed[0]
+    lower = cholesky[0]
     back = order.argsort()
     gram = gram[back[:, None], back].to(device)
-    del failed
+    del cholesky
     pivots = lower.diagonal().clone()
     carry = lower.div_(pivots).T.flip(0, 1).contiguous()
     return Panel(cols, gram, order.flip(0).to(device), carry.to(device), pivots.square().flip(0).to(device))
 
 
-def round_with_feedback(weight: Tensor, panels: list[Panel], scheme: Scheme) -> tuple[Grid, float]:
-    """The grid, and the cost of its errors."""
+def round_gptq(weight: Tensor, panels: list[Panel], scheme: Scheme) -> tuple[Grid, float]:
+    """Returns the grid, and its squared output error."""
     cols, importance = weight.shape[1], weight.new_empty(weight.shape[1])
     for panel in panels:
         importance[panel.order] = panel.costs
@@ -84,7 +84,7 @@ def round_with_feedback(weight: Tensor, panels: list[Panel], scheme: Scheme) -> 
 
 
 def _polish_panel(weight: Tensor, panel: Panel, grid: Grid, scheme: Scheme) -> float:
-    """Changes `grid` in place, and returns the cost of the panel's errors."""
+    """Refines `grid` in place, and returns the panel's squared output error."""
     width = scheme.group_cols(weight.shape[1])
     group_of = torch.arange(weight.shape[1], device=weight.device)[panel.cols] // width
     groups, own = slice(int(group_of[0]), int(group_of[-1]) + 1), weight[:, panel.cols]

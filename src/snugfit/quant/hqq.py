@@ -1,4 +1,4 @@
-"""Half-quadratic quantization (Badri and Shaji, 2023): fits each zero-point under an l_p loss, with no data."""
+"""HQQ, half-quadratic quantization (Badri and Shaji, 2023): fits zero-points under an l_p loss, with no data."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""How large a matrix's rounding errors would be, without rounding it."""
+"""Estimates the variance of a matrix's quantization error, without quantizing it."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Improves a finished grid under the inputs' whole Gram matrix, which rounding in one pass cannot look ahead in."""
+"""Refines a GPTQ result against the full Hessian (`gram`): least-squares scales, and coordinate descent on codes."""
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ def refit_scales(
 
 
 def descend(weight: Tensor, steps: Tensor, scales: Tensor, zeros: Tensor, gram: Tensor, max_code: int) -> None:
-    """Gives each column in turn its best steps, with the others fixed. All but `gram` are [cols, rows]."""
+    """Coordinate descent: gives each column its best steps, the others fixed. All but `gram` are [cols, rows]."""
     errors = steps * scales - weight
     for start in range(0, len(gram), CHUNK_COLS):
         block = slice(start, start + CHUNK_COLS)

@@ -1,4 +1,4 @@
-"""The range of each group that loses least, given what its inputs look like."""
+"""Clipping search: the range of each group that minimizes its error, weighted by the size of its inputs."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ _TINY = 1e-30
 def search_ranges(
     groups: Tensor, importance: Tensor, scheme: Scheme, tries: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Scales and zero-points, [rows, groups, 1], for weights of [rows, groups, cols] and their [groups, cols]."""
+    """Scales and zero-points, [rows, groups, 1], for weights [rows, groups, cols] and `importance` [groups, cols]."""
     low, high = extent(groups)
     if len(SHRINKS[scheme.bits]) == 1:
         return cover(low, high, scheme)

@@ -1,4 +1,4 @@
-"""Moves a grid to another scheme that has all its values, so that nothing is rounded again."""
+"""Lossless conversion of quantized weights to another scheme that can represent all their values."""
 
 import torch
 
@@ -8,7 +8,7 @@ from snugfit.spec.sizes import ceil_div
 
 
 def holds(wanted: Scheme, stored: Scheme, cols: int) -> bool:
-    """Apart from the precision of scales."""
+    """Whether `wanted` represents every value of `stored`, apart from the precision of scales."""
     whole_groups = stored.group_cols(cols) >= cols or not stored.group_cols(cols) % wanted.group_cols(cols)
     if stored.channel_scales or not whole_groups or (stored.float_zeros and not wanted.float_zeros):
         return False

@@ -1,4 +1,4 @@
-"""What every solver shares: groups of columns, and the grid that covers a range. Plain rounding is here too."""
+"""Round-to-nearest (RTN) quantization, and what every solver shares: groups, scales and zero-points."""
 
 import torch
 from torch import Tensor

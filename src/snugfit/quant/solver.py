@@ -14,36 +14,36 @@ from snugfit.quant.channels import channel_scales, column_energy
 from snugfit.quant.hqq import half_quadratic
 from snugfit.quant.packed import Grid, pack
 from snugfit.quant.rtn import round_to_nearest
-from snugfit.quant.statistics import Moments, Statistics, featureless
+from snugfit.quant.statistics import Moments, Statistics, white_noise
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import TILE_ROWS, Scheme
 
 RUN_WEIGHTS = 2**18  # small enough for the processor's cache
 STAGED_RUN_WEIGHTS = 2**20  # each stage takes a part of them
-FEEDBACK_RUN_WEIGHTS = 2**21  # feedback goes column by column, so it needs many rows to be fast
-FEEDBACK_TOKENS = 64  # with fewer, an expert is solved without feedback
+GPTQ_RUN_WEIGHTS = 2**21  # GPTQ goes column by column, so it needs many rows to be fast
+GPTQ_MIN_TOKENS = 64  # an expert that saw fewer tokens gets the default solver
 
 Read = Callable[[int, int], Tensor]  # rows from start to stop
-Round = Callable[[Tensor], tuple[Grid, float]]  # also gives the cost of the errors
+Round = Callable[[Tensor], tuple[Grid, float]]  # also gives the squared output error
 
 
 class Solver:
     def __init__(self, param: Param, method: str, device: torch.device) -> None:
         assert param.scheme is not None
         self._param, self._scheme, self._method, self._device = param, param.scheme, method, device
-        self._lost = self._signal = 0.0
+        self._error_sq = self._output_sq = 0.0
 
     @property
     def error(self) -> float:
         """The root-mean-square error of the output, relative to the output, over all that has been solved."""
-        return float(f"{sqrt(self._lost / self._signal):.4g}") if self._signal else 0.0
+        return float(f"{sqrt(self._error_sq / self._output_sq):.4g}") if self._output_sq else 0.0
 
     def solve(self, read: Read, statistics: Statistics | None) -> Iterator[tuple[str, Tensor]]:
         """Pieces of each part of the packed matrix, in order. Call it once for each expert."""
         if statistics and not statistics.finite:
             raise InputError(f"The inputs of {self._param.name} are not finite, so the weights before it are broken.")
-        moments = statistics.moments() if statistics else featureless(self._param.cols)
+        moments = statistics.moments() if statistics else white_noise(self._param.cols)
         scales = torch.ones(self._param.cols)
         if self._scheme.channel_scales:
             scales = channel_scales(self._finite(column_energy(self._runs(read, RUN_WEIGHTS))), moments.spread)
@@ -55,8 +55,8 @@ class Solver:
         moments, scales = moments.to(self._device), scales.to(self._device)
         for rows in self._runs(read, run_weights):
             rows = rows / scales if self._scheme.channel_scales else rows
-            grid, lost = round_rows(rows)
-            self._lost, self._signal = self._lost + lost, self._signal + moments.cost(rows)
+            grid, error_sq = round_rows(rows)
+            self._error_sq, self._output_sq = (self._error_sq + error_sq, self._output_sq + moments.cost(rows))
             host = Grid(grid.codes.cpu(), self._finite(grid.scales.cpu()), grid.zeros.cpu())
             yield from pack(host, self._unscaled).parts().items()
 
@@ -73,9 +73,9 @@ class Solver:
         """The method, and how many weights to give it at a time."""
         if self._method in ("hqq", "rtn"):
             return partial(self._round_plainly, moments.to(self._device)), RUN_WEIGHTS
-        if statistics and statistics.inputs and statistics.level and statistics.tokens >= FEEDBACK_TOKENS:
+        if statistics and statistics.inputs and statistics.level and statistics.tokens >= GPTQ_MIN_TOKENS:
             panels = gptq.factor(statistics, moments, units, self._scheme, self._device)
-            return partial(gptq.round_with_feedback, panels=panels, scheme=self._scheme), FEEDBACK_RUN_WEIGHTS
+            return partial(gptq.round_gptq, panels=panels, scheme=self._scheme), GPTQ_RUN_WEIGHTS
         stages = plan_stages(moments, self._scheme, self._device)
         return partial(round_in_stages, stages=stages, scheme=self._scheme), STAGED_RUN_WEIGHTS
 

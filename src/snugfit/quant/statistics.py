@@ -1,4 +1,4 @@
-"""What a matrix's inputs look like, and so what its rounding errors cost."""
+"""Calibration statistics: a diagonal plus low-rank approximation of the Hessian X.T @ X of a matrix's inputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-PRIOR_TOKENS = 4  # of featureless input: a channel that was silent in a few tokens may not be in others
-TRUSTED_SHARE = 0.9  # of the energy along the main directions, that is taken to recur in other text
+PRIOR_TOKENS = 4  # of white noise as a prior: a channel that was zero in a few tokens may not be in others
+TRUSTED_SHARE = 0.9  # of the energy along the principal directions, that is assumed to recur in other text
 
-Keep = Callable[[Tensor], Callable[[], Tensor]]  # puts a tensor somewhere, and gives the way to get it back
+Keep = Callable[[Tensor], Callable[[], Tensor]]  # stores a tensor, and returns a function that loads it
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,18 @@ class Moments:
         return Moments(self.spread.to(device), self.directions.to(device))
 
 
-def featureless(cols: int) -> Moments:
+def white_noise(cols: int) -> Moments:
     return Moments(torch.ones(cols), torch.zeros(0, cols))
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The tokens X of one pass. Matrices that share their input share this."""
+    """The inputs X of one forward pass. Matrices that share their input share this."""
 
     tokens: int
     squares: Tensor  # [cols]
     sketch: Tensor  # [cols, rank]: X.T @ X @ probes
-    inputs: Callable[[], Tensor] | None  # X itself, for error feedback
+    inputs: Callable[[], Tensor] | None  # loads X itself, for GPTQ
 
 
 def take_sample(x: Tensor, rank: int, keep: Keep | None = None) -> Sample:
@@ -80,7 +80,7 @@ class Statistics:
     def moments(self) -> Moments:
         """In units of `level`. The directions are a Nystrom approximation, which never exceeds X.T @ X."""
         if not self.level:
-            return featureless(len(self._squares))
+            return white_noise(len(self._squares))
         count = self.tokens + PRIOR_TOKENS
         sketch = self._sketch.double() / self.level / count
         probes = _probes(*sketch.shape).double()

@@ -1,4 +1,4 @@
-"""The tokens that statistics are taken from."""
+"""Calibration data: the windows of tokens that activation statistics are taken from."""
 
 import hashlib
 import warnings
@@ -22,7 +22,7 @@ from snugfit.spec.sizes import ceil_div
 KEPT_PIECES = 64  # from all over a long file: many times what calibration can use
 FEWEST_TOKENS = 64
 BUILT_IN = Path(__file__).with_name("calibration.txt")
-MORE_BUILT_IN = Path(__file__).with_name("calibration-more.txt")  # error feedback has far more to estimate
+MORE_BUILT_IN = Path(__file__).with_name("calibration-more.txt")  # for GPTQ, which has far more to estimate
 
 Windows = list[list[int]]
 
@@ -80,7 +80,7 @@ def _windows(path: str | None, text: str, source: Source, recipe: Recipe, progre
         warnings.warn(f"{source.name} has no tokenizer, so it is calibrated on random tokens.", stacklevel=1)
         return torch.randint(vocab_size, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
     lead = leading_tokens(tokenizer)
-    runs = _spread(tokenizer, text, count, length - len(lead))
+    runs = _sample_evenly(tokenizer, text, count, length - len(lead))
     windows = [[token for token in lead + run if token < vocab_size] for run in runs]
     found = sum(map(len, windows))
     if found < min(FEWEST_TOKENS, count * length):
@@ -88,7 +88,7 @@ def _windows(path: str | None, text: str, source: Source, recipe: Recipe, progre
     return [window for window in windows if len(window) > 1]
 
 
-def _spread(tokenizer: Tokenizer, text: str, count: int, length: int) -> Windows:
+def _sample_evenly(tokenizer: Tokenizer, text: str, count: int, length: int) -> Windows:
     """Runs of `length` tokens from all over the text, without tokenizing all of a long one."""
     step = len(text) // count
     if step >= PIECE_CHARS // 4:

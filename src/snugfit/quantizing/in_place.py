@@ -50,7 +50,9 @@ def quantize_in_place(
             weight, solver = module.get_parameter(param.name), Solver(param, recipe.method, device)
             parts = _solve(param, weight, solver, seen.pop(param.name, None))
             install(
-                module, names[param.name], weight_tensor(_beside(ResidentMatrix(param, parts), weight), weight.device)
+                module,
+                names[param.name],
+                weight_tensor(_on_same_device(ResidentMatrix(param, parts), weight), weight.device),
             )
             errors[param.name] = solver.error
             advance(1)
@@ -58,7 +60,7 @@ def quantize_in_place(
 
 
 def _describe(module: nn.Module, names: dict[str, list[str]]) -> list[Param]:
-    """Nothing says how to call an arbitrary module, so here roles come from classes. A wrong guess only costs speed."""
+    """An arbitrary module cannot be traced, so roles come from layers' classes. A wrong one only costs speed."""
     params, uses = [], {}
     for name, tensor in module.named_parameters():
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -94,7 +96,7 @@ def _use(module: nn.Module, name: str, tensor: Tensor) -> str | None:
 
 
 def _check(module: nn.Module, matrices: list[Param]) -> None:
-    """Before anything changes, so that a failure leaves the module as it was."""
+    """Runs before anything changes, so that a failure leaves the module as it was."""
     if not matrices:
         raise InputError(f"This {type(module).__name__} has no linear layer or embedding large enough to quantize.")
     for param in matrices:
@@ -138,7 +140,7 @@ def _solve(param: Param, weight: Tensor, solver: Solver, statistics: Statistics 
     return {part: torch.cat(pieces[part]).view(layout.shape) for part, layout in param.layouts().items()}
 
 
-def _beside(matrix: ResidentMatrix, weight: Tensor) -> Matrix:
+def _on_same_device(matrix: ResidentMatrix, weight: Tensor) -> Matrix:
     """The packed matrix on the dense one's device."""
     if weight.is_cpu:
         return matrix

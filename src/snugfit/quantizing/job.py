@@ -1,4 +1,4 @@
-"""What to make of a checkpoint. The same settings on the same files give the same model."""
+"""The settings of one quantization job. The same settings on the same files give the same model."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,9 +24,9 @@ class Job:
 
     source: Source
     recipe: Recipe
-    calibration: str | None  # names the text
+    calibration: str | None  # identifies the calibration text
     bits: float | None = None
-    mixed: bool = False  # `bits` is the mean
+    mixed: bool = False  # mixed precision: `bits` is the mean
     size_bytes: int | None = None  # of the weight files
     target: Target | None = None  # another runtime, which must hold the result exactly
     cached: bool = False  # the result stays on this machine, so it may name the user's folders
@@ -48,7 +48,7 @@ class Job:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As the manifest has them."""
+        """The settings as the manifest stores them."""
         return {
             "method": self.recipe.method,
             "bits": self.bits,
@@ -60,7 +60,7 @@ class Job:
         } | ({"target": self.target.name} if self.target else {})
 
     def weight_bytes(self) -> int:
-        """At most."""
+        """An upper bound on the weights' size."""
         if self.size_bytes is None:
             assert self.bits is not None
             return bit_allocation.size_at(self._unquantized, self.bits, self.recipe)
@@ -68,7 +68,7 @@ class Job:
         return min(self.size_bytes - self._overhead(), widest)
 
     def anatomy(self, sensitivity: dict[str, float]) -> Anatomy:
-        """With a scheme for every matrix."""
+        """The model's anatomy, with a scheme for every matrix."""
         if self.measures_sensitivity:
             choices = bit_allocation.AUTO_WIDTHS if self.size_bytes is None else self._widths
             anatomy = bit_allocation.allocate(self._unquantized, sensitivity, self.weight_bytes(), choices, self.recipe)

@@ -21,8 +21,8 @@ from snugfit.weights.weight_tensor import WeightTensor
 class ObservedMatrix(StreamedMatrix):
     """Multiplies on `device`, a slab at a time. Everything else stays on the host."""
 
-    def __init__(self, param: Param, ring: DiskPrefetcher, device: torch.device) -> None:
-        super().__init__(param, ring)
+    def __init__(self, param: Param, prefetcher: DiskPrefetcher, device: torch.device) -> None:
+        super().__init__(param, prefetcher)
         self.device = device
         self._dtype = None if "bfloat16" in backend_for(device).dtypes(device) else torch.float32
 
@@ -51,11 +51,11 @@ def observed_model(
     model = source.skeleton("bfloat16" if source.anatomy.dtype == "float16" else None)
     compute_buffers(model)
     names, wanted = aliases(model), model.state_dict()
-    ring = DiskPrefetcher(checkpoint, source.anatomy.matrices, slots=1)
+    prefetcher = DiskPrefetcher(checkpoint, source.anatomy.matrices, slots=1)
     for param in source.anatomy.params:
         dtype = wanted[param.name].dtype
         if param.is_matrix:
-            tensor: Tensor = WeightTensor(observer(param, ring), dtype, torch.device("cpu"), param.transposed)
+            tensor: Tensor = WeightTensor(observer(param, prefetcher), dtype, torch.device("cpu"), param.transposed)
         else:
             tensor = read_dense(checkpoint, param).to(dtype)
         install(model, names[param.name], tensor)
@@ -67,7 +67,7 @@ def read_dense(checkpoint: Checkpoint, param: Param) -> Tensor:
 
 
 def dense_pieces(checkpoint: Checkpoint, param: Param) -> Iterator[Tensor]:
-    """The same in runs of rows, if it has any: a matrix that is left dense may be the model's largest."""
+    """As `read_dense`, but in runs of rows: a matrix that is left dense may be the model's largest."""
     if len(param.shape) not in (2, 3) or not param.count:
         yield read_dense(checkpoint, param)
         return

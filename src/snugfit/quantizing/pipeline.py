@@ -42,11 +42,11 @@ def convert(
 ) -> bool:
     """Does nothing and returns False if `output` is this model already.
 
-    `spare_bytes` is what the plan leaves of the limit. A crew's first rank calibrates and keeps the draft. Each then
-    solves a run of blocks, from the same statistics.
+    `spare_bytes` is what the plan leaves of the limit. The host's first rank calibrates and owns the atomic write.
+    Each rank then quantizes a run of blocks, from the same statistics.
     """
     if not host_group.index:
-        wrote = _lead(job, calibration, output, device, spare_bytes, progress, host_group)
+        wrote = _convert_on_first_rank(job, calibration, output, device, spare_bytes, progress, host_group)
     elif wrote := (work := host_group.share(None)) is not None:
         checkpoint = Checkpoint(job.source.origin, job.source.skeleton(), job.source.anatomy, progress)
         _write_units(job, checkpoint, *work, device, progress, host_group)
@@ -57,7 +57,7 @@ def convert(
     return wrote
 
 
-def _lead(
+def _convert_on_first_rank(
     job: Job,
     calibration: Calibration,
     output: Path,
@@ -109,11 +109,11 @@ def _complete(job: Job, folder: Path, entries: Mapping[str, Entry]) -> None:
 def _windows(job: Job, calibration: Calibration, pending: AtomicWrite, progress: Progress) -> Windows:
     if not job.recipe.calibrated and not job.measures_sensitivity:
         return []
-    if (note := pending.recall("calibration")) is None:
-        note = {"windows": calibration.windows(job.source, job.recipe, progress)}
-        pending.remember("calibration", note, finished=False)
+    if (saved := pending.recall("calibration")) is None:
+        saved = {"windows": calibration.windows(job.source, job.recipe, progress)}
+        pending.remember("calibration", saved, finished=False)
         release_memory(collect=True)
-    return list(note["windows"])
+    return list(saved["windows"])
 
 
 def _sensitivity(
@@ -121,11 +121,11 @@ def _sensitivity(
 ) -> dict[str, float]:
     if not job.measures_sensitivity:
         return {}
-    if (note := pending.recall("sensitivity")) is None:
+    if (saved := pending.recall("sensitivity")) is None:
         scheme = job.recipe.scheme(4)
-        note = measure_sensitivity(job.source, checkpoint, windows, scheme, device, pending.folder, progress)
-        pending.remember("sensitivity", note)
-    return note
+        saved = measure_sensitivity(job.source, checkpoint, windows, scheme, device, pending.folder, progress)
+        pending.remember("sensitivity", saved)
+    return saved
 
 
 def _write_units(
@@ -139,25 +139,27 @@ def _write_units(
     progress: Progress,
     host_group: HostGroup,
 ) -> None:
-    """This rank's share of the files that are `left`, by unit."""
+    """Writes this rank's share of the files that are `left`, which maps units to file names."""
     own = [*left][
         len(left) * host_group.index // host_group.count : len(left) * (host_group.index + 1) // host_group.count
     ]
     units = anatomy.units[: anatomy.units.index(own[-1]) + 1] if own else ()
     with (
         Spill(pending.folder) as spill,
-        _calibrating(job, checkpoint, windows, spill, device, set(own)) as lockstep,
+        _calibrating(job, checkpoint, windows, spill, device, set(own)) as calibrator,
         progress.task("Quantizing", len(units)) as advance,
     ):
         for unit in units:
             # Other blocks run too: the next ones need their outputs.
-            seen = lockstep.run_through(unit) if lockstep else _from_last_norm(anatomy, unit, checkpoint)
+            observed = calibrator.run_through(unit) if calibrator else _from_last_norm(anatomy, unit, checkpoint)
             if unit in own:
                 params = [param for param in anatomy.params if param.unit == unit]
-                written = _write_file(pending.folder / left[unit], params, checkpoint, seen, job.recipe.method, device)
+                written = _write_file(
+                    pending.folder / left[unit], params, checkpoint, observed, job.recipe.method, device
+                )
                 pending.remember(left[unit], {entry.param.name: entry.to_dict() for entry in written})
-            del seen
-            if lockstep and not lockstep.pending:
+            del observed
+            if calibrator and not calibrator.pending:
                 spill.clear()
             release_memory()
             advance(1)
@@ -171,8 +173,8 @@ def _calibrating(
         yield None
         return
     keep = spill.keep if job.recipe.method == "best" else None
-    with closing(SequentialCalibration(job.source, checkpoint, windows, units, keep, device)) as lockstep:
-        yield lockstep
+    with closing(SequentialCalibration(job.source, checkpoint, windows, units, keep, device)) as calibrator:
+        yield calibrator
 
 
 def _from_last_norm(anatomy: Anatomy, unit: str, checkpoint: Checkpoint) -> dict[Key, Statistics]:
@@ -192,7 +194,7 @@ def _write_file(
     path: Path,
     params: list[Param],
     checkpoint: Checkpoint,
-    seen: Mapping[Key, Statistics],
+    observed: Mapping[Key, Statistics],
     method: str,
     device: torch.device,
 ) -> list[Entry]:
@@ -204,7 +206,7 @@ def _write_file(
             return
         for expert in param.each_expert():
             read = partial(checkpoint.read_rows, param, expert)
-            yield from solvers[param.name].solve(read, seen.get((param.name, expert)))
+            yield from solvers[param.name].solve(read, observed.get((param.name, expert)))
 
     with torch.no_grad():
         entries = write_file(path, params, pieces)

@@ -1,4 +1,4 @@
-"""What quantizing made of a model."""
+"""The report on a quantized model: its size, bit widths and largest errors."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""How much each matrix's rounding errors would move the model's predictions.
+"""Sensitivity analysis for mixed precision: how much each matrix's quantization error would move the predictions.
 
 To second order, errors E in a matrix cost a KL divergence of <E, G>^2 / 2, averaged over G, the gradient of
 the log-likelihood of tokens that the model itself samples. Rounding errors are independent, with a variance
@@ -50,7 +50,7 @@ def measure_sensitivity(
     chosen = [windows[index * len(windows) // WINDOWS] for index in range(WINDOWS)]
     generator = torch.Generator().manual_seed(0)
     with Spill(folder) as spill, progress.task("Measuring sensitivity", WINDOWS) as advance:
-        model = observed_model(source, checkpoint, partial(_Meter, device, scheme, spill, losses))
+        model = observed_model(source, checkpoint, partial(_SensitivityMatrix, device, scheme, spill, losses))
         for window in chosen:
             spill.clear()
             try:
@@ -83,7 +83,7 @@ def _backpropagate(model: Model, window: list[int], vocab_size: int, spill: Spil
         loss.backward()
 
 
-class _Meter(ObservedMatrix):
+class _SensitivityMatrix(ObservedMatrix):
     def __init__(
         self,
         device: torch.device,
@@ -91,11 +91,11 @@ class _Meter(ObservedMatrix):
         spill: Spill,
         losses: dict[str, float],
         param: Param,
-        ring: DiskPrefetcher,
+        prefetcher: DiskPrefetcher,
     ) -> None:
-        super().__init__(param, ring, device)
+        super().__init__(param, prefetcher, device)
         self._scheme, self._spill, self._losses = scheme, spill, losses
-        self._kept: tuple[Tensor, Tensor] | None = None
+        self._noise: tuple[Tensor, Tensor] | None = None
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         rows = super().lookup(ids, dtype)
@@ -114,9 +114,9 @@ class _Meter(ObservedMatrix):
         inputs = x.detach().flatten(0, -2).float()
         if not len(inputs):
             return
-        by_row, by_col = self._kept or rounding_noise(self.slabs(expert), inputs, self._scheme)
+        by_row, by_col = self._noise or rounding_noise(self.slabs(expert), inputs, self._scheme)
         if expert is None:  # experts are too many to keep
-            self._kept = by_row, by_col
+            self._noise = by_row, by_col
         saved = self._spill.put((inputs * by_col) @ inputs.T), self._spill.put(by_row)
 
         def on_gradient(gradient: Tensor) -> None:

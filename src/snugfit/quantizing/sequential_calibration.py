@@ -1,6 +1,6 @@
-"""Runs calibration windows through a model one block at a time.
+"""Sequential (block-by-block) calibration, as in GPTQ: all windows run through one block before the next.
 
-Each window is an ordinary forward pass in a greenlet, paused at the door of the next block. So the model's own
+Each window is an ordinary forward pass in a greenlet, paused before the next block. So the model's own
 code wires its blocks together, and only the activations between two blocks stay in memory.
 """
 
@@ -25,7 +25,7 @@ from snugfit.spec.sizes import MIB
 from snugfit.system.host import release_memory, resident_bytes
 
 Key = tuple[str, int | None]  # a matrix, and an expert of it
-# What paused windows keep pins holes in the heap, so without trimming it can grow with every window.
+# Paused windows' tensors fragment the heap, so without trimming it can grow with every window.
 HEAP_GROWTH_BYTES = 32 * MIB
 
 
@@ -46,46 +46,48 @@ class SequentialCalibration:
         """Statistics are kept for `units` alone. With `keep`, so are the inputs of their linears."""
         self._keep = keep
         self._last: tuple[Tensor, int, Sample] | None = None  # an input, a rank, and their sample
-        self._places = {unit: place for place, unit in enumerate(source.anatomy.units)}
+        self._positions = {unit: position for position, unit in enumerate(source.anatomy.units)}
         self._until = -1
         self._wanted = set(units)
-        self._seen: dict[tuple[str, str, int | None], Statistics] = {}
-        self._model = observed_model(source, checkpoint, lambda param, ring: _Recorder(param, ring, device, self))
+        self._statistics: dict[tuple[str, str, int | None], Statistics] = {}
+        self._model = observed_model(
+            source, checkpoint, lambda param, prefetcher: _Recorder(param, prefetcher, device, self)
+        )
         for name, block in find_blocks(self._model).items():
-            block.register_forward_pre_hook(partial(self._wait, self._places[name]))
-        self._passes = [greenlet(partial(self._forward, window)) for window in windows]
+            block.register_forward_pre_hook(partial(self._pause_before, self._positions[name]))
+        self._greenlets = [greenlet(partial(self._forward, window)) for window in windows]
 
     def run_through(self, unit: str) -> dict[Key, Statistics]:
-        """What the unit's matrices saw. Units must come in the anatomy's order."""
-        self._until = self._places[unit]
+        """Runs every window through `unit`, and returns its matrices' statistics. Units come in the anatomy's order."""
+        self._until = self._positions[unit]
         ceiling = resident_bytes() + HEAP_GROWTH_BYTES
         with torch.no_grad(), quiet():
-            for window in self._passes:
+            for window in self._greenlets:
                 if not window.dead:
                     window.switch()
                 if resident_bytes() > ceiling:
                     release_memory()
         self._wanted.discard(unit)
         self._last = None
-        return {key[1:]: self._seen.pop(key) for key in list(self._seen) if key[0] == unit}
+        return {key[1:]: self._statistics.pop(key) for key in list(self._statistics) if key[0] == unit}
 
     @property
     def pending(self) -> bool:
-        """Whether inputs have been kept for a unit whose turn has not come."""
-        return any(statistics.inputs for statistics in self._seen.values())
+        """Whether inputs have been kept for a unit that has not been quantized yet."""
+        return any(statistics.inputs for statistics in self._statistics.values())
 
     def close(self) -> None:
-        for window in self._passes:
+        for window in self._greenlets:
             if window:
                 window.throw()
-        self._passes.clear()
+        self._greenlets.clear()
 
     def record(self, param: Param, expert: int | None, x: Tensor) -> None:
         if param.unit in self._wanted:
             key = param.unit, param.name, expert
-            if key not in self._seen:
-                self._seen[key] = Statistics(param.cols, param.sketch_rank)
-            self._seen[key].add(self._sample(param, x))
+            if key not in self._statistics:
+                self._statistics[key] = Statistics(param.cols, param.sketch_rank)
+            self._statistics[key].add(self._sample(param, x))
 
     def _sample(self, param: Param, x: Tensor) -> Sample:
         if self._last is None or self._last[0] is not x or self._last[1] != param.sketch_rank:
@@ -97,8 +99,8 @@ class SequentialCalibration:
         with suppress(_HeadReachedError):
             self._model(input_ids=torch.tensor([window]), **forward_options(self._model, None, 0))
 
-    def _wait(self, place: int, *_: Any) -> None:
-        while place > self._until:
+    def _pause_before(self, position: int, *_: Any) -> None:
+        while position > self._until:
             parent = getcurrent().parent
             assert parent is not None
             parent.switch()
@@ -106,13 +108,13 @@ class SequentialCalibration:
 
 class _Recorder(ObservedMatrix):
     def __init__(
-        self, param: Param, ring: DiskPrefetcher, device: torch.device, lockstep: SequentialCalibration
+        self, param: Param, prefetcher: DiskPrefetcher, device: torch.device, calibrator: SequentialCalibration
     ) -> None:
-        super().__init__(param, ring, device)
-        self._lockstep = lockstep
+        super().__init__(param, prefetcher, device)
+        self._calibrator = calibrator
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
-        self._lockstep.record(self.param, expert, x)
+        self._calibrator.record(self.param, expert, x)
         if self.param.role == "head":
             raise _HeadReachedError
         return super().multiply(x, bias, expert)

@@ -1,4 +1,4 @@
-"""Which of a model's matrices another runtime can hold quantized, and in groups of what size."""
+"""Which matrices an export target (GGUF or vLLM) can hold quantized, and at what group sizes."""
 
 from dataclasses import replace
 
@@ -43,12 +43,12 @@ def _obstacle(param: Param, anatomy: Anatomy, target: Target) -> str:
 
 
 def group_sizes_for(anatomy: Anatomy, target: Target) -> list[int]:
-    """Those that divide every matrix of a restricted anatomy, since a target's groups cannot be short."""
+    """The group sizes that divide every matrix of a restricted anatomy, since a target allows no partial group."""
     return [size for size in target.group_sizes if not any(p.cols % (size or 1) for p in anatomy.matrices)]
 
 
 def recipe_for(source: Source, target: Target | None, method: str, group_size: int | None) -> Recipe:
-    """With no `group_size`, the usual one that suits the target."""
+    """With no `group_size`, takes the target's first choice that fits the model."""
     if target is None:
         return Recipe(method) if group_size is None else Recipe(method, group_size)
     anatomy = restrict(source, target)

@@ -1,4 +1,4 @@
-"""Runs every check. Those of kernels and copies are here."""
+"""Runs the device self-test. The checks of kernels and copies are here."""
 
 import tempfile
 import time

@@ -28,10 +28,10 @@ from snugfit.spec.options import parse_options
 from snugfit.spec.progress import QUIET
 from snugfit.spec.settings import Recipe
 from snugfit.spec.tuning import Schedule, Tuning
-from snugfit.training.micro_batches import deal
+from snugfit.training.micro_batches import split_batch
 from snugfit.training.step import Scale, Step, take_step
 from snugfit.training.tokens import Tokens
-from snugfit.training.trainer import assemble_learner
+from snugfit.training.trainer import build_trainer
 
 MODEL_TOLERANCE = 0.05  # of the logits' norm, after eight blocks in 16 bits; and of a loss or a gradient's norm
 
@@ -61,16 +61,16 @@ def _training(folder: Path, devices: Sequence[torch.device], task: str) -> str:
 
 
 def _train(folder: Path, devices: Sequence[torch.device], dtype: str, tuning: Tuning) -> tuple[Tensor, str]:
-    """Each step's loss and gradient norm, and the dtype."""
+    """Returns each step's loss and gradient norm, and the dtype that was used."""
     planned = plan_here(
         folder,
         parse_options(device=list(devices) or CPU, context=16, dtype=dtype, tuning=tuning, degrees=Degrees(1, 1, 1)),
     )
     weights, plan = obtain_weights(planned.source, planned.fit, require_fit(planned.source.name, planned.plan), QUIET)
-    example, course = Tokens(torch.arange(3, 19), torch.ones(16, dtype=torch.bool)), Schedule(2, None, 2e-4)
+    example, schedule = Tokens(torch.arange(3, 19), torch.ones(16, dtype=torch.bool)), Schedule(2, None, 2e-4)
     with Spill(folder) as state, Spill(folder) as inputs, quiet():
-        trainer = assemble_learner(planned.source, weights, plan, 0, (state, inputs), QUIET)
-        step = Step(deal([example], plan), example.label_count, course, course.lr, 0, Scale())
+        trainer = build_trainer(planned.source, weights, plan, 0, (state, inputs), QUIET)
+        step = Step(split_batch([example], plan), example.label_count, schedule, schedule.lr, 0, Scale())
         steps = [take_step(trainer, step)[:2] for _ in range(2)]
     return torch.tensor(steps), trainer.training.dtype
 

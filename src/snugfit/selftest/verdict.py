@@ -1,4 +1,4 @@
-"""What a check is."""
+"""The type of a self-test check, and how one fails."""
 
 from collections.abc import Callable
 

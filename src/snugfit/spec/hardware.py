@@ -15,7 +15,7 @@ _NAME = re.compile(r"[a-z]{1,20}(:(0|[1-9]\d?))?", re.ASCII)
 
 @dataclass(frozen=True)
 class Limits:
-    """Bytes allowed."""
+    """Memory limits, in bytes."""
 
     bare: int | None = None  # for each compute device
     named: Mapping[str, int] = field(default_factory=dict)  # by device, or by kind of device
@@ -51,16 +51,16 @@ class Accelerator:
 
 @dataclass(frozen=True)
 class Speeds:
-    """Of the host. The defaults suit a small desktop with an NVMe drive. Keys are bits or a dtype, as text."""
+    """The host's speeds. The defaults suit a small desktop with an NVMe drive. Keys are bits or a dtype, as text."""
 
-    reading: Mapping[str, float] = field(default_factory=dict)  # bytes of weights a second, for one token
-    multiplying: Mapping[str, float] = field(default_factory=dict)  # weights times tokens a second, for many
-    training: Mapping[str, float] = field(default_factory=dict)  # the same for hundreds, by dtype
+    reading: Mapping[str, float] = field(default_factory=dict)  # bytes of weights a second, in decode
+    multiplying: Mapping[str, float] = field(default_factory=dict)  # weights times tokens a second, in prefill
+    training: Mapping[str, float] = field(default_factory=dict)  # the same for hundreds of tokens, by dtype
     operation_seconds: float = 1.2e-6  # of one small torch operation, the unit of Python's overhead
     cached_bytes_per_second: float = 12e9  # of packed weights multiplied from the page cache
     disk_bytes_per_second: float = 2e9
     measured: bool = False
-    disk_measured: bool = False  # the last two rates were
+    disk_measured: bool = False  # the last two rates were measured too
 
     def bytes_per_second(self, key: object) -> float:
         return self.reading.get(str(key), 25e9)
@@ -79,9 +79,9 @@ class Hardware:
     startup_bytes: int = 0  # what it held while it imported its libraries and planned
     accelerators: tuple[Accelerator, ...] = ()  # with none, the host computes
     host_known: bool = True  # else it is taken to have whatever memory the plan needs
-    spare_bytes: int = 0  # of free memory beyond the limit, where the system can cache files
+    spare_bytes: int = 0  # of free memory beyond the limit, which the page cache can use
     speeds: Speeds = field(default_factory=Speeds)
-    hosts: int = 1  # alike
+    hosts: int = 1  # identical machines
     ranks: int | None = None  # on each host, if they have been started already
 
 

@@ -1,4 +1,4 @@
-"""How work is spread over ranks: each is a process with one device, or a share of the host's cores."""
+"""The device mesh for tensor, pipeline and data parallelism. A rank has one device, or a share of the CPU's cores."""
 
 from dataclasses import dataclass
 from zlib import crc32
@@ -32,7 +32,7 @@ class Degrees:
 
 @dataclass(frozen=True)
 class Place:
-    """Of one rank in the mesh."""
+    """One rank's coordinates: its pipeline stage, data-parallel replica and tensor-parallel part."""
 
     stage: int = 0
     replica: int = 0
@@ -41,10 +41,10 @@ class Place:
 
 @dataclass(frozen=True)
 class Mesh:
-    tp: int = 1  # parts that each matrix is cut into
-    pp: int = 1  # stages that the blocks are shared among
-    dp: int = 1  # replicas that the examples are shared among
-    sharded: bool = False  # each replica keeps only its share of the matrices, as in ZeRO-3
+    tp: int = 1  # tensor parallel: parts that each matrix is cut into
+    pp: int = 1  # pipeline parallel: stages that the blocks are divided among
+    dp: int = 1  # data parallel: replicas that the examples are divided among
+    sharded: bool = False  # FSDP: each replica keeps only its shard of the matrices, as in ZeRO-3
 
     @property
     def size(self) -> int:
@@ -55,7 +55,7 @@ class Mesh:
         return self.dp if self.sharded else 1
 
     def place(self, rank: int) -> Place:
-        """Parts talk the most, so they are neighbours; stages the least, so they may be on other hosts."""
+        """Tensor-parallel ranks communicate most, so they are adjacent; stages least, so they may span hosts."""
         return Place(rank // (self.tp * self.dp), rank // self.tp % self.dp, rank % self.tp)
 
     def options(self) -> str:
@@ -65,23 +65,23 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Region:
-    """A module whose `opening` matrices can be cut by rows and whose `closing` one by columns, with nothing between."""
+    """An attention or MLP module with column-parallel `opening` matrices and a row-parallel `closing` one."""
 
     opening: tuple[str, ...]
     closing: str
-    units: int  # that stay whole: groups of heads that share a key, or single channels
+    units: int  # that cannot be split: groups of heads that share a KV head, or single channels
     attention: bool
     shared: tuple[str, ...] = ()  # small tensors that every unit uses
 
 
 @dataclass(frozen=True)
 class Cut:
-    """Which rows or columns of a tensor a part holds."""
+    """Which rows (outputs) or columns (inputs) of a tensor one tensor-parallel rank holds."""
 
     bounds: tuple[int, ...]  # where each part starts, and where the last stops
     part: int
-    columns: bool = False  # it closes a region, and the parts' results are summed
-    gathered: bool = False  # it is in no region, and the parts' results are put side by side
+    columns: bool = False  # row-parallel: it closes a region, and the results are all-reduced
+    gathered: bool = False  # it is in no region, and the results are all-gathered
 
     @property
     def start(self) -> int:

@@ -1,4 +1,4 @@
-"""How long work reports on itself. The library is quiet unless it is given a listener."""
+"""Progress callbacks. The library is quiet unless it is given a listener."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

@@ -15,7 +15,7 @@ VECTOR_BYTES = 64
 WHOLE_ROW = 0  # as a group size
 DEVICE_ALIGNMENT = 512  # bytes, as accelerators' allocators give and their kernels expect
 DEVICE_RUN_ROWS = 65520  # the most whole tiles that every vendor's kernel takes in one call
-CACHE_SCALE_COLS = 32  # values of an 8-bit cache that share a float32 scale
+CACHE_SCALE_COLS = 32  # values of an 8-bit KV cache that share a float32 scale
 VENDOR_WIDTHS = (4, 8)  # vendors' kernels take these, with zero-points of two bytes
 
 # What zero-points may be. none: any code. strict: the middle one, 2^(bits - 1). signed: that or the one below, which is
@@ -105,7 +105,7 @@ class Scheme:
 
 
 def cache_row_bytes(size: int) -> int:
-    """Of one key or value in an 8-bit cache: `size` int8 values, and then their scales."""
+    """Bytes of one key or value in an 8-bit KV cache: `size` int8 values, and then their scales."""
     return size + 4 * ceil_div(size, CACHE_SCALE_COLS)
 
 

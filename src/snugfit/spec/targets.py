@@ -1,4 +1,4 @@
-"""Other runtimes, and the schemes that each holds exactly. docs/export.md has the sources."""
+"""Export targets (GGUF, vLLM), and the schemes that each holds exactly. docs/export.md has the sources."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class Target:
         self._check("--bits", bits, self.widths)
 
     def check_options(self, bits: int | None, method: str, group_size: int | None) -> None:
-        """Of `quantize`. No `bits` means a mixture."""
+        """Checks the options of `quantize`. No `bits` means mixed precision."""
         if method == "hqq":
             raise InputError(f"{self.name} cannot hold the hqq method's zero-points. Choose default, best or rtn.")
         if bits is not None:

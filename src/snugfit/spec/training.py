@@ -8,7 +8,7 @@ from typing import Literal
 Tier = Literal["device", "cpu", "disk"]
 STATE_BYTES = 4  # of one master weight, gradient or moment
 LEAST_LOSS_TOKENS = 32
-ROUND_PASSES = 8  # for each stage, that go through a pipeline before it drains. Each has buffers of its own.
+ROUND_MICRO_BATCHES = 8  # per stage, that go through a pipeline before it drains. Each has its own buffers.
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class TrainingTrace:
     carry_bytes: int  # alive between blocks: embeddings, masks and tables
     outer_bytes: int  # the most that the code around the blocks holds beyond that, without logits
     working_bytes: int  # the most that one block holds while it runs forward and backward
-    burst_bytes: int  # the most that is allocated between two products, freed or not
-    inputs: Mapping[str, int]  # what a block keeps if it is to be computed again
+    burst_bytes: int  # the most that is allocated between two matmuls, freed or not
+    inputs: Mapping[str, int]  # what a block keeps under activation checkpointing
     saved: Mapping[str, int]  # what it keeps otherwise
     loss_bytes: int  # for each position in a chunk of the loss
-    stage_model: StageIO | None = None  # if blocks hand on nothing but their hidden states
+    stage_model: StageIO | None = None  # set if blocks pass on only hidden states, as a pipeline needs
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,13 @@ class StateTiers:
 @dataclass(frozen=True)
 class Training:
     dtype: str  # of activations
-    micro_batch: int = 1  # a pass takes as many tokens as this many full sequences have
-    recomputed: frozenset[str] = frozenset()  # blocks that keep only their inputs, and run again in the backward pass
-    inputs: Tier = "device"  # where those wait
+    micro_batch: int = 1  # a micro-batch has as many tokens as this many full sequences
+    recomputed: frozenset[str] = frozenset()  # the blocks under activation checkpointing
+    inputs: Tier = "device"  # where those blocks' inputs are kept
     loss_tokens: int = LEAST_LOSS_TOKENS  # positions whose logits exist at a time
     piece_weights: int = 2**21  # multiplied, moved and updated at a time
     homes: Mapping[str, StateTiers] = field(default_factory=dict)  # by tensor; with LoRA, of the adapter on it
-    burst_bytes: int = 0  # by which the host's heap may grow between two products
+    burst_bytes: int = 0  # by which the host's heap may grow between two matmuls
     trained_count: int = 0  # of parameters
     host_bytes: int = 0  # of state and inputs that left the accelerators for the host's memory
     disk_bytes: int = 0  # the same, on disk

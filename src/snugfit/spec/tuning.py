@@ -20,7 +20,7 @@ MAX_STEPS = 10**9
 # In a run's output folder.
 CHECKPOINTS_FOLDER, RUN_FILE, ADAPTER_WEIGHTS = "checkpoints", "training.json", "adapter_model.safetensors"
 
-Patterns = str | Iterable[str] | None  # text has commas between them
+Patterns = str | Iterable[str] | None  # a string is comma-separated
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Earlier:
 
 @dataclass(frozen=True)
 class Tuning:
-    """The part of a run that its memory depends on."""
+    """The training settings that memory depends on."""
 
     task: str = "lora"
     rank: int = 16
@@ -45,7 +45,7 @@ class Tuning:
     freeze: tuple[str, ...] = ()  # patterns of the tensors to leave alone
     offload: str = "auto"
     micro_batch: int | None = None  # None leaves it to the plan
-    recompute: bool | None = None  # every block or none; None for as few as must be
+    recompute: bool | None = None  # activation checkpointing of all blocks or none; None for the fewest
     dtype: str = "float32"  # of activations, set once the devices are known
     earlier: Earlier | None = None
     names: frozenset[str] | None = None  # what the patterns match in the whole model, for a rank that has less
@@ -65,7 +65,7 @@ class Tuning:
             raise InputError("--targets and --dropout are for --task lora. To leave tensors alone, use --freeze.")
 
     def rehearsed(self) -> "Tuning":
-        """With only what activations depend on."""
+        """A copy with only the settings that activations depend on, for the training trace."""
         return Tuning(self.task, self.rank, 1, self.dropout, self.targets, self.freeze, dtype=self.dtype)
 
     def trained(self, anatomy: Anatomy) -> tuple[Param, ...]:

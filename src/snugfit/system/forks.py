@@ -1,4 +1,4 @@
-"""Keeps a loaded model usable in the child of a fork, which has its parent's locks but only one of its threads."""
+"""Fork safety: keeps a loaded model usable in a child, which has its parent's locks but only one of its threads."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ class ForkAware:
     """An object with locks or threads of its own. Its three methods are called around every `os.fork`."""
 
     def watch_forks(self) -> None:
-        """Call it once the object is whole."""
+        """Call it once the object is fully constructed."""
         _WATCHING.add(self)
 
     def before_fork(self) -> None:
@@ -40,7 +40,7 @@ class Turns(ForkAware):
 
 
 _WATCHING: weakref.WeakSet[ForkAware] = weakref.WeakSet()
-_FORKING = threading.local()  # its `told` are the objects whose `before_fork` has run
+_FORKING = threading.local()  # `prepared` lists the objects whose `before_fork` has run
 
 
 def stop_workers() -> None:
@@ -50,21 +50,21 @@ def stop_workers() -> None:
 
 
 def _before() -> None:
-    _FORKING.told = []
+    _FORKING.prepared = []
     for each in list(_WATCHING):
         each.before_fork()
-        _FORKING.told.append(each)
+        _FORKING.prepared.append(each)
     stop_workers()  # GNU OpenMP would wait for ever, in the child, for workers that are not there
 
 
 def _in_parent() -> None:
-    while _FORKING.told:
-        _FORKING.told.pop().in_parent()
+    while _FORKING.prepared:
+        _FORKING.prepared.pop().in_parent()
 
 
 def _in_child() -> None:
-    while _FORKING.told:
-        _FORKING.told.pop().in_child()
+    while _FORKING.prepared:
+        _FORKING.prepared.pop().in_child()
 
 
 os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,4 +1,4 @@
-"""The host's memory: how much there is, how much this process holds, and keeping that predictable."""
+"""Host memory: what is free, this process's RSS, and the allocator settings that keep RSS predictable."""
 
 import ctypes
 import gc
@@ -43,7 +43,7 @@ def free_bytes(root: Path = Path("/")) -> int:
 
 
 def limit_bytes(asked: int | None, root: Path = Path("/")) -> int:
-    """What the process may hold in all: what was asked if that much can be had, or else most of what is free."""
+    """The limit on RSS: `asked` if that much is available, or else most of what is free."""
     held, free = resident_bytes(), free_bytes(root)
     ceiling = min([psutil.virtual_memory().total, *(limit for limit, _ in cgroup.allowances(root))])
     if asked is not None and asked <= min(held + free, ceiling):
@@ -88,7 +88,7 @@ def tame_allocators() -> None:
 
 @contextmanager
 def reusing_heap() -> Iterator[None]:
-    """Meanwhile freed memory stays until `release_memory`, since fresh pages can cost more than the work in them."""
+    """Keeps freed memory in the heap until `release_memory`: page faults can cost more than the computation."""
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "malloc_trim"):
         yield
@@ -137,7 +137,7 @@ def allocate_shares(sizes: Mapping[str, int], source: Callable[[int], Tensor] = 
 
 @cache
 def multiplies_fast(dtype: torch.dtype) -> bool:
-    """Whether dense matrix products in `dtype` have instructions of their own here."""
+    """Whether this CPU has native instructions for dense matmuls in `dtype`."""
     if dtype == torch.bfloat16:
         return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
     return dtype in (torch.float32, torch.float64)

@@ -1,4 +1,4 @@
-"""Blocks that keep only their inputs, on the device or off it, and run again in the backward pass."""
+"""Activation checkpointing: a block keeps only its inputs, perhaps offloaded, and reruns in the backward pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -18,20 +18,22 @@ from snugfit.spec.training import Training
 
 
 def recompute(model: Model, training: Training, spill: Spill) -> None:
-    """Inputs that wait on disk go to `spill`, which may be cleared after each backward pass."""
-    park = {"device": None, "cpu": _in_host_memory, "disk": partial(_on_disk, spill)}[training.inputs]
+    """Inputs that are offloaded to disk go to `spill`, which may be cleared after each backward pass."""
+    offload = {"device": None, "cpu": _in_host_memory, "disk": partial(_on_disk, spill)}[training.inputs]
     for name, block in find_blocks(model).items():
         if name in training.recomputed:
-            vars(block)["forward"] = partial(_forward, block.forward, park)
+            vars(block)["forward"] = partial(_forward, block.forward, offload)
 
 
-def _forward(real: Callable[..., Any], park: Callable[[Tensor], Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(
+    block_forward: Callable[..., Any], offload: Callable[[Tensor], Any] | None, /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
-        return real(*args, **kwargs)
-    own, run = detach_carried(real, args, kwargs)
-    with saved_tensors_hooks(park, lambda fetch: fetch()) if park else nullcontext():
-        replay = partial(_same_random_numbers, own[0].device)
-        return checkpoint(run, *own, use_reentrant=False, preserve_rng_state=False, context_fn=replay)
+        return block_forward(*args, **kwargs)
+    inputs, run = detach_carried(block_forward, args, kwargs)
+    with saved_tensors_hooks(offload, lambda fetch: fetch()) if offload else nullcontext():
+        replay = partial(_same_random_numbers, inputs[0].device)
+        return checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=replay)
 
 
 def _in_host_memory(tensor: Tensor) -> Callable[[], Tensor]:
@@ -44,7 +46,7 @@ def _on_disk(spill: Spill, tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def _same_random_numbers(device: torch.device) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """Contexts for the first run and the second. torch's own way asks more of a device's module than all have."""
+    """Contexts that replay the RNG state on recomputation. torch's own way needs functions that some devices lack."""
     devices = dict.fromkeys((CPU, device))
 
     def states() -> list[Tensor]:
@@ -55,7 +57,7 @@ def _same_random_numbers(device: torch.device) -> tuple[AbstractContextManager[N
             backend_for(each).set_rng_state(each, state)
 
     @contextmanager
-    def again(first: list[Tensor]) -> Iterator[None]:
+    def replaying(first: list[Tensor]) -> Iterator[None]:
         now = states()
         restore(first)
         try:
@@ -63,4 +65,4 @@ def _same_random_numbers(device: torch.device) -> tuple[AbstractContextManager[N
         finally:
             restore(now)
 
-    return nullcontext(), again(states())
+    return nullcontext(), replaying(states())

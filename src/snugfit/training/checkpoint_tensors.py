@@ -1,4 +1,4 @@
-"""The tensors of a checkpoint: each rank writes the boxes that it owns, and any rank can read any box.
+"""Sharded checkpoint tensors: each rank writes its own boxes (rectangles), and any rank can read any box.
 
 torch's distributed checkpoint is not used. Its writer keeps all of a rank's tensors in memory until its file is
 closed, which state on disk has no room for, and its metadata is a pickle.
@@ -24,30 +24,30 @@ READ_VALUES = 2**19  # at a time, of a box that is wider than the one wanted
 Entry = dict[str, Any]  # of one tensor: its shape, its count of updates, and for each file its boxes and checksums
 
 
-def _parts(tuned: TrainedTensor) -> Iterator[tuple[str, Values]]:
-    return zip(PARTS, (tuned.weights, *tuned.moments), strict=True)
+def _parts(trained: TrainedTensor) -> Iterator[tuple[str, Values]]:
+    return zip(PARTS, (trained.weights, *trained.moments), strict=True)
 
 
 def write_share(path: Path, tensors: Sequence[TrainedTensor]) -> dict[str, Entry]:
-    owned = [tuned for tuned in tensors if tuned.holding.owned and tuned.pieces]
+    owned = [trained for trained in tensors if trained.shard.owned and trained.pieces]
     layouts = {f"{t.name}.{part}": Layout((t.pieces[-1].stop,), "float32") for t in owned for part in PARTS}
     if not owned:
         return {}
     with SafetensorsWriter(path, layouts) as writer:
-        for tuned in owned:
-            for part, values in _parts(tuned):
-                for piece in tuned.pieces:
-                    found = values.read(piece, tuned.buffers.weights)
+        for trained in owned:
+            for part, values in _parts(trained):
+                for piece in trained.pieces:
+                    found = values.read(piece, trained.buffers.weights)
                     if not all(bound.isfinite() for bound in found.aminmax()):
-                        raise NotFiniteError(f"{tuned.name} is not finite")
-                    writer.append(f"{tuned.name}.{part}", found)
+                        raise NotFiniteError(f"{trained.name} is not finite")
+                    writer.append(f"{trained.name}.{part}", found)
         checksums = writer.finish()
 
-    def entry(tuned: TrainedTensor) -> Entry:
-        share = {"boxes": _joined(tuned.holding.boxes), "checksums": [checksums[f"{tuned.name}.{p}"] for p in PARTS]}
-        return {"shape": list(tuned.holding.shape), "updates": tuned.steps, "files": {path.name: share}}
+    def entry(trained: TrainedTensor) -> Entry:
+        share = {"boxes": _joined(trained.shard.boxes), "checksums": [checksums[f"{trained.name}.{p}"] for p in PARTS]}
+        return {"shape": list(trained.shard.shape), "updates": trained.steps, "files": {path.name: share}}
 
-    return {tuned.name: entry(tuned) for tuned in owned}
+    return {trained.name: entry(trained) for trained in owned}
 
 
 def _joined(boxes: Sequence[Box]) -> list[list[int]]:
@@ -61,7 +61,7 @@ def _joined(boxes: Sequence[Box]) -> list[list[int]]:
 
 
 class Saved:
-    """`damaged` begins the message for a fault, and `remedy` ends it."""
+    """Reads a checkpoint's tensors, for any mesh. An error's message starts with `damaged` and ends with `remedy`."""
 
     def __init__(self, folder: Path, entries: Mapping[str, Entry], damaged: str, remedy: str) -> None:
         self._entries, self._damaged, self._remedy = entries, damaged, remedy
@@ -72,21 +72,21 @@ class Saved:
             raise self._fault(str(error).rstrip(".")) from error
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
-        """One in every `shares` of its tensors."""
+        """Verifies the checksums of one in every `shares` tensors, so that ranks divide the work."""
         for name, entry in [*self._entries.items()][share::shares]:
             for file, held in entry["files"].items():
                 for part, checksum in zip(PARTS, held["checksums"], strict=True):
                     if self._find(file, name, part).checksum() != checksum:
                         raise self._fault(f"{name}.{part} fails its checksum")
 
-    def restore(self, tuned: TrainedTensor) -> None:
-        if tuple(self._entries.get(tuned.name, {}).get("shape", ())) != tuned.holding.shape:
-            raise self._fault(f"it has no {tuned.name} of shape {tuned.holding.shape}")
-        for part, values in _parts(tuned):
-            for piece, box in zip(tuned.pieces, tuned.holding.boxes, strict=True):
-                found = self.read(tuned.name, part, box, tuned.buffers.weights).flatten()
-                (tuned.set_weights if values is tuned.weights else values.write)(piece, found)
-        tuned.steps = self._entries[tuned.name]["updates"]
+    def restore(self, trained: TrainedTensor) -> None:
+        if tuple(self._entries.get(trained.name, {}).get("shape", ())) != trained.shard.shape:
+            raise self._fault(f"it has no {trained.name} of shape {trained.shard.shape}")
+        for part, values in _parts(trained):
+            for piece, box in zip(trained.pieces, trained.shard.boxes, strict=True):
+                found = self.read(trained.name, part, box, trained.buffers.weights).flatten()
+                (trained.set_weights if values is trained.weights else values.write)(piece, found)
+        trained.steps = self._entries[trained.name]["updates"]
 
     def read(self, name: str, part: str, box: Box, buffer: Tensor | None = None) -> Tensor:
         """[rows, cols], at the start of `buffer` if there is one."""
@@ -112,7 +112,7 @@ class Saved:
 
 
 def _copy(found: FileTensor, offset: int, stored: Box, wanted: Box, out: Tensor) -> int:
-    """What the two boxes have in common. Returns how many values that is."""
+    """Copies the intersection of the two boxes into `out`, and returns its count of values."""
     top, bottom = max(stored.top, wanted.top), min(stored.top + stored.rows, wanted.top + wanted.rows)
     left, right = max(stored.left, wanted.left), min(stored.left + stored.cols, wanted.left + wanted.cols)
     if top >= bottom or left >= right:

@@ -1,4 +1,4 @@
-"""A run's checkpoints. Each appears whole or not at all. docs/format.md describes them."""
+"""A training run's checkpoints, each written atomically. docs/format.md describes them."""
 
 import re
 import shutil
@@ -20,7 +20,7 @@ STATE_FILE = "state.json"
 
 @dataclass
 class Position:
-    """How far a run is. With its seed, that settles the examples and the random numbers that come next."""
+    """How far a run has come. With its seed, this determines the next examples and random numbers."""
 
     step: int = 0
     examples: int = 0
@@ -43,7 +43,7 @@ class Checkpoints:
         return self.folder / f"step-{step}"
 
     def position(self) -> Position:
-        """Of the latest."""
+        """The position of the latest checkpoint."""
         if not (steps := self.steps()):
             return Position()
         try:
@@ -53,7 +53,7 @@ class Checkpoints:
             raise self._damaged(steps[-1], f"{STATE_FILE} is incomplete") from error
 
     def check_room(self, count: int, other_bytes: int) -> None:
-        """For two checkpoints of `count` parameters, since the last stays until the next has proved good."""
+        """Requires room for two checkpoints of `count` parameters, since one stays until the next has proved good."""
         held = sum(path.stat().st_size for path in self.folder.glob("*/*"))
         needed = 2 * len(PARTS) * STATE_BYTES * count + other_bytes - held
         free = shutil.disk_usage(self.folder.parent).free
@@ -64,20 +64,20 @@ class Checkpoints:
             )
 
     def save(self, position: Position, write: Callable[[Path], list[dict[str, Entry]]]) -> None:
-        """`write` has every rank put its share in a folder."""
-        draft, entries = self.folder / ".partial", dict[str, Entry]()
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+        """`write` makes every rank write its shard into the given folder."""
+        temporary, entries = self.folder / ".partial", dict[str, Entry]()
+        shutil.rmtree(temporary, ignore_errors=True)
+        temporary.mkdir(parents=True)
         try:
-            for share in write(draft):
+            for share in write(temporary):
                 for name, entry in share.items():
                     entries.setdefault(name, entry)["files"] |= entry["files"]
             content = {"position": asdict(position), "tensors": entries}
-            write_json(draft / STATE_FILE, with_checksum(content))
-            sync(draft)
-            draft.rename(self.path(position.step))
+            write_json(temporary / STATE_FILE, with_checksum(content))
+            sync(temporary)
+            temporary.rename(self.path(position.step))
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
         sync(self.folder)
 
     def open(self, step: int) -> Saved:

@@ -1,4 +1,4 @@
-"""Steps, with their figures, evaluations and checkpoints, from where a run is to its end."""
+"""The training loop: steps, metrics, evaluations and checkpoints, from a run's position to its end."""
 
 import math
 import time
@@ -16,13 +16,13 @@ from snugfit.training import worker_calls
 from snugfit.training.checkpoint_tensors import Entry
 from snugfit.training.checkpoints import Checkpoints, Position
 from snugfit.training.metrics import Metrics
-from snugfit.training.micro_batches import deal
+from snugfit.training.micro_batches import split_batch
 from snugfit.training.monitor import Signals, StoppedError
 from snugfit.training.state_placement import derived_seed
 from snugfit.training.step import NotFiniteError, Step
 from snugfit.training.tokens import TokenizedData, shuffled
 
-SAVE_SECONDS, SAVE_SHARE = 600, 1 / 20  # without --save-every: that often, but for at most that share of the time
+SAVE_SECONDS, SAVE_SHARE = 600, 1 / 20  # the default interval, and the most time that saving may take
 EVAL_EXAMPLES = 64  # in memory at a time
 
 
@@ -39,11 +39,11 @@ class Routine:
                 check_count(name, steps, 1, MAX_STEPS)
 
 
-def extent(course: Schedule, position: Position, examples: int, batch: int) -> tuple[int, int]:
+def extent(schedule: Schedule, position: Position, examples: int, batch: int) -> tuple[int, int]:
     """The last step, and how many examples the run will then have seen."""
-    if course.steps:
-        return course.steps, position.examples + (course.steps - position.step) * batch
-    total = max(round((course.epochs or 1) * examples), 1)
+    if schedule.steps:
+        return schedule.steps, position.examples + (schedule.steps - position.step) * batch
+    total = max(round((schedule.epochs or 1) * examples), 1)
     return position.step + ceil_div(total - position.examples, batch), total
 
 
@@ -53,7 +53,7 @@ class Loop:
     plan: Plan
     data: TokenizedData
     held_out: TokenizedData | None
-    course: Schedule
+    schedule: Schedule
     routine: Routine
     checkpoints: Checkpoints
     metrics: Metrics
@@ -61,8 +61,8 @@ class Loop:
     signals: Signals
 
     def run(self) -> None:
-        self._saved, self._due = self.position.step, time.monotonic() + SAVE_SECONDS
-        steps, total = extent(self.course, self.position, len(self.data), self.plan.workload.batch)
+        self._saved_step, self._next_save_time = self.position.step, time.monotonic() + SAVE_SECONDS
+        steps, total = extent(self.schedule, self.position, len(self.data), self.plan.workload.batch)
         try:
             if self.held_out and not self.position.step:
                 self.position.initial_eval_loss = self._evaluate()
@@ -74,18 +74,18 @@ class Loop:
                     self._step(steps, total, advance)
                     self.checkpoints.prune()
                     every, step = self.routine.save_every, self.position.step
-                    if step == steps or (not step % every if every else time.monotonic() > self._due):
+                    if step == steps or (not step % every if every else time.monotonic() > self._next_save_time):
                         self._save()
             if self.held_out and self.position.eval_loss is None:  # it was stopped in its last evaluation
                 self.position.eval_loss = self._evaluate()
         except StoppedError:
-            if self.position.step > self._saved:
+            if self.position.step > self._saved_step:
                 self._progress.note(f"Saving step {self.position.step:,}. Another Ctrl-C stops without it.")
                 self._save()
             self._progress.note(f"Stopped after step {self.position.step:,}. The same command goes on from there.")
             raise
-        except BrokenPipeError:  # of a listener that prints
-            if self.position.step > self._saved and self.controller.size == 1:
+        except BrokenPipeError:  # from a progress listener that prints
+            if self.position.step > self._saved_step and self.controller.size == 1:
                 self._save()
             raise
         except NotFiniteError as error:
@@ -96,25 +96,30 @@ class Loop:
         return self.controller.worker.progress
 
     @property
-    def _scaled(self) -> bool:
+    def _uses_loss_scale(self) -> bool:
         return bool(self.plan.training and self.plan.training.dtype == "float16")
 
     def _step(self, steps: int, total: int, advance: Advance) -> None:
         position, seed, start = self.position, self.routine.seed, time.perf_counter()
-        places = range(position.examples, min(position.examples + self.plan.workload.batch, total))
-        examples = [self.data[shuffled(place, len(self.data), seed)] for place in places]
-        rate, count = self.course.rate(position.step + 1, steps), sum(example.label_count for example in examples)
+        indices = range(position.examples, min(position.examples + self.plan.workload.batch, total))
+        examples = [self.data[shuffled(index, len(self.data), seed)] for index in indices]
+        rate, count = self.schedule.rate(position.step + 1, steps), sum(example.label_count for example in examples)
         step = Step(
-            deal(examples, self.plan), count, self.course, rate, derived_seed(seed, position.step), position.scale
+            split_batch(examples, self.plan),
+            count,
+            self.schedule,
+            rate,
+            derived_seed(seed, position.step),
+            position.scale,
         )
         loss, norm, scale = self.controller.call(worker_calls.step, step, shared=(NotFiniteError,), advance=advance)[0]
         self.position = replace(
-            position, step=position.step + 1, examples=places.stop, scale=scale, loss=loss, eval_loss=None
+            position, step=position.step + 1, examples=indices.stop, scale=scale, loss=loss, eval_loss=None
         )
         tokens = sum(len(example.ids) for example in examples)
         entry = {"step": self.position.step, "loss": loss, "tokens_per_second": tokens / (time.perf_counter() - start)}
-        entry |= {"lr": rate, "grad_norm": norm, "tokens": tokens, "epoch": places.stop / len(self.data)}
-        entry |= {"loss_scale": scale.value} if self._scaled else {}
+        entry |= {"lr": rate, "grad_norm": norm, "tokens": tokens, "epoch": indices.stop / len(self.data)}
+        entry |= {"loss_scale": scale.value} if self._uses_loss_scale else {}
         try:
             every = self.routine.eval_every
             if self.held_out and (self.position.step == steps or (every and not self.position.step % every)):
@@ -132,7 +137,9 @@ class Loop:
             ):
                 self.signals.check()
                 examples = [data[index] for index in range(start, min(start + count, len(data)))]
-                total += self.controller.call(worker_calls.evaluate, deal(examples, self.plan), advance=advance)[0]
+                total += self.controller.call(worker_calls.evaluate, split_batch(examples, self.plan), advance=advance)[
+                    0
+                ]
         if not math.isfinite(total):
             raise NotFiniteError(f"The held-out loss is {total}")
         return total / data.report.learned_tokens
@@ -147,8 +154,8 @@ class Loop:
         start = time.monotonic()
         self.checkpoints.prune()
         self.checkpoints.save(self.position, write)
-        self._saved, now = self.position.step, time.monotonic()
-        self._due = now + max(SAVE_SECONDS, (now - start) / SAVE_SHARE)
+        self._saved_step, now = self.position.step, time.monotonic()
+        self._next_save_time = now + max(SAVE_SECONDS, (now - start) / SAVE_SHARE)
 
     def _diverged(self, error: NotFiniteError) -> SnugfitError:
         steps = self.checkpoints.steps()
@@ -159,7 +166,7 @@ class Loop:
             kept = (
                 f"The only checkpoint has these very weights: to start again, delete {self.checkpoints.path(steps[0])}."
             )
-        wider = " or --dtype float32" if self._scaled else ""
+        wider = " or --dtype float32" if self._uses_loss_scale else ""
         return SnugfitError(
             f"{error} after {self.position.step:,} steps, so training stops. {kept} Try a lower --lr{wider}."
         )

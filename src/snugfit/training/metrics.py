@@ -1,4 +1,4 @@
-"""A run's figures: a line for each step in metrics.jsonl, TensorBoard's events, and a plot of the loss."""
+"""Training metrics: a line for each step in metrics.jsonl, TensorBoard's events, and a plot of the loss."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ def summary_writer() -> Any:
 
 
 class Metrics:
-    """Goes on after `step`. What a killed run wrote beyond that is cut off."""
+    """Appends after `step`. Lines that a killed run wrote beyond it are dropped."""
 
     def __init__(self, folder: Path, step: int, tensorboard: bool) -> None:
         kept = 0

@@ -1,4 +1,4 @@
-"""A step's examples as passes: shared among the replicas, and grouped by length."""
+"""Splits a step's examples into micro-batches: divided among data-parallel replicas, and grouped by length."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,33 +9,33 @@ from torch import Tensor
 from snugfit.modeling.chunked_loss import IGNORED
 from snugfit.spec.plan import Plan
 from snugfit.spec.sizes import ceil_div
-from snugfit.spec.training import ROUND_PASSES
+from snugfit.spec.training import ROUND_MICRO_BATCHES
 from snugfit.training.tokens import Tokens
 
-PADDING_TOKENS = {False: 32, True: 512}  # that cost less than another pass, by whether on an accelerator
+PADDING_TOKENS = {False: 32, True: 512}  # padding that costs less than another micro-batch, on CPU and accelerator
 
 
-class Pass(NamedTuple):
+class MicroBatch(NamedTuple):
     ids: Tensor  # [rows, tokens]. Padding comes last, where a causal model never looks.
-    labels: Tensor  # what should follow each
+    labels: Tensor  # the token that should follow each
     examples: int
 
 
-def deal(examples: Sequence[Tokens], plan: Plan) -> list[list[Pass]]:
-    """For each replica. Those that must keep in step get empty passes to fill up."""
-    mesh, hands = plan.mesh, [list[Tokens]() for _ in range(plan.mesh.dp)]
+def split_batch(examples: Sequence[Tokens], plan: Plan) -> list[list[MicroBatch]]:
+    """Each replica's micro-batches. FSDP and pipelines are padded with empty ones, to keep their ranks in step."""
+    mesh, by_replica = plan.mesh, [list[Tokens]() for _ in range(plan.mesh.dp)]
     for example in sorted(examples, key=lambda example: -len(example.ids)):
-        min(hands, key=lambda hand: sum(len(each.ids) for each in hand)).append(example)
-    dealt = [[*_grouped(hand, plan)] for hand in hands]
-    least = max(*(len(passes) * mesh.sharded for passes in dealt), mesh.pp if mesh.pp > 1 else 0)
-    empty = Pass(torch.zeros(1, 1, dtype=torch.int64), torch.full((1, 1), IGNORED), 0)
-    return [passes + [empty] * (least - len(passes)) for passes in dealt]
+        min(by_replica, key=lambda assigned: sum(len(each.ids) for each in assigned)).append(example)
+    grouped = [[*_grouped(assigned, plan)] for assigned in by_replica]
+    least = max(*(len(micro_batches) * mesh.sharded for micro_batches in grouped), mesh.pp if mesh.pp > 1 else 0)
+    empty = MicroBatch(torch.zeros(1, 1, dtype=torch.int64), torch.full((1, 1), IGNORED), 0)
+    return [micro_batches + [empty] * (least - len(micro_batches)) for micro_batches in grouped]
 
 
-def _grouped(ordered: list[Tokens], plan: Plan) -> Iterator[Pass]:
+def _grouped(ordered: list[Tokens], plan: Plan) -> Iterator[MicroBatch]:
     assert plan.training is not None
     most, stages = plan.training.micro_batch, plan.mesh.pp
-    enough = ceil_div(len(ordered), ROUND_PASSES * stages if stages > 1 else 1)  # rows, to keep a pipeline full
+    enough = ceil_div(len(ordered), ROUND_MICRO_BATCHES * stages if stages > 1 else 1)  # rows, to keep a pipeline full
     while ordered:
         width = len(ordered[0].ids) - 1
         # Recurrent layers take memory for each row, however short.
@@ -47,4 +47,4 @@ def _grouped(ordered: list[Tokens], plan: Plan) -> Iterator[Pass]:
             ids[row, : len(example.ids) - 1] = example.ids[:-1]
             labels[row, : len(example.ids) - 1] = example.ids.where(example.learned, IGNORED)[1:]
         ordered = ordered[rows:]
-        yield Pass(ids, labels, rows)
+        yield MicroBatch(ids, labels, rows)

@@ -1,4 +1,4 @@
-"""Which boxes of each trained tensor a rank holds, and with which other ranks it shares their gradient."""
+"""The shard map: which boxes of each trained tensor a rank holds, and which ranks all-reduce their gradient."""
 
 from snugfit.distributed.fsdp import runs
 from snugfit.distributed.groups import Axis
@@ -15,11 +15,11 @@ class ShardMap:
         self._whole, self._mesh, self._training = whole, plan.mesh, training
         self._params, self._place = {param.name: param for param in whole.params}, plan.workload.place or Place()
         cut = {param.name for param in plan.anatomy.params if param.cut and param.cut.columns}
-        # Each part uses these on its own heads only.
+        # Each tensor-parallel rank uses these on its own heads only, so it has a partial gradient.
         self._partial = {name for region in whole.regions if region.closing in cut for name in region.shared}
 
     def matrix(self, param: Param, span: range | None = None) -> Shard:
-        """With a `span`, the replica has only those rows of the part's stack."""
+        """With a `span`, FSDP gives this replica only those rows of the rank's matrix or stack."""
         whole, (top, left) = param.whole(), _corner(param)
         rows = runs(
             range(param.rows * (param.experts or 1)) if span is None else span,
@@ -27,28 +27,26 @@ class ShardMap:
             self._training.piece_rows(param.cols),
         )
         boxes = [Box(expert * whole.rows + top + start, left, stop - start, param.cols) for expert, start, stop in rows]
-        return self._holding(
+        return self._shard(
             param, (whole.rows * (whole.experts or 1), whole.cols), boxes, bool(param.cut), False, span is not None
         )
 
     def dense(self, param: Param) -> Shard:
         boxes = self._boxes(param.cut.start if param.cut else 0, 0, param.count, 1)
-        return self._holding(param, (param.whole().count, 1), boxes, bool(param.cut), param.name in self._partial)
+        return self._shard(param, (param.whole().count, 1), boxes, bool(param.cut), param.name in self._partial)
 
     def adapter(self, param: Param, rank: int) -> tuple[Shard, Shard]:
-        """Of its two halves. On a part of a matrix one is cut, and each part finds a share of the other's gradient."""
+        """The shards of LoRA's A and B. On a split matrix one is split too, and the other has a partial gradient."""
         whole, (top, left) = param.whole(), _corner(param)
         by_columns, by_rows = (bool(param.cut and param.cut.columns is side) for side in (True, False))
-        down = self._holding(param, (rank, whole.cols), self._boxes(0, left, rank, param.cols), by_columns, by_rows)
-        return down, self._holding(
-            param, (whole.rows, rank), self._boxes(top, 0, param.rows, rank), by_rows, by_columns
-        )
+        down = self._shard(param, (rank, whole.cols), self._boxes(0, left, rank, param.cols), by_columns, by_rows)
+        return down, self._shard(param, (whole.rows, rank), self._boxes(top, 0, param.rows, rank), by_rows, by_columns)
 
     def _boxes(self, top: int, left: int, rows: int, cols: int) -> list[Box]:
         step = self._training.piece_rows(cols)
         return [Box(top + start, left, min(step, rows - start), cols) for start in range(0, rows, step)]
 
-    def _holding(
+    def _shard(
         self, param: Param, shape: tuple[int, int], boxes: list[Box], cut: bool, partial: bool, sharded: bool = False
     ) -> Shard:
         mesh, place = self._mesh, self._place

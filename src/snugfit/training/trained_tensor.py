@@ -1,4 +1,4 @@
-"""One trained tensor's state, and the matrix that computes from it."""
+"""One trained tensor's master weights, gradient and optimizer state, and the matrix that computes from them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from snugfit.weights.trainable import TrainableMatrix, add_at
 
 
 class Buffers:
-    """On the host, one piece of each kind for what is read from disk. Pages are taken only if they are used."""
+    """Host buffers for one piece of each kind of state that is read from disk. Unused ones take no pages."""
 
     def __init__(self, count: int) -> None:
         self.weights, self.gradient, self.mean, self.variance = (
@@ -44,8 +44,8 @@ class Shard:
 
     shape: tuple[int, int]  # of the whole, seen as a matrix
     boxes: list[Box]  # one for each piece, in the order that they are held
-    sums: tuple[Axis, ...] = ()  # along which ranks have other shares of the same gradient
-    owned: bool = True  # of the ranks that hold the same, this is the one that counts and saves it
+    reduce_axes: tuple[Axis, ...] = ()  # the mesh axes along which its gradient is all-reduced
+    owned: bool = True  # of the ranks that hold this shard, this one counts it in the norm and saves it
 
 
 @dataclass(eq=False)
@@ -53,27 +53,27 @@ class TrainedTensor:
     """Everything is flat. A matrix is laid out as [experts, rows, cols], whichever way the model holds it."""
 
     name: str
-    holding: Shard
+    shard: Shard
     buffers: Buffers
     weights: Values
     gradient: Values | None  # None if it is frozen
     moments: tuple[Values, ...]  # the running mean and variance
     copy: Tensor | None = None  # of the weights, in the dtype that is computed in
-    staging: StagingBuffers | None = None  # to its accelerator, if any of it is elsewhere
+    staging: StagingBuffers | None = None  # to its accelerator, if any of its state is offloaded
     decays: bool = False
     steps: int = 0
     # By the start of each piece that has a gradient in this step: its sum of squares, if that is known.
     summed: dict[int, Tensor | None] = field(default_factory=dict)
-    update: Callable[[], None] | None = None  # that is due, and must come before the weights are used
+    update: Callable[[], None] | None = None  # the deferred optimizer step, to run before the weights are used
 
-    def settle(self) -> None:
+    def apply_deferred(self) -> None:
         if self.update:
             update, self.update = self.update, None
             update()
 
     @cached_property
     def pieces(self) -> list[slice]:
-        ends = accumulate((box.rows * box.cols for box in self.holding.boxes), initial=0)
+        ends = accumulate((box.rows * box.cols for box in self.shard.boxes), initial=0)
         return [slice(start, stop) for start, stop in pairwise(ends)]
 
     def set_weights(self, piece: slice, values: Tensor) -> None:
@@ -92,12 +92,12 @@ class TrainedTensor:
 
     @contextmanager
     def summing(self, piece: slice) -> Iterator[Tensor]:
-        """That piece of the gradient, to add to."""
+        """Yields that piece of the gradient, to add to in place."""
         assert self.gradient is not None
         total = self.read_gradient(piece)
         yield total
         self.gradient.write(piece, total)
-        # While it is at hand, which spares reading it from disk again for the norm.
+        # Computed now, to avoid reading the piece from disk again for the norm.
         self.summed[piece.start] = torch.dot(total, total) if self.gradient.tensor is None else None
 
     def add_gradient(self, piece: slice, addend: Tensor) -> None:
@@ -125,68 +125,68 @@ class TrainedTensor:
 
 
 class TrainedMatrix(TrainableMatrix):
-    def __init__(self, param: Param, tuned: TrainedTensor, dtype: torch.dtype) -> None:
-        super().__init__(param, learns=tuned.gradient is not None)
-        self.tuned, self._dtype, self._staging = tuned, dtype, tuned.staging
+    def __init__(self, param: Param, trained: TrainedTensor, dtype: torch.dtype) -> None:
+        super().__init__(param, learns=trained.gradient is not None)
+        self.trained, self._dtype, self._staging = trained, dtype, trained.staging
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
-        tuned, pieces = self.tuned, [piece for piece, _ in self._pieces(expert)]
-        tuned.settle()
+        trained, pieces = self.trained, [piece for piece, _ in self._pieces(expert)]
+        trained.apply_deferred()
         for piece, following in zip(pieces, [*pieces[1:], None], strict=True):
-            if tuned.copy is not None:
-                yield tuned.copy[piece].view(-1, self.param.cols)
+            if trained.copy is not None:
+                yield trained.copy[piece].view(-1, self.param.cols)
                 continue
             if following:
-                tuned.weights.expect(following)
-            values = tuned.weights.read(piece, tuned.buffers.weights)
+                trained.weights.prefetch(following)
+            values = trained.weights.read(piece, trained.buffers.weights)
             if self._staging and values.is_cpu:
                 values = self._staging.upload(values, self._dtype)
             yield values.view(-1, self.param.cols)
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        tuned, cols = self.tuned, self.param.cols
-        tuned.settle()
-        held = tuned.weights.tensor if tuned.copy is None else tuned.copy
+        trained, cols = self.trained, self.param.cols
+        trained.apply_deferred()
+        held = trained.weights.tensor if trained.copy is None else trained.copy
         if held is not None:
             return held.view(-1, cols)[ids.to(held.device)].to(dtype).to(ids.device)
         distinct, places = ids.cpu().unique(return_inverse=True)
         found = torch.empty(len(distinct), cols, dtype=torch.float32)
         for row, target in zip(distinct.tolist(), found, strict=True):
-            tuned.weights.read(slice(row * cols, (row + 1) * cols), target)
+            trained.weights.read(slice(row * cols, (row + 1) * cols), target)
         return found.to(dtype)[places].to(ids.device)
 
     def add_outer(self, left: Tensor, right: Tensor, expert: int | None) -> None:
-        tuned = self.tuned
-        assert tuned.gradient is not None
-        remote = not left.is_cpu and (tuned.gradient.tensor is None or tuned.gradient.tensor.is_cpu)
+        trained = self.trained
+        assert trained.gradient is not None
+        remote = not left.is_cpu and (trained.gradient.tensor is None or trained.gradient.tensor.is_cpu)
         dtype = torch.float32 if left.is_cpu and not multiplies_fast(left.dtype) else left.dtype
         right = right.to(dtype)
         for piece, rows in self._pieces(expert):
             part = left[:, rows].T.to(dtype)
             if remote:
                 assert self._staging is not None
-                self._staging.download(part @ right, partial(tuned.add_gradient, piece))
+                self._staging.download(part @ right, partial(trained.add_gradient, piece))
             elif dtype == torch.float32:
-                with tuned.summing(piece) as total:
+                with trained.summing(piece) as total:
                     total.view(-1, self.param.cols).addmm_(part, right)
             else:
-                tuned.add_gradient(piece, part @ right)
+                trained.add_gradient(piece, part @ right)
 
     def add_rows(self, ids: Tensor, rows: Tensor) -> None:
-        assert self.tuned.gradient is not None
-        held, ids = self.tuned.gradient.tensor, ids.cpu()
+        assert self.trained.gradient is not None
+        held, ids = self.trained.gradient.tensor, ids.cpu()
         rows = rows.to("cpu" if held is None else held.device)
         for piece, span in self._pieces(None):
             (places,) = torch.where((span.start <= ids) & (ids < span.stop))
             if not len(places):
                 continue
             index, addend = (ids[places] - span.start).to(rows.device), rows[places.to(rows.device)].float()
-            with self.tuned.summing(piece) as total:
+            with self.trained.summing(piece) as total:
                 add_at(total.view(-1, self.param.cols), index, addend)
 
     def _pieces(self, expert: int | None) -> Iterator[tuple[slice, slice]]:
-        """Those of one matrix, each with its rows."""
-        param, count = self.param, len(self.tuned.pieces) // (self.param.experts or 1)
+        """The pieces of one matrix, each with its rows."""
+        param, count = self.param, len(self.trained.pieces) // (self.param.experts or 1)
         first, top = (expert or 0) * count, (expert or 0) * param.rows
-        for piece in self.tuned.pieces[first : first + count]:
+        for piece in self.trained.pieces[first : first + count]:
             yield piece, slice(piece.start // param.cols - top, piece.stop // param.cols - top)

@@ -1,4 +1,4 @@
-"""Carries one rank's training plan out: the model, its trained tensors in their homes, and their optimizer."""
+"""Builds one rank's trainer from its plan: the model, its trained tensors in their tiers, and the optimizer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,13 +37,13 @@ class Trainer:
     training: Training
     objective: Objective
     optimizer: Optimizer
-    inputs: Spill  # of blocks, while they wait on disk
+    inputs: Spill  # checkpointed blocks' inputs that are offloaded to disk
     groups: Groups
     shards: Shards | None
     stage_model: StageModel | None
 
 
-def assemble_learner(
+def build_trainer(
     source: Source,
     weights: Weights,
     plan: Plan,
@@ -56,24 +56,27 @@ def assemble_learner(
     training, tuning = plan.training, plan.workload.tuning
     assert training is not None
     assert tuning is not None
-    model, homes = source.skeleton(training.dtype), StateAllocator(source.anatomy, plan, training, tuning, spills[0])
+    model, allocator = (
+        source.skeleton(training.dtype),
+        StateAllocator(source.anatomy, plan, training, tuning, spills[0]),
+    )
     compute_buffers(model)
     names, dtypes = aliases(model), {name: tensor.dtype for name, tensor in model.state_dict().items()}
-    full, trained = tuning.task == "full", {name for name, each in training.homes.items() if each.gradient}
+    full, trained_names = tuning.task == "full", {name for name, each in training.homes.items() if each.gradient}
     kind = getattr(torch, training.dtype) if full else None
-    shards = Shards(plan, groups, kind, trained if full else set()) if plan.mesh.sharded else None
+    shards = Shards(plan, groups, kind, trained_names if full else set()) if plan.mesh.sharded else None
     if full:
         assert isinstance(weights, Checkpoint)
-        tensors = homes.load(weights, dtypes, shards, progress)
+        tensors = allocator.load(weights, dtypes, shards, progress)
     else:
         tensors = _sharded(weights, plan, shards, groups, progress) if shards else placed(weights, plan, progress)
     for param, tensor in parallelize(tensors, source.anatomy, plan, groups):
         tensor = (as_weight_tensor(tensor, param) if param.is_matrix else tensor).to(dtypes[param.name])
         install(model, names[param.name], tensor)
-        if param.name in trained and not full:
-            attach(as_weight_tensor(tensor, param), partial(homes.adapter, param, seed))
-        elif param.name in trained and not param.is_matrix:
-            homes.follow(model.get_parameter(param.name), param.name)
+        if param.name in trained_names and not full:
+            attach(as_weight_tensor(tensor, param), partial(allocator.adapter, param, seed))
+        elif param.name in trained_names and not param.is_matrix:
+            allocator.collect_gradients_of(model.get_parameter(param.name), param.name)
     if plan.accelerators:
         connect(model, plan)
     recompute(model, training, spills[1])
@@ -81,10 +84,12 @@ def assemble_learner(
         shards.wrap(model)
     stage_model = stage_model_for(model, source, plan) if plan.mesh.pp > 1 else None
     host.release_memory(collect=True)
-    # FSDP2 gathers ahead on a stream of its own, so its matrices cannot wait for their update.
-    late = {p.name: homes.tuned[p.name] for p in plan.anatomy.matrices if p.name in homes.tuned and not shards}
-    others = [tuned for name, tuned in homes.tuned.items() if name not in late]
-    optimizer = Optimizer([*late.values()], others, [*homes.conveyors.values()], groups)
+    # FSDP2 prefetches its all-gathers on a stream of its own, so its matrices' updates cannot be deferred.
+    deferred = {
+        p.name: allocator.trained[p.name] for p in plan.anatomy.matrices if p.name in allocator.trained and not shards
+    }
+    others = [trained for name, trained in allocator.trained.items() if name not in deferred]
+    optimizer = Optimizer([*deferred.values()], others, [*allocator.staging_buffers.values()], groups)
     return Trainer(model, plan, training, Objective(model), optimizer, spills[1], groups, shards, stage_model)
 
 

@@ -1,4 +1,4 @@
-"""What the leader has every rank do. With one process it is just a call."""
+"""The training calls that rank 0 runs on every rank. With one process they are plain calls."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -17,24 +17,19 @@ from snugfit.spec.tuning import CHECKPOINTS_FOLDER
 from snugfit.training.checkpoint_tensors import Entry, write_share
 from snugfit.training.checkpoints import Checkpoints
 from snugfit.training.folder import LOCK_FILE
-from snugfit.training.micro_batches import Pass
+from snugfit.training.micro_batches import MicroBatch
 from snugfit.training.monitor import watching
 from snugfit.training.step import NotFiniteError, Scale, Step, summed_loss, take_step
-from snugfit.training.trainer import assemble_learner
+from snugfit.training.trainer import build_trainer
 
 
 @remote
 def begin(
-    worker: Worker,
-    planned: Planned,
-    seed: int,
-    folder: Path,
-    step: int,
-    stop: Callable[[], None] | None = None,
+    worker: Worker, planned: Planned, seed: int, folder: Path, step: int, stop: Callable[[], None] | None = None
 ) -> Plan | None:
-    """Loads the model, and the checkpoint of `step` if there is one. `stop` is asked before each product.
+    """Loads the model, and the checkpoint of `step` if there is one. `stop` is called before each matmul.
 
-    The leader's result is the plan, with the widths that quantizing chose.
+    Rank 0 returns the plan, with the bit widths that quantizing chose.
     """
     groups, stack = worker.groups, worker.stack
     if not (folder / LOCK_FILE).exists():
@@ -43,12 +38,12 @@ def begin(
     spills = stack.enter_context(Spill(folder)), stack.enter_context(Spill(folder))
     stack.enter_context(quiet())
     with explaining_shortage(own.accelerator_peaks):
-        worker.work = trainer = assemble_learner(planned.source, weights, own, seed, spills, worker.progress, groups)
+        worker.work = trainer = build_trainer(planned.source, weights, own, seed, spills, worker.progress, groups)
         if step:
             saved = Checkpoints(folder / CHECKPOINTS_FOLDER).open(step)
             saved.verify(groups.rank, groups.mesh.size)
-            for tuned in trainer.optimizer.tensors:
-                saved.restore(tuned)
+            for trained in trainer.optimizer.tensors:
+                saved.restore(trained)
     stack.enter_context(watching(trainer.model, own, stop))
     return None if groups.rank else plan
 
@@ -60,9 +55,9 @@ def step(worker: Worker, step: Step, advance: Advance = lambda amount: None) -> 
 
 
 @remote
-def evaluate(worker: Worker, passes: list[list[Pass]], advance: Advance = lambda amount: None) -> float:
+def evaluate(worker: Worker, micro_batches: list[list[MicroBatch]], advance: Advance = lambda amount: None) -> float:
     with explaining_shortage(worker.work.plan.accelerator_peaks):
-        return summed_loss(worker.work, passes, None, advance)
+        return summed_loss(worker.work, micro_batches, None, advance)
 
 
 @remote

@@ -1,4 +1,4 @@
-"""Puts tensors into a module tree, keeping ties."""
+"""Installs tensors in a module tree, keeping tied weights tied, and guards them against moves and saves."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -72,13 +72,13 @@ def _inputs_in_rows(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
 
 
 def hold_in_place(module: nn.Module) -> None:
-    """Has `to` and its like refuse another device, and `load_state_dict` new matrices, before anything changes."""
+    """Makes `to` refuse another device, and `load_state_dict` refuse new matrices, before anything changes."""
     vars(module)["_apply"] = partial(_apply_in_place, module)
     module.register_load_state_dict_pre_hook(_check_state)
 
 
 def leave_out_of_adapters(module: nn.Module) -> None:
-    """PEFT saves an embedding or head along with the LoRA on it. A stand-in has no bytes to save, and never changes."""
+    """PEFT saves an embedding or head along with its LoRA. A WeightTensor has no bytes to save, and never changes."""
     for layer in module.modules():
         weight = layer._parameters.get("weight")
         if isinstance(weight, WeightTensor) and weight.matrix.param.role in ("embedding", "head"):
@@ -113,7 +113,7 @@ def _apply_in_place(module: nn.Module, change: Callable[[Tensor], Tensor], recur
 
 
 def refuse_saving(module: nn.Module) -> None:
-    """transformers would write a checkpoint without the stand-ins' values."""
+    """transformers would write a checkpoint without the values of WeightTensors."""
     if hasattr(module, "save_pretrained"):
         vars(module)["save_pretrained"] = _refuse
 

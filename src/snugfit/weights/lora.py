@@ -1,4 +1,4 @@
-"""A low-rank update beside a frozen matrix (arXiv 2106.09685)."""
+"""LoRA: a low-rank update beside a frozen matrix (arXiv 2106.09685)."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from torch.nn.functional import dropout, linear
 
 @dataclass(eq=False)
 class LoraBranch:
-    """Stands for `scale * up @ down`. Both are float32, and are cast to the dtype of each input."""
+    """The update `scale * up @ down`. Both are float32, and are cast to the dtype of each input."""
 
     down: Tensor  # [rank, cols]: PEFT's lora_A
     up: Tensor  # [rows, rank]: its lora_B

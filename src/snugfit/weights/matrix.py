@@ -1,4 +1,4 @@
-"""A weight matrix, or a stack of experts, wherever its bytes are."""
+"""The interface to a weight matrix or a stack of experts, and its implementations in host and device memory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -21,9 +21,9 @@ FEW_ROWS = 32  # the kernel looks rows up one value at a time, which beats torch
 class Matrix(ABC):
     """W of [rows, cols]. `expert` picks one matrix of a stack, and is None for a plain matrix."""
 
-    operand: native.Operand | None = None  # where the CPU kernel can multiply by all of it in one call
+    operand: native.Operand | None = None  # set if the CPU kernel can multiply by the whole matrix in one call
     adapter: LoraBranch | None = None
-    on_use: Callable[[], None] | None = None  # called before each product, in both passes
+    on_use: Callable[[], None] | None = None  # called before each matmul, forward and backward
 
     def __init__(self, param: Param) -> None:
         self.param = param
@@ -95,7 +95,7 @@ class ResidentMatrix(Matrix):
         self.operand = self._operands.get(None)
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
-        """Cut as they would be on disk, so that sums over them are the same wherever the matrix is."""
+        """Sliced as on disk, so that sums over slabs are identical whether or not the matrix is offloaded."""
         return (self.weights[expert].slab(start, stop) for start, stop in self.param.slabs())
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
@@ -147,7 +147,7 @@ class DenseMatrix(Matrix):
         return self.values if expert is None else self.values[expert]
 
     def _suits(self, x: Tensor) -> bool:
-        """Whether one call can do it all. The host goes by slabs, and so gives what a streamed matrix would."""
+        """Whether one matmul can do it all. The CPU goes by slabs, to match a streamed matrix bit for bit."""
         return not x.is_cpu and x.dtype == self.values.dtype
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:

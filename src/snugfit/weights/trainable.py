@@ -1,4 +1,4 @@
-"""A matrix that is trained. Autograd hands it what its gradient is made of, and never holds the gradient itself."""
+"""The interface to a trained matrix. It accumulates its own gradient, so autograd never holds a full one."""
 
 from abc import abstractmethod
 from typing import Any
@@ -31,11 +31,13 @@ class TrainableMatrix(Matrix):
     def branch(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor | None:
         if not self._tracked():
             return super().branch(x, flipped, expert)
-        zeros: Tensor = _Outer.apply(_anchor(x), x.detach(), self, flipped, expert)
+        zeros: Tensor = _WeightGradient.apply(_anchor(x), x.detach(), self, flipped, expert)
         return zeros
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        found: Tensor = _Rows.apply(_anchor(ids), ids, self, dtype) if self._tracked() else self.rows(ids, dtype)
+        found: Tensor = (
+            _EmbeddingGradient.apply(_anchor(ids), ids, self, dtype) if self._tracked() else self.rows(ids, dtype)
+        )
         return found
 
     def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:
@@ -48,7 +50,7 @@ class TrainableMatrix(Matrix):
 
 
 def add_at(total: Tensor, ids: Tensor, rows: Tensor) -> None:
-    """total[ids] += rows. Each of these adds in a fixed order only on its own kind of device."""
+    """total[ids] += rows. Each of the two operators is deterministic only on its own kind of device."""
     if total.is_cpu:
         total.index_add_(0, ids, rows.to(total.dtype))
     else:
@@ -56,12 +58,12 @@ def add_at(total: Tensor, ids: Tensor, rows: Tensor) -> None:
 
 
 def _anchor(like: Tensor) -> Tensor:
-    """Stands for the weight, so that autograd tracks a result whose other inputs need no gradient."""
+    """A placeholder for the weight, so that autograd tracks a result whose other inputs need no gradient."""
     return torch.empty(0, device=like.device, requires_grad=True)
 
 
-class _Outer(torch.autograd.Function):
-    """Zeros of a product's shape. Added to it, they receive its gradient."""
+class _WeightGradient(torch.autograd.Function):
+    """Zeros that are added to a matmul's output, to receive its gradient and compute the weight's from it."""
 
     @staticmethod
     def forward(
@@ -74,12 +76,12 @@ class _Outer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
         matrix, flipped, expert = ctx.weight
-        after, before = (each.reshape(-1, each.shape[-1]) for each in (gradient, *ctx.saved_tensors))
-        matrix.add_outer(*((before, after) if flipped else (after, before)), expert)
+        output_gradient, inputs = (each.reshape(-1, each.shape[-1]) for each in (gradient, *ctx.saved_tensors))
+        matrix.add_outer(*((inputs, output_gradient) if flipped else (output_gradient, inputs)), expert)
         return (None,) * 5
 
 
-class _Rows(torch.autograd.Function):
+class _EmbeddingGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, ids: Tensor, matrix: TrainableMatrix, dtype: torch.dtype) -> Tensor:
         ctx.ids, ctx.matrix = ids, matrix

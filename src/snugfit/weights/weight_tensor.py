@@ -1,6 +1,6 @@
-"""A tensor that stands in for a weight which is packed, or on disk.
+"""The tensor subclass for a weight that is quantized or offloaded.
 
-The model's modules stay as they are, whatever their class. Products and look-ups go straight to the matrix;
+The model's modules stay as they are, whatever their class. Matmuls and embedding lookups go straight to the matrix;
 any other operation sees a dense copy, so a model that reads `.weight` itself is still right.
 """
 
@@ -36,7 +36,7 @@ class WeightTensor(Tensor):
         return self
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        return f"StandIn({self.matrix.param.name}, shape={tuple(self.shape)}, {self.matrix.param.scheme})"
+        return f"WeightTensor({self.matrix.param.name}, shape={tuple(self.shape)}, {self.matrix.param.scheme})"
 
     def __deepcopy__(self, memo: dict[int, object]) -> "WeightTensor":
         copy = self.view_of(self.flipped, self.expert)
@@ -139,7 +139,7 @@ def _product(flipped: bool, expert: int | None, bias: Tensor | None, matrix: Mat
         y: Tensor = matrix.delegate(x, partial(_product, flipped, expert, None))
         return y if bias is None else y + bias
     tracked = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-    # Before the product: a block that runs again stops at its last saved tensor, and so skips its last product.
+    # Before the matmul: recomputation stops at a block's last saved tensor, and so skips its last matmul.
     added = matrix.branch(x, flipped, expert)
     plain = not (tracked or flipped or matrix.on_use) and added is None
     if plain and (bias is None or bias.shape == (matrix.param.rows,)):
@@ -209,7 +209,7 @@ def _to(weight: Tensor, *args: Any, **options: Any) -> Any:
 
 
 def _set_data(weight: Tensor, data: Tensor) -> Any:
-    """Only its dtype may change so. torch would take other values' shape, and keep our matrix."""
+    """Only the dtype may change through `.data`. torch would take the new values' shape, but keep our matrix."""
     if isinstance(weight, WeightTensor) and not weight.is_same(data):
         weight.refuse_change()
     return NotImplemented

@@ -1,4 +1,4 @@
-"""Matrices that stand for another: on another device, on another stage, or in parts on several ranks."""
+"""Proxies for a matrix that is on another device, on another pipeline stage, or split across ranks."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ class Wrapper(Matrix):
 
     @abstractmethod
     def delegate(self, x: Tensor, product: Product) -> Tensor:
-        """What `product` would give with the matrix that this stands for."""
+        """The result of `product` with the matrix behind this proxy."""
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         raise SnugfitError(f"{self.param.name} is spread over several ranks, and cannot be read whole.")
@@ -29,10 +29,10 @@ def innermost(matrix: Matrix) -> Matrix:
     return innermost(matrix.inner) if isinstance(matrix, Wrapper) and matrix.inner else matrix
 
 
-class Elsewhere(Wrapper):
-    """An embedding or head that another stage has. With `inner`, this stage has it for its other use.
+class OtherStageMatrix(Wrapper):
+    """An embedding or head on another pipeline stage. With `inner` it is tied, and this stage has the other use.
 
-    What comes of it is never used. Rows that were looked up are NaN, so that it would show if they were.
+    Its output is never used. Looked-up rows are NaN, so that any use would show.
     """
 
     def __init__(self, param: Param, inner: Matrix | None = None, looks_up: bool = False) -> None:
