@@ -47,7 +47,7 @@ def sweep(family, verbose):
             return "untested", summarize(error)
         try:
             data = write_pairs(folder / "data.jsonl", PAIRS[4:5])
-            with mock.patch("snugfit.training.run.require_tokenizer", return_value=tiny_tokenizer()):
+            with mock.patch("snugfit.modeling.source.Source.require_tokenizer", return_value=tiny_tokenizer()):
                 train(folder / "model", data, folder / "out", task="full", recompute=True)
             check_figures(folder / "out", expected, 2e-3)
         except Exception as error:

@@ -35,19 +35,19 @@ def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def train(model, data, output, tier=None, homes=None, changes=None, **options):
-    """As snugfit.train, with a frozen base in `tier`, trained matrices in `homes`, and `changes` to the layout."""
+def train(model, data, output, tier=None, state_tiers=None, changes=None, **options):
+    """As snugfit.train, with a frozen base in `tier`, trained matrices in `state_tiers`, and `changes` to the layout."""
     plan_for = run.plan_for
 
     def planned(*arguments):
         made = plan_for(*arguments)
         plan = all_in_tier(made.plan, tier, 3) if tier else made.plan
-        kept = dict(plan.training.homes)
-        for param in plan.anatomy.params if homes else ():
+        kept = dict(plan.training.state_tiers)
+        for param in plan.anatomy.params if state_tiers else ():
             if param.name in kept and kept[param.name].gradient:
                 movable = param.is_matrix and options.get("task") == "full"
-                kept[param.name] = homes if movable else StateTiers(moments=homes.moments)
-        return replace(made, plan=replace(plan, training=replace(plan.training, homes=kept, **changes or {})))
+                kept[param.name] = state_tiers if movable else StateTiers(moments=state_tiers.moments)
+        return replace(made, plan=replace(plan, training=replace(plan.training, state_tiers=kept, **changes or {})))
 
     with mock.patch.object(run, "plan_for", planned):
         return snugfit.train(model, data, output, **{"device": "cpu", "tp": 1, "pp": 1, "dp": 1} | SETTINGS | options)

@@ -18,14 +18,14 @@ SMALL_PIECES = {"piece_weights": 4000, "loss_tokens": 16}
     [
         ("llama", {"tie_word_embeddings": True}, {"offload": "none"}),
         ("gpt2", NO_DROPOUT["gpt2"], {"offload": "cpu", "recompute": True}),
-        ("mixtral", {}, {"homes": StateTiers("disk", "disk", "disk"), "changes": SMALL_PIECES}),
+        ("mixtral", {}, {"state_tiers": StateTiers("disk", "disk", "disk"), "changes": SMALL_PIECES}),
     ],
     ids=["tied", "host", "disk"],
 )
 def test_full_tuning_over_every_device_follows_adamw(kind, tmp_path, pairs, family, changes, options):
     save_tiny(tmp_path / "model", family, **changes)
     result = check_full(tmp_path / "model", pairs, tmp_path / "out", device=kind, **options)
-    assert "homes" in options or within_plan(result)
+    assert "state_tiers" in options or within_plan(result)
 
 
 def test_lora_over_every_device_follows_peft(kind, tmp_path, llama, pairs):
@@ -51,8 +51,10 @@ def test_gradients_are_the_same_wherever_the_state_waits(kind, tmp_path, pairs):
     save_tiny(folder := tmp_path / "model", "gpt2", n_layer=2)
     options = {"device": f"{kind}:0", "task": "full", "micro_batch": 1}
     resident = gradients(folder, pairs, tmp_path / "0", recompute=False, changes=SMALL_PIECES, **options)
-    for index, homes in enumerate([StateTiers("cpu", "device", "cpu", copied=True), StateTiers("cpu", "cpu", "disk")]):
-        away = {"homes": homes, "recompute": True, "changes": SMALL_PIECES | {"inputs": "cpu"}}
+    for index, state_tiers in enumerate(
+        [StateTiers("cpu", "device", "cpu", copied=True), StateTiers("cpu", "cpu", "disk")]
+    ):
+        away = {"state_tiers": state_tiers, "recompute": True, "changes": SMALL_PIECES | {"inputs": "cpu"}}
         assert relative_error(gradients(folder, pairs, tmp_path / f"away{index}", **away, **options), resident) < 1e-4
 
 

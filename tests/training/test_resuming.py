@@ -77,7 +77,7 @@ def test_a_broken_run_ends_as_an_unbroken_one(tmp_path, pairs, task):
     options = {"task": task, "steps": None, "epochs": 2.7, "save_every": 2, "micro_batch": 1, "recompute": True}
     options |= {"dropout": 0.2} if task == "lora" else {}
     train(model, pairs, whole := tmp_path / "whole", **options)
-    out, away = tmp_path / "out", options | {"homes": StateTiers("disk", "disk", "disk")}
+    out, away = tmp_path / "out", options | {"state_tiers": StateTiers("disk", "disk", "disk")}
     with pytest.raises(Killed), on_call(SafetensorsWriter, "finish", 2, kill):  # while it saves step 4
         train(model, pairs, out, **away)
     assert ([path.name for path in (out / "checkpoints").iterdir()], len(metrics(out))) == (["step-2"], 4)

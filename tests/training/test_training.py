@@ -26,10 +26,10 @@ SMALL_PIECES = {"piece_weights": 2000, "loss_tokens": 7}
 @pytest.mark.parametrize(
     ("family", "changes", "options"),
     [
-        ("llama", {"tie_word_embeddings": True, "pad_token_id": 1}, {"homes": ON_DISK, "recompute": True}),
+        ("llama", {"tie_word_embeddings": True, "pad_token_id": 1}, {"state_tiers": ON_DISK, "recompute": True}),
         ("llama", {}, {"frozen": ("embed_tokens", "layers.1", "norm"), "offload": "disk"}),
         ("gpt2", NO_DROPOUT["gpt2"], {"micro_batch": 1}),
-        ("mixtral", {}, {"homes": ON_DISK, "recompute": True}),
+        ("mixtral", {}, {"state_tiers": ON_DISK, "recompute": True}),
         ("gemma2", {"final_logit_softcapping": 2.0}, {}),
     ],
     ids=["tied", "frozen", "gpt2", "experts", "capped"],
@@ -72,7 +72,7 @@ def test_gradients_of_a_streamed_packed_base_equal_the_resident_ones(tmp_path, p
 def test_offloaded_gradients_equal_the_resident_ones(tmp_path, pairs, family):
     save_tiny(folder := tmp_path / "model", family, **DROPOUT.get(family, {}))
     resident = gradients(folder, pairs, tmp_path / "0", task="full", recompute=False, changes=SMALL_PIECES)
-    options = {"task": "full", "recompute": True, "homes": ON_DISK, "changes": SMALL_PIECES | {"inputs": "disk"}}
+    options = {"task": "full", "recompute": True, "state_tiers": ON_DISK, "changes": SMALL_PIECES | {"inputs": "disk"}}
     assert torch.equal(gradients(folder, pairs, tmp_path / "1", **options), resident)
 
 

@@ -76,7 +76,7 @@ def measured_peaks(names: Iterable[str]) -> dict[str, int]:
 
 
 @contextmanager
-def explaining_shortage(planned: Mapping[str, int]) -> Iterator[None]:
+def explaining_out_of_memory(planned: Mapping[str, int]) -> Iterator[None]:
     """Turns an accelerator's out-of-memory error into a DoesNotFitError. `planned` is each one's planned peak."""
     try:
         yield

@@ -34,7 +34,7 @@ class Worker:
     progress: Progress = QUIET
     groups: Groups = ALONE
     work: Any = None
-    lasting: bool = False  # it holds a model that the program keeps using after the job
+    keeps_model: bool = False  # it holds a model that the program keeps using after the job
     signalled: Callable[[], bool] = lambda: False  # whether this rank has been asked to stop
     stack: ExitStack = field(default_factory=ExitStack)  # closed when the job ends
 
@@ -60,7 +60,7 @@ class Controller:
         with self._stack, self.worker.stack:
             if self.watchdog is None:
                 return
-            self.watchdog.lasting = self.worker.lasting and error is None
+            self.watchdog.keeps_model = self.worker.keeps_model and error is None
             if self._calling or self.watchdog.failure:
                 self.watchdog.blame(SnugfitError(INTERRUPTED))  # which counts only if nothing has failed
             elif self._joined and not self.worker.rank_info.rank:

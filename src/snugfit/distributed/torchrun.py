@@ -50,7 +50,7 @@ def joined(rank_info: RankInfo, device: torch.device) -> Iterator[Watchdog]:
 
     def unblock(failure: Failure) -> None:
         frozen = next((peer.process for peer in watchdog.peers if peer.rank == failure.rank), None)
-        _handle_silent_rank(failure, rank_info, frozen, watchdog.lasting)
+        _handle_silent_rank(failure, rank_info, frozen, watchdog.keeps_model)
         world.abort_gloo()
         world.abort(device)
 
@@ -104,7 +104,7 @@ def _leave() -> None:
 
 def _disconnect(watchdog: Watchdog, rank_info: RankInfo) -> None:
     watchdog.release_signals()
-    if watchdog.lasting and not watchdog.failure:
+    if watchdog.keeps_model and not watchdog.failure:
         atexit.register(watchdog.stop)
         return
     if watchdog.failure and rank_info.rank:
@@ -119,7 +119,7 @@ def _disconnect(watchdog: Watchdog, rank_info: RankInfo) -> None:
 
 
 def _handle_silent_rank(
-    failure: Failure, rank_info: RankInfo, process: psutil.Process | None, lasting: bool = False
+    failure: Failure, rank_info: RankInfo, process: psutil.Process | None, keeps_model: bool = False
 ) -> None:
     """For a dead or frozen rank: prints the failure if it was its host's first rank, and kills it at exit."""
     first = rank_info.rank - rank_info.rank % rank_info.per_host

@@ -30,7 +30,7 @@ class Watchdog:
         """After a failure, `unblock` must make any collective that this rank waits in raise."""
         self.failure: Failure | None = None
         self.peers, self.stall = peers, StallDetector()
-        self.lasting = False  # the job is done but its model is still in use, so a rank that exits has not failed
+        self.keeps_model = False  # the job is done but its model is still in use, so a rank that exits has not failed
         self._rank, self._unblock, self._watches_silence = rank, unblock, watches_silence
         self._lock, self._stopped, self._failed = threading.RLock(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="snugfit-watchdog", daemon=True)
@@ -104,7 +104,7 @@ class Watchdog:
         found: list[Failure | None] = [failure for peer in self.peers for failure in peer.exchange()]
         if self.failure:
             return
-        found += [peer.ending() for peer in self.peers if not self.lasting]
+        found += [peer.ending() for peer in self.peers if not self.keeps_model]
         found += [peer.silence(seconds) for peer in self.peers if self._watches_silence]
         if cause := self.stall.cause(seconds):
             found.append(Failure(self._rank, cause))

@@ -48,19 +48,19 @@ def _work(watchdog: Watchdog, folder: Path, rank: int, size: int, name: str) -> 
     from snugfit.distributed.controller import Controller
     from snugfit.distributed.world import RankInfo, init_world
     from snugfit.spec.hardware import Limits
-    from snugfit.system.host import shed_code, tame_allocators
+    from snugfit.system.host import tune_allocators, unmap_library_code
 
     import_module("snugfit.modeling.source")
     gc.freeze()
     gc.enable()
-    tame_allocators()
+    tune_allocators()
     controller, store = Controller(), dist.FileStore(str(folder / "store"))
     controller.watchdog = watchdog
     controller.worker.rank_info, (controller.worker.device,) = (
         RankInfo(rank, size, size),
         open_devices([name], Limits()) or (CPU,),
     )
-    shed_code()
+    unmap_library_code()
     store.set(f"ready/{rank}", "")
     init_world(store, controller.worker.rank_info, controller.worker.device)
     controller.follow(verbose=os.environ.get("TRANSFORMERS_VERBOSITY") != "error")

@@ -8,7 +8,7 @@ from snugfit.data.chat_template import ChatTemplate
 from snugfit.data.examples import Data, Example
 from snugfit.distributed.controller import Controller, Worker
 from snugfit.distributed.remote_calls import remote
-from snugfit.engine.chat import alike, encode_prompt, require_tokenizer
+from snugfit.engine.chat import alike, encode_prompt
 from snugfit.engine.generate import Reply, seed_sampling, takes_padding
 from snugfit.loading.assembly import prepare
 from snugfit.loading.launch import start_ranks
@@ -38,13 +38,13 @@ class Prompts:
 def plan_batches(single: Planned, prompts: Prompts, sampling: Sampling, raw: bool, batch: int | None) -> Planned:
     """Checks every prompt against the plan for one, and then picks the context and the batch that were left out."""
     source, fit, plan = single.source, single.fit, single.plan
-    template = ChatTemplate(require_tokenizer(source, plan.workload.adapter))
+    template = ChatTemplate(source.require_tokenizer(plan.workload.adapter))
     longest = max(len(_encode(template, prompt, raw, plan)) for prompt in prompts.data)
     del template  # the plan counts one tokenizer, and calibration loads its own
     release_memory(collect=True)
     if fit.context is None and sampling.max_new_tokens:
         fit = replace(fit, context=min(longest + sampling.max_new_tokens, plan.workload.context))
-    if batch is None and not plan.workload.guesses:
+    if batch is None and not plan.workload.draft_tokens:
         best = 0.0
         for size in dict.fromkeys(min(size, ceil_div(prompts.count, plan.mesh.dp)) for size in (*BATCHES, 1)):
             other = search_meshes(request_for(source, replace(fit, batch=size), plan.hardware))
@@ -84,7 +84,7 @@ class Batches:
 @remote
 def _load(worker: Worker, planned: Planned, sampling: Sampling) -> None:
     finish = prepare(planned, worker.progress, worker.groups)
-    tokenizer = require_tokenizer(planned.source, planned.plan.workload.adapter)
+    tokenizer = planned.source.require_tokenizer(planned.plan.workload.adapter)
     worker.work = finish(), tokenizer, sampling
     replica = worker.groups.place.replica
     seed_sampling(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed ^ replica))

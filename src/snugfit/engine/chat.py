@@ -16,14 +16,12 @@ from snugfit.loading.assembly import Loaded, prepare
 from snugfit.loading.launch import start_ranks
 from snugfit.loading.planning import Planned
 from snugfit.modeling.kv_cache import keep_prefix, shared_length
-from snugfit.modeling.source import Source
 from snugfit.modeling.tokenizer import Tokenizer, encode, encode_long
 from snugfit.runners.guard import check_prompt
 from snugfit.spec.errors import InputError
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import Sampling
-from snugfit.spec.tuning import Adapter
 from snugfit.system.host import release_memory
 
 MAX_PROMPT_CHARS = 2**21
@@ -32,13 +30,6 @@ ANSWER_SHARE = 4  # old turns are dropped until a quarter of the context is free
 
 class _PromptError(InputError):
     """Every rank finds it, before any has begun to answer."""
-
-
-def require_tokenizer(source: Source, adapter: Adapter | None = None) -> Tokenizer:
-    tokenizer = source.tokenizer(adapter)
-    if tokenizer is None:
-        raise InputError(f"{source.name} has no tokenizer files, so it cannot read text.")
-    return tokenizer
 
 
 def encode_prompt(
@@ -73,7 +64,7 @@ class Conversation:
             raise InputError(
                 "Replicas share the prompts of an --input file. For one prompt or a chat, use --tp or --pp."
             )
-        tokenizer: Tokenizer | None = require_tokenizer(planned.source, planned.plan.workload.adapter)
+        tokenizer: Tokenizer | None = planned.source.require_tokenizer(planned.plan.workload.adapter)
         if tokenizer is not None and prompt is not None:
             ids = encode_prompt(ChatTemplate(tokenizer), [{"role": "user", "content": prompt}], raw, planned.plan)
             check_prompt(len(ids), planned.plan)
@@ -98,7 +89,7 @@ def _open_chat(
     worker: Worker, planned: Planned, sampling: Sampling, raw: bool, tokenizer: Tokenizer | None = None
 ) -> None:
     finish = prepare(planned, worker.progress, worker.groups)
-    tokenizer = require_tokenizer(planned.source, planned.plan.workload.adapter) if tokenizer is None else tokenizer
+    tokenizer = planned.source.require_tokenizer(planned.plan.workload.adapter) if tokenizer is None else tokenizer
     worker.work = Chat(finish(), tokenizer, sampling, raw, worker.progress)
 
 

@@ -125,7 +125,7 @@ class Decoder:
             # The prompt goes alone, so that the first token does not wait for the draft to read it.
             fresh = tokens[track.length :]
             guesses, branches = self._guess(tokens, max_length, picker) if len(fresh) == 1 else ([], [])
-            room = min(track.branch_room(), 1 + self._guard.plan.workload.guesses) if branches else 0
+            room = min(track.branch_room(), 1 + self._guard.plan.workload.draft_tokens) if branches else 0
             branches = branches[: max(room - 1 - len(guesses), 0)]
             self.tally.guessed += len(guesses) + len(branches)
             rows = track.feed(fresh + guesses, 1 + len(guesses), branches)
@@ -142,7 +142,7 @@ class Decoder:
 
     def _guess(self, tokens: list[int], max_length: int, picker: _Picker) -> tuple[list[int], list[Branch]]:
         workload = self._guard.plan.workload
-        most = min(workload.guesses, max_length - len(tokens) - 1)
+        most = min(workload.draft_tokens, max_length - len(tokens) - 1)
         found = look_up(tokens, most, self._chances[0], TRUSTED_MATCH if self._draft else 2) if workload.lookup else []
         if found or not self._draft:
             return found, []

@@ -127,7 +127,7 @@ def _recorded_changes(record: dict[str, Any], output: Path) -> tuple[Change, ...
 
 def _plan(job: Job, format: str, limits: Limits) -> tuple[int, int]:
     """Returns the planned peak and the bytes that it leaves of the limit."""
-    host.tame_allocators()
+    host.tune_allocators()
     hardware = this_machine(limits)
     peak, limit = export_peak(job.source.anatomy, hardware, job.adapter, format == GGUF), hardware.limit_bytes
     if peak > limit:

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 
-from snugfit.engine.chat import require_tokenizer
 from snugfit.io.text import TextFile
 from snugfit.modeling.source import Source
 from snugfit.modeling.tokenizer import encode, encode_long, leading_tokens
@@ -20,7 +19,7 @@ def text_windows(
     sample = next(text.pieces(), "")
     expected = (encode(require_tokenizer(reference), sample), reference.anatomy.vocab_size) if reference else None
     host.release_memory(collect=True)
-    tokenizer = require_tokenizer(source)
+    tokenizer = source.require_tokenizer()
     if reference and expected != (encode(tokenizer, sample), source.anatomy.vocab_size):
         raise InputError(f"{source.name} and {reference.name} have different vocabularies, so they cannot be compared.")
     ids = array("i")

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from snugfit.backends.registry import CPU, open_devices
-from snugfit.backends.survey import explaining_shortage
+from snugfit.backends.survey import explaining_out_of_memory
 from snugfit.distributed.controller import Controller, Worker
 from snugfit.distributed.remote_calls import remote
 from snugfit.formats.stored.manifest import read_manifest
@@ -26,7 +26,7 @@ from snugfit.spec.hardware import HOST, Hardware, Limits
 from snugfit.spec.mesh import Mesh
 from snugfit.spec.settings import Recipe, Workload
 from snugfit.spec.sizes import format_size
-from snugfit.system.host import tame_allocators
+from snugfit.system.host import tune_allocators
 
 
 def quantizing_devices(
@@ -35,7 +35,7 @@ def quantizing_devices(
     """The accelerators that are named one by one, or as many as `ranks`, or one."""
     if controller.size > 1:
         return (controller.worker.device,) if controller.worker.device != CPU else ()
-    tame_allocators()
+    tune_allocators()
     devices = open_devices(names, limits, most=ranks or max(len(names or limits.accelerators), 1))
     if devices and ranks and len(devices) < ranks:
         raise InputError(f"{ranks} ranks need as many devices, but there are {len(devices)}. Or use --device cpu.")
@@ -90,7 +90,7 @@ def _convert(
     calibration: Calibration | None = None,
 ) -> None:
     calibration = calibration or given(str(job.calibration), windows)
-    with explaining_shortage({str(worker.device): device_bytes} if device_bytes else {}):
+    with explaining_out_of_memory({str(worker.device): device_bytes} if device_bytes else {}):
         wrote = convert(job, calibration, output, worker.device, spare_bytes, worker.progress, worker.groups.host_group)
     if not wrote and not worker.groups.host_group.index:
         verify_store(output)  # here and not in convert, since loading checks each weight as it reads it

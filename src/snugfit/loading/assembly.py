@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.backends.survey import explaining_shortage
+from snugfit.backends.survey import explaining_out_of_memory
 from snugfit.distributed.groups import ALONE, Groups
 from snugfit.distributed.parallelize import connect_stages, parallelize, stage_model_for
 from snugfit.engine.decode import Decoder
@@ -48,10 +48,10 @@ from snugfit.weights.install import (
     aliases,
     as_weight_tensor,
     attach,
-    hold_in_place,
+    forbid_moves,
     install,
     leave_out_of_adapters,
-    spare_dense_weights,
+    prevent_weight_copies,
 )
 
 TOKENIZER_SAMPLE = "The quick brown fox, 12345 times:\n    def jump(self): return 'überall'  # 你好"
@@ -88,7 +88,7 @@ def prepare(planned: Planned, progress: Progress, groups: Groups = ALONE) -> Cal
 
     def load() -> Loaded:
         loaded = assemble(planned.source, weights, plan, progress, groups, whole)
-        if whole.shares or not (plan.workload.guesses or (plan.fused and plan.anatomy.rewinds)):
+        if whole.shares or not (plan.workload.draft_tokens or (plan.fused and plan.anatomy.rewinds)):
             return loaded
         return replace(loaded, decoder=Decoder(loaded.guard, load_draft().guard if load_draft else None))
 
@@ -150,7 +150,7 @@ def _obtain_weights(
     if plan.shares and device.type != HOST:
         device = groups.device
     spare_bytes = (plan.limit_bytes - plan.quantize_peak_bytes) // groups.host_group.count
-    with explaining_shortage(rank_plan(plan, groups.rank, str(groups.device)).accelerator_peaks), writing_cache():
+    with explaining_out_of_memory(rank_plan(plan, groups.rank, str(groups.device)).accelerator_peaks), writing_cache():
         convert(job, built_in(), folder, device, spare_bytes, progress, groups.host_group)
     store = open_cached(folder, fit, progress)
     return store, settle(source, plan, store.manifest.apply(source.anatomy, source.name))
@@ -164,9 +164,9 @@ def assemble(
         warnings.warn(notice, stacklevel=3)
     model = source.skeleton()
     compute_buffers(model)
-    with explaining_shortage(plan.accelerator_peaks):
+    with explaining_out_of_memory(plan.accelerator_peaks):
         _load_weights(model, parallelize(placed(weights, plan, progress), source.anatomy, plan, groups), plan)
-        spare_dense_weights(model)
+        prevent_weight_copies(model)
         if plan.mesh.pp > 1:
             connect_stages(model, stage_model_for(model, source, plan), groups)
         if plan.accelerators:
@@ -177,7 +177,7 @@ def assemble(
         adopt_generation_config(model, source.origin, plan.workload.adapter)
         if plan.bits is not None or plan.streamed or plan.accelerators or plan.workload.adapter or plan.mesh.size > 1:
             vars(model)["save_pretrained"] = Saver(model, source, weights, plan)
-            hold_in_place(model)
+            forbid_moves(model)
             leave_out_of_adapters(model)
         if plan.bits is not None:
             declare_quantized(model)

@@ -36,7 +36,7 @@ def run_on_ranks(
     wire.allow(work.__annotations__["return"])
     with Controller(progress) as controller:
         if rank_info := torchrun_rank():
-            host.tame_allocators()
+            host.tune_allocators()
             controller.join(
                 rank_info, next(iter(open_devices(names, limits, only=rank_info.rank % rank_info.per_host)), CPU)
             )

@@ -40,4 +40,4 @@ def load_model(model: str | os.PathLike[str], fit: Options, progress: Progress) 
 @remote
 def _load(worker: Worker, planned: Planned) -> None:
     _LOADED.append(prepare(planned, worker.progress, worker.groups)().model)
-    worker.lasting = True
+    worker.keeps_model = True

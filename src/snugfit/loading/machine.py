@@ -33,7 +33,7 @@ def this_machine(limits: Limits, devices: Sequence[torch.device] = (), dtype: st
         backend_for(devices[0]).release_pinned()
     accelerators = tuple(survey.accelerator(device, limits.of(str(device), names), dtype) for device in devices)
     startup_bytes = cpu.resident_bytes()
-    cpu.shed_code()
+    cpu.unmap_library_code()
     limit, backend = cpu.limit_bytes(limits.of(HOST, names)), backend_for(names[0])
     if backend.shares_host_memory:
         limit = min(limit, cpu.limit_bytes(None) - sum(device.limit_bytes for device in accelerators))

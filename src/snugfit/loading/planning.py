@@ -129,7 +129,7 @@ def _plan_draft(draft: Source, fit: Options, request: Request, use_cache: bool) 
 def start_devices(fit: Options, controller: Controller | None = None) -> tuple[torch.device, ...]:
     if controller and controller.size > 1:  # each of torchrun's ranks has opened its own
         return (controller.worker.device,) if controller.worker.device.type != HOST else ()
-    host.tame_allocators()
+    host.tune_allocators()
     devices = open_devices(fit.devices, fit.limits)
     fit.limits.of(HOST, [str(device) for device in devices] or [HOST])  # a wrong name is refused before any download
     return devices

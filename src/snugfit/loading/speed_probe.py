@@ -67,7 +67,7 @@ def measure_speeds(plan: Plan, known: Speeds) -> Speeds:
             write_json(_path(), asdict(speeds))
     del buffer
     host.release_memory()
-    host.shed_code()  # the plan was made for the process as it was before
+    host.unmap_library_code()  # the plan was made for the process as it was before
     return speeds
 
 

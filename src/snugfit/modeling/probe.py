@@ -62,7 +62,7 @@ class Probe:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.blocks = find_blocks(model)
-        self.leaders = find_leaders(self.blocks, model)  # by twin
+        self.leaders = find_representatives(self.blocks, model)  # by twin
         self.log = Log()
         self.live = LiveBytes()
         self.fusion: Fusion = "any"
@@ -133,7 +133,7 @@ def forward_options(model: Model, cache: Any, logit_positions: int) -> dict[str,
     return options
 
 
-def find_leaders(blocks: dict[str, nn.Module], model: Model) -> dict[str, str]:
+def find_representatives(blocks: dict[str, nn.Module], model: Model) -> dict[str, str]:
     """For each block that is built like an earlier one, the first of them."""
     kinds = getattr(model.config, "layer_types", None) or ()
     first: dict[object, str] = {}

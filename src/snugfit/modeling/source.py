@@ -17,6 +17,7 @@ from snugfit.modeling.tokenizer import Tokenizer, load_tokenizer
 from snugfit.modeling.training_trace import trace_training
 from snugfit.planner.request import Measure
 from snugfit.spec.anatomy import Anatomy, Fusion
+from snugfit.spec.errors import InputError
 from snugfit.spec.settings import DTYPES
 from snugfit.spec.training import TrainingTrace
 from snugfit.spec.tuning import Adapter, Tuning
@@ -48,7 +49,7 @@ class Source:
         return build_skeleton(self.config, getattr(torch, dtype or self.anatomy.dtype), self.origin.trust_remote_code)
 
     def trace_training(self, tuning: Tuning, context: int, fusion: Fusion) -> TrainingTrace:
-        key = tuning.rehearsed(), context, fusion
+        key = tuning.for_trace(), context, fusion
         if key not in self._traces:
             self._traces[key] = trace_training(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
         return self._traces[key]
@@ -69,6 +70,12 @@ class Source:
                 f"knows, such as {beyond[0]!r:.60}. Text that holds them cannot be run.",
                 stacklevel=1,
             )
+        return tokenizer
+
+    def require_tokenizer(self, adapter: Adapter | None = None) -> Tokenizer:
+        tokenizer = self.tokenizer(adapter)
+        if tokenizer is None:
+            raise InputError(f"{self.name} has no tokenizer files, so it cannot read text.")
         return tokenizer
 
 

@@ -12,7 +12,7 @@ from snugfit.kernels.dispatch import Slab
 from snugfit.modeling.block_io import carried, hidden_of
 from snugfit.modeling.chunked_loss import Objective
 from snugfit.modeling.dry_run import FusedAttention, LiveBytes
-from snugfit.modeling.probe import find_leaders
+from snugfit.modeling.probe import find_representatives
 from snugfit.modeling.skeleton import Model, find_blocks, quiet
 from snugfit.spec.anatomy import OUTER, Anatomy, Fusion, Param
 from snugfit.spec.errors import InputError, SnugfitError, summarize
@@ -98,7 +98,7 @@ class _Tracer:
     def __init__(self, model: Model, anatomy: Anatomy, alone: bool) -> None:
         self._objective, self._anatomy, self._alone = Objective(model), anatomy, alone
         blocks = find_blocks(model)
-        self._first_alike = find_leaders(blocks, model) if alone else {}
+        self._first_alike = find_representatives(blocks, model) if alone else {}
         self._live = LiveBytes(every_route=True)
         self._results: dict[str, Any] = {}
         self._last: Any = None  # result of a block

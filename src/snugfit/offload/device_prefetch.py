@@ -17,7 +17,7 @@ from snugfit.offload.device_loader import DeviceLoader, Read, fill
 from snugfit.offload.disk_prefetch import DiskPrefetcher, SlabReader
 from snugfit.offload.order import PrefetchOrder
 from snugfit.offload.pinned import PinnedSlabs
-from snugfit.planner.memory import device_slot_bytes, pinned_ring_bytes
+from snugfit.planner.memory import device_slot_bytes, pinned_buffer_bytes
 from snugfit.quant.packed import PackedWeight
 from snugfit.spec.anatomy import Param
 from snugfit.spec.scheme import TILE_ROWS
@@ -67,7 +67,7 @@ class DevicePrefetcher:
         self._spare, self._free, self._repacked = buffers[0], deque(buffers[1:slots]), buffers[-1]
         self._disk = None
         if streamed := [param for param in params if param.name in on_disk]:
-            staging = loader.backend.pinned(pinned_ring_bytes(streamed, slots))
+            staging = loader.backend.pinned(pinned_buffer_bytes(streamed, slots))
             self._disk = DiskPrefetcher(_RawReader(reader), streamed, slots, staging, recomputed=recomputed)
         self._order = PrefetchOrder(params, recomputed)
         self._pending: deque[tuple[int, _Slot]] = deque()

@@ -146,7 +146,7 @@ def _offload(plan: Plan, accelerators: Sequence[AcceleratorPlan], host: Memory) 
     streamed: list[Param] = []
     room, step = plan.hardware.limit_bytes - host.total, memory.PINNED_STEP_BYTES
     if _pinned_region(away) > room:
-        disk_buffers = sum(memory.pinned_ring_bytes(params, plan.slots) for params in evicted if params)
+        disk_buffers = sum(memory.pinned_buffer_bytes(params, plan.slots) for params in evicted if params)
         host = replace(host, prefetch=disk_buffers)
         streamed = choose_evicted(away, (room - disk_buffers) // step * step, memory.pinned_bytes)
     on_disk = frozenset(param.name for param in streamed)

@@ -59,7 +59,12 @@ def combined(request: Request, choice: Choice, shares: Sequence[Plan]) -> Plan:
         first.training,
         recomputed=frozenset(block for share in shares for block in share.recomputed or ()),
         inputs=next((s.training.inputs for s in shares if s.training and s.training.inputs != "device"), "device"),
-        homes={name: homes for share in shares if share.training for name, homes in share.training.homes.items()},
+        state_tiers={
+            name: state_tiers
+            for share in shares
+            if share.training
+            for name, state_tiers in share.training.state_tiers.items()
+        },
         trained_count=_trained_count(request, choice),
         host_bytes=max(sum(share.training.host_bytes for share in host if share.training) for host in hosts),
         disk_bytes=sum(share.training.disk_bytes for share in ranks if share.training),

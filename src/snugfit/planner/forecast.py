@@ -76,7 +76,7 @@ def _host_seconds(plan: Plan, param: Param, tokens: int, touched: int, copied: i
 
 def least_chance(plan: Plan, drafted: bool) -> float:
     """How likely a guess must be, with all those before it, to save more time than making and checking it costs."""
-    alone, most = pass_seconds(plan, 1), max(plan.workload.guesses, 1)
+    alone, most = pass_seconds(plan, 1), max(plan.workload.draft_tokens, 1)
     cost = (pass_seconds(plan, 1 + most) - alone) / most + (
         pass_seconds(plan.draft, 1) if drafted and plan.draft else 0
     )
@@ -107,7 +107,7 @@ def trained_per_second(plan: Plan, state: State, speeds: Speeds) -> float:
     (host_pass, _), (disk_pass, disk_step) = (moved_bytes(state, training, tier) for tier in ("cpu", "disk"))
     moving = (3 * plan.pinned_bytes + host_pass) / link + (3 * on_disk + disk_pass) / disk
     on_host = sum(
-        count for name, count in state.counts.items() if not device or training.homes[name].weights != "device"
+        count for name, count in state.counts.items() if not device or training.state_tiers[name].weights != "device"
     )
     update = on_host * UPDATE_BYTES / speeds.bytes_per_second("float32") + disk_step / disk
     each = max(compute, moving) + UNHIDDEN_SHARE * min(compute, moving)

@@ -8,7 +8,7 @@ from snugfit.spec.hardware import Accelerator, Hardware
 from snugfit.spec.plan import Memory, Plan
 from snugfit.spec.scheme import DEVICE_ALIGNMENT, ITEM_BYTES, TILE_ROWS
 from snugfit.spec.settings import (
-    FEEDBACK_COLS,
+    GPTQ_PANEL_COLS,
     SENSITIVITY_LOGITS,
     SENSITIVITY_WINDOW,
     Recipe,
@@ -64,7 +64,7 @@ def run_memory(
     anatomy: Anatomy, footprint: Footprint, workload: Workload, hardware: Hardware, quantizing: bool
 ) -> Memory:
     """With every weight resident."""
-    sampling = (SAMPLING_COPIES + workload.guesses) * 4 * anatomy.vocab_size  # each guess keeps its random numbers
+    sampling = (SAMPLING_COPIES + workload.draft_tokens) * 4 * anatomy.vocab_size  # each guess keeps its random numbers
     portable = not hardware.native_kernel and anatomy.bits is not None
     loading = 0 if anatomy.bits is not None else SLAB_SCRATCH_BYTES + conversion_bytes(anatomy)
     return Memory(
@@ -108,7 +108,9 @@ def staging_memory(training: Training, full: bool) -> Memory:
 
 
 def logit_bytes(footprint: Footprint, workload: Workload) -> int:
-    return workload.batch * footprint.logit_bytes * (footprint.chunk if workload.all_logits else 1 + workload.guesses)
+    return (
+        workload.batch * footprint.logit_bytes * (footprint.chunk if workload.all_logits else 1 + workload.draft_tokens)
+    )
 
 
 def draft_bytes(draft: Plan | None) -> int:
@@ -166,7 +168,7 @@ def pinned_chunks(nbytes: int) -> list[int]:
     return [PINNED_CHUNK_BYTES] * whole + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
 
 
-def pinned_ring_bytes(streamed: Iterable[Param], slots: int) -> int:
+def pinned_buffer_bytes(streamed: Iterable[Param], slots: int) -> int:
     return 1 << (slots * slot_bytes(streamed) - 1).bit_length()
 
 
@@ -221,7 +223,7 @@ def _statistics_bytes(anatomy: Anatomy) -> int:
 def _panel_bytes(anatomy: Anatomy) -> int:
     """The factors of one matrix's error feedback, and the copies that making one of them takes."""
     cols = max((param.cols for param in anatomy.matrices), default=0)
-    panel = min(cols, FEEDBACK_COLS)
+    panel = min(cols, GPTQ_PANEL_COLS)
     return 4 * panel * (2 * cols + 2 * panel)
 
 

@@ -105,7 +105,7 @@ def _matches(mesh: Mesh, request: Request) -> bool:
 
 def _why_unusable(request: Request, mesh: Mesh) -> str | None:
     anatomy, workload, kind = request.anatomy, request.workload, request.anatomy.model_type
-    if mesh.size > 1 and workload.guesses:
+    if mesh.size > 1 and workload.draft_tokens:
         return "--draft and --lookup work in one process."
     if mesh.tp > 1 and not any(
         p.cut for p in share_of(anatomy, mesh, Place(), anatomy.blocks).params if p.role == "linear"
@@ -169,7 +169,7 @@ def _plan(request: Request, choice: Choice, mesh: Mesh, rough: bool) -> Plan:
     costs = {param.name: param.nbytes for param in anatomy.params}
     if tuning:
         state = State(anatomy, tuning)
-        tiers = state.homes("device")
+        tiers = state.state_tiers("device")
         costs = {
             p.name: state.on_device(p, tiers.get(p.name)).total + p.nbytes * (not state.movable(p))
             for p in anatomy.params

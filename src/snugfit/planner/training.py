@@ -144,7 +144,7 @@ def _lay_out(request: Request, choice: Choice, layout: _Layout) -> Plan:
     running = replace(running, scratch=running.scratch + state.gathering_bytes())
     filling = state.full and layout.moments != "device"
     tiers = {name: StateTiers("cpu", None, None, state.shards > 1) for name in _movable(state)} if filling else {}
-    tiers = state.homes(layout.moments) | tiers
+    tiers = state.state_tiers(layout.moments) | tiers
     stored = {param.name: state.stored_bytes(param, bool(hardware.accelerators)) for param in state.params}
     beside = {p.name: state.on_device(p, tiers.get(p.name)).total - stored[p.name] for p in state.params}
 
@@ -161,7 +161,7 @@ def _lay_out(request: Request, choice: Choice, layout: _Layout) -> Plan:
     plan = _with_state(plan, state, tiers)
     training = replace(
         training,
-        homes=tiers,
+        state_tiers=tiers,
         host_bytes=state.in_tier("cpu", tiers).total + inputs_on_host.total,
         disk_bytes=state.in_tier("disk", tiers).total + input_bytes * (layout.inputs == "disk"),
     )

@@ -72,7 +72,7 @@ class State:
         scales = 4 * param.cols if param.scheme and param.scheme.channel_scales else 0
         return tiles * (param.slab_bytes(TILE_ROWS) - scales) + scales * (param.experts or 1) + 4 * DEVICE_ALIGNMENT
 
-    def homes(self, moments: Tier) -> dict[str, StateTiers]:
+    def state_tiers(self, moments: Tier) -> dict[str, StateTiers]:
         frozen = {param.name: StateTiers("device", None, None) for param in self.params if self.movable(param)}
         tiers = frozen | dict.fromkeys(self.counts, StateTiers(moments=moments))
         # FSDP2 gathers from a copy of its own.
@@ -112,7 +112,7 @@ class State:
 
 def fill(plan: Plan, state: State, offload: str) -> dict[str, StateTiers]:
     """Assigns tiers for full fine-tuning with offloading. `plan` counts only what cannot be offloaded."""
-    tiers = state.homes("cpu" if plan.accelerators else "disk")
+    tiers = state.state_tiers("cpu" if plan.accelerators else "disk")
     if not plan.accelerators:
         _spill_to_disk(state, tiers, state.params, plan.limit_bytes - plan.memory.total, offload, "device")
         return tiers
@@ -170,7 +170,7 @@ def moved_bytes(state: State, training: Training, tier: Tier) -> tuple[int, int]
     """Bytes moved between that tier and the compute device: for each micro-batch, and once a step."""
     each_micro_batch = each_step = 0
     for param in state.params:
-        if tiers := training.homes.get(param.name):
+        if tiers := training.state_tiers.get(param.name):
             weights, gradient, moments = (state.size(k, param) * (getattr(tiers, k) == tier) for k in KINDS)
             each_micro_batch += 3 * weights * (not tiers.copied) + 2 * gradient
             each_step += 2 * (weights + moments) + gradient

@@ -14,7 +14,7 @@ from snugfit.quant.ranges import search_ranges
 from snugfit.quant.rtn import grouped
 from snugfit.quant.statistics import Moments, Statistics
 from snugfit.spec.scheme import Scheme
-from snugfit.spec.settings import FEEDBACK_COLS
+from snugfit.spec.settings import GPTQ_PANEL_COLS
 from snugfit.spec.sizes import ceil_div, round_up
 
 BLOCK_COLS = 64  # rounded one by one between two matrix products
@@ -39,9 +39,9 @@ def factor(
 ) -> list[Panel]:
     """Cholesky-factors each panel's Hessian. `moments` already includes the channel scales."""
     cols = len(channel_scales)
-    width = ceil_div(cols, ceil_div(cols, FEEDBACK_COLS))
-    if (group_cols := scheme.group_cols(cols)) <= FEEDBACK_COLS:
-        width = min(round_up(width, group_cols), FEEDBACK_COLS // group_cols * group_cols)
+    width = ceil_div(cols, ceil_div(cols, GPTQ_PANEL_COLS))
+    if (group_cols := scheme.group_cols(cols)) <= GPTQ_PANEL_COLS:
+        width = min(round_up(width, group_cols), GPTQ_PANEL_COLS // group_cols * group_cols)
     return [_panel(statistics, moments, channel_scales, slice(at, at + width), device) for at in range(0, cols, width)]
 
 
@@ -91,7 +91,7 @@ def _polish_panel(weight: Tensor, panel: Panel, grid: Grid, scheme: Scheme) -> f
     zeros = grid.zeros.T[group_of]
     steps = grid.codes.T[panel.cols] - zeros
     for last in (False, True):
-        if width <= FEEDBACK_COLS:
+        if width <= GPTQ_PANEL_COLS:
             grid.scales[:, groups] = refit_scales(own, steps.T, grid.scales[:, groups], panel.gram, width, scheme)
         if not last:
             descend(own.T, steps, grid.scales.T[group_of], zeros, panel.gram, scheme.max_code)

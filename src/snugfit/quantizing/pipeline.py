@@ -13,7 +13,7 @@ from snugfit.distributed.groups import SOLO, HostGroup
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.stored.integrity import write_checks
 from snugfit.formats.stored.manifest import Entry, Manifest
-from snugfit.formats.stored.writer import complete, drafting_store, finished_entries, is_whole, unit_files, write_file
+from snugfit.formats.stored.writer import complete, finished_entries, is_whole, unit_files, write_file, writing_store
 from snugfit.hub.model_files import CONFIG_FILE
 from snugfit.io.atomic_write import AtomicWrite
 from snugfit.io.paths import shareable_name
@@ -28,7 +28,7 @@ from snugfit.quantizing.sensitivity import measure_sensitivity
 from snugfit.quantizing.sequential_calibration import Key, SequentialCalibration
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.progress import Progress
-from snugfit.system.host import release_memory, shed_code
+from snugfit.system.host import release_memory, unmap_library_code
 
 
 def convert(
@@ -53,7 +53,7 @@ def convert(
         host_group.wait()
     host_group.wait()
     release_memory(collect=True)
-    shed_code()
+    unmap_library_code()
     return wrote
 
 
@@ -66,7 +66,7 @@ def _convert_on_first_rank(
     progress: Progress,
     host_group: HostGroup,
 ) -> bool:
-    with drafting_store(output, job.source, job.settings, progress) as pending:
+    with writing_store(output, job.source, job.settings, progress) as pending:
         if pending is None:
             host_group.share(None)
             return False

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin
 
-from snugfit.backends.survey import explaining_shortage
+from snugfit.backends.survey import explaining_out_of_memory
 from snugfit.modeling.kv_cache import KVMemory
 from snugfit.modeling.longrope import LongRope
 from snugfit.modeling.probe import forward_options, takes_cache
@@ -24,7 +24,7 @@ from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Memory, Plan
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import format_size
-from snugfit.system.forks import Turns
+from snugfit.system.forks import ForkSafeLock
 
 GREEDY_COPIES = 3  # float32 rows of logits that are alive while the largest is picked
 
@@ -66,7 +66,7 @@ class Guard:
         # Attributes of the instance: the class, which other models share, stays as it is.
         vars(model)["_prepare_cache_for_generation"] = self._prepare_cache
         vars(model)["_prepare_generated_length"] = self._prepare_length
-        self.rope, self._turns = LongRope(model, plan.workload.context), Turns()
+        self.rope, self._mutex = LongRope(model, plan.workload.context), ForkSafeLock()
         if self.rope.switch:
             prepare = update_wrapper(partial(self._prepare_inputs), stock.prepare_inputs_for_generation)
             vars(model)["_prefill"] = self._prefill
@@ -98,11 +98,11 @@ class Guard:
 
     def _in_turn(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The plan has room for one caller's work, so threads take turns."""
-        with self._turns.lock, explaining_shortage(self.plan.accelerator_peaks):
+        with self._mutex.lock, explaining_out_of_memory(self.plan.accelerator_peaks):
             return method(*args, **kwargs)
 
     def _forward(self, forward: Callable[..., Any], with_logits: bool, /, *args: Any, **kwargs: Any) -> Any:
-        with self._turns.lock, explaining_shortage(self.plan.accelerator_peaks):
+        with self._mutex.lock, explaining_out_of_memory(self.plan.accelerator_peaks):
             rows = 0 if self._depth else self._check_forward(args, kwargs, with_logits)
             self._depth += 1
             try:

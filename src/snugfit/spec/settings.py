@@ -16,7 +16,7 @@ MAX_CONTEXT = 2**24
 MAX_BATCH = 2**16
 SENSITIVITY_WINDOW = 128  # tokens
 SENSITIVITY_LOGITS = 2**21  # values in one window's logits, unless that leaves under 16 positions
-FEEDBACK_COLS = 3072  # error feedback stays within runs of this many columns
+GPTQ_PANEL_COLS = 3072  # error feedback stays within runs of this many columns
 
 MAX_DRAFT_TOKENS = 15  # tokens checked in one pass, beside the one that is known
 
@@ -51,7 +51,7 @@ class Workload:
             check_count("forward_tokens", self.chunk, 1, self.context)
 
     @property
-    def guesses(self) -> int:
+    def draft_tokens(self) -> int:
         return min(MAX_DRAFT_TOKENS, (self.chunk or self.context) - 1) if self.draft or self.lookup else 0
 
 

@@ -52,7 +52,7 @@ class Training:
     inputs: Tier = "device"  # where those blocks' inputs are kept
     loss_tokens: int = LEAST_LOSS_TOKENS  # positions whose logits exist at a time
     piece_weights: int = 2**21  # multiplied, moved and updated at a time
-    homes: Mapping[str, StateTiers] = field(default_factory=dict)  # by tensor; with LoRA, of the adapter on it
+    state_tiers: Mapping[str, StateTiers] = field(default_factory=dict)  # by tensor; with LoRA, of the adapter on it
     burst_bytes: int = 0  # by which the host's heap may grow between two matmuls
     trained_count: int = 0  # of parameters
     host_bytes: int = 0  # of state and inputs that left the accelerators for the host's memory
@@ -66,11 +66,11 @@ class Training:
 
         `frozen` is where the weights of LoRA's base are.
         """
-        homes = self.homes.values()
+        state_tiers = self.state_tiers.values()
         kinds: dict[str, set[Tier | None]] = {
-            "optimizer": {each.moments for each in homes},
-            "gradients": {each.gradient for each in homes},
-            "weights": {*frozen, *(each.weights for each in homes if not each.copied)},
+            "optimizer": {each.moments for each in state_tiers},
+            "gradients": {each.gradient for each in state_tiers},
+            "weights": {*frozen, *(each.weights for each in state_tiers if not each.copied)},
             "activations": {self.inputs},
         }
         away: dict[str, list[str]] = {

@@ -64,7 +64,7 @@ class Tuning:
         if self.task == "full" and (self.targets or self.dropout):
             raise InputError("--targets and --dropout are for --task lora. To leave tensors alone, use --freeze.")
 
-    def rehearsed(self) -> "Tuning":
+    def for_trace(self) -> "Tuning":
         """A copy with only the settings that activations depend on, for the training trace."""
         return Tuning(self.task, self.rank, 1, self.dropout, self.targets, self.freeze, dtype=self.dtype)
 

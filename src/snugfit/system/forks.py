@@ -25,7 +25,7 @@ class ForkAware:
         pass
 
 
-class Turns(ForkAware):
+class ForkSafeLock(ForkAware):
     """A reentrant lock. A copy of it, or a fork's child, has a new one."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Turns(ForkAware):
         self.watch_forks()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Turns, ()
+        return ForkSafeLock, ()
 
     def in_child(self) -> None:
         self.lock = threading.RLock()

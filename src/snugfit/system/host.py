@@ -73,7 +73,7 @@ def limit_threads(root: Path = Path("/")) -> int:
     return torch.get_num_threads()
 
 
-def tame_allocators() -> None:
+def tune_allocators() -> None:
     """Stops glibc and oneDNN from keeping memory that the plan cannot count. Affects the whole process."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
@@ -99,7 +99,7 @@ def reusing_heap() -> Iterator[None]:
         yield
     finally:
         libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
-        tame_allocators()
+        tune_allocators()
         release_memory()
 
 
@@ -112,7 +112,7 @@ def release_memory(collect: bool = False) -> None:
         libc.malloc_trim(0)
 
 
-def shed_code() -> None:
+def unmap_library_code() -> None:
     """Unmaps the pages of libraries' code, most of which ran once at import. What runs again is paged back in."""
     with suppress(OSError):
         for start, stop, modified in _CODE.findall(Path("/proc/self/smaps").read_text(errors="replace")):

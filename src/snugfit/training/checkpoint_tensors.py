@@ -60,7 +60,7 @@ def _joined(boxes: Sequence[Box]) -> list[list[int]]:
     return runs
 
 
-class Saved:
+class CheckpointReader:
     """Reads a checkpoint's tensors, for any mesh. An error's message starts with `damaged` and ends with `remedy`."""
 
     def __init__(self, folder: Path, entries: Mapping[str, Entry], damaged: str, remedy: str) -> None:

@@ -12,7 +12,7 @@ from snugfit.io.text import read_json, sync, write_json
 from snugfit.spec.errors import InputError, SnugfitError
 from snugfit.spec.sizes import format_size
 from snugfit.spec.training import STATE_BYTES
-from snugfit.training.checkpoint_tensors import PARTS, Entry, Saved
+from snugfit.training.checkpoint_tensors import PARTS, CheckpointReader, Entry
 from snugfit.training.step import Scale
 
 STATE_FILE = "state.json"
@@ -80,8 +80,8 @@ class Checkpoints:
             shutil.rmtree(temporary, ignore_errors=True)
         sync(self.folder)
 
-    def open(self, step: int) -> Saved:
-        return Saved(self.path(step), self._state(step)["tensors"], *self._damage(step))
+    def open(self, step: int) -> CheckpointReader:
+        return CheckpointReader(self.path(step), self._state(step)["tensors"], *self._damage(step))
 
     def prune(self) -> None:
         """Keeps only the latest. Call it once a step from there has gone well."""

@@ -14,7 +14,6 @@ from typing import Any
 from snugfit.data.examples import Data, DataOptions
 from snugfit.data.locate import open_data
 from snugfit.data.loss_masks import Marker
-from snugfit.engine.chat import require_tokenizer
 from snugfit.formats.stored.model_cache import cache_root
 from snugfit.io.spill import Spill
 from snugfit.modeling.generation_config import configured_stops
@@ -77,7 +76,7 @@ def tokenized(
 
     def read_both(stack: ExitStack) -> tuple[TokenizedData, TokenizedData | None]:
         """The tokenizer is freed on return, since the memory plan does not count it."""
-        anatomy, tokenizer = source.anatomy, require_tokenizer(source)
+        anatomy, tokenizer = source.anatomy, source.require_tokenizer()
         marker = Marker(tokenizer, datasets.raw, started, configured_stops(source.origin))
         longest = fit.context or anatomy.max_context or MAX_CONTEXT
         lengths = Lengths(fit.workload(anatomy).context, longest, cutting=fit.context is not None)
@@ -102,7 +101,7 @@ def preview(
 ) -> tuple[list[Preview], DataReport]:
     """The first `count` examples, in the files' order. The rest are not read."""
     with tokenized(datasets, source, fit, datetime.now(), cache_root(), progress, count) as (data, _):
-        tokenizer, previews = require_tokenizer(source), []
+        tokenizer, previews = source.require_tokenizer(), []
         for example in map(data.__getitem__, range(min(count, len(data)))):
             ids, pieces, shown, stop = example.ids.tolist(), list[tuple[str, bool]](), "", 0
             for learned, run in groupby([False, *example.learned.tolist()[1:]]):  # nothing predicts the first token

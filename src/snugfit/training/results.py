@@ -26,7 +26,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.options import Options
 from snugfit.spec.progress import QUIET
 from snugfit.spec.tuning import Earlier, Tuning
-from snugfit.training.checkpoint_tensors import Saved
+from snugfit.training.checkpoint_tensors import CheckpointReader
 from snugfit.training.folder import RunFolder
 from snugfit.training.trained_tensor import Box
 
@@ -65,7 +65,7 @@ class Result:
                 f"{folder.path / self.key_file}."
             ) from error
 
-    def _write(self, saved: Saved, plan: Earlier, pending: Path) -> None:
+    def _write(self, saved: CheckpointReader, plan: Earlier, pending: Path) -> None:
         source, trained = self.source, self.tuning.trained(self.source.anatomy)
         copy_companions(source.origin, pending)
         write_generation_config(pending, source.origin, stops=self.stop_tokens)
@@ -90,11 +90,11 @@ class Result:
         return Base(name, origin.commit, origin.fingerprint(), checksum, job.settings)
 
 
-def _read_half(saved: Saved, name: str, shape: tuple[int, int]) -> Tensor:
+def _read_half(saved: CheckpointReader, name: str, shape: tuple[int, int]) -> Tensor:
     return saved.read(name, "weights", Box(0, 0, *shape))
 
 
-def _write_model(folder: Path, source: Source, trained: Sequence[Param], saved: Saved) -> None:
+def _write_model(folder: Path, source: Source, trained: Sequence[Param], saved: CheckpointReader) -> None:
     origin, anatomy = source.origin, source.anatomy
     model, names = source.skeleton(), {param.name for param in trained}
     original = Checkpoint(origin, model, anatomy, QUIET)

@@ -48,12 +48,12 @@ class StateAllocator:
         state, self._regions = State(plan.anatomy, tuning, plan.mesh.shards), {}
         for accelerator in plan.accelerators:
             params = [param for param in plan.anatomy.params if param.name in accelerator.params]
-            nbytes = state.region_bytes(params, training.homes, "device")
+            nbytes = state.region_bytes(params, training.state_tiers, "device")
             self._regions[torch.device(accelerator.name)] = torch.zeros(
                 nbytes, dtype=torch.uint8, device=accelerator.name
             )
         tier: Tier = "cpu" if plan.accelerators else "device"
-        self._regions[CPU] = host.allocate(state.region_bytes(plan.anatomy.params, training.homes, tier))
+        self._regions[CPU] = host.allocate(state.region_bytes(plan.anatomy.params, training.state_tiers, tier))
 
     def load(
         self, checkpoint: Checkpoint, dtypes: dict[str, torch.dtype], shards: Shards | None, progress: Progress
@@ -68,7 +68,7 @@ class StateAllocator:
                         param,
                         reachable(self._matrix(checkpoint, wide, dtypes[param.name], shards), device, self._plan),
                     )
-                elif param.name in self._training.homes:
+                elif param.name in self._training.state_tiers:
                     values, shard = _finite(checkpoint.read(wide).contiguous(), param), self._shard_map.dense(param)
                     yield param, self._plain_tensor(param.name, param.name, shard, values, dtypes[param.name], device)
                 else:
@@ -105,7 +105,7 @@ class StateAllocator:
         return held.view(values.shape).data  # with its own version counter, not its region's
 
     def _matrix(self, checkpoint: Checkpoint, param: Param, dtype: torch.dtype, shards: Shards | None) -> Matrix:
-        device, tiers, whole = self._devices.get(param.name, CPU), self._training.homes[param.name], param.whole()
+        device, tiers, whole = self._devices.get(param.name, CPU), self._training.state_tiers[param.name], param.whole()
         span, local = shards.local_shard(param) if shards else (None, {})
         trained = self._add(param.name, param.name, self._shard_map.matrix(param, span), device, decays=True)
         if tiers.copied:
@@ -127,7 +127,7 @@ class StateAllocator:
         return TrainedMatrix(param, trained, dtype)
 
     def _add(self, name: str, owner: str, shard: Shard, device: torch.device, decays: bool) -> TrainedTensor:
-        tiers, count = self._training.homes[owner], sum(box.rows * box.cols for box in shard.boxes)
+        tiers, count = self._training.state_tiers[owner], sum(box.rows * box.cols for box in shard.boxes)
 
         def values(tier: Tier) -> Values:
             if tier == "disk":

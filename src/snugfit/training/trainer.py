@@ -62,7 +62,7 @@ def build_trainer(
     )
     compute_buffers(model)
     names, dtypes = aliases(model), {name: tensor.dtype for name, tensor in model.state_dict().items()}
-    full, trained_names = tuning.task == "full", {name for name, each in training.homes.items() if each.gradient}
+    full, trained_names = tuning.task == "full", {name for name, each in training.state_tiers.items() if each.gradient}
     kind = getattr(torch, training.dtype) if full else None
     shards = Shards(plan, groups, kind, trained_names if full else set()) if plan.mesh.sharded else None
     if full:

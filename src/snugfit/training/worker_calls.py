@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from snugfit.backends.survey import explaining_shortage
+from snugfit.backends.survey import explaining_out_of_memory
 from snugfit.distributed.controller import Worker
 from snugfit.distributed.remote_calls import remote
 from snugfit.io.spill import Spill
@@ -37,7 +37,7 @@ def begin(
     weights, plan, own = share_out(planned, worker.progress, groups)
     spills = stack.enter_context(Spill(folder)), stack.enter_context(Spill(folder))
     stack.enter_context(quiet())
-    with explaining_shortage(own.accelerator_peaks):
+    with explaining_out_of_memory(own.accelerator_peaks):
         worker.work = trainer = build_trainer(planned.source, weights, own, seed, spills, worker.progress, groups)
         if step:
             saved = Checkpoints(folder / CHECKPOINTS_FOLDER).open(step)
@@ -50,13 +50,13 @@ def begin(
 
 @remote
 def step(worker: Worker, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
-    with explaining_shortage(worker.work.plan.accelerator_peaks):
+    with explaining_out_of_memory(worker.work.plan.accelerator_peaks):
         return take_step(worker.work, step, advance)
 
 
 @remote
 def evaluate(worker: Worker, micro_batches: list[list[MicroBatch]], advance: Advance = lambda amount: None) -> float:
-    with explaining_shortage(worker.work.plan.accelerator_peaks):
+    with explaining_out_of_memory(worker.work.plan.accelerator_peaks):
         return summed_loss(worker.work, micro_batches, None, advance)
 
 

@@ -60,7 +60,7 @@ def matrices_of(module: nn.Module) -> list[Matrix]:
     return [innermost(tensor.matrix) for tensor in module.parameters() if isinstance(tensor, WeightTensor)]
 
 
-def spare_dense_weights(module: nn.Module) -> None:
+def prevent_weight_copies(module: nn.Module) -> None:
     """Keeps torch from copying the weights of plain linear layers."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear) and not isinstance(layer.weight, WeightTensor):
@@ -71,7 +71,7 @@ def _inputs_in_rows(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
     return tuple(in_rows(x) if isinstance(x, Tensor) else x for x in inputs)
 
 
-def hold_in_place(module: nn.Module) -> None:
+def forbid_moves(module: nn.Module) -> None:
     """Makes `to` refuse another device, and `load_state_dict` refuse new matrices, before anything changes."""
     vars(module)["_apply"] = partial(_apply_in_place, module)
     module.register_load_state_dict_pre_hook(_check_state)

@@ -31,7 +31,7 @@ from snugfit.spec.progress import Progress
 Pieces = Callable[[Param], Iterable[tuple[str, Tensor]]]  # yields each part of a tensor in pieces, in order
 
 
-def drafting_store(
+def writing_store(
     output: Path, source: Source, settings: Mapping[str, Any], progress: Progress
 ) -> AbstractContextManager[AtomicWrite | None]:
     named = {"model": source.name, "revision": source.origin.revision()}
