@@ -34,6 +34,7 @@ bench-setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt $(KERNEL)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
+	rm -f src/snugfit/kernels/cpu/_native*.so  # or a build that fails would leave the old one in use
 	$(INSTALL) --editable ".[dev]"
 	touch $@
 

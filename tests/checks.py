@@ -5,6 +5,7 @@ import json
 import sys
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -13,6 +14,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 import snugfit
 from snugfit.backends.survey import measured_peaks
+from snugfit.engine.load import engine_parts, with_engine
+from snugfit.engine.sampler import Sampler
+from snugfit.engine.sequence import Sequence
 from snugfit.kernels import verification
 from snugfit.kernels.cpu import native
 from snugfit.loading.assembly import prepare
@@ -28,7 +32,8 @@ def load_with(folder, tier=None, slots=4, changes=None, **options):
     planned = plan_here(folder, parse_options(**options))
     plan = all_in_tier(planned.plan, tier, slots) if tier else planned.plan
     page_cache = options.get("page_cache", True)
-    return prepare(replace(planned, plan=replace(plan, page_cache=page_cache, **changes or {})), QUIET)().model
+    planned = replace(planned, plan=replace(plan, page_cache=page_cache, **changes or {}))
+    return with_engine(planned, prepare(planned, QUIET)())
 
 
 def dense_state(model):
@@ -68,6 +73,29 @@ def generated_logits(model, steps=4):
     return torch.stack(result.logits).cpu()
 
 
+def engine_logits(model, neighbours=0):
+    """As `generated_logits`, from the engine, while `neighbours` of other lengths come and go."""
+    ids, seen, core = token_ids(length=24)[0].tolist(), [], engine_parts(model).core
+
+    def force(so_far, scores):
+        seen.append(scores[0].clone())
+        return torch.nn.functional.one_hot(torch.tensor([ids[so_far.shape[1]]]), scores.shape[1]).to(scores)
+
+    def start(tokens, length, processor):
+        greedy = SimpleNamespace(do_sample=False)
+        core.submit(sequence := Sequence(tokens, length, Sampler(greedy, processor, 0, model.device, None), stop))
+        return sequence
+
+    def stop(token):
+        return False
+
+    others = [start(ids[::-1][: 3 + 20 * n], 9 + 24 * n, None) for n in range(neighbours)]
+    for sequence in (start(ids[:20], 24, force), *others):
+        core.run_until(sequence)
+        assert sequence.error is None, sequence.error
+    return torch.stack(seen).cpu()
+
+
 def check_family(family, folder, original=None):
     """Plans, quantizes, and runs resident and streamed. Returns the quantizer's report."""
     original = original or tiny_model(family)
@@ -89,6 +117,12 @@ def check_family(family, folder, original=None):
         found = run(resident)
         assert (error := relative_error(found, run(dense))) < 2e-3, f"{run.__name__} differ from dense by {error:.2g}"
         assert torch.equal(run(streamed), found), f"{run.__name__} differ when streamed"
+    assert (error := relative_error(engine_logits(resident), generated_logits(dense)[:, 0])) < 2e-3, (
+        f"the engine's logits differ by {error:.2g}"
+    )
+    if resident.snugfit_plan.anatomy.standard_cache:
+        together = engine_logits(load_with(folder / "stored", device="cpu", context=64, forward_tokens=8, batch=3), 2)
+        assert (error := relative_error(together, engine_logits(resident))) < 2e-3, f"batched, it is off by {error:.2g}"
     return report
 
 
@@ -112,6 +146,9 @@ def check_split(stored, kind):
     for tier in (None, "pinned"):
         model = load_with(stored, tier, device=kind, **options)
         assert (error := relative_error(generated_logits(model), expected)) < 1e-3, f"split, it is off by {error:.2g}"
+        assert (error := relative_error(engine_logits(model), expected[:, 0])) < 1e-3, (
+            f"the engine is off by {error:.2g}"
+        )
         assert tier or within_plan(model.snugfit_plan)
 
 

@@ -36,7 +36,7 @@ def metrics(folder):
 
 
 def train(model, data, output, tier=None, state_tiers=None, changes=None, **options):
-    """As snugfit.train, with a frozen base in `tier`, trained matrices in `state_tiers`, and `changes` to the layout."""
+    """As snugfit.train, with a frozen base in `tier`, trained matrices in `state_tiers`, and a changed layout."""
     plan_for = run.plan_for
 
     def planned(*arguments):

@@ -10,10 +10,13 @@ from snugfit.spec.progress import Progress
 
 if TYPE_CHECKING:
     from snugfit.api import (
+        Engine,
         Evaluation,
         Exported,
         Plan,
+        Reply,
         Report,
+        Request,
         SnugfitConfig,
         Trained,
         evaluate,
@@ -28,12 +31,15 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "DoesNotFitError",
+    "Engine",
     "Evaluation",
     "Exported",
     "InputError",
     "Plan",
     "Progress",
+    "Reply",
     "Report",
+    "Request",
     "SnugfitConfig",
     "SnugfitError",
     "Trained",

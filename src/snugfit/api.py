@@ -15,6 +15,9 @@ from snugfit.backends.survey import common_dtypes
 from snugfit.data.examples import DataOptions
 from snugfit.data.locate import open_data
 from snugfit.distributed.controller import Controller
+from snugfit.engine.engine import Engine
+from snugfit.engine.load import load_model
+from snugfit.engine.request import Reply, Request
 from snugfit.exporting.report import Exported
 from snugfit.io.paths import output_path, user_path
 from snugfit.io.text import TextFile
@@ -22,7 +25,6 @@ from snugfit.jobs.evaluation import MAX_TEXT_BYTES, Evaluation, evaluate_text
 from snugfit.jobs.generated_calibration import generated
 from snugfit.jobs.quantization import quantize_within, quantizing_devices
 from snugfit.loading.launch import cluster_hardware, run_on_ranks
-from snugfit.loading.load import load_model
 from snugfit.loading.planning import check_weights, plan_elsewhere, plan_here, start_devices
 from snugfit.loading.sources import open_model, open_other
 from snugfit.modeling.quantizer import SnugfitConfig
@@ -35,7 +37,7 @@ from snugfit.quantizing.targets import recipe_for
 from snugfit.spec.checks import check_choice, check_count
 from snugfit.spec.errors import InputError, ResultWarning
 from snugfit.spec.hardware import Limits, parse_devices, parse_limits
-from snugfit.spec.mesh import MAX_RANKS, Degrees
+from snugfit.spec.mesh import MAX_RANKS
 from snugfit.spec.options import parse_options
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress, check_listener
@@ -51,10 +53,13 @@ from snugfit.training.monitor import Signals
 from snugfit.training.run import Trained
 
 __all__ = [
+    "Engine",
     "Evaluation",
     "Exported",
     "Plan",
+    "Reply",
     "Report",
+    "Request",
     "SnugfitConfig",
     "Trained",
     "evaluate",
@@ -101,26 +106,14 @@ def load(
 
     The plan covers `generate` on `batch` sequences of up to `context` tokens. To call the model itself on long
     inputs and get all their logits, name their length as `forward_tokens`. With a `draft` model or `lookup`,
-    `generate` guesses ahead, and its output's distribution stays the same.
+    `generate` uses speculative decoding, and its output's distribution stays the same.
 
     With `tp` or `pp`, every rank that torchrun started calls this, and then uses its model with the same inputs and
     the same seed.
 
     Raises DoesNotFitError, before any weights are downloaded, if no plan fits.
     """
-    basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_options(
-        *basics,
-        forward_tokens=forward_tokens,
-        cache_bits=cache_bits,
-        page_cache=page_cache,
-        draft=draft,
-        lookup=lookup,
-        adapter=adapter,
-        force_adapter=force_adapter,
-        revision=revision,
-        degrees=Degrees(tp, pp),
-    )
+    fit = parse_options(**locals())
     check_listener(progress)
     return load_model(model, fit, progress)
 
@@ -165,20 +158,7 @@ def plan(
     if task != "infer":
         tuning = parse_tuning(task, rank, None, dropout, targets, freeze, offload, micro_batch, recompute)
     batch = batch if batch is not None else DEFAULT_BATCH if tuning else 1
-    basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_options(
-        *basics,
-        forward_tokens=forward_tokens,
-        cache_bits=cache_bits,
-        page_cache=page_cache,
-        draft=draft,
-        lookup=lookup,
-        adapter=adapter,
-        force_adapter=force_adapter,
-        revision=revision,
-        tuning=tuning,
-        degrees=Degrees(tp, pp, dp, shard),
-    )
+    fit = parse_options(**locals())
     planned = plan_here(model, fit) if hardware is None else plan_elsewhere(model, fit, hardware)
     check_weights(planned.source)
     made = planned.plan
@@ -270,15 +250,7 @@ def evaluate(
 
     With a `reference`, which runs at the precision it is stored in, also the KL divergence from it.
     """
-    basics = memory, device, bits, context, 1, method, group_size, dtype, trust_remote_code
-    fit = parse_options(
-        *basics,
-        cache_bits=cache_bits,
-        page_cache=page_cache,
-        adapter=adapter,
-        force_adapter=force_adapter,
-        revision=revision,
-    )
+    fit = parse_options(**locals())
     check_listener(progress)
     if max_tokens is not None:
         check_count("max-tokens", max_tokens, 2, MAX_CONTEXT)
@@ -343,10 +315,7 @@ def train(
     """
     check_listener(progress)
     tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute)
-    basics = memory, device, bits, context, batch, method, group_size, dtype, trust_remote_code
-    fit = parse_options(
-        *basics, page_cache=page_cache, tuning=tuning, degrees=Degrees(tp, pp, dp, shard), revision=revision
-    )
+    fit = parse_options(**locals())
     course = Schedule(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)
     routine = Routine(seed, save_every, eval_every)
     if eval_every is not None and eval_data is None:
@@ -399,7 +368,7 @@ def export(
     path, fit = (
         output_path(output, format == GGUF),
         parse_options(
-            memory,
+            memory=memory,
             bits=base_bits,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
@@ -422,7 +391,7 @@ def quantize_module(
     device: str | torch.device | None = None,
     *,
     method: str = "default",
-    group_size: int = 64,
+    group_size: int = Recipe.group_size,
     calibrate: Calibrate | None = None,
     progress: Progress = QUIET,
 ) -> ModuleT:

@@ -8,7 +8,7 @@ from tiny import save_tiny
 
 from snugfit import InputError
 from snugfit.data.locate import open_data
-from snugfit.engine.batches import Prompts
+from snugfit.engine.batch_planning import Prompts
 
 PROMPTS = ["a", "Why is the sky blue?", "héllo, wörld", "b", "c" * 70]
 LINES = "".join(json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in PROMPTS)
@@ -36,7 +36,7 @@ def test_each_answer_is_the_one_that_its_prompt_gets_alone(cli, stored, own, fil
     edit_json(folder / "generation_config.json", eos_token_id=[first[2]], repetition_penalty=1.2)
     alone = [cli("run", folder, "--prompt", prompt, *GREEDY).json for prompt in PROMPTS]
     assert {answer["stop_reason"] for answer in alone} == {"eos", "length"}
-    for options, batch in (((), 5), (("--batch", 2), 2), (("--lookup",), 1)):
+    for options, batch in (((), 5), (("--batch", 2), 2), (("--lookup", "--batch", 3), 3)):
         found = answers(cli("run", folder, "--input", file, *GREEDY, *options))
         assert essence(found) == essence(alone)
         assert (found[0]["plan"]["batch"], found[0]["plan"]["context"]) == (batch, alone[-1]["prompt_tokens"] + 8)

@@ -5,13 +5,12 @@ import json
 import pytest
 import torch
 from checks import edit_json
-from test_data import lines
 from tiny import tiny_tokenizer, token_ids
 from tokenizers import AddedToken
 
 import snugfit
-from snugfit.engine.detokenizer import Completion
-from snugfit.engine.generate import continue_freely
+from snugfit.engine.detokenizer import Detokenizer
+from snugfit.jobs.generated_calibration import continue_freely
 
 GREEDY = "--temperature", 0, "--max-new-tokens", 12, "--json"
 
@@ -57,7 +56,7 @@ def test_an_answer_ends_at_the_models_stop_string(cli, own, request, model):
 def test_streamed_text_holds_back_a_stop_string_and_keeps_markers(text, stops, expected):
     tokenizer, pieces = tiny_tokenizer(), []
     tokenizer.add_tokens([AddedToken("<mark>", special=True)], special_tokens=True)
-    completion = Completion(tokenizer, [1], stops, {0}, pieces.append)
+    completion = Detokenizer(tokenizer, [1], stops, {0}, pieces.append)
     for token in tokenizer.encode(text):
         completion.add(token)
     completion.finish()
@@ -73,7 +72,7 @@ def test_a_template_that_is_only_in_a_processors_file_is_used(cli, llama, own, n
 
 
 def test_tools_of_a_prompt_reach_the_template_or_are_refused(cli, llama, own, tmp_path):
-    (data := tmp_path / "a.jsonl").write_text(lines([{"prompt": "a"}, {"prompt": "a", "tools": [{"name": "rain"}]}]))
+    (data := tmp_path / "a.jsonl").write_text('{"prompt": "a"}\n{"prompt": "a", "tools": [{"name": "rain"}]}\n')
     assert "line 2: The model's chat template has no place for tools" in cli("run", llama, "--input", data).err
     path = own(llama) / "chat_template.jinja"
     path.write_text("{{ tools[0].function.name if tools }}" + path.read_text())

@@ -1,5 +1,6 @@
 """The limit holds, and the logits are right, whatever the caller does with a loaded model."""
 
+import copy
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,32 @@ def wide_cache(tmp_path_factory):
     sizes = {"hidden_size": 16, "num_hidden_layers": 16, "num_attention_heads": 16, "num_key_value_heads": 16}
     save_tiny(folder := tmp_path_factory.mktemp("wide"), head_dim=512, **sizes)
     return folder
+
+
+def test_a_static_cache_counts_at_its_full_size(wide_cache):
+    model = tight(wide_cache, 32 * MIB, context=32)
+    with pytest.raises(DoesNotFitError, match="larger context"):
+        model.generate(token_ids(), max_new_tokens=2, cache_implementation="static", max_cache_len=256)
+
+
+def test_a_copy_of_a_cache_holds_only_its_tokens(stored):
+    model, ids, options = snugfit.load(stored), token_ids(), {"max_new_tokens": 6, "do_sample": False}
+    first = model.generate(ids, return_dict_in_generate=True, **options)
+    copied = copy.deepcopy(first.cache)
+    assert all(layer.keys.untyped_storage().nbytes() == layer.keys.nbytes for layer in copied.layers)
+    assert torch.equal(*(model.generate(first.sequences, cache=each, **options) for each in (copied, first.cache)))
+
+
+def test_a_hook_that_unfuses_the_blocks_is_counted(tmp_path):
+    save_tiny(tmp_path, max_position_embeddings=2**15, num_attention_heads=64, head_dim=128, num_hidden_layers=1)
+    options = {"context": 2**15, "bits": 4, "method": "rtn"}
+    snugfit.load(tmp_path, **options | {"context": 64})
+    model = snugfit.load(tmp_path, memory=snugfit.plan(tmp_path, **options).memory.total + 2**25, **options)
+    prompt = token_ids(length=2000)[0].tolist()
+    assert snugfit.Engine(model).chat(prompt[:300], max_new_tokens=1).token_ids
+    model.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
+    with pytest.raises(DoesNotFitError, match="off the fused blocks"):
+        snugfit.Engine(model).chat(prompt, max_new_tokens=1)
 
 
 def test_a_second_kv_cache_counts_while_it_lives(wide_cache):

@@ -201,7 +201,7 @@ def test_the_eight_bit_cache_is_smaller_and_the_same_on_both_paths(wide):
     assert relative_error(found, generated_logits(general(plain))) < 2e-3
     assert 1e-4 < relative_error(found, generated_logits(full)) < 0.02
     cache = narrow.generate(token_ids(length=250), max_new_tokens=6, return_dict_in_generate=True).cache
-    assert all(type(layer) is Int8Layer and layer.own_rooms() for layer in cache.layers)
+    assert all(type(layer) is Int8Layer and layer.live_buffers() for layer in cache.layers)
 
 
 def test_a_callers_cache_cannot_outgrow_an_eight_bit_plan(tmp_path):

@@ -10,17 +10,21 @@ import typer
 
 from snugfit import __version__
 from snugfit.cli import cache, devices, evaluate, export, plan, quantize, run, terminal, train
-from snugfit.cli.options import Verbose
+from snugfit.cli.options import Verbose, command
 from snugfit.io.streams import open_missing_streams
 from snugfit.spec.errors import ResultWarning, SnugfitError, summarize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("run")(run.run)
-app.command("plan")(plan.plan)
-app.command("quantize")(quantize.quantize)
-app.command("eval")(evaluate.evaluate)
-app.command("train")(train.train)
-app.command("export")(export.export)
+_VERBS = {
+    "run": run.run,
+    "plan": plan.plan,
+    "quantize": quantize.quantize,
+    "eval": evaluate.evaluate,
+    "train": train.train,
+    "export": export.export,
+}
+for _verb, _function in _VERBS.items():
+    app.command(_verb)(command(_verb, _function))
 app.command("devices")(devices.devices)
 app.add_typer(cache.app, name="cache")
 

@@ -1,100 +1,55 @@
-"""Arguments that several verbs share, and their way to the Python interface."""
+"""Makes a verb's command from the options that spec/declarations.py gives it."""
 
+from collections.abc import Callable, Mapping
+from inspect import Parameter, Signature
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+
+from snugfit.cli.config import apply_config
+from snugfit.spec.declarations import REQUIRED, TRAIN, options_of
+from snugfit.spec.errors import InputError
 
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="A Hugging Face id, a checkpoint folder, or a folder snugfit wrote.")
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a checkpoint folder, or a folder snugfit wrote.")
 ]
-Memory = Annotated[
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show tracebacks and other libraries' warnings.")]
+Config = Annotated[
     str | None,
-    Option(
-        "--memory",
-        metavar="SPEC",
-        help="Each compute device's limit, as 2GiB, or limits by name, as cpu=2GiB,disk=0. Default: what is free now.",
-    ),
+    typer.Option(metavar="FILE", is_eager=True, callback=apply_config, help="Options from a YAML, TOML or JSON file."),
 ]
-Device = Annotated[
-    str, Option("--device", metavar="D", help="auto, cpu, a kind of device, or a list of what `devices` shows.")
-]
-Bits = Annotated[str, Option("--bits", metavar="B", help="auto (the most that fit), none, 2, 3, 4, 5, 6 or 8.")]
-Context = Annotated[
-    int | None,
-    Option("--context", metavar="N", help="Tokens of prompt and answer. Default: 2048, or the model's limit if less."),
-]
-CacheBits = Annotated[
-    str,
-    Option("--cache-bits", metavar="B", help="Of keys and values: auto (8 if that saves much streaming), none or 8."),
-]
-PageCache = Annotated[
-    bool | None,
-    Option("--page-cache/--no-page-cache", help="Use the page cache for weights. Default: if free memory holds them."),
-]
-Draft = Annotated[
-    str | None, Option("--draft", metavar="MODEL", help="A small model with the same tokenizer, to guess tokens ahead.")
-]
-Lookup = Annotated[bool, Option("--lookup", help="Guess tokens ahead from the text so far.")]
-Method = Annotated[str | None, Option("--method", metavar="M", help="How to quantize: default, best, hqq or rtn.")]
-GroupSize = Annotated[
-    int | None,
-    Option("--group-size", metavar="G", help="Weights to a scale: a multiple of 32, or 0 for a row. Default: 64."),
-]
-Dtype = Annotated[
-    str, Option("--dtype", metavar="T", help="Of activations: auto (the checkpoint's), float32, bfloat16 or float16.")
-]
-Trust = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that comes with MODEL.")]
-Revision = Annotated[
-    str | None, Option("--revision", metavar="REF", help="A branch, tag or commit of MODEL on the Hub.")
-]
-ForceAdapter = Annotated[bool, Option("--force-adapter", help="Use the adapter although it learned on other weights.")]
-Encoding = Annotated[
-    str | None, Option("--encoding", metavar="NAME", help="Of the text or data, as cp1252. Default: detected.")
-]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Verbose = Annotated[bool, Option("--verbose", help="Show tracebacks and other libraries' warnings.")]
-Adapter = Annotated[str | None, Option("--adapter", metavar="DIR", help="A LoRA adapter, from `train` or PEFT.")]
-Columns = Annotated[
-    str | None,
-    Option(
-        "--columns", metavar="MAP", help="The data's columns if they are unusual, as prompt=Frage,completion=Antwort."
-    ),
-]
-Rank = Annotated[int, Option("--rank", metavar="R", help="Of the adapters.")]
-Dropout = Annotated[float, Option("--dropout", metavar="P", help="Of the adapters' inputs.")]
-Targets = Annotated[
-    str | None,
-    Option("--targets", metavar="NAMES", help="Layers to adapt, as q_proj,v_proj. Default: the blocks' linear layers."),
-]
-Freeze = Annotated[
-    str | None, Option("--freeze", metavar="NAMES", help="Tensors to leave alone, as embed_tokens,layers.0,*norm.")
-]
-Offload = Annotated[
-    str, Option("--offload", metavar="WHERE", help="For the optimizer: auto (only if need be), none, cpu or disk.")
-]
-MicroBatch = Annotated[
-    int | None,
-    Option("--micro-batch", metavar="N", help="Full-length examples in one pass. Default: the fastest that fits."),
-]
-Recompute = Annotated[
-    bool | None,
-    Option(
-        "--recompute/--no-recompute",
-        help="Run every block again in the backward pass, or none. Default: as few as fit.",
-    ),
-]
-Tp = Annotated[int | None, Option("--tp", metavar="N", help="Ranks that each matrix is cut among.")]
-Pp = Annotated[int | None, Option("--pp", metavar="N", help="Stages that the blocks are shared among.")]
-Dp = Annotated[int | None, Option("--dp", metavar="N", help="Replicas that the examples are shared among.")]
-Shard = Annotated[
-    bool | None,
-    Option(
-        "--shard/--no-shard", help="Each replica keeps only a share of the weights, as in ZeRO-3. Default: if need be."
-    ),
-]
+Keywords = dict[str, Any]  # MODEL and the verb's options, under the names that its Python function has
 
 
-def keywords(invocation: typer.Context) -> dict[str, Any]:
-    """A verb's arguments for the function of the same name, which calls them the same."""
-    return {name: value for name, value in invocation.params.items() if name not in ("config", "json", "verbose")}
+def command(verb: str, function: Callable[[Keywords, bool], None]) -> Callable[..., None]:
+    """`function` gets the keywords, and whether --json was given."""
+
+    def run(context_: typer.Context, json: bool, verbose: bool, config: None = None, **keywords: Any) -> None:
+        _prefer_command_line(keywords, context_.default_map or {})
+        function(keywords, json)
+
+    declared: list[tuple[str, Any, Any]] = [("context_", typer.Context, REQUIRED), ("model", Model, REQUIRED)]
+    for option in options_of(verb):
+        flags = option.flags or ("--" + option.name.replace("_", "-"),)
+        info = typer.Option(*flags, metavar=option.metavar, help=option.helps.get(verb, option.help))
+        declared.append((option.name, Annotated[option.kind | None, info], option.defaults.get(verb, option.default)))
+    declared += [*[("config", Config, None)] * (verb == TRAIN), ("json", Json, False), ("verbose", Verbose, False)]
+    parameters = [
+        Parameter(
+            name, Parameter.KEYWORD_ONLY, annotation=kind, default=Parameter.empty if usual is REQUIRED else usual
+        )
+        for name, kind, usual in declared
+    ]
+    vars(run)["__signature__"], run.__doc__ = Signature(parameters), function.__doc__
+    run.__annotations__ = {name: kind for name, kind, _ in declared}
+    return run
+
+
+def _prefer_command_line(keywords: Keywords, from_file: Mapping[str, Any]) -> None:
+    """--steps and --epochs exclude each other, so one on the command line replaces the other in a config file."""
+    filed = {"steps", "epochs"} & from_file.keys()
+    if filed and keywords["steps"] is not None and keywords["epochs"] is not None:
+        if len(filed) > 1:
+            raise InputError("The config gives both steps and epochs.")
+        keywords[filed.pop()] = None

@@ -101,7 +101,13 @@ def _forecast(made: Plan) -> str:
     basis = "on this machine" if made.speed_measured else "on typical hardware"
     if made.training:
         return f"About {made.tokens_per_second:,.0f} tokens/s {basis}."
-    work = " for each sequence" if made.workload.batch > 1 else " without guesses" if made.workload.draft_tokens else ""
+    work = (
+        " for each sequence"
+        if made.workload.batch > 1
+        else " without speculation"
+        if made.workload.draft_tokens
+        else ""
+    )
     if made.shares:
         return f"About {made.tokens_per_second:.3g} tokens/s{work} on typical hardware."
     full = tokens_per_second(made, made.workload.context)

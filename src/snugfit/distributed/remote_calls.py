@@ -11,9 +11,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # These define such functions. A rank imports one when it is first named, since imports count in its memory.
 MODULES = (
-    "snugfit.engine.batches",
-    "snugfit.engine.chat",
-    "snugfit.loading.load",
+    "snugfit.engine.ranks",
+    "snugfit.engine.load",
     "snugfit.jobs.quantization",
     "snugfit.loading.launch",
     "snugfit.training.worker_calls",

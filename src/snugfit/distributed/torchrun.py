@@ -123,7 +123,11 @@ def _handle_silent_rank(
 ) -> None:
     """For a dead or frozen rank: prints the failure if it was its host's first rank, and kills it at exit."""
     first = rank_info.rank - rank_info.rank % rank_info.per_host
-    if failure.silent and rank_info.rank == first + (failure.rank == first) and (lasting or rank_info.rank != first):
+    if (
+        failure.silent
+        and rank_info.rank == first + (failure.rank == first)
+        and (keeps_model or rank_info.rank != first)
+    ):
         failure.announce()
     if failure.silent and process:
         atexit.register(_kill, process)  # torchrun would wait 30 seconds for it to obey SIGTERM

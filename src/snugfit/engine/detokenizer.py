@@ -1,11 +1,14 @@
-"""One sequence's new tokens as text, streamed up to a stop token or a stop string."""
+"""One sequence's new tokens as text, streamed up to a stop token or a stop string.
+
+`tokenizers.DecodeStream` does not serve: tokenizers written in Python lack it, and it cannot flush its last bytes.
+"""
 
 from collections.abc import Callable, Container, Sequence
 
 from snugfit.modeling.tokenizer import Tokenizer
 
 
-class Completion:
+class Detokenizer:
     """Special tokens stay in the text, as they set thoughts and tool calls apart. Only the `hidden` ones do not."""
 
     def __init__(
@@ -21,20 +24,24 @@ class Completion:
         self._tokenizer, self._on_text, self._hidden = tokenizer, on_text, hidden
         self._stop_tokens, self._stop_strings = stop_tokens, stop_strings
         self._held = ""  # text that may yet turn out to begin a stop string
+        self._cut = False  # a stop string has ended the text
         self._visible: list[int] = []
         self._context = self._decoded = 0  # decoding from `_context` keeps the spaces before later tokens right
 
-    def add(self, token: int) -> None:
+    def add(self, token: int) -> bool:
+        """Returns whether the answer has stopped."""
         if self.stopped:
-            return
+            return True
         self.ids.append(token)
         self.stopped = token in self._stop_tokens
         if token not in self._hidden and not self.stopped:
             self._visible.append(token)
             self._emit(self._new_text(final=False), final=False)
+        return self.stopped
 
     def finish(self) -> None:
-        self._emit(self._new_text(final=True), final=True)
+        """Flushes the text that was held back."""
+        self._emit("" if self._cut else self._new_text(final=True), final=True)
 
     def _new_text(self, final: bool) -> str:
         before, after = (self._decode(self._visible[self._context : stop]) for stop in (self._decoded, None))
@@ -47,7 +54,7 @@ class Completion:
     def _emit(self, new: str, final: bool) -> None:
         text, self._held = self._held + new, ""
         if found := [at for each in self._stop_strings if (at := text.find(each)) >= 0]:
-            text, self.stopped = text[: min(found)], True
+            text, self.stopped, self._cut = text[: min(found)], True, True
         elif not final:
             begun = (at for at in range(len(text)) if any(each.startswith(text[at:]) for each in self._stop_strings))
             cut = next(begun, len(text))

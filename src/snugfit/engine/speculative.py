@@ -1,25 +1,134 @@
-"""Guesses at the next tokens, from a draft model or from the text so far. A wrong one costs only time."""
+"""Speculative decoding: draft tokens from a draft model or by prompt lookup. A wrong one costs only time.
+
+The model samples every token itself, with the noise that it would have used anyway. A draft token that matches only
+lets the next position's logits be used too, so the output's distribution is the model's own.
+"""
 
 from array import array
-from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from snugfit.engine.track import Branch, Track
-from snugfit.modeling.kv_cache import shared_length
+from snugfit.engine.kv_pool import KVPool, shared_length
+from snugfit.engine.sequence import Sequence
+from snugfit.planner.forecast import least_chance
 from snugfit.runners.guard import Guard
+from snugfit.runners.model_runner import ModelRunner
+from snugfit.runners.step import Branch, Span
 
-# How often the token after an earlier match of this many tokens comes again. Rough, and only for how far to guess.
+# How often the token after an earlier match of this many tokens comes again. Rough, and only for how far to draft.
 MATCH_CHANCES = {2: 0.4, 3: 0.55, 4: 0.7, 8: 0.85}
 TRUSTED_MATCH = 4  # tokens, from which the text is a better guide than a draft
-USUAL_CHANCE = 0.6  # that a draft's next guess is right, before it is made. After, its own probability is a fair guide.
-RUNNERS_UP = 3  # at each place
+USUAL_CHANCE = 0.6  # that a draft model's next token is right, before its own probability is known
+RUNNERS_UP = 3  # tree candidates at each position
 
-Perturb = Callable[[int, Tensor], Tensor]  # the logits for the nth next token, to scores whose largest is the sample
+
+@dataclass(eq=False)
+class Proposal:
+    sequence: Sequence
+    most: int  # draft tokens that it has room for
+    tokens: list[int] = field(default_factory=list)
+    others: list[tuple[float, Branch]] = field(default_factory=list)  # runners-up, with their chances
+    chance: float = 1.0  # that all of `tokens` are right
+
+
+class Speculator:
+    def __init__(self, guard: Guard, draft: Guard | None) -> None:
+        self._guard, self._draft = guard, draft and DraftModel(draft)
+        self._chances: dict[int, tuple[float, float]] = {}  # by the count of sequences
+
+    def extend(self, work: list[tuple[Sequence, Span]], takes_branches: bool) -> list[tuple[Sequence, Span]]:
+        """Adds draft tokens to the spans of sequences that decode."""
+        plan, proposals = self._guard.plan, [Proposal(each, self._room(each)) for each, _ in work]
+        if (count := len(work)) not in self._chances:
+            self._chances[count] = least_chance(plan, False, count), least_chance(plan, True, count)
+        to_verify, to_draft = self._chances[count]
+        for each in proposals if plan.workload.lookup else ():
+            each.tokens = look_up(each.sequence.tokens, each.most, to_verify, TRUSTED_MATCH if self._draft else 2)
+        if self._draft:
+            self._draft.propose([each for each in proposals if each.most and not each.tokens], to_draft)
+        extended = []
+        for (sequence, span), each in zip(work, proposals, strict=True):
+            likely = [branch for chance, branch in sorted(each.others, reverse=True) if chance >= to_verify]
+            branches, tokens = likely[: (each.most - len(each.tokens)) * takes_branches], span.tokens + each.tokens
+            sequence.drafted_tokens += len(each.tokens) + len(branches)
+            extended.append((sequence, replace(span, tokens=tokens, outputs=len(tokens), branches=branches)))
+        return extended
+
+    def release(self, sequence: Sequence) -> None:
+        if self._draft and sequence.draft_slot:
+            self._draft.pool.release(sequence.draft_slot)
+        sequence.draft_slot = None
+
+    def _room(self, sequence: Sequence) -> int:
+        """The prompt's last token goes alone, so that the first answer token does not wait for the draft's prefill."""
+        length, switch = len(sequence.tokens), self._guard.rope.switch
+        end = min(sequence.max_length - 1, switch) if switch and length <= switch else sequence.max_length - 1
+        return min(self._guard.plan.workload.draft_tokens, end - length) * (len(sequence.times) > 1)
+
+
+class DraftModel:
+    """A smaller model with the same tokenizer, and a KV pool of its own."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._plan, self._runner, self.pool = guard.plan, ModelRunner(guard), KVPool(guard.plan, guard.sliding_window)
+        self._context = guard.rope.switch or guard.plan.workload.context
+
+    def propose(self, proposals: list[Proposal], least_chance: float) -> None:
+        """Fills in each one's likeliest run of tokens, for as long as another is worth a forward pass."""
+        if any(not each.sequence.draft_slot for each in proposals) and self._runner.refresh():
+            self.pool.forget_tokens()
+        active = [each for each in proposals if self._prepare(each)]
+        try:
+            while active:
+                for each, logits in self._forward(active):
+                    _add_token(each, logits)
+                    if len(each.tokens) == each.most or each.chance * USUAL_CHANCE < least_chance:
+                        active.remove(each)
+        except BaseException:
+            self.pool.forget_tokens()
+            raise
+
+    def _prepare(self, proposal: Proposal) -> bool:
+        """Rewinds its slot past any rejected tokens. False if the draft model has no room for it."""
+        sequence, slot = proposal.sequence, proposal.sequence.draft_slot
+        proposal.most = min(proposal.most, self._context - len(sequence.tokens))
+        if proposal.most <= 0 or (not slot and self.pool.in_use == self._plan.workload.batch):
+            return False
+        if slot is None:
+            sequence.draft_slot = self.pool.acquire(sequence.tokens, min(sequence.max_length, self._context))
+        elif (shared := shared_length(slot.tokens, sequence.tokens)) >= slot.floor:
+            del slot.tokens[shared:]
+        else:
+            slot.tokens, slot.floor = [], 0
+        return True
+
+    def _forward(self, proposals: list[Proposal]) -> list[tuple[Proposal, Tensor]]:
+        """One step. Returns the logits of those that have no token left to compute."""
+        work, complete, budget = [], [], self._plan.step_tokens
+        for each in proposals:
+            slot, tokens = each.sequence.draft_slot, each.sequence.tokens + each.tokens
+            if slot and (new := tokens[len(slot.tokens) :][:budget]):
+                work.append((slot, Span(slot.id, 0, len(slot.tokens), new)))
+                complete.append(each if work[-1][1].length == len(tokens) else None)
+                budget -= len(new)
+        step, last = self.pool.step(work), self._plan.anatomy.vocab_size - 1
+        # Vocabularies may be padded to different sizes.
+        spans = [replace(span, tokens=[min(token, last) for token in span.tokens]) for span in step.spans]
+        outputs = self._runner.execute(replace(step, spans=spans))
+        return [(each, logits[0]) for each, logits in zip(complete, outputs, strict=True) if each]
+
+
+def _add_token(proposal: Proposal, logits: Tensor) -> None:
+    ahead, sequence = len(proposal.tokens), proposal.sequence
+    top = sequence.sampler.perturb(ahead, logits.float()).softmax(-1).topk(1 + RUNNERS_UP)
+    (proposal.chance, token), *rest = zip((top.values * proposal.chance).tolist(), top.indices.tolist(), strict=True)
+    proposal.others += [(chance, Branch(len(sequence.tokens) + ahead, other)) for chance, other in rest]
+    proposal.tokens.append(token)
 
 
 def look_up(tokens: list[int], most: int, least_chance: float, least_match: int = 2) -> list[int]:
-    """What followed the latest earlier occurrence of the longest ending that has one."""
+    """Prompt lookup: what followed the latest earlier occurrence of the longest ending that has one."""
     text = array("I", tokens)
     data, width = text.tobytes(), text.itemsize
     for length in sorted((n for n in MATCH_CHANCES if least_match <= n < len(tokens)), reverse=True):
@@ -33,47 +142,6 @@ def look_up(tokens: list[int], most: int, least_chance: float, least_match: int 
             chance *= MATCH_CHANCES[max(n for n in MATCH_CHANCES if n <= length + count)]
             if chance < least_chance:
                 break
-            text.append(text[start + count])  # a match that reaches the end goes on into its own guesses
+            text.append(text[start + count])  # a match that reaches the end goes on into its own draft tokens
         return text[len(tokens) :].tolist()
     return []
-
-
-class Draft:
-    """A smaller model with the same tokenizer. Its cache lasts from one answer to the next."""
-
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
-        self._track: Track | None = None
-        self._fed: list[int] = []
-
-    def __deepcopy__(self, memo: object) -> "Draft":
-        return self  # its track holds raw addresses
-
-    def guess(
-        self, tokens: list[int], most: int, least_chances: tuple[float, float], perturb: Perturb
-    ) -> tuple[list[int], list[Branch]]:
-        """Its likeliest run of tokens, and runners-up along it, best first.
-
-        `least_chances` are what a guess needs to be worth checking, and to be worth a pass of the draft too.
-        """
-        plan = self._guard.plan
-        most = min(most, plan.workload.context - len(tokens))
-        if most <= 0:
-            return [], []
-        shared, self._fed = shared_length(self._fed, tokens), []  # unknown, should a pass be interrupted
-        if not (shared and self._track and self._track.rewind(shared)):
-            self._track, shared = None, 0  # frees the arena for the next cache
-            self._track = Track(self._guard, self._guard.new_cache())
-        guesses: list[int] = []
-        others: list[tuple[float, Branch]] = []
-        fresh, chance = tokens[shared:], 1.0
-        while not guesses or (len(guesses) < most and chance * USUAL_CHANCE >= least_chances[1]):
-            # Vocabularies may be padded to different sizes.
-            (logits,) = self._track.feed([min(token, plan.anatomy.vocab_size - 1) for token in fresh])
-            top = perturb(len(guesses), logits.float()).softmax(-1).topk(1 + RUNNERS_UP)
-            (best, token), *rest = zip((top.values * chance).tolist(), top.indices.tolist(), strict=True)
-            others += [(each, Branch(len(tokens) + len(guesses), other)) for each, other in rest]
-            fresh, chance = [token], best
-            guesses += fresh
-        self._fed = tokens + guesses[:-1]
-        return guesses, [branch for each, branch in sorted(others, reverse=True) if each >= least_chances[0]]

@@ -17,7 +17,7 @@ def text_windows(
 ) -> list[Window]:
     """The text in runs of `context` tokens. The first token of each is given, and the others are predicted."""
     sample = next(text.pieces(), "")
-    expected = (encode(require_tokenizer(reference), sample), reference.anatomy.vocab_size) if reference else None
+    expected = (encode(reference.require_tokenizer(), sample), reference.anatomy.vocab_size) if reference else None
     host.release_memory(collect=True)
     tokenizer = source.require_tokenizer()
     if reference and expected != (encode(tokenizer, sample), source.anatomy.vocab_size):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +12,6 @@ from torch import Tensor
 from snugfit.backends.survey import explaining_out_of_memory
 from snugfit.distributed.groups import ALONE, Groups
 from snugfit.distributed.parallelize import connect_stages, parallelize, stage_model_for
-from snugfit.engine.decode import Decoder
-from snugfit.engine.generate import Reply, generate
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.peft.adapter import AdapterReader
 from snugfit.formats.peft.head_copy import check_head_copy
@@ -61,22 +58,8 @@ TOKENIZER_SAMPLE = "The quick brown fox, 12345 times:\n    def jump(self): retur
 class Loaded:
     model: Model
     guard: Guard
-    plan: Plan
-    decoder: Decoder | None = None
-
-    @property
-    def whole(self) -> Plan:
-        """With several ranks, `plan` is only this one's."""
-        plan: Plan = vars(self.model)["snugfit_plan"]
-        return plan
-
-    def answer(self, *args: Any) -> list[Reply]:
-        """As `generate`, with the count of guesses."""
-        answers = generate(self.model, *args)
-        if self.decoder is None:
-            return answers
-        tally = self.decoder.tally
-        return [replace(each, guessed_tokens=tally.guessed, accepted_tokens=tally.accepted) for each in answers]
+    plan: Plan  # with several ranks, this one's share
+    draft: "Loaded | None" = None
 
 
 def prepare(planned: Planned, progress: Progress, groups: Groups = ALONE) -> Callable[[], Loaded]:
@@ -88,9 +71,7 @@ def prepare(planned: Planned, progress: Progress, groups: Groups = ALONE) -> Cal
 
     def load() -> Loaded:
         loaded = assemble(planned.source, weights, plan, progress, groups, whole)
-        if whole.shares or not (plan.workload.draft_tokens or (plan.fused and plan.anatomy.rewinds)):
-            return loaded
-        return replace(loaded, decoder=Decoder(loaded.guard, load_draft().guard if load_draft else None))
+        return replace(loaded, draft=load_draft()) if load_draft else loaded
 
     return load
 

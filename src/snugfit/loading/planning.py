@@ -25,7 +25,7 @@ from snugfit.modeling.source import Source
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
 from snugfit.planner.plan import make_plan
 from snugfit.planner.request import Request
-from snugfit.planner.search import resident_plan
+from snugfit.planner.search import LEAST_CHUNK, resident_plan
 from snugfit.quantizing.calibration import built_in
 from snugfit.quantizing.job import Job
 from snugfit.spec.anatomy import Anatomy
@@ -116,11 +116,11 @@ def plan_on(source: Source, draft: Source | None, fit: Options, hardware: Hardwa
 def _plan_draft(draft: Source, fit: Options, request: Request, use_cache: bool) -> Planned:
     """As if it had room, so that the model's plan is the one to say what does not fit."""
     if not draft.anatomy.rewinds:
-        raise InputError(f"{draft.name} cannot take back a wrong guess, so it cannot be a draft.")
+        raise InputError(f"{draft.name} cannot take back a rejected token, so it cannot be a draft.")
     context = min(request.workload.context, draft.anatomy.max_context or MAX_CONTEXT)
     bits: Bits = "auto" if draft.stored else DRAFT_BITS
-    own = Options(fit.limits, fit.devices, bits, context, 1, Recipe(), fit.dtype, False, cache_bits="none")
-    hardware, chunk = request.hardware, min(DRAFT_CHUNK, context)
+    own = Options(fit.limits, fit.devices, bits, context, fit.batch, Recipe(), fit.dtype, False, cache_bits="none")
+    hardware, chunk = request.hardware, min(max(DRAFT_CHUNK // fit.batch, LEAST_CHUNK), context)
     asked = request_for(draft, own, replace(hardware, accelerators=hardware.accelerators[:1]), use_cache)
     plan = resident_plan(replace(asked, workload=replace(asked.workload, chunk=chunk)))
     return Planned(draft, own, plan)

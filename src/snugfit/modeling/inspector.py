@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.modeling.block_spec import block_shape
+from snugfit.modeling.block_spec import block_shape, is_plain_stack
 from snugfit.modeling.kv_cache import can_rewind, is_plain
 from snugfit.modeling.probe import Log, Probe, ProbeMatrix, takes_cache
 from snugfit.modeling.skeleton import Model
@@ -20,6 +20,7 @@ from snugfit.spec.sizes import ceil_div
 from snugfit.weights.install import aliases, install, weight_tensor
 from snugfit.weights.roles import classify
 
+_TRIAL_TOKENS = (4, 1)  # prefill and decoding can take different paths
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _SCANS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")  # PEFT refuses an adapter on their out_proj
 _ACTIVE_EXPERT_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_selected_experts")
@@ -34,7 +35,7 @@ class Inspector:
         self.anatomy: Anatomy = self._guarded(self._anatomy)
 
     def measure(self, context: int, batch: int, chunk: int, fusion: Fusion) -> Footprint:
-        key = context, batch, min(chunk, context) if takes_cache(self._probe.model) else context, fusion
+        key = context, batch, min(chunk, context) if self.anatomy.standard_cache else context, fusion
         if key not in self._footprints:
             self._footprints[key] = self._guarded(self._footprint, *key)
         return self._footprints[key]
@@ -66,7 +67,8 @@ class Inspector:
             if param.name in parameters and len(param.shape) in (2, 3) and "float" in param.dtype:
                 install(model, names[param.name], weight_tensor(ProbeMatrix(param, probe), "meta"))
         probe.log, cache = Log(), probe.new_cache()
-        for tokens in (4, 1):  # prompts and single tokens can take different paths
+        declared = len(cache.layers) if cache is not None else 0
+        for tokens in _TRIAL_TOKENS:
             probe.forward(1, tokens, cache)
 
         params = classify(params, probe.log.uses, head_name, config.vocab_size)
@@ -78,6 +80,9 @@ class Inspector:
         units = (*dict.fromkeys([*probe.log.blocks, *probe.blocks]), OUTER)
         owners = {name: {_unit(alias, probe) for alias in group} for name, group in names.items()}
         last_of_lists = [a for a, b in pairwise([*probe.log.blocks, ""]) if _parent(a) != _parent(b)]
+        shapes = [block_shape(block) for block in probe.blocks.values()]
+        lengths = {layer.get_seq_length() for layer in cache.layers if can_rewind(layer)} if declared else set()
+        standard = bool(declared) and declared == len(cache.layers) and lengths <= {0, sum(_TRIAL_TOKENS)}
         return Anatomy(
             model_type=model.config.model_type,
             dtype=str(dtype).removeprefix("torch."),
@@ -94,8 +99,11 @@ class Inspector:
             linears=_adaptable(model),
             regions=find_regions(model, params),
             tied_head=len(names.get(head_name or "", ())) > 1,
-            fusable=bool(probe.blocks) and all(map(block_shape, probe.blocks.values())),
-            rewinds=cache is not None and all(map(can_rewind, cache.layers)),
+            fusable=bool(shapes) and all(shapes),
+            workspace_floats=max((shape.stride for shape in shapes if shape), default=0),
+            plain_stack=is_plain_stack(model) and getattr(config, "is_causal", True),
+            standard_cache=standard,
+            rewinds=standard and all(map(can_rewind, cache.layers)),
         )
 
     def _footprint(self, context: int, batch: int, chunk: int, fusion: Fusion) -> Footprint:
@@ -115,7 +123,8 @@ class Inspector:
         # The head's output, and a scaled, capped or float32 copy of it.
         logit_bytes = self.anatomy.vocab_size * (ITEM_BYTES[self.anatomy.dtype] + 4)
         shares = _block_caches(list(probe.blocks), layers, full)
-        return Footprint(chunk, sum(layers), sum(full), max([peak, *plain]), logit_bytes, carry, shares, narrow)
+        traced = max(plain), max([peak, *plain])
+        return Footprint(chunk, sum(layers), sum(full), traced[1], logit_bytes, carry, shares, narrow, False, traced)
 
     def _at_full_context(self, cache: Any, context: int, batch: int, chunk: int) -> tuple[int, list[int]]:
         """The peak of the last chunk, and the bytes of each cache layer after it."""

@@ -1,8 +1,9 @@
-"""The key-value cache, in memory that is set aside once and never grows or moves."""
+"""The KV cache's memory, which is allocated once, and transformers cache layers that live in it."""
 
 import gc
 import weakref
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,25 +13,32 @@ from transformers import DynamicCache, DynamicLayer
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from snugfit.backends.copies import move
+from snugfit.spec.errors import DoesNotFitError
 from snugfit.spec.scheme import CACHE_SCALE_COLS, cache_row_bytes
 from snugfit.spec.sizes import round_up
 from snugfit.system.host import allocate
 
+Allocate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]  # buffers for keys and values like these
+
 
 class KVMemory:
-    """The planned cache's bytes on each device, lent to one cache at a time. `window` is as in `is_plain`."""
+    """The planned KV cache's bytes on each device. One transformers cache, or the engine, has them at a time.
+
+    `window` is as in `is_plain`. `absent` are the layers of other pipeline stages.
+    """
 
     def __init__(
         self, sizes: Mapping[str, int], narrow: bool = False, window: int | None = None, absent: Container[int] = ()
     ) -> None:
-        self._narrow, self._window, self._absent = narrow, window, absent
+        self.layer_type, self._window, self._absent = Int8Layer if narrow else PreallocatedLayer, window, absent
         self._sizes = {torch.device(name): nbytes for name, nbytes in sizes.items() if nbytes}
         self._buffers: dict[torch.device, Tensor] = {}
         self._used: dict[torch.device, int] = {}
         self._borrowers: weakref.WeakSet[PreallocatedLayer] = weakref.WeakSet()
+        self._give_back: Callable[[], bool] | None = None
 
     def __deepcopy__(self, memo: object) -> "KVMemory":
-        return KVMemory({})
+        return KVMemory({}, self.layer_type is Int8Layer, self._window, self._absent)
 
     def reserve(self) -> None:
         """Takes the pages now, so that a shortage shows at once and not in the middle of an answer."""
@@ -41,39 +49,53 @@ class KVMemory:
                 self._buffers[device] = buffer
 
     def release(self) -> None:
-        self._buffers = {}
+        if self._reclaim():
+            self._buffers = {}
 
     @property
     def is_lent(self) -> bool:
-        return bool(self._borrowers)
+        return bool(self._borrowers or self._give_back)
+
+    def is_preallocated(self, index: int, layer: object) -> bool:
+        """Whether this memory is planned for that layer of a fresh cache."""
+        return is_plain(layer, self._window) and index not in self._absent
 
     def holds(self, cache: Any, rows: int, length: int) -> bool:
         """Whether it has room for that cache at that size."""
-        own = (layer for layer in getattr(cache, "layers", ()) if layer in self._borrowers)
-        first = next(own, None)
-        room = first.rooms[0] if first is not None and first.rooms else None
-        return first is not None and length <= first.capacity and (room is None or len(room) == rows)
+        first = next((layer for layer in getattr(cache, "layers", ()) if layer in self._borrowers), None)
+        return first is not None and length <= first.capacity and (not first.buffers or len(first.buffers[0]) == rows)
 
     def backs(self, cache: Any) -> bool:
         return any(layer in self._borrowers for layer in getattr(cache, "layers", ()))
 
     def lend(self, cache: DynamicCache, capacity: int) -> None:
-        """Gives the cache's plain layers room for `capacity` tokens, unless the last cache lives on."""
-        if self._borrowers:
-            gc.collect()
-        if self._borrowers or not self._sizes:
+        """Gives the cache's plain layers room for `capacity` tokens, unless the memory is still in use."""
+        if not (self._sizes and self._vacate()):
             return
-        self.reserve()
-        self._used = {}
         for index, layer in enumerate(cache.layers):
-            if is_plain(layer, self._window) and index in self._absent:
-                cache.layers[index] = DynamicLayer()  # so that every stage can cut its cache back alike
-            elif is_plain(layer, self._window):
-                cache.layers[index] = borrower = (Int8Layer if self._narrow else PreallocatedLayer)(self, capacity)
+            if self.is_preallocated(index, layer):
+                cache.layers[index] = borrower = self.layer_type(partial(self.take, capacity), capacity)
                 self._borrowers.add(borrower)
+            elif is_plain(layer, self._window):
+                cache.layers[index] = DynamicLayer()  # so that every pipeline stage can crop its cache alike
 
-    def take(self, like: Tensor, capacity: int) -> Tensor | None:
-        """[batch, heads, capacity, head size], or None if there is no room."""
+    def claim(self, give_back: Callable[[], bool]) -> bool:
+        """For the engine. Returns whether the memory is newly its own. `give_back` lets go of it, or returns False."""
+        if self._give_back == give_back:
+            return False
+        if not self._vacate():
+            raise DoesNotFitError(
+                "The model's KV cache is in use by what an earlier `generate` returned. Delete that, and try again."
+            )
+        self._give_back = give_back
+        return True
+
+    def take(self, capacity: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Two buffers of [batch, heads, capacity, head size], or None if there is no room."""
+        first, second = self._take(keys, capacity), self._take(values, capacity)
+        return None if first is None or second is None else (first, second)
+
+    def _take(self, like: Tensor, capacity: int) -> Tensor | None:
         shape = torch.Size((*like.shape[:-2], capacity, like.shape[-1]))
         buffer, start = self._buffers.get(like.device), self._used.get(like.device, 0)
         stop = start + shape.numel() * like.element_size()
@@ -85,44 +107,69 @@ class KVMemory:
             storage, offset = buffer.untyped_storage(), start // like.element_size()
             return like.new_empty(0).set_(storage, offset, (shape.numel(),), (1,)).view(shape)
 
+    def _reclaim(self) -> bool:
+        if self._give_back and self._give_back():
+            self._give_back = None
+        return self._give_back is None
+
+    def _vacate(self) -> bool:
+        if self._borrowers:
+            gc.collect()
+        if self._borrowers or not self._reclaim():
+            return False
+        self.reserve()
+        self._used = {}
+        return True
+
 
 class PreallocatedLayer(DynamicLayer):
-    """A dynamic layer whose keys and values are views of the arena, so that a new token copies nothing."""
+    """A cache layer whose keys and values are views of fixed buffers, so that a new token copies nothing."""
 
-    def __init__(self, kv_memory: KVMemory, capacity: int) -> None:
+    def __init__(self, allocate: Allocate, capacity: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.kv_memory, self.capacity = kv_memory, capacity
-        self.rooms: tuple[Tensor | None, ...] = ()
+        self._allocate: Allocate | None = allocate
+        self.capacity = capacity
+        self.buffers: tuple[Tensor, Tensor] | None = None
+
+    def __deepcopy__(self, memo: object) -> "PreallocatedLayer":
+        """Of the cached tokens alone. Copying the views would copy the memory of every layer."""
+        copy = type(self)(lambda *_: None, 0)
+        if self.keys is not None and self.values is not None:
+            copy.lazy_initialization(self.keys, self.values)
+            copy.keys, copy.values = self.keys.clone(), self.values.clone()
+        return copy
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self._open(key_states, value_states)
-        length = self.get_seq_length()
-        self.keys = _extended(self.keys, key_states, self.rooms[0], length)
-        self.values = _extended(self.values, value_states, self.rooms[1], length)
+        self.open(key_states, value_states)
+        length, (keys, values) = self.get_seq_length(), self.buffers or (None, None)
+        self.keys = _extended(self.keys, key_states, keys, length)
+        self.values = _extended(self.values, value_states, values, length)
         return self.keys, self.values
 
     def grow(self, shape: tuple[int, int, int, int], dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
-        """Adds [batch, heads, tokens, head size] for the host's kernel to fill, or gives None if there is no room."""
-        if not (self.rooms and self.is_initialized):
-            like = torch.empty(shape[0], shape[1], 0, shape[3], dtype=dtype, device="cpu")
-            self._open(like, like)
-        rooms, length = self.own_rooms(), self.get_seq_length() + shape[2]
-        return self.resize(length) if rooms and length <= self.capacity and rooms[0].shape[0] == shape[0] else None
+        """Adds [batch, heads, tokens, head size] for the CPU kernel to fill, or gives None if there is no room."""
+        if self._allocate or not self.is_initialized:
+            like = self.stored_like(shape[0], shape[1], shape[3], dtype)
+            self.open(like, like)
+        buffers, length = self.live_buffers(), self.get_seq_length() + shape[2]
+        return self.resize(length) if buffers and length <= self.capacity and len(buffers[0]) == shape[0] else None
 
-    def own_rooms(self) -> tuple[Tensor, Tensor] | None:
-        """Its rooms in the arena, unless it has none or has moved out of them."""
-        keys, values = self.rooms or (None, None)
-        if keys is None or values is None or self.keys is None or self.values is None:
+    @staticmethod
+    def stored_like(rows: int, heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
+        """No tokens, in the form that this layer stores them on the host."""
+        return torch.empty(rows, heads, 0, head_size, dtype=dtype, device="cpu")
+
+    def live_buffers(self) -> tuple[Tensor, Tensor] | None:
+        """Its buffers, unless it has none or has outgrown them."""
+        if self.buffers is None or self.keys is None or self.values is None:
             return None
-        moved = (self.keys.data_ptr(), self.values.data_ptr()) != (keys.data_ptr(), values.data_ptr())
-        return None if moved and self.keys.numel() else (keys, values)
+        moved = [self.keys.data_ptr(), self.values.data_ptr()] != [each.data_ptr() for each in self.buffers]
+        return None if moved and self.keys.numel() else self.buffers
 
     def resize(self, length: int) -> tuple[Tensor, Tensor]:
-        """Takes the first `length` tokens of its own rooms to be what it holds."""
-        keys, values = self.rooms
-        assert keys is not None
-        assert values is not None
-        self.keys, self.values = keys.narrow(2, 0, length), values.narrow(2, 0, length)
+        """Takes the first `length` tokens of its buffers to be what it holds."""
+        assert self.buffers is not None
+        self.keys, self.values = self.buffers[0].narrow(-2, 0, length), self.buffers[1].narrow(-2, 0, length)
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
@@ -131,11 +178,12 @@ class PreallocatedLayer(DynamicLayer):
                 assert held is not None
                 held.copy_(held.index_select(0, move(beam_idx, held.device)))
 
-    def _open(self, keys: Tensor, values: Tensor) -> None:
+    def open(self, keys: Tensor, values: Tensor) -> None:
+        """Gets its buffers, for tensors like these."""
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-        if not self.rooms:
-            self.rooms = self.kv_memory.take(keys, self.capacity), self.kv_memory.take(values, self.capacity)
+        if self._allocate:
+            self.buffers, self._allocate = self._allocate(keys, values), None
 
 
 class Int8Layer(PreallocatedLayer):
@@ -145,8 +193,9 @@ class Int8Layer(PreallocatedLayer):
         keys, values = super().update(encode_rows(key_states), encode_rows(value_states))
         return decode_rows(keys, key_states), decode_rows(values, value_states)
 
-    def grow(self, shape: tuple[int, int, int, int], dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
-        return super().grow((*shape[:3], cache_row_bytes(shape[3])), torch.uint8)
+    @staticmethod
+    def stored_like(rows: int, heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
+        return PreallocatedLayer.stored_like(rows, heads, cache_row_bytes(head_size), torch.uint8)
 
 
 def is_plain(layer: object, window: int | None) -> bool:
@@ -161,30 +210,11 @@ def can_rewind(layer: object) -> bool:
     return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) or isinstance(layer, PreallocatedLayer)
 
 
-def record_past(cache: Any, on: bool = True) -> Any:
-    """While on, sliding layers keep every token until the next `crop`, which can then take any of them back."""
-    for layer in cache.layers:
+def record_past(layers: list[Any], on: bool = True) -> None:
+    """While on, sliding layers keep every token until they are cropped, so that tokens can be taken back."""
+    for layer in layers:
         if type(layer) is DynamicSlidingWindowLayer:
             layer.record_past = on
-    return cache
-
-
-def shared_length(cached: list[int], tokens: list[int]) -> int:
-    """Of their common start, short of the last of `tokens`, whose logits are wanted."""
-    most = min(len(cached), len(tokens) - 1)
-    if cached[:most] == tokens[:most]:
-        return most
-    return next(index for index in range(most) if cached[index] != tokens[index])
-
-
-def keep_prefix(cache: Any, tokens: int) -> bool:
-    """Cuts the cache back to its first `tokens` tokens, if it is a kind that can be."""
-    extra = int(cache.get_seq_length()) - tokens
-    if extra > 0 and all(type(layer) is DynamicLayer or isinstance(layer, PreallocatedLayer) for layer in cache.layers):
-        with torch.inference_mode():
-            cache.crop(-extra)
-        return True
-    return extra == 0
 
 
 def encode_rows(states: Tensor) -> Tensor:

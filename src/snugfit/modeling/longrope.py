@@ -24,14 +24,17 @@ class LongRope:
         for module in found:
             vars(module)["forward"] = partial(self._rotate, module.forward)
 
+    def is_long(self, length: int) -> bool:
+        return self.switch is not None and length > self.switch
+
     def alike(self, first: int, second: int) -> bool:
         """Whether sequences of these two lengths are rotated in the same way."""
-        return self.switch is None or (first > self.switch) == (second > self.switch)
+        return self.is_long(first) == self.is_long(second)
 
     @contextmanager
     def within(self, length: int) -> Iterator[None]:
         """Around passes over parts of a sequence that is `length` tokens long."""
-        before, self._long = self._long, not self.alike(0, length)
+        before, self._long = self._long, self.is_long(length)
         try:
             yield
         finally:

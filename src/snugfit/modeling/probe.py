@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from snugfit.kernels.dispatch import Slab
+from snugfit.modeling import compat
 from snugfit.modeling.dry_run import FusedAttention, LiveBytes
 from snugfit.modeling.skeleton import Model, find_blocks, quiet
 from snugfit.spec.anatomy import Fusion, Param
@@ -121,7 +122,7 @@ class Probe:
 def takes_cache(model: Model) -> bool:
     """Whether the model keeps its state in transformers' standard cache, so that a prompt can go in chunks."""
     named = inspect.signature(model.forward).parameters
-    standard = "cache" in named and model._supports_default_dynamic_cache()  # type: ignore[operator]
+    standard = "cache" in named and compat.supports_dynamic_cache(model)
     return standard and model.config.model_type not in _WHOLE_PROMPTS
 
 

@@ -21,6 +21,7 @@ from transformers.utils import logging
 
 from snugfit.hub.model_files import CONFIG_FILE, ModelFiles
 from snugfit.io.text import read_json
+from snugfit.modeling import compat
 from snugfit.modeling.mamba_scan import continue_scans
 from snugfit.spec.errors import InputError, summarize
 from snugfit.spec.settings import DTYPES
@@ -136,7 +137,7 @@ def build_skeleton(config: Config, dtype: torch.dtype, trust_remote_code: bool =
             model: Model = AutoModelForCausalLM.from_config(config, **options)
     except Exception as error:
         raise InputError(f"transformers cannot build this {config.model_type} model: {summarize(error)}") from error
-    if wide := [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]:
+    if wide := [pattern.replace("*", ".*") for pattern in compat.float32_patterns(model, dtype)]:
         tensors = model.state_dict()
         for name, names in aliases(model).items():
             if tensors[name].is_floating_point() and re.search("|".join(wide), name):

@@ -10,8 +10,8 @@ from snugfit.spec.plan import Plan
 EARLY_TOKENS = 96  # in the cache, for the headline figure
 # Python's overhead, in small torch operations. Between two products it runs with cold caches.
 PASS_OPERATIONS = 600
-BLOCK_OPERATIONS, FUSED_OPERATIONS, LEAN_OPERATIONS = 600, 60, 20  # in transformers, the kernel, and the lean loop
-UNHIDDEN_SHARE = 1 / 3  # of the shorter of computing and reading: they share memory, and the ring is small
+BLOCK_OPERATIONS, FUSED_OPERATIONS, NATIVE_OPERATIONS = 600, 60, 20  # for a stock block, a fused one, the native runner
+UNHIDDEN_SHARE = 1 / 3  # of the shorter of computing and reading: they share memory, and little is prefetched
 PORTABLE_WEIGHTS_PER_SECOND = 1e9  # unpacked by the torch path on the host
 # Training, in tokens' worth of a dense product.
 WEIGHT_TOKENS = {False: 24, True: 200}  # for each use of a weight, to fetch or unpack it; by whether on an accelerator
@@ -41,7 +41,7 @@ def _busy_seconds(plan: Plan, tokens: int, length: int) -> tuple[float, float, f
     anatomy, speeds, offloaded = plan.anatomy, plan.hardware.speeds, plan.offloaded
     devices = {device.name: device for device in plan.hardware.accelerators}
     device_of = {name: devices[stage.name] for stage in plan.accelerators for name in stage.params}
-    per_block = BLOCK_OPERATIONS if not plan.fused else FUSED_OPERATIONS if plan.workload.batch > 1 else LEAN_OPERATIONS
+    per_block = NATIVE_OPERATIONS if plan.native else FUSED_OPERATIONS if plan.fused else BLOCK_OPERATIONS
     operations = PASS_OPERATIONS + len(anatomy.blocks) * per_block
     cache_rate = max((d.memory_bytes_per_second for d in devices.values()), default=speeds.bytes_per_second(4))
     compute = operations * speeds.operation_seconds
@@ -74,13 +74,12 @@ def _host_seconds(plan: Plan, param: Param, tokens: int, touched: int, copied: i
     return max(touched / speeds.bytes_per_second(key), products / speeds.products_per_second(key)) + copied * copying
 
 
-def least_chance(plan: Plan, drafted: bool) -> float:
-    """How likely a guess must be, with all those before it, to save more time than making and checking it costs."""
-    alone, most = pass_seconds(plan, 1), max(plan.workload.draft_tokens, 1)
-    cost = (pass_seconds(plan, 1 + most) - alone) / most + (
-        pass_seconds(plan.draft, 1) if drafted and plan.draft else 0
-    )
-    return min(2 * cost / (alone + 2 * cost), 0.9)  # a good guess saves a token's time, which guessing about halves
+def least_chance(plan: Plan, drafted: bool, sequences: int = 1) -> float:
+    """How likely a draft token must be, with all those before it, to save more time than it costs."""
+    alone, most = pass_seconds(plan, sequences), max(plan.workload.draft_tokens, 1)
+    cost = (pass_seconds(plan, sequences * (1 + most)) - alone) / most
+    cost += pass_seconds(plan.draft, sequences) if drafted and plan.draft else 0
+    return min(2 * cost / (alone + 2 * cost), 0.9)  # it saves a token's time, which speculation about halves
 
 
 def trained_per_second(plan: Plan, state: State, speeds: Speeds) -> float:

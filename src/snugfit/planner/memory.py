@@ -1,7 +1,8 @@
-"""The accounts: what each part of a run costs in memory. docs/memory.md explains them."""
+"""What each part of a run costs in memory. docs/memory.md explains the parts."""
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from snugfit.spec.anatomy import Anatomy, Footprint, Param
 from snugfit.spec.hardware import Accelerator, Hardware
@@ -60,18 +61,31 @@ def slot_bytes(streamed: Iterable[Param]) -> int:
     return round_up(largest + SLOT_PADDING_BYTES, PAGE_BYTES) if largest else 0
 
 
+def fused_footprint(traced: Footprint, anatomy: Anatomy, workload: Workload, external: bool) -> Footprint:
+    """With fused blocks in place of transformers'. `external` says that Python does some of their projections."""
+    tokens, linears = workload.batch * traced.chunk, [p for p in anatomy.matrices if p.role == "linear"]
+    outputs = 4 * max(param.rows + param.cols for param in linears) * external
+    # Between blocks there are an input and an output, and under `model.generate` an attention mask.
+    activations = 2 * traced.carry_bytes + tokens * (outputs + workload.context // HEAP_SLACK)
+    sliding = traced.cache_bytes > traced.full_attention_bytes  # such a layer copies its window for each token
+    activations += sliding * traced.largest_layer_bytes
+    return replace(traced, activation_bytes=activations, workspace_bytes=4 * tokens * anatomy.workspace_floats)
+
+
 def run_memory(
     anatomy: Anatomy, footprint: Footprint, workload: Workload, hardware: Hardware, quantizing: bool
 ) -> Memory:
     """With every weight resident."""
-    sampling = (SAMPLING_COPIES + workload.draft_tokens) * 4 * anatomy.vocab_size  # each guess keeps its random numbers
+    sampling = (
+        (SAMPLING_COPIES + workload.draft_tokens) * 4 * anatomy.vocab_size
+    )  # a draft token's position keeps its noise
     portable = not hardware.native_kernel and anatomy.bits is not None
     loading = 0 if anatomy.bits is not None else SLAB_SCRATCH_BYTES + conversion_bytes(anatomy)
     return Memory(
         runtime=runtime_bytes(anatomy, hardware) + quantizing * QUANTIZER_RESIDUE_BYTES,
         weights=anatomy.weight_bytes + anatomy.buffer_bytes,
         cache=footprint.cache_bytes,
-        activations=HEAP_SLACK * footprint.activation_bytes,
+        activations=HEAP_SLACK * footprint.activation_bytes + footprint.workspace_bytes,
         logits=logit_bytes(footprint, workload) + workload.batch * sampling,
         scratch=max(SLAB_SCRATCH_BYTES if portable else NATIVE_SCRATCH_BYTES, loading),
     )
@@ -117,7 +131,7 @@ def draft_bytes(draft: Plan | None) -> int:
     """What it adds to the device that it shares with the model."""
     if draft is None:
         return 0
-    if draft.accelerators:  # where a model that is not quantized has no scratch to share
+    if draft.accelerators:  # a model that is not quantized has no scratch there to share
         return draft.accelerators[0].memory.total - draft.accelerators[0].memory.runtime
     return draft.memory.total - draft.memory.runtime - draft.memory.scratch
 

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from snugfit.planner.forecast import tokens_per_second
-from snugfit.planner.memory import adapter_bytes, draft_bytes, run_memory
+from snugfit.planner.memory import adapter_bytes, draft_bytes, fused_footprint, run_memory
 from snugfit.planner.placement import place, problem, unplaced
 from snugfit.planner.request import Choice, Request, choices, most_precise
 from snugfit.planner.training import search_training
 from snugfit.spec.anatomy import Footprint
 from snugfit.spec.errors import InputError
-from snugfit.spec.plan import Plan, fuses
+from snugfit.spec.plan import Plan, fuses, runs_natively
 from snugfit.spec.sizes import MIB
 
-CHUNK, TIGHT_CHUNK, ROOMY_CHUNK = 256, 64, 1024  # prompt tokens in one pass; the last is for accelerators
+CHUNK, TIGHT_CHUNK, ROOMY_CHUNK = 256, 64, 1024  # tokens in one prefill chunk; the last is for accelerators
 # (chunk, slots) to offload with, roomiest first. One slot is for unforeseen reads, one is in use, and the rest fill.
 HOST_OFFLOADS = ((CHUNK, 8), (TIGHT_CHUNK, 2))
 ACCELERATOR_OFFLOADS = ((CHUNK, 5), (TIGHT_CHUNK, 3), (16, 2))
@@ -52,7 +52,7 @@ def resident_plan(request: Request) -> Plan:
 
 
 def _place(request: Request, choice: Choice, chunk: int, slots: int = 0) -> Plan:
-    footprint, draft = _footprint(request, choice, chunk), request.draft
+    footprint, draft = _footprint(request, choice, chunk, bool(slots)), request.draft
     quantizing = choice.quantizing or bool(draft and draft.quantize_peak_bytes)
     memory = run_memory(choice.anatomy, footprint, request.workload, request.hardware, quantizing)
     plan = unplaced(request, choice, footprint, replace(memory, draft=draft_bytes(draft)), slots)
@@ -60,13 +60,20 @@ def _place(request: Request, choice: Choice, chunk: int, slots: int = 0) -> Plan
     return replace(plan, tokens_per_second=tokens_per_second(plan), problem=problem(plan))
 
 
-def _footprint(request: Request, choice: Choice, chunk: int) -> Footprint:
-    workload, hardware = request.workload, request.hardware
+def _footprint(request: Request, choice: Choice, chunk: int, offloading: bool) -> Footprint:
+    """Sizes the KV cache, and the activations of the runner that the engine will use."""
+    workload, hardware, anatomy = request.workload, request.hardware, choice.anatomy
     if not hardware.accelerators:
         chunk = max(chunk // workload.batch, LEAST_CHUNK)
     footprint = request.measure(workload.context, workload.batch, workload.chunk or chunk, request.fusion)
+    fused = workload.mesh.tp == 1 and fuses(anatomy, choice.bits, hardware)
+    if fused:
+        footprint = fused_footprint(footprint, anatomy, workload, offloading or bool(workload.adapter))
+    if workload.batch > 1 and not (fused and runs_natively(anatomy, footprint, workload.mesh)):
+        # transformers sees a batch as one padded copy of each layer's keys and values in turn.
+        footprint = replace(footprint, activation_bytes=footprint.activation_bytes + footprint.largest_layer_bytes)
     if request.cache_bits != 8:
         return footprint
     if not footprint.full_attention_bytes:
         raise InputError(f"A {request.anatomy.model_type} model has no plain keys and values to keep at 8 bits.")
-    return footprint.narrowed(in_place=workload.mesh.tp == 1 and fuses(choice.anatomy, choice.bits, hardware))
+    return footprint.narrowed(in_place=fused)

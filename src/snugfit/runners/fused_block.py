@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from snugfit.kernels.cpu import native
 from snugfit.kernels.cpu.block import PROJECTION_STEPS, Block, BlockShape, Call, Step, Workspace
 from snugfit.kernels.dispatch import vector_kernel
 from snugfit.kernels.verification import disagreement, random_inputs
+from snugfit.modeling import compat
 from snugfit.modeling.block_spec import ATTENTION_PROJECTIONS, BLOCK_NORMS, HEAD_NORMS, MLP_PROJECTIONS, block_shape
 from snugfit.modeling.kv_cache import PreallocatedLayer
 from snugfit.modeling.skeleton import Model, find_blocks
@@ -24,8 +25,15 @@ from snugfit.weights.wrapper import innermost
 # Keywords that mean nothing to the block. With any other set, transformers runs it.
 _IDLE_OPTIONS = frozenset(("position_ids", "use_cache", "output_hidden_states", "num_items_in_batch"))
 _CAPTURE = "output_capturing_hook"  # transformers leaves these on attention modules once hidden states were asked for
+_END = int(Step.END)
 
 External = list[tuple[int, Callable[[Tensor], Tensor]]]  # projections that Python does, by index
+
+
+class Compiled(NamedTuple):
+    kernel: Block
+    external: External
+    space: Workspace
 
 
 def fuse(model: Model) -> None:
@@ -44,6 +52,31 @@ def fuse(model: Model) -> None:
                 vars(block)["forward"] = fused.forward
 
 
+def fused_blocks(model: Model) -> list["FusedBlock | None"]:
+    """For each of the model's blocks, what `fuse` put in place of its forward."""
+    owners = (getattr(vars(block).get("forward"), "__self__", None) for block in find_blocks(model).values())
+    return [owner if isinstance(owner, FusedBlock) else None for owner in owners]
+
+
+def run_steps(call: Call, external: External, update: Callable[[], None] | None = None) -> None:
+    """Runs a block, and stops for each `external` projection and for the cache's `update`."""
+    if not (external or update):
+        return call.run(0, _END)
+
+    def project(index: int, multiply: Callable[[Tensor], Tensor]) -> None:
+        source, target = call.block.shape.columns[index]
+        call.columns(target).copy_(multiply(call.columns(source)))
+
+    work: list[tuple[int, Callable[[], None]]] = [(Step.ROTATE, update)] if update else []
+    work += [(PROJECTION_STEPS[index], partial(project, index, multiply)) for index, multiply in external]
+    done = 0
+    for step, task in sorted(work, key=lambda pair: pair[0]):
+        call.run(done, step + 1)
+        task()
+        done = step + 1
+    return call.run(done, _END)
+
+
 class FusedBlock:
     """Looks at the block's modules on every call, so adapters, hooks and new weights take effect at once."""
 
@@ -55,11 +88,11 @@ class FusedBlock:
         self._norms += [(attention, name) for name in HEAD_NORMS if name in attention._modules]
         self._projections = [(attention, name) for name in ATTENTION_PROJECTIONS]
         self._projections += [(mlp, name) for name in MLP_PROJECTIONS]
-        # The kernel stands in for these, so it may run only while they are as they were.
+        # The kernel replaces these, so it may run only while they are as they were.
         parts = [(block, "self_attn"), (block, "mlp"), (mlp, "act_fn"), *self._norms]
         self._replaced = [(owner._modules, name, owner._modules[name]) for owner, name in parts]
         self._state: list[object] = []
-        self._compiled: tuple[Block, External] | None = None
+        self._compiled: Compiled | None = None
 
     def forward(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         out = None if args else self._fused(hidden_states, **options)
@@ -81,11 +114,9 @@ class FusedBlock:
         except Exception as error:
             return f"it raised {type(error).__name__}: {summarize(error)}"
 
-    def whole(self) -> Block | None:
+    def alone(self) -> Compiled | None:
         """The kernel's block, if that is all that calling this one would run."""
-        block = self._block
-        compiled = None if block.training or is_hooked(block) else self._current()
-        return compiled[0] if compiled and not compiled[1] else None
+        return None if self._block.training or is_hooked(self._block) else self.current()
 
     def _fused(
         self,
@@ -103,22 +134,18 @@ class FusedBlock:
         cos, sin = position_embeddings or (None, None)
         if cos is None or sin is None or not Call.suits(self._shape, hidden, cos, sin, attention_mask):
             return None
-        if (compiled := self._current()) is None:
+        if (compiled := self.current()) is None:
             return None
-        kernel, external = compiled
-        call = Call(kernel, hidden, cos, sin, attention_mask, self.space)
+        call = Call(compiled.kernel, hidden, cos, sin, attention_mask, self.space)
         appended = self._append(call, cache)
-        if appended and not external:
-            call.run(Step.ENTER, Step.END)
-        else:
-            self._run_in_parts(call, external, None if appended else partial(self._update, call, cache))
+        run_steps(call, compiled.external, None if appended else partial(self._update, call, cache))
         return call.out
 
     def _tracked(self, hidden: Tensor) -> bool:
         return hidden.requires_grad or any(parameter.requires_grad for parameter in self._block.parameters())
 
     def _append(self, call: Call, cache: Any) -> bool:
-        """Whether the kernel can write these tokens' keys and values straight into the arena."""
+        """Whether the kernel can write these tokens' keys and values straight into the cache's buffers."""
         index = self._attention.layer_idx  # which a copy of the block may have changed
         layer = cache.layers[index] if type(cache) is DynamicCache and index < len(cache.layers) else None
         shape = call.rows, self._shape.kv_heads, call.tokens, self._shape.head_size
@@ -135,26 +162,12 @@ class FusedBlock:
             keys, values = cache.update(keys, values, self._attention.layer_idx)
         call.use_cache(keys, values, append=False)
 
-    def _run_in_parts(self, call: Call, external: External, update: Callable[[], None] | None) -> None:
-        def project(index: int, multiply: Callable[[Tensor], Tensor]) -> None:
-            source, target = self._shape.columns[index]
-            call.columns(target).copy_(multiply(call.columns(source)))
-
-        work: list[tuple[int, Callable[[], None]]] = [(Step.ROTATE, update)] if update else []
-        work += [(PROJECTION_STEPS[index], partial(project, index, multiply)) for index, multiply in external]
-        done = 0
-        for step, task in sorted(work, key=lambda pair: pair[0]):
-            call.run(done, step + 1)
-            task()
-            done = step + 1
-        call.run(done, Step.END)
-
-    def _current(self) -> tuple[Block, External] | None:
+    def current(self) -> Compiled | None:
         """The kernel's block, and the projections that it leaves to Python. Made again when the modules change."""
         for siblings, name, module in self._replaced:
             if siblings.get(name) is not module or _is_intercepted(module):
                 return None
-        state: list[object] = [vars(self._config).get("_attn_implementation_internal")]  # the property is slow
+        state: list[object] = [compat.attention_implementation(self._config)]
         for owner, name in self._norms:
             weight = owner._modules[name]._parameters["weight"]
             state += weight.data_ptr(), weight.dtype
@@ -166,8 +179,8 @@ class FusedBlock:
             self._compiled, self._state = self._compile(), state
         return self._compiled
 
-    def _compile(self) -> tuple[Block, External] | None:
-        if self._config._attn_implementation != "sdpa":  # others take other masks, or return their weights
+    def _compile(self) -> Compiled | None:
+        if compat.attention_implementation(self._config) != "sdpa":  # others take other masks, or return their weights
             return None
         shape, norms = self._shape, []
         for owner, name in self._norms:
@@ -187,7 +200,7 @@ class FusedBlock:
             if not weights[-1]:
                 external.append((index, partial(self._project, module)))
         norms += [((0, 0), 0.0)] * (4 - len(norms))
-        return Block(shape, weights, biases, norms, self._instruction_set), external
+        return Compiled(Block(shape, weights, biases, norms, self._instruction_set), external, self.space)
 
     def _project(self, module: nn.Module, x: Tensor) -> Tensor:
         """A plain one takes float32, as in the kernel. Adapters and hooks get the dtype that they expect."""
@@ -199,12 +212,12 @@ def _is_set(option: str, value: object) -> bool:
     return value is not None and value is not (option == "is_causal")
 
 
-def is_hooked(module: nn.Module, owner: object = None) -> bool:
-    """Whether it has hooks that matter, besides any methods of `owner`."""
+def is_hooked(module: nn.Module) -> bool:
+    """Whether it has hooks that could change or observe its result."""
     if not (module._forward_pre_hooks or module._forward_hooks):
         return False
     hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-    return any(getattr(h, "__name__", "") != _CAPTURE and getattr(h, "__self__", h) is not owner for h in hooks)
+    return any(getattr(hook, "__name__", "") != _CAPTURE for hook in hooks)
 
 
 def _is_intercepted(module: nn.Module) -> bool:

@@ -1,9 +1,11 @@
 """Holds a loaded model to its plan, whoever calls it."""
 
 import gc
+import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any
@@ -13,12 +15,14 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin
 
 from snugfit.backends.survey import explaining_out_of_memory
-from snugfit.modeling.kv_cache import KVMemory
+from snugfit.modeling import compat
+from snugfit.modeling.kv_cache import KVMemory, is_plain
 from snugfit.modeling.longrope import LongRope
 from snugfit.modeling.probe import forward_options, takes_cache
 from snugfit.modeling.skeleton import Model, find_blocks
 from snugfit.planner.forecast import decode_threads
 from snugfit.planner.memory import HEAP_SLACK, SAMPLING_COPIES
+from snugfit.runners.fused_block import fused_blocks
 from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Memory, Plan
@@ -27,6 +31,9 @@ from snugfit.spec.sizes import format_size
 from snugfit.system.forks import ForkSafeLock
 
 GREEDY_COPIES = 3  # float32 rows of logits that are alive while the largest is picked
+RECHECK_TOKENS = 256  # while decoding, memory is checked this often
+
+_UNFUSED = "A hook, a wrapper or training mode keeps it off the fused blocks. Remove that, or raise memory."
 
 
 def check_prompt(tokens: int, plan: Plan, rows: int = 1) -> int:
@@ -48,28 +55,27 @@ def check_prompt(tokens: int, plan: Plan, rows: int = 1) -> int:
 
 
 class Guard:
-    """Makes `generate` use the arena and go through prompts in chunks, and refuses work beyond the limit."""
+    """Makes `generate` use the planned KV memory and chunked prefill, and refuses work beyond the limit."""
 
     def __init__(self, model: Model, plan: Plan) -> None:
         self.model, self.plan = model, plan
         stock: Any = type(model)
-        self._stock = stock
         self.decode_threads = decode_threads(plan) if plan.streamed else 0  # 0 for all
         caches = plan.footprint.block_caches
         sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.accelerators}
-        window = plan.workload.context if plan.anatomy.fusable else None
+        window = self._full_window = plan.workload.context if plan.anatomy.fusable else None
         blocks = find_blocks(model)
         absent = {index for index, name in enumerate(blocks) if name not in plan.anatomy.blocks}  # on other stages
         self.kv_memory = KVMemory(
             sizes or {HOST: plan.footprint.full_attention_bytes}, plan.footprint.narrow, window, absent
         )
         # Attributes of the instance: the class, which other models share, stays as it is.
-        vars(model)["_prepare_cache_for_generation"] = self._prepare_cache
-        vars(model)["_prepare_generated_length"] = self._prepare_length
+        vars(model)[compat.PREPARE_CACHE] = self._prepare_cache
+        vars(model)[compat.PREPARE_LENGTH] = self._prepare_length
         self.rope, self._mutex = LongRope(model, plan.workload.context), ForkSafeLock()
         if self.rope.switch:
             prepare = update_wrapper(partial(self._prepare_inputs), stock.prepare_inputs_for_generation)
-            vars(model)["_prefill"] = self._prefill
+            vars(model)[compat.PREFILL] = self._prefill
             vars(model)["prepare_inputs_for_generation"] = MethodType(prepare, model)
         self._caches: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # rows, of each that was used
         self._layers = DynamicCache(config=model.config).layers if takes_cache(model) else []
@@ -88,6 +94,29 @@ class Guard:
         cache = DynamicCache(config=self.model.config)
         self.kv_memory.lend(cache, self.plan.workload.context)
         return cache
+
+    @property
+    def sliding_window(self) -> int | None:
+        """The smallest, of the layers that keep only a window of the planned context."""
+        partial_layers = (layer for layer in self._layers if not is_plain(layer, self._full_window))
+        return min((layer.sliding_window for layer in partial_layers if hasattr(layer, "sliding_window")), default=None)
+
+    @property
+    def lock(self) -> "threading.RLock":
+        """Held during every forward pass and engine step."""
+        return self._mutex.lock
+
+    @contextmanager
+    def planned_forward(self, tokens: int, length: int) -> Iterator[None]:
+        """Around a forward pass of the engine, over `tokens` tokens of sequences of up to `length`."""
+        if (tokens > 1 or not length % RECHECK_TOKENS) and (unfused := self._unfused_bytes(length)):
+            work = f"A forward pass at {length:,} tokens"
+            self._require(lambda memory, *_: memory.total - memory.activations + unfused, work, _UNFUSED)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
 
     def wraps_alone(self, module: nn.Module) -> bool:
         """Whether the module's `forward` is its class's own, within nothing but this guard's checks."""
@@ -109,29 +138,24 @@ class Guard:
                 output = forward(*args, **kwargs)
             finally:
                 self._depth -= 1
-            for value in (
-                (output.values() if isinstance(output, dict) else output)
-                if rows and not isinstance(output, Tensor)
-                else ()
-            ):
-                if isinstance(value, Cache):
-                    self._caches[value] = rows
+            values = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
+            self._caches.update({value: rows for value in values if rows and isinstance(value, Cache)})
             return output
 
     def _prefill(self, input_ids: Tensor, config: Any, model_kwargs: dict[str, Any], **options: Any) -> Any:
         cache, mask = model_kwargs.get("cache"), model_kwargs.get("attention_mask")
-        length = max(input_ids.shape[1], getattr(config, "_mask_length", 0) if mask is None else mask.shape[1])
+        length = max(input_ids.shape[1], compat.mask_length(config, mask))
         past = cache.get_seq_length() if type(cache) is DynamicCache else 0
         if past and length == input_ids.shape[1] and not self.rope.alike(past, length):
             self._empty(cache, len(input_ids))
         with self.rope.within(length):
-            return self._stock._prefill(self.model, input_ids, config, model_kwargs, **options)
+            return compat.stock_method(self.model, compat.PREFILL)(input_ids, config, model_kwargs, **options)
 
     def _prepare_inputs(self, model: Model, input_ids: Tensor, **options: Any) -> Any:
         """When a sequence grows past LongRoPE's switch, its cache is computed again, in chunks."""
         cache, (rows, length) = options.get("cache"), input_ids.shape
         if type(cache) is not DynamicCache or not cache.get_seq_length() == self.rope.switch == length - 1:
-            return self._stock.prepare_inputs_for_generation(model, input_ids, **options)
+            return compat.stock_method(model, "prepare_inputs_for_generation")(input_ids, **options)
         self._empty(cache, rows)
         mask, positions, chunk = options.get("attention_mask"), options.get("position_ids"), self._chunk(rows)
         with self.rope.within(length):
@@ -154,7 +178,7 @@ class Guard:
         return max(self.plan.footprint.chunk * self.plan.workload.batch // rows, 1)
 
     def _prepare_length(self, generation_config: Any, **options: Any) -> Any:
-        config = self._stock._prepare_generated_length(self.model, generation_config, **options)
+        config = compat.stock_method(self.model, compat.PREPARE_LENGTH)(generation_config, **options)
         inputs = options["inputs_tensor"]
         capacity = check_prompt(inputs.shape[1], self.plan, len(inputs) * _copies(config))
         most = capacity - inputs.shape[1] + options["input_ids_length"]  # a prompt of embeddings is not counted
@@ -166,7 +190,7 @@ class Guard:
 
     def _prepare_cache(self, config: Any, model_kwargs: dict[str, Any], mode: Any, batch: int, length: int) -> Any:
         supplied = model_kwargs.get("cache") is not None
-        result = self._stock._prepare_cache_for_generation(self.model, config, model_kwargs, mode, batch, length)
+        result = compat.stock_method(self.model, compat.PREPARE_CACHE)(config, model_kwargs, mode, batch, length)
         cache, rows = model_kwargs.get("cache"), batch * _copies(config)
         # The plan has no room for a caller's cache at full width when its own is at 8 bits.
         if type(cache) is DynamicCache and (
@@ -218,12 +242,12 @@ class Guard:
             return 0
         plan, (rows, tokens) = self.plan, inputs.shape[:2]
         cache = next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
-        length = tokens + _length(cache)
+        length = max(tokens + _length(cache), _allocated(cache))
         held = self.kv_memory.holds(cache, rows, length)
-        if held and tokens == 1 and length > 1 + tokens:
+        if held and tokens == 1 and length > 2 and length % RECHECK_TOKENS:
             return rows
         if not (backed := self.kv_memory.backs(cache)):
-            self.kv_memory.release()  # this pass makes its own cache, in the arena's place
+            self.kv_memory.release()  # this pass makes its own cache, in place of the planned one
         keep = kwargs.get("logits_to_keep")
         positions = with_logits * rows * (min(keep, tokens) if isinstance(keep, int) and keep else tokens)
         workload = plan.workload
@@ -233,18 +257,21 @@ class Guard:
         hidden = self._hidden_bytes * rows * tokens * bool(kwargs.get("output_hidden_states"))
         tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (inputs, *self.model.parameters()))
 
+        unfused = self._unfused_bytes(length, tracked or bool(kwargs.get("output_attentions")))
         caching = cache is not None or kwargs.get("use_cache") is not False
 
         def needed(memory: Memory, home: bool, blocks: int) -> int:
-            others = [(count, _length(other), other) for other, count in self._caches.items() if other is not cache]
+            others = [(n, max(_length(c), _allocated(c)), c) for c, n in self._caches.items() if c is not cache]
             shares = sum(self._cache_share(*each) for each in [*others, *[(rows, length, cache)] * caching])
             cached = int(memory.cache * (shares + self.kv_memory.is_lent * self._pooled_share))
             # Autograd keeps every block's activations.
-            kept = int(memory.activations * chunks) * (blocks if tracked else 1) + hidden * blocks
+            kept = int((unfused or memory.activations) * chunks) * (blocks if tracked else 1) + hidden * blocks
             fixed = memory.total - memory.cache - memory.activations - memory.logits
             return fixed + cached + kept + logits * bool(memory.logits)
 
         remedy = f"Pass fewer tokens or logits_to_keep, or load it with batch={rows}, forward_tokens={tokens}."
+        if unfused:
+            remedy = _UNFUSED
         if tracked:
             remedy = "It tracks gradients: use torch.no_grad(), pass fewer tokens, or raise memory."
         if plan.footprint.narrow and not backed and cache is not None:
@@ -262,13 +289,25 @@ class Guard:
             self._require(needed, work, remedy)
         return rows
 
+    def _unfused_bytes(self, length: int, forced: bool = False) -> int:
+        """Activations of a whole chunk if the plan counts on fused blocks and some will not run. Otherwise 0."""
+        plan, (first, last) = self.plan, self.plan.footprint.traced_bytes
+        if not plan.fused:
+            return 0
+        compiled = [block.current() for block in fused_blocks(self.model) if block]
+        usable = sum(bool(each and (not each.external or plan.workload.adapter or plan.slots)) for each in compiled)
+        if usable == len(plan.anatomy.blocks) and not (forced or self.model.training):
+            return 0
+        widened = plan.footprint.narrow * plan.footprint.largest_layer_bytes
+        return int(HEAP_SLACK * (first + (last - first + widened) * min(length / plan.workload.context, 1)))
+
     @property
     def _pooled_share(self) -> float:
-        """Of the planned cache, the part that the arena holds."""
+        """Of the planned cache, the part that is preallocated."""
         return self.plan.footprint.full_attention_bytes / max(self.plan.footprint.cache_bytes, 1)
 
     def _cache_share(self, rows: int, length: int, cache: Any) -> float:
-        """What one cache takes outside the arena, as a share of the planned cache."""
+        """What one cache takes outside the preallocated memory, as a share of the planned cache."""
         footprint, workload = self.plan.footprint, self.plan.workload
         # A sliding window fills up, and recurrent state is whole at once.
         windows = [getattr(layer, "sliding_window", 0) for layer in self._layers if type(layer) is not DynamicLayer]
@@ -298,6 +337,11 @@ def _length(cache: Any) -> int:
         (int(layer.get_seq_length()) for layer in getattr(cache, "layers", ()) if hasattr(layer, "get_seq_length")),
         default=0,
     )
+
+
+def _allocated(cache: Any) -> int:
+    """Tokens that a static cache takes room for at once."""
+    return max((getattr(layer, "max_cache_len", 0) for layer in getattr(cache, "layers", ())), default=0)
 
 
 def _copies(generation_config: Any) -> int:

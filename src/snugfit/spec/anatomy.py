@@ -143,7 +143,10 @@ class Anatomy:
     regions: tuple[Region, ...] = ()
     tied_head: bool = False
     fusable: bool = False  # the CPU kernel has a fused form of every block
-    rewinds: bool = False  # its cache can give back its last tokens, as checking guesses needs
+    workspace_floats: int = 0  # that the fused block needs for each token
+    plain_stack: bool = False  # around its blocks it only embeds, normalizes and applies the head
+    standard_cache: bool = False  # it uses transformers' DynamicCache, with one key for each token
+    rewinds: bool = False  # its KV cache can give back its last tokens, as speculative decoding needs
 
     @property
     def blocks(self) -> tuple[str, ...]:
@@ -180,7 +183,7 @@ class Anatomy:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Memory besides weights when the context is full and prompts go through `chunk` tokens at a time."""
+    """The KV cache and activations, with the context full and prefill in chunks of `chunk` tokens per sequence."""
 
     chunk: int
     cache_bytes: int
@@ -191,6 +194,14 @@ class Footprint:
     block_caches: Mapping[str, tuple[int, int]]  # each block's share of cache_bytes, and of full_attention_bytes
     narrow_share: float = 1.0  # of full_attention_bytes, that they would take at 8 bits
     narrow: bool = False  # they are at 8 bits
+    traced_bytes: tuple[int, int] = (0, 0)  # activations of transformers' forward on the first chunk, and on the last
+    workspace_bytes: int = 0  # of the fused block, beside the activations
+
+    @property
+    def largest_layer_bytes(self) -> int:
+        """Of one block's KV cache, at full width."""
+        largest = max((size for size, _ in self.block_caches.values()), default=0)
+        return ceil(largest / self.narrow_share) if self.narrow else largest
 
     def narrowed(self, in_place: bool) -> "Footprint":
         """With the cache at 8 bits. Unless attention reads that `in_place`, it widens one block's at a time."""

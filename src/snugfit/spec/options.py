@@ -1,14 +1,21 @@
-"""The options that say how a model should fit."""
+"""The options that say how a model should fit, once they are checked. spec/declarations.py declares them."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from snugfit.spec.anatomy import Anatomy
+from snugfit.spec.declarations import MODEL_OPTIONS, SAMPLING_OPTIONS, parsed
 from snugfit.spec.errors import InputError
-from snugfit.spec.hardware import Limits, parse_devices, parse_limits
+from snugfit.spec.hardware import Limits
 from snugfit.spec.mesh import Degrees
-from snugfit.spec.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Bits, Recipe, Workload, parse_bits, parse_cache_bits
+from snugfit.spec.settings import (
+    DEFAULT_CONTEXT,
+    MAX_CONTEXT,
+    Bits,
+    Recipe,
+    Sampling,
+    Workload,
+)
 from snugfit.spec.tuning import Tuning
 
 
@@ -25,8 +32,8 @@ class Options:
     forward_tokens: int | None = None  # of each sequence in a call of the model's forward, with all their logits
     cache_bits: Bits = "auto"
     page_cache: bool | None = None  # whether streamed weights go through it; None leaves that to the plan
-    draft: str | None = None  # a model that guesses tokens ahead
-    lookup: bool = False  # guesses come from the text so far
+    draft: str | None = None  # a draft model, for speculative decoding
+    lookup: bool = False  # speculative decoding by prompt lookup
     adapter: str | None = None  # a folder
     tuning: Tuning | None = None
     degrees: Degrees = field(default_factory=Degrees)
@@ -42,7 +49,7 @@ class Options:
             raise InputError(f"This model takes at most {most:,} tokens, so the context cannot be {context:,}.")
         if (self.draft or self.lookup) and not anatomy.rewinds:
             raise InputError(
-                f"A {anatomy.model_type} model cannot take back a wrong guess, so --draft and --lookup do not work."
+                f"A {anatomy.model_type} model cannot take back a token, so --draft and --lookup do not work."
             )
         tokens = self.forward_tokens
         return Workload(
@@ -50,68 +57,29 @@ class Options:
         )
 
 
-def parse_options(
-    memory: str | int | None = None,
-    device: object = "auto",
-    bits: int | str | None = "auto",
-    context: int | None = None,
-    batch: int = 1,
-    method: str | None = None,
-    group_size: int | None = None,
-    dtype: object = "auto",
-    trust_remote_code: bool = False,
-    *,
-    forward_tokens: int | None = None,
-    cache_bits: int | str | None = "auto",
-    page_cache: bool | None = None,
-    draft: str | os.PathLike[str] | None = None,
-    lookup: bool = False,
-    adapter: str | os.PathLike[str] | None = None,
-    tuning: Tuning | None = None,
-    degrees: Degrees | None = None,
-    revision: str | None = None,
-    force_adapter: bool = False,
-) -> Options:
-    """Checks all that can be checked without the model."""
-    Workload(MAX_CONTEXT if context is None else context, batch, chunk=forward_tokens)
-    if page_cache not in (None, True, False) or lookup not in (True, False):
-        raise InputError("page_cache takes True, False or None, and lookup True or False.")
-    if draft is not None and not (isinstance(draft, str | os.PathLike) and os.fspath(draft)):
-        raise InputError("The draft must be a model's name or folder.")
-    if adapter is not None and not (isinstance(adapter, str | os.PathLike) and os.fspath(adapter)):
-        raise InputError("The adapter must be a folder.")
-    if tuning and (draft or lookup or adapter or forward_tokens or parse_cache_bits(cache_bits) != "auto"):
-        raise InputError("--draft, --lookup, --adapter, --cache-bits and forward_tokens are not for training.")
-    if tuning and tuning.task == "full" and isinstance(parse_bits(bits), int):
-        raise InputError("Quantized weights cannot be tuned in full. Leave out --bits, or use --task lora.")
-    if degrees and degrees.shard and not tuning:
-        raise InputError("--shard is for training. To run a model that no rank can hold, use --tp or --pp.")
-    if (draft or lookup) and batch > 1:
-        raise InputError("Guessing ahead works on one sequence at a time. Leave out --batch, or --draft and --lookup.")
-    if revision is not None and not (isinstance(revision, str) and revision):
-        raise InputError("The revision must be the name of a branch, tag or commit.")
-    if force_adapter and adapter is None:
-        raise InputError("--force-adapter needs --adapter.")
-    given: dict[str, Any] = {"method": method, "group_size": group_size}
-    chosen = {key: value for key, value in given.items() if value is not None}
-    return Options(
-        limits=parse_limits(memory),
-        devices=parse_devices(device),
-        bits=parse_bits(bits),
-        context=context,
-        batch=batch,
-        recipe=Recipe(**chosen),
-        dtype=str(dtype),
-        trust_remote_code=trust_remote_code,
-        forward_tokens=forward_tokens,
-        cache_bits=parse_cache_bits(cache_bits),
-        page_cache=page_cache,
-        draft=None if draft is None else os.fspath(draft),
-        lookup=lookup,
-        adapter=None if adapter is None else os.fspath(adapter),
-        tuning=tuning,
-        degrees=degrees or Degrees(),
-        revision=revision,
-        force_adapter=bool(force_adapter),
-        chosen=frozenset(chosen),
+def parse_options(tuning: Tuning | None = None, degrees: Degrees | None = None, **keywords: Any) -> Options:
+    """Checks all that can be checked without the model. It passes over keywords that are not about the model."""
+    values = parsed(MODEL_OPTIONS, keywords)
+    chosen = {name: value for name in vars(Recipe()) if (value := values.pop(name)) is not None}
+    asked = Degrees(**{name: values.pop(name) for name in vars(Degrees())})
+    limits, devices, recipe = values.pop("memory"), values.pop("device"), Recipe(**chosen)
+    fit = Options(
+        limits, devices, **values, recipe=recipe, tuning=tuning, degrees=degrees or asked, chosen=frozenset(chosen)
     )
+    Workload(MAX_CONTEXT if fit.context is None else fit.context, fit.batch, chunk=fit.forward_tokens)
+    if tuning and (fit.draft or fit.lookup or fit.adapter or fit.forward_tokens or fit.cache_bits != "auto"):
+        raise InputError("--draft, --lookup, --adapter, --cache-bits and forward_tokens are not for training.")
+    if tuning and tuning.task == "full" and isinstance(fit.bits, int):
+        raise InputError("Quantized weights cannot be tuned in full. Leave out --bits, or use --task lora.")
+    if fit.degrees.shard and not tuning:
+        raise InputError("--shard is for training. To run a model that no rank can hold, use --tp or --pp.")
+    if fit.force_adapter and fit.adapter is None:
+        raise InputError("--force-adapter needs --adapter.")
+    return fit
+
+
+def parse_sampling(**keywords: Any) -> Sampling:
+    known = [option.name for option in SAMPLING_OPTIONS]
+    if unknown := [name for name in keywords if name not in known]:
+        raise TypeError(f"{unknown[0]!r} is not a sampling setting. These are: {', '.join(known)}.")
+    return Sampling(**parsed(SAMPLING_OPTIONS, keywords))

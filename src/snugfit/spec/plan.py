@@ -7,7 +7,7 @@ from typing import Any
 from snugfit.spec.anatomy import Anatomy, Footprint, Param
 from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.mesh import Mesh
-from snugfit.spec.settings import Workload
+from snugfit.spec.settings import MAX_DRAFT_TOKENS, Workload
 from snugfit.spec.training import Tier, Training
 
 
@@ -75,13 +75,13 @@ class Plan:
     memory: Memory  # of the host, like the two peaks below
     quantize_peak_bytes: int  # 0 when nothing has to be quantized
     startup_peak_bytes: int  # before any weight is loaded
-    tokens_per_second: float  # for each sequence, early in the context and without guesses; or trained on
+    tokens_per_second: float  # for each sequence, early in the context and without speculation; or trained on
     accelerators: tuple[AcceleratorPlan, ...] = ()  # in order of use, the idle ones last. Empty when the host computes.
     pinned: frozenset[str] = frozenset()  # names of the matrices that wait in the host's memory for an accelerator
     kept_experts: Mapping[str, int] = field(default_factory=dict)  # how many of a streamed stack's stay in memory
     page_cache: bool = True  # streamed weights are read through it, and a resident store is mapped from it
     kept_grids: bool = False  # of a matrix that every token reads, only the codes stream
-    draft: "Plan | None" = None  # of the model that guesses ahead, on the same device as the first blocks
+    draft: "Plan | None" = None  # of the draft model, on the same device as the first blocks
     training: Training | None = None
     shares: tuple["Plan", ...] = ()  # with several ranks, for each stage the plan of its fullest rank
     reason: str = ""  # for the mesh
@@ -150,6 +150,26 @@ class Plan:
         return not self.training and self.mesh.tp == 1 and fuses(self.anatomy, self.bits, self.hardware)
 
     @property
+    def native(self) -> bool:
+        """Whether the engine uses the native runner, and not transformers' forward."""
+        return self.fused and runs_natively(self.anatomy, self.footprint, self.mesh)
+
+    @property
+    def kv_tokens(self) -> int:
+        """The size of the KV pool."""
+        return self.workload.batch * self.workload.context
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in one engine step, over all sequences."""
+        return self.workload.batch * self.footprint.chunk
+
+    @property
+    def rewind_tokens(self) -> int:
+        """How many tokens a full sliding-window layer can take back."""
+        return min(MAX_DRAFT_TOKENS, self.footprint.chunk - 1)
+
+    @property
     def recomputed(self) -> frozenset[str] | None:
         """The blocks that run again in the backward pass, or None if there is none."""
         return self.training.recomputed if self.training else None
@@ -192,6 +212,7 @@ class Plan:
             "bits": self.bits,
             "dtype": (self.training or self.anatomy).dtype,
             "cache_bits": 8 if self.footprint.narrow else None,
+            "runner": None if self.training else "native" if self.native else "transformers",
             "context": self.workload.context,
             "batch": self.workload.batch,
             "devices": [asdict(device) | details.get(device.name, {}) for device in self.devices],
@@ -216,6 +237,12 @@ class Plan:
 
 def fuses(anatomy: Anatomy, bits: float | None, hardware: Hardware) -> bool:
     return anatomy.fusable and bits is not None and hardware.native_kernel and not hardware.accelerators
+
+
+def runs_natively(anatomy: Anatomy, footprint: Footprint, mesh: Mesh) -> bool:
+    """Given fused blocks. In float16 every block's output is checked for overflow, by a hook."""
+    pooled = anatomy.rewinds and footprint.full_attention_bytes == footprint.cache_bytes
+    return anatomy.plain_stack and pooled and mesh.pp == 1 and anatomy.dtype != "float16"
 
 
 def _described(training: Training, offloaded: dict[str, list[str]]) -> dict[str, Any]:

@@ -18,7 +18,8 @@ SENSITIVITY_WINDOW = 128  # tokens
 SENSITIVITY_LOGITS = 2**21  # values in one window's logits, unless that leaves under 16 positions
 GPTQ_PANEL_COLS = 3072  # error feedback stays within runs of this many columns
 
-MAX_DRAFT_TOKENS = 15  # tokens checked in one pass, beside the one that is known
+MAX_DRAFT_TOKENS = 15  # verified in one forward pass, beside the token that is known
+MAX_STOPS, MAX_STOP_CHARS = 64, 1000
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,10 @@ Bits = int | Mixed | Literal["auto", "none"]
 class Workload:
     context: int  # tokens in each sequence, prompt and answer together
     batch: int = 1
-    all_logits: bool = False  # for every token of a pass, not only the last
-    chunk: int | None = None  # tokens of each sequence in one pass; None leaves it to the plan
-    draft: bool = False  # a smaller model guesses tokens ahead
-    lookup: bool = False  # so does the text so far
+    all_logits: bool = False  # for every token of a forward pass, not only the last
+    chunk: int | None = None  # tokens of each sequence in one forward pass; None leaves it to the plan
+    draft: bool = False  # speculative decoding with a draft model
+    lookup: bool = False  # speculative decoding by prompt lookup
     adapter: Adapter | None = None  # to run with
     tuning: Tuning | None = None  # to train, with `batch` examples a step
     mesh: Mesh = field(default_factory=Mesh)
@@ -93,8 +94,13 @@ class Sampling:
     top_p: float | None = None
     seed: int | None = None
     ignore_eos: bool = False
+    stop: tuple[str, ...] = ()  # the answer ends before any of these
 
     def __post_init__(self) -> None:
+        if len(self.stop) > MAX_STOPS or not all(
+            isinstance(s, str) and 0 < len(s) <= MAX_STOP_CHARS for s in self.stop
+        ):
+            raise InputError(f"stop takes up to {MAX_STOPS} strings, each of 1 to {MAX_STOP_CHARS:,} characters.")
         if self.max_new_tokens is not None:
             check_count("max-new-tokens", self.max_new_tokens, 1, MAX_CONTEXT)
         if self.seed is not None:

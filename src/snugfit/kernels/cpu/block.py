@@ -1,4 +1,4 @@
-"""The compiled decoder block. Every tensor is checked here, since the kernel takes raw pointers."""
+"""The fused decoder block of the CPU kernel. Every tensor is checked here, since the kernel takes raw pointers."""
 
 import threading
 from array import array
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -19,13 +19,13 @@ from snugfit.spec.sizes import MIB, round_up
 from snugfit.system.host import allocate
 
 LANES, MAX_HEAD_SIZE = 8, 256
-KEPT_WORKSPACE_BYTES = 2 * MIB  # a larger one is freed after each pass
+KEPT_WORKSPACE_BYTES = 2 * MIB  # a larger one is freed after each forward pass
 
 Step = IntEnum("Step", "ENTER PROJECT_IN ROTATE ATTEND PROJECT_OUT RENORMALIZE WIDEN GATE NARROW LEAVE END", start=0)
 # Of the query, key, value, output, gate, up and down projections.
 PROJECTION_STEPS = (*[Step.PROJECT_IN] * 3, Step.PROJECT_OUT, Step.WIDEN, Step.WIDEN, Step.NARROW)
-NO_CACHE = (0, 0, 0, 0), (0, 0, 0, 0), 0, 0, False, 0, 0
-_INT8, _END = 3, int(Step.END)
+NO_CACHE = (0, 0, 0, 0), (0, 0, 0, 0), 0, 0, False, 0, 0, 0
+_INT8, _SEGMENT_FIELDS = 3, 5  # as in csrc/numbers.h and csrc/block.h
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ class Workspace(threading.local):
         return self.rows
 
     def trim(self) -> None:
+        """Call it after a forward pass, so that a prefill's rows do not stay."""
         if self.rows is not None and self.rows.nbytes > KEPT_WORKSPACE_BYTES:
             self.rows = None
 
@@ -162,7 +163,7 @@ class Call:
         if length < self.tokens or (self.mask is not None and self.mask.shape[-1] != length):
             raise ValueError(f"a cache of {length:,} tokens does not match the new tokens or their attention mask")
         *places, dtype = _describe_cache(self.block.shape, self.rows, keys, values)
-        self._held, self._cache = (keys, values), (*places, length, dtype, append, 0, 0)
+        self._held, self._cache = (keys, values), (*places, length, dtype, append, 0, 0, 0)
 
     def run(self, first: int, stop: int) -> None:
         block = self.block
@@ -175,36 +176,53 @@ class Call:
             native.cut_short(*filter(None, block.weights))
 
 
-class Stack:
-    """Blocks of one shape that need no help, each with room for one sequence's keys and values."""
+class PooledCache:
+    """One layer's keys and values, each [1, kv heads, tokens, head size], which several sequences share."""
 
-    def __init__(self, blocks: Sequence[Block], rooms: Sequence[tuple[Tensor, Tensor]], space: Workspace) -> None:
-        self.shape, self.capacity = blocks[0].shape, min(keys.shape[2] for keys, _ in rooms)
-        if any(block.shape != self.shape or not all(block.weights) for block in blocks):
-            raise ValueError("the blocks differ in shape, or leave projections to the caller")
-        self._blocks, self._rooms, self._space = blocks, rooms, space
-        self._caches = [_describe_cache(self.shape, 1, *room) for room in rooms]
+    def __init__(self, shape: BlockShape, keys: Tensor, values: Tensor) -> None:
+        self.shape, self.size, self.description = shape, keys.shape[2], _describe_cache(shape, 1, keys, values)
+        self._held = keys, values
 
-    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor, length: int, places: list[int], threads: int) -> Tensor:
-        """For tokens that follow `length` earlier ones. The last are branches: alternatives for those at `places`.
 
-        No `threads` means all of torch's.
-        """
-        stop, branches = length + hidden.shape[1], array("q", places)
-        within = stop <= self.capacity and all(length < place < stop - len(places) for place in places)
-        if len(hidden) != 1 or not within or not Call.suits(self.shape, hidden, cos, sin, None):
-            raise ValueError(f"{tuple(hidden.shape)} after {length:,} tokens does not suit {self.shape}")
-        call, described = Call(self._blocks[0], hidden, cos, sin, None, self._space, threads), branches.buffer_info()
-        for block, (keys, values, dtype) in zip(self._blocks, self._caches, strict=True):
-            call.block, call._cache = block, (keys, values, stop, dtype, True, *described)
-            call.run(0, _END)
-            call._hidden = call.out  # a block reads all of its input before it writes
-        return call.out
+class Sequences:
+    """How the tokens of one flat row divide among sequences, and where each sequence lies in a `PooledCache`."""
 
-    def move(self, source: int, target: int) -> None:
-        """One token's keys and values."""
-        for held in chain.from_iterable(self._rooms):
-            held[:, :, target] = held[:, :, source]
+    def __init__(self) -> None:
+        self.segments, self.positions, self.end = array("q"), array("q"), 0
+
+    def add(self, offset: int, past: int, count: int, branches: Sequence[int]) -> None:
+        """`count` tokens follow `past` cached ones. Then come tree candidates for the positions in `branches`."""
+        if min(offset, past, count - 1) < 0 or not all(past < position < past + count for position in branches):
+            raise ValueError(f"{count} tokens after {past} at {offset}, with branches at {branches}, make no sense")
+        total = count + len(branches)
+        self.segments.extend((len(self.positions), total, len(branches), offset, past + total))
+        self.positions.extend((*range(past, past + count), *branches))
+        self.end = max(self.end, offset + past + total)
+
+
+class StackCall(Call):
+    """One flat row of several sequences' tokens, on its way through blocks of one shape."""
+
+    def __init__(
+        self, first: Block, hidden: Tensor, cos: Tensor, sin: Tensor, batch: Sequences, space: Workspace, threads: int
+    ) -> None:
+        if hidden.shape[:2] != (1, len(batch.positions)) or not self.suits(first.shape, hidden, cos, sin, None):
+            raise ValueError(f"{tuple(hidden.shape)} does not suit {len(batch.positions)} tokens of {first.shape}")
+        super().__init__(first, hidden, cos, sin, None, space, threads)
+        self._batch, self._entered = batch, False
+        self._segments = (
+            batch.segments.buffer_info()[0],
+            len(batch.segments) // _SEGMENT_FIELDS,
+            batch.positions.buffer_info()[0],
+        )
+
+    def enter(self, block: Block, cache: PooledCache) -> None:
+        """Makes `run` work on the next block. A block reads all of its input before it writes, so one buffer serves."""
+        if not (block.shape == cache.shape == self.block.shape) or self._batch.end > cache.size:
+            raise ValueError(f"the block or its KV cache of {cache.size:,} tokens does not suit this batch")
+        keys, values, dtype = cache.description
+        self.block, self._cache = block, (keys, values, 0, dtype, True, *self._segments)
+        self._hidden, self._entered = self.out if self._entered else self._hidden, True
 
 
 def _describe_cache(shape: BlockShape, rows: int, keys: Tensor, values: Tensor) -> tuple[Any, ...]:

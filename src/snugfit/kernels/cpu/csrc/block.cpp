@@ -16,6 +16,20 @@ struct Run {
   const Tokens& call;
 
   int64_t count() const { return call.rows * call.tokens; }
+  int64_t sequences() const { return call.segments ? call.segment_count : call.rows; }
+  Segment segment(int64_t i) const {
+    return call.segments ? call.segments[i] : Segment{i * call.tokens, call.tokens, 0, 0, call.length};
+  }
+  int64_t sequence_of(int64_t token) const {
+    if (!call.segments) return token / call.tokens;
+    const auto ended = [&](const Segment& s) { return s.first + s.count <= token; };
+    return std::partition_point(call.segments, call.segments + call.segment_count, ended) - call.segments;
+  }
+  // Where one head of a sequence starts in the KV cache.
+  uint8_t* cached(const Cached& c, int64_t sequence, int head) const {
+    const int64_t start = call.segments ? call.segments[sequence].offset * c.token_stride : sequence * c.row_stride;
+    return c.base + start + head * c.head_stride;
+  }
   float* residual(int64_t token) const { return call.workspace + token * b.stride; }
   float* input(int64_t token, Projection p) const { return residual(token) + b.projections[p].from; }
   float* output(int64_t token, Projection p) const { return residual(token) + b.projections[p].to; }
@@ -65,9 +79,9 @@ struct Run {
     }
   }
 
-  void append(const Cached& cache, int64_t row, int64_t place, const float* x) const {
+  void append(const Cached& cache, int64_t sequence, int64_t place, const float* x) const {
     for (int head = 0; head < b.kv_heads; ++head, x += b.head_size) {
-      uint8_t* target = cache.base + row * cache.row_stride + head * cache.head_stride + place * cache.token_stride;
+      uint8_t* target = cached(cache, sequence, head) + place * cache.token_stride;
       if (call.cache_dtype == Dtype::kInt8) write_int8_row(target, b.head_size, x);
       write_floats(call.cache_dtype, target, 0, b.head_size, x);
     }
@@ -81,15 +95,18 @@ struct Run {
     rotate_heads(output(token, kQuery), b.heads, kQueryNorm, cos, sin, b.scaling);
     rotate_heads(output(token, kKey), b.kv_heads, kKeyNorm, cos, sin, 1.0f);
     if (!call.append) return;
-    append(call.keys, row, call.length - call.tokens + place, output(token, kKey));
-    append(call.values, row, call.length - call.tokens + place, output(token, kValue));
+    const int64_t sequence = sequence_of(token);
+    const Segment s = segment(sequence);
+    append(call.keys, sequence, s.length - s.count + token - s.first, output(token, kKey));
+    append(call.values, sequence, s.length - s.count + token - s.first, output(token, kValue));
   }
 
-  Query visible(int64_t row, int64_t place) const {
-    const int64_t past = call.append || call.tokens == 1 ? call.length - call.tokens : 0,
-                  trunk = call.tokens - call.branches;
-    if (!call.mask)
-      return {nullptr, nullptr, nullptr, 0, 1 + (place < trunk ? past + place : call.places[place - trunk])};
+  // The keys that a token attends to.
+  Query visible(int64_t token) const {
+    if (call.segments) return {nullptr, nullptr, nullptr, 0, 1 + call.positions[token]};
+    const int64_t row = token / call.tokens, place = token % call.tokens;
+    const int64_t past = call.append || call.tokens == 1 ? call.length - call.tokens : 0;
+    if (!call.mask) return {nullptr, nullptr, nullptr, 0, 1 + past + place};
     const uint8_t* mask = call.mask + row * call.mask_row_stride + place * call.mask_token_stride;
     const auto* first = static_cast<const uint8_t*>(std::memchr(mask, 1, call.length));
     if (!first) return {};
@@ -98,45 +115,51 @@ struct Run {
   }
 
   // Queries `first` to `stop` of those that share one head of the cache, counted by token and then by head.
-  void attend_tile(int64_t row, int kv_head, int64_t first, int64_t stop, float* scratch) const {
+  void attend_tile(int64_t sequence, int kv_head, int64_t first, int64_t stop, float* scratch) const {
     const int group = b.heads / b.kv_heads;
     Query queries[kQueryTile];
     for (int64_t index = first; index < stop; ++index) {
-      const int64_t token = row * call.tokens + index / group, col = (kv_head * group + index % group) * b.head_size;
+      const int64_t token = segment(sequence).first + index / group, col = (kv_head * group + index % group) * b.head_size;
       Query& query = queries[index - first];
-      query = index > first && index % group ? queries[index - first - 1] : visible(row, index / group);
+      query = index > first && index % group ? queries[index - first - 1] : visible(token);
       query.values = output(token, kQuery) + col, query.out = input(token, kOutput) + col;
     }
-    const auto start = [&](const Cached& c) { return c.base + row * c.row_stride + kv_head * c.head_stride; };
-    const Head head{start(call.keys),         start(call.values), call.keys.token_stride,
-                    call.values.token_stride, b.head_size,        call.cache_dtype};
+    const Head head{cached(call.keys, sequence, kv_head),
+                    cached(call.values, sequence, kv_head),
+                    call.keys.token_stride,
+                    call.values.token_stride,
+                    b.head_size,
+                    call.cache_dtype};
     isa.floats.attend(head, queries, stop - first, scratch);
   }
 
-  // A branch's key and value move to its place meanwhile, so that its sums are those of a token that really is there.
-  void attend_branches(int kv_head, float* scratch) const {
+  // A branch's key and value are swapped into its position meanwhile, so its sums are those of a token that is there.
+  void attend_branches(int64_t sequence, int kv_head, float* scratch) const {
     const int group = b.heads / b.kv_heads;
-    for (int64_t branch = 0; branch < call.branches; ++branch) {
+    const Segment s = segment(sequence);
+    for (int64_t index = s.count - s.branches; index < s.count; ++index) {
       const auto exchange = [&] {
         for (const Cached& c : {call.keys, call.values}) {
-          uint8_t *head = c.base + kv_head * c.head_stride,
-                  *own = head + (call.length - call.branches + branch) * c.token_stride;
-          std::swap_ranges(own, own + c.token_stride, head + call.places[branch] * c.token_stride);
+          uint8_t *head = cached(c, sequence, kv_head), *own = head + (s.length - s.count + index) * c.token_stride;
+          std::swap_ranges(own, own + c.token_stride, head + call.positions[s.first + index] * c.token_stride);
         }
       };
-      const int64_t stop = (call.tokens - call.branches + branch + 1) * group;
+      const int64_t stop = (index + 1) * group;
       exchange();
       for (int64_t first = stop - group; first < stop; first += kQueryTile)
-        attend_tile(0, kv_head, first, std::min(first + kQueryTile, stop), scratch);
+        attend_tile(sequence, kv_head, first, std::min(first + kQueryTile, stop), scratch);
       exchange();
     }
   }
 
   int attend() const {
+    const auto queries = [&](int64_t i) { return (segment(i).count - segment(i).branches) * (b.heads / b.kv_heads); };
+    int64_t most = 0, branches = 0;
+    for (int64_t i = 0; i < sequences(); ++i) most = std::max(most, queries(i)), branches += segment(i).branches;
     // A head's queries stay together, to share its reads, unless that would leave threads idle.
-    const int64_t heads = call.rows * b.kv_heads, queries = (call.tokens - call.branches) * (b.heads / b.kv_heads);
+    const int64_t heads = sequences() * b.kv_heads;
     const int64_t splits = heads % call.threads ? ceil_div(2 * call.threads, heads) : 1;
-    const int64_t step = std::min<int64_t>(ceil_div(queries, splits), kQueryTile), tiles = ceil_div(queries, step);
+    const int64_t step = std::min<int64_t>(ceil_div(most, splits), kQueryTile), tiles = ceil_div(most, step);
     std::atomic<int> failure = 0;
 #pragma omp parallel num_threads(call.threads)
     {
@@ -144,14 +167,15 @@ struct Run {
       if (!scratch) failure = ENOMEM;
 #pragma omp for schedule(dynamic) nowait
       for (int64_t unit = 0; unit < heads * tiles; ++unit) {
-        const int64_t head = unit / tiles, first = unit % tiles * step;
-        if (scratch) attend_tile(head / b.kv_heads, head % b.kv_heads, first, std::min(first + step, queries), scratch);
+        const int64_t head = unit / tiles, sequence = head / b.kv_heads, first = unit % tiles * step;
+        const int64_t stop = std::min(first + step, queries(sequence));
+        if (scratch && first < stop) attend_tile(sequence, head % b.kv_heads, first, stop, scratch);
       }
-      if (call.branches) {
+      if (branches) {
 #pragma omp barrier
 #pragma omp for schedule(dynamic) nowait
-        for (int head = 0; head < b.kv_heads; ++head)
-          if (scratch) attend_branches(head, scratch);
+        for (int64_t head = 0; head < heads; ++head)
+          if (scratch) attend_branches(head / b.kv_heads, head % b.kv_heads, scratch);
       }
     }
     return failure;

@@ -32,6 +32,14 @@ struct Cached {
   int64_t row_stride, head_stride, token_stride;
 };
 
+// One sequence's tokens in a batch.
+struct Segment {
+  int64_t first, count;  // among the batch's tokens
+  int64_t branches;      // how many of those, at the end, are tree candidates for speculative decoding
+  int64_t offset;        // of the sequence's first token in the KV cache
+  int64_t length;        // of the sequence in the KV cache, these tokens included
+};
+
 struct Tokens {
   const void* hidden;  // [rows, tokens, hidden]
   void* out;
@@ -46,12 +54,13 @@ struct Tokens {
   // updates the cache and there are several tokens.
   const uint8_t* mask;
   int64_t mask_row_stride, mask_token_stride;
-  // With one row, no mask and `append`, the last tokens may be branches: each stands in for the token at its place.
-  const int64_t* places;  // [branches], counted in the cache
-  int64_t branches;
+  // With one row, no mask and `append`, the row may hold several sequences. Null makes each row one sequence.
+  const Segment* segments;
+  int64_t segment_count;
+  const int64_t* positions;  // [tokens], with segments. A branch has the position of the token that it would replace.
 
   Cached keys, values;
-  int64_t length;  // of the cache, these tokens included
+  int64_t length;  // of each row's KV cache, these tokens included
   Dtype cache_dtype;
   bool append;  // kRotate writes these tokens at the cache's end
 };

@@ -183,12 +183,12 @@ PyObject* py_run_block(PyObject*, PyObject* args) {
   Block b;
   Tokens t;
   int first, stop, append;
-  if (!PyArg_ParseTuple(args, "O&O&iiO&O&(O&O&O&LLLiiO&LL)(O&O&LipO&L)", instruction_set, &isa, unsealed<Block>, &b,
+  if (!PyArg_ParseTuple(args, "O&O&iiO&O&(O&O&O&LLLiiO&LL)(O&O&LipO&LO&)", instruction_set, &isa, unsealed<Block>, &b,
                         &first, &stop, address, &t.hidden, address, &t.out,  //
                         address, &t.workspace, address, &t.cos, address, &t.sin, &t.rotary_stride, &t.rows, &t.tokens,
                         &t.dtype, &t.threads, address, &t.mask, &t.mask_row_stride, &t.mask_token_stride,  //
-                        cached, &t.keys, cached, &t.values, &t.length, &t.cache_dtype, &append, address, &t.places,
-                        &t.branches))
+                        cached, &t.keys, cached, &t.values, &t.length, &t.cache_dtype, &append, address, &t.segments,
+                        &t.segment_count, address, &t.positions))
     return nullptr;
   t.append = append;
   return without_gil([&] { return run_block(*isa, b, t, first, stop); });

@@ -1,4 +1,4 @@
-"""The lean loop and its guesses must give the tokens that transformers' own loop does."""
+"""`model.generate` on the engine, speculating or not, must give the tokens that transformers' own loop does."""
 
 from collections import Counter
 from functools import wraps
@@ -13,13 +13,10 @@ from transformers import DynamicCache, PreTrainedTokenizerFast
 
 import snugfit
 from snugfit import InputError
-from snugfit.engine import decode
+from snugfit.engine import speculative
+from snugfit.engine.load import engine_parts
 from snugfit.engine.speculative import look_up
-from snugfit.engine.track import Branch, Track
-from snugfit.loading.assembly import prepare
-from snugfit.loading.planning import plan_here
-from snugfit.spec.options import parse_options
-from snugfit.spec.progress import QUIET
+from snugfit.runners.step import Branch, Span, Step
 
 LONG = {"max_new_tokens": 40, "eos_token_id": None}
 WAYS = [
@@ -31,8 +28,8 @@ WAYS = [
 
 @pytest.fixture(autouse=True)
 def eager(monkeypatch):
-    """A tiny model's guesses would never seem worth making."""
-    monkeypatch.setattr(decode, "least_chance", lambda plan, drafted: 1e-6 if drafted else 1e-3)
+    """A tiny model's draft tokens would never seem worth making."""
+    monkeypatch.setattr(speculative, "least_chance", lambda plan, drafted, count: 1e-6 if drafted else 1e-3)
 
 
 def both(model, ids, **options):
@@ -118,8 +115,6 @@ def test_what_cannot_guess_is_refused(llama, own, tmp_path):
         snugfit.plan(tmp_path / "mamba", lookup=True)
     with pytest.raises(InputError, match="cannot be a draft"):
         snugfit.plan(llama, draft=tmp_path / "mamba")
-    with pytest.raises(InputError, match="one sequence"):
-        snugfit.plan(llama, lookup=True, batch=2)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder := own(llama))
     tokenizer.add_tokens(["quick"])
     tokenizer.save_pretrained(folder)
@@ -162,18 +157,38 @@ def test_a_wrapper_that_prepares_the_inputs_is_obeyed(stored):
 
 @pytest.mark.parametrize("cache_bits", [None, 8])
 def test_a_branch_gives_exactly_the_logits_of_its_own_sequence(stored, cache_bits):
-    def track(tokens):
-        guard = prepare(plan_here(stored, parse_options(cache_bits=cache_bits)), QUIET)().guard
-        made = Track(guard, guard.new_cache())
-        return made, made.feed(tokens)[0]
+    runner = engine_parts(snugfit.load(stored, cache_bits=cache_bits, batch=2, context=128)).core.runner
+    runner.refresh()
+
+    def run(*spans, moves=()):
+        return runner.execute(Step(list(moves), [], [], list(spans)))
+
+    def alone(tokens):
+        return run(Span(2, 180, 0, tokens))[0][0]
 
     start, branches = token_ids(length=61)[0].tolist(), [Branch(62, 11), Branch(65, 12), Branch(62, 13)]
     trunk = [5, 6, 7, 8, 9]
-    with torch.inference_mode():
-        forked, _ = track(start)
-        rows = forked.feed(trunk, 1, branches)
-        assert torch.equal(rows[0], track(start + trunk)[1])
-        for row, (place, token) in zip(rows[1:], branches, strict=True):
-            assert torch.equal(row, track([*(start + trunk)[:place], token])[1])
-        forked.follow(1, branches[1])
-        assert torch.equal(forked.feed([4])[0], track([*start, 5, 6, 7, 8, 12, 4])[1])
+    run(Span(0, 70, 0, start))
+    _, rows = run(Span(1, 0, 0, start[:9]), Span(0, 70, 61, trunk, 1, branches))
+    assert torch.equal(rows[0], alone(start + trunk))
+    for row, (position, token) in zip(rows[1:], branches, strict=True):
+        assert torch.equal(row, alone([*(start + trunk)[:position], token]))
+    (followed,) = run(Span(0, 70, 66, [4]), moves=[(70 + 67, 70 + 65, 1)])
+    assert torch.equal(followed[0], alone([*start, 5, 6, 7, 8, 12, 4]))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("lookup", [False, True])
+def test_a_batch_speculates_and_answers_as_it_would_without(family, lookup, tmp_path):
+    save_tiny(tmp_path / "model", family)
+    model, draft = (
+        snugfit.quantize(tmp_path / "model", tmp_path / str(bits), bits=bits, method="rtn", device="cpu").path
+        for bits in (8, 4)
+    )
+    prompts = ["ab" * 20, "c", "Why is the sky blue?", "ab" * 25, "d" * 9]
+    plain, drafted = snugfit.Engine(model), snugfit.Engine(model, draft=draft, lookup=lookup, batch=3)
+    for temperature in (0, 0.5):
+        options = {"temperature": temperature, "seed": 4, "max_new_tokens": 50, "ignore_eos": True}
+        expected, found = (engine.generate(prompts, **options) for engine in (plain, drafted))
+        assert [reply.token_ids for reply in found] == [reply.token_ids for reply in expected]
+        assert all(reply.accepted_tokens for reply in found)

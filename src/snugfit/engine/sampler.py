@@ -1,0 +1,93 @@
+"""Picks one sequence's tokens from its logits, after transformers' logits processors."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from snugfit.modeling import compat
+from snugfit.modeling.skeleton import Model, quiet
+from snugfit.spec.errors import SnugfitError
+from snugfit.spec.settings import Sampling
+
+GREEDY_BELOW = 1e-4  # a smaller temperature would overflow the logits
+
+
+class Sampler:
+    """Draws each position's noise once, in order, as `torch.multinomial` does on the host.
+
+    A draft model can be shown the noise of later positions, which makes it predict the samples at any temperature
+    (arXiv 2408.07978). With no `generator`, the noise is torch's own on the device.
+    """
+
+    def __init__(
+        self, config: Any, processors: Any, vocab_size: int, device: torch.device, generator: torch.Generator | None
+    ) -> None:
+        self._temperature = (config.temperature or 1.0) if config.do_sample else None
+        self._processors, self._size, self._device, self._generator = processors, vocab_size, device, generator
+        self._ids = torch.empty(1, 0, dtype=torch.int64, device=device)
+        self._noise: deque[Tensor] = deque()
+
+    @classmethod
+    def of(cls, model: Model, sampling: Sampling, seed: int, prompt: list[int], **settings: Any) -> "Sampler":
+        """With the model's generation config wherever `sampling` and `settings` leave it alone."""
+        with quiet():
+            config = compat.merged_generation_config(model, **sampling_settings(model, sampling), **settings)
+            processors = compat.logits_processors(model, config, torch.tensor([prompt], device=model.device))
+        size = vars(model)["snugfit_plan"].anatomy.vocab_size
+        return cls(config, processors, size, model.device, torch.Generator().manual_seed(seed))
+
+    def ids(self, tokens: list[int]) -> Tensor:
+        """[1, len(tokens)]. They must start with those of the last call."""
+        if (known := self._ids.shape[1]) < len(tokens):
+            self._ids = torch.cat([self._ids, self._ids.new_tensor([tokens[known:]])], dim=-1)
+        return self._ids
+
+    def sample(self, tokens: list[int], logits: Tensor) -> int:
+        scores = logits.to(self._device, torch.float32, copy=True)
+        if self._processors:
+            scores = self._processors(self.ids(tokens), scores[None])[0]
+        if self._temperature is not None:
+            self._ahead(0)
+            scores = scores.softmax(-1) / self._noise.popleft()[: len(scores)]
+        # On the host, numpy finds the largest ten times as fast. Both take a NaN to be the largest.
+        values = scores.numpy() if scores.is_cpu else scores
+        token = int(values.argmax())
+        if (best := float(values[token])) != best:
+            raise SnugfitError("The model's logits are not finite.")
+        return token
+
+    def perturb(self, ahead: int, logits: Tensor) -> Tensor:
+        """A draft's logits for the token `ahead` positions on, as scores whose largest would be the sample."""
+        logits = pad(logits.to(self._device), (0, self._size - len(logits)), value=-torch.inf)
+        return logits if self._temperature is None else logits / self._temperature - self._ahead(ahead).log()
+
+    def clear(self) -> None:
+        """Frees its tensors, once the sequence has ended."""
+        self._noise.clear()
+        self._ids = self._ids[:, :0].clone()
+
+    def _ahead(self, count: int) -> Tensor:
+        while len(self._noise) <= count:
+            noise = torch.empty(self._size, dtype=torch.float32, device="cpu" if self._generator else self._device)
+            self._noise.append(noise.exponential_(generator=self._generator).to(self._device))
+        return self._noise[count]
+
+
+def sampling_settings(model: Model, sampling: Sampling) -> dict[str, Any]:
+    """Changes to the model's generation config."""
+    config = model.generation_config
+    settings: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+    settings |= {"prompt_lookup_num_tokens": None, "stop_strings": None, "guidance_scale": None}
+    if sampling.temperature is None:
+        sample = bool(config.do_sample) or sampling.top_p is not None
+    else:
+        sample = sampling.temperature >= GREEDY_BELOW
+    if not sample:
+        return settings | {"do_sample": False}
+    chosen = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+    # transformers would otherwise add a top-k of 50 that nobody asked for.
+    settings |= {"do_sample": True, "top_k": config.top_k or 0}
+    return settings | {name: float(value) for name, value in chosen.items() if value is not None}

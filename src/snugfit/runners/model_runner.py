@@ -1,0 +1,92 @@
+"""Runs the engine's steps on one rank, with the native runner where it applies and else with transformers'."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.backends.survey import explaining_out_of_memory
+from snugfit.modeling.skeleton import quiet
+from snugfit.runners.guard import Guard
+from snugfit.runners.kv_storage import KVStorage
+from snugfit.runners.native import NativeRunner
+from snugfit.runners.step import Step
+from snugfit.runners.transformers_runner import OwnCacheRunner, TransformersRunner
+
+
+class ModelRunner:
+    """Both runners keep keys and values in the same tensors, so one can go on from the other."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+        self._fingerprint: list[object] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"guard": self.guard, "_fingerprint": []}  # a copy must not use this one's addresses
+
+    @property
+    def takes_branches(self) -> bool:
+        return self._native is not None
+
+    def refresh(self, give_back: Callable[[], bool] = lambda: False) -> bool:
+        self._give_back = give_back
+        return self.guard.kv_memory.claim(self._let_go) | self._model_changed()
+
+    def _let_go(self) -> bool:
+        if granted := self._give_back():
+            for name in ("_storage", "_native", "_general"):
+                vars(self).pop(name, None)
+        return granted
+
+    def _model_changed(self) -> bool:
+        """Whether a weight, module, hook or PEFT adapter is not what it was at the last call."""
+        found: list[object] = []
+        for module in self.guard.model.modules():
+            own = vars(module)
+            found += id(module), module.training, *module._forward_hooks, *module._forward_pre_hooks
+            found += id(own.get("forward")), repr([own[name] for name in _PEFT_SWITCHES if name in own])
+            for tensor in filter(torch.is_tensor, module._parameters.values()):
+                found += id(tensor), _version(tensor)
+        changed, self._fingerprint = found != self._fingerprint, found
+        if changed:
+            vars(self).pop("_native", None)
+        return changed
+
+    def execute(self, step: Step) -> list[Tensor]:
+        with torch.inference_mode(), explaining_out_of_memory(self.guard.plan.accelerator_peaks):
+            for move in step.moves:
+                self._storage.move(*move)
+            if self._native:
+                return self._native.forward(step.spans)
+            self._general.prepare(step)
+            with quiet():
+                return self._general.forward(step.spans)
+
+    @cached_property
+    def _storage(self) -> KVStorage:
+        return KVStorage(self.guard.kv_memory, self.guard.plan.kv_tokens)
+
+    @cached_property
+    def _general(self) -> TransformersRunner | OwnCacheRunner:
+        standard = self.guard.plan.anatomy.standard_cache
+        return TransformersRunner(self.guard, self._storage) if standard else OwnCacheRunner(self.guard)
+
+    @cached_property
+    def _native(self) -> NativeRunner | None:
+        if runner := NativeRunner.of(self.guard):
+            anatomy, shape = self.guard.plan.anatomy, runner.shape
+            like = self.guard.kv_memory.layer_type.stored_like(
+                1, shape.kv_heads, shape.head_size, getattr(torch, anatomy.dtype)
+            )
+            runner.use_cache([self._storage.tensors(index, like, like) for index in range(len(anatomy.blocks))])
+        return runner
+
+
+_PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")
+
+
+def _version(tensor: Any) -> int:
+    """It counts writes in place. Inference tensors have none."""
+    return 0 if tensor.is_inference() else int(tensor._version)

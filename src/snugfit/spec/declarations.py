@@ -1,0 +1,191 @@
+"""Every option, declared once: its default, its help, its check, and the verbs that take it.
+
+The command's flags are made from this table. A test holds the public functions' keywords to it.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from snugfit.spec.errors import InputError
+from snugfit.spec.hardware import parse_devices, parse_limits
+from snugfit.spec.settings import DEFAULT_CONTEXT, Recipe, parse_bits, parse_cache_bits
+from snugfit.spec.targets import TARGETS
+from snugfit.spec.tuning import DEFAULT_BATCH, Tuning
+
+RUN, PLAN, QUANTIZE, EVAL, TRAIN, EXPORT = "run", "plan", "quantize", "eval", "train", "export"
+LOAD = "load"  # in Python only
+REQUIRED: Any = ...
+_INFERENCE, _TUNING = (LOAD, RUN, PLAN, EVAL), (PLAN, TRAIN)
+_PLANNED = (*_INFERENCE, TRAIN)
+_ALL = (*_PLANNED, QUANTIZE, EXPORT)
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str  # the Python keyword. The flag is the same with dashes, unless `flags` has others.
+    verbs: tuple[str, ...]
+    kind: Any  # on the command line
+    default: Any
+    metavar: str | None
+    help: str
+    parse: Callable[[Any], Any] = lambda value: value  # checks the value too. Ranges are checked by its dataclass.
+    flags: tuple[str, ...] = ()
+    helps: Mapping[str, str] = field(default_factory=dict)  # for verbs where it reads differently
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+def _text(meaning: str, value: object) -> str | None:
+    if value is not None and not (isinstance(value, str | os.PathLike) and os.fspath(value)):
+        raise InputError(f"{meaning}, not {value!r:.60}.")
+    return None if value is None else os.fspath(value)
+
+
+def _switch(name: str, value: object) -> object:
+    if value not in (None, True, False):
+        raise InputError(f"{name} takes True or False, not {value!r:.60}.")
+    return value
+
+
+def _flag(name: str, verbs: tuple[str, ...], help: str, default: bool | None = False) -> Option:
+    """With no default, it has a `--no-` form too."""
+    flag = name.replace("_", "-")
+    flags = (f"--{flag}/--no-{flag}" if default is None else f"--{flag}",)
+    return Option(name, verbs, bool, default, None, help, partial(_switch, name), flags)
+
+
+def _strings(value: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value or ())
+
+
+# fmt: off
+MODEL_OPTIONS = (
+    Option("memory", _ALL, str, None, "SPEC",
+           "Each compute device's limit, as 2GiB, or limits by name, as cpu=2GiB,disk=0. Default: what is free now.",
+           parse_limits, helps={EXPORT: "The process's limit. Default: what is free now."}),
+    Option("device", (*_PLANNED, QUANTIZE), str, "auto", "D",
+           "auto, cpu, a kind of device, or a list of what `devices` shows.", parse_devices),
+    Option("bits", _PLANNED, str, "auto", "B",
+           "Bits per weight: auto (the most that fit), none, 2, 3, 4, 5, 6 or 8.", parse_bits),
+    Option("context", _PLANNED, int, None, "N",
+           f"Tokens of prompt and answer. Default: {DEFAULT_CONTEXT}, or the model's limit if less.",
+           helps={TRAIN: "Cut examples to this many tokens. Default: the longest example, whole."}),
+    Option("batch", (LOAD, RUN, PLAN, TRAIN), int, 1, "N",
+           "Sequences that run at once. Default: 1, or with --input the fastest count.",
+           helps={PLAN: f"Sequences, or examples in a training step. Default: 1, or {DEFAULT_BATCH} to train.",
+                  TRAIN: "Examples in an optimizer step."},
+           defaults={RUN: None, PLAN: None, TRAIN: DEFAULT_BATCH}),
+    Option("forward_tokens", (LOAD,), int, None, "N", "Plan for calls of the model on this many tokens, with logits."),
+    Option("adapter", (*_INFERENCE, EXPORT), str, None, "DIR", "A LoRA adapter, from `train` or PEFT.",
+           partial(_text, "The adapter must be a folder"), helps={EXPORT: "A LoRA adapter to merge."}),
+    _flag("force_adapter", (*_INFERENCE, EXPORT), "Use the adapter although it was trained on other weights."),
+    Option("cache_bits", _INFERENCE, str, "auto", "B",
+           "KV cache precision: auto (8 if that saves much streaming), none or 8.", parse_cache_bits),
+    _flag("page_cache", _PLANNED, "Read weights through the page cache. Default: if free memory holds them.", None),
+    Option("draft", (LOAD, RUN, PLAN), str, None, "MODEL",
+           "Speculative decoding with this small model, which must have the same tokenizer.",
+           partial(_text, "The draft must be a model's name or folder")),
+    _flag("lookup", (LOAD, RUN, PLAN), "Speculative decoding by prompt lookup, for answers that repeat their prompt."),
+    Option("tp", (LOAD, RUN, *_TUNING), int, None, "N", "Tensor parallelism: ranks that share each matrix."),
+    Option("pp", (LOAD, RUN, *_TUNING), int, None, "N", "Pipeline parallelism: stages that share the blocks."),
+    Option("dp", (RUN, *_TUNING), int, None, "N", "Data parallelism: replicas that share the examples or prompts."),
+    _flag("shard", _TUNING, "Shard the weights among replicas, as in FSDP or ZeRO-3. Default: if need be.", None),
+    Option("method", (*_PLANNED, QUANTIZE), str, None, "M", "How to quantize: default, best, hqq or rtn.",
+           defaults={QUANTIZE: Recipe.method}),
+    Option("group_size", (*_PLANNED, QUANTIZE), int, None, "G",
+           f"Weights that share a scale: a multiple of 32, or 0 for a whole row. Default: {Recipe.group_size}."),
+    Option("dtype", _ALL, str, "auto", "T", "Activation dtype: auto (the checkpoint's), float32, bfloat16 or float16.",
+           str, helps={TRAIN: "Activation dtype: auto (the fastest that is safe), float32, bfloat16 or float16.",
+                       EXPORT: "Dtype of unquantized weights: auto (the checkpoint's), float32, bfloat16 or float16."}),
+    _flag("trust_remote_code", _ALL, "Run the Python code that comes with MODEL."),
+    Option("revision", _ALL, str, None, "REF", "A branch, tag or commit of MODEL on the Hub.",
+           partial(_text, "The revision must be the name of a branch, tag or commit")),
+)
+SAMPLING_OPTIONS = (
+    Option("max_new_tokens", (RUN,), int, None, "N", "The longest answer. Default: until the context is full."),
+    Option("temperature", (RUN,), float, None, "T", "Sampling temperature. 0 is greedy. Default: the model's."),
+    Option("top_p", (RUN,), float, None, "P", "Sample from the likeliest tokens that add up to this probability."),
+    Option("seed", (RUN,), int, None, "N", "Makes sampling repeatable."),
+    Option("stop", (RUN,), list[str], None, "TEXT", "End the answer before this text. May be repeated.", _strings),
+    _flag("ignore_eos", (RUN,), "Go on past the model's stop tokens."),
+)
+_OUTPUT = ("--output", "-o")
+_INPUTS = (
+    Option("prompt", (RUN,), str, None, "TEXT", "Answer this and exit. Without it or --input, chat."),
+    Option("input", (RUN,), str, None, "FILE", "Prompts to answer in batches: data as `train` takes it."),
+    Option("system", (RUN,), str, None, "TEXT", "The system prompt. It stays when a long chat drops its oldest turns."),
+    Option("text", (EVAL,), str, REQUIRED, "FILE", "The text to predict."),
+    Option("data", (TRAIN,), str, REQUIRED, "FILE", "JSONL, JSON, CSV, TSV, Parquet, text, a folder, or a Hub id."),
+    Option("output", (QUANTIZE, TRAIN, EXPORT), str, REQUIRED, "PATH", "A new or empty folder.", flags=_OUTPUT,
+           helps={TRAIN: "The folder for the result. A run in it is resumed.",
+                  EXPORT: "A new file for gguf, and else a new or empty folder."}, defaults={TRAIN: None}),
+    Option("format", (EXPORT,), str, REQUIRED, "F", "hf, gguf or compressed-tensors."),
+    Option("task", _TUNING, str, Tuning.task, "T", "lora, or full for every weight.",
+           helps={PLAN: "What to plan for: infer, lora or full."}, defaults={PLAN: "infer"}),
+    Option("hardware", (PLAN,), str, None, "SPEC|FILE",
+           "Plan for another machine or cluster: named limits, or what `devices --json` wrote."),
+    Option("reference", (EVAL,), str, None, "MODEL", "Also measure the KL divergence from this model."),
+    Option("max_tokens", (EVAL,), int, None, "N", "Use only the text's first tokens."),
+)
+_QUANTIZING = (
+    Option("bits", (QUANTIZE, EXPORT), str, None, "B", "Bits per weight: 2, 3, 4, 5, 6 or 8. Default: 4.",
+           helps={EXPORT: "Round to 4, 5 or 8 bits, uncalibrated. Default: lose as little as possible."}),
+    Option("size", (QUANTIZE,), str, None, "SIZE", "Mix bit widths to meet a size, as 900MiB."),
+    Option("target", (QUANTIZE, EXPORT), str, None, "TARGET",
+           f"Quantize so that it exports exactly to: {', '.join(TARGETS)}.", flags=("--for",),
+           helps={EXPORT: "The runtime for compressed-tensors. Default: what the model was quantized for, or vllm."}),
+    Option("calibration", (QUANTIZE,), str, None, "FILE", "Data, or `generated`. Default: a built-in text."),
+    Option("ranks", (QUANTIZE,), int, None, "N", "Processes that share the blocks. Default: one per device named."),
+    Option("base_bits", (EXPORT,), str, "auto", "B",
+           "Bits of the base that the adapter is merged into. Default: those it was trained on."),
+)
+_TRAINING = (
+    Option("steps", (TRAIN,), int, None, "N", "Optimizer steps."),
+    Option("epochs", (TRAIN,), float, None, "N", "Passes over the data. Default: 1."),
+    Option("lr", (TRAIN,), float, None, "X", "Peak learning rate. Default: 2e-4, or 2e-5 for full."),
+    Option("schedule", (TRAIN,), str, "cosine", "S", "Learning rate after the warm-up: cosine, linear or constant."),
+    Option("warmup", (TRAIN,), float, 0.03, "X", "Warm-up: a share of the steps, or from 1 up their count."),
+    Option("weight_decay", (TRAIN,), float, 0.0, "X", "AdamW's weight decay, on matrices only."),
+    Option("clip", (TRAIN,), float, 1.0, "X", "Clip the gradient to this norm. 0 turns clipping off."),
+    Option("rank", _TUNING, int, Tuning.rank, "R", "LoRA rank. Higher learns more and takes more memory."),
+    Option("alpha", (TRAIN,), float, None, "X", "LoRA's update is scaled by alpha / rank. Default: twice the rank."),
+    Option("dropout", _TUNING, float, Tuning.dropout, "P", "LoRA dropout."),
+    Option("targets", _TUNING, str, None, "NAMES", "Layers to adapt, as q_proj,v_proj. Default: the blocks' linears."),
+    Option("freeze", _TUNING, str, None, "NAMES", "Tensors to leave alone, as embed_tokens,layers.0,*norm."),
+    Option("offload", _TUNING, str, Tuning.offload, "WHERE",
+           "Offload the optimizer's state: auto (only if need be), none, cpu or disk."),
+    Option("micro_batch", _TUNING, int, None, "N",
+           "Full-length examples in one forward pass. Default: the fastest that fits."),
+    _flag("recompute", _TUNING, "Activation checkpointing for every block, or none. Default: as few as fit.", None),
+    Option("seed", (TRAIN,), int, 0, "N", "Seeds the adapter, the data's order and dropout."),
+    Option("save_every", (TRAIN,), int, None, "N", "Steps between checkpoints. Default: ten minutes."),
+    Option("eval_data", (TRAIN,), str, None, "FILE", "Held-out examples, whose loss is measured before and after."),
+    Option("eval_every", (TRAIN,), int, None, "N", "Also measure the held-out loss after every so many steps."),
+    _flag("tensorboard", (TRAIN,), "Also write TensorBoard's events."),
+    Option("preview", (TRAIN,), int, None, "N", "Show the first N examples with the learned tokens marked, and stop."),
+)
+_DATA = (
+    Option("columns", (RUN, QUANTIZE, TRAIN), str, None, "MAP",
+           "The data's columns, as prompt=Frage,completion=Antwort. An empty name, as in tools=, leaves a part out."),
+    Option("encoding", (RUN, QUANTIZE, EVAL, TRAIN), str, None, "NAME", "The text's encoding. Default: detected."),
+    _flag("raw", (RUN, TRAIN), "Use the text as it is, without the chat template."),
+)
+# fmt: on
+OPTIONS = (*_INPUTS, *_QUANTIZING, *MODEL_OPTIONS, *SAMPLING_OPTIONS, *_TRAINING, *_DATA)
+
+
+def options_of(verb: str) -> list[Option]:
+    return [option for option in OPTIONS if verb in option.verbs]
+
+
+def check_keywords(verb: str, keywords: Iterable[str]) -> None:
+    known = [option.name for option in options_of(verb)]
+    if unknown := [name for name in keywords if name not in known]:
+        raise TypeError(f"{unknown[0]!r} is not an option. These are: {', '.join(known)}.")
+
+
+def parsed(options: Iterable[Option], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked value of each option, or of its default."""
+    return {option.name: option.parse(keywords.get(option.name, option.default)) for option in options}
