@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.kernels.cpu.block import PooledCache, Sequences, StackCall
+from snugfit.kernels.cpu.block import Sequences, Stack, StackCall
 from snugfit.runners.fused_block import Compiled, fused_blocks, is_hooked, run_steps
 from snugfit.runners.guard import Guard
 from snugfit.runners.step import Span
@@ -21,7 +21,6 @@ class NativeRunner:
 
     def __init__(self, guard: Guard, blocks: list[Compiled]) -> None:
         self._guard, self._blocks, self.shape = guard, blocks, blocks[0].kernel.shape
-        self._caches: list[PooledCache] = []
 
     @classmethod
     def of(cls, guard: Guard) -> "NativeRunner | None":
@@ -37,8 +36,8 @@ class NativeRunner:
         return cls(guard, found) if whole and len({block.kernel.shape for block in found}) == 1 else None
 
     def use_cache(self, layers: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Each block's keys and values."""
-        self._caches = [PooledCache(self.shape, *layer) for layer in layers]
+        """Each block's keys and values. Call it before `forward`."""
+        self._stack = Stack([block.kernel for block in self._blocks], layers)
 
     def forward(self, spans: Sequence[Span]) -> list[Tensor]:
         model: Any = self._guard.model
@@ -51,14 +50,17 @@ class NativeRunner:
             wanted += range(len(tokens) - counts[-1], len(tokens))
         hidden = model.model.embed_tokens(torch.tensor([tokens]))
         threads = min(self._guard.decode_threads, torch.get_num_threads()) if len(tokens) == 1 else 0
-        first = self._blocks[0]
-        call = StackCall(first.kernel, hidden, *self._rotary(hidden, spans, batch), batch, first.space, threads)
-        for block, cache in zip(self._blocks, self._caches, strict=True):
-            call.enter(block.kernel, cache)
-            run_steps(call, block.external)
+        space = self._blocks[0].space
+        call = StackCall(self._stack, hidden, *self._rotary(hidden, spans, batch), batch, space, threads)
+        if self._stack.whole:
+            call.run_all()
+        else:
+            for index, block in enumerate(self._blocks):
+                call.enter(index)
+                run_steps(call, block.external)
         hidden = call.out[0] if len(wanted) == len(tokens) else call.out[0, wanted]
         del call
-        first.space.trim()
+        space.trim()
         logits: Tensor = model.lm_head(model.model.norm(hidden))
         return [logits] if len(spans) == 1 else list(logits.split(counts))
 

@@ -34,14 +34,6 @@ def block(
     scaling: float,
     /,
 ) -> bytes: ...
-def run_block(
-    instruction_set: str,
-    block: bytes,
-    first: int,
-    stop: int,
-    hidden: int,
-    out: int,
-    tokens: tuple[int, ...],
-    cache: tuple[Any, ...],
-    /,
-) -> None: ...
+def run_block(instruction_set: str, block: bytes, first: int, stop: int, tokens: tuple[Any, ...], /) -> None: ...
+def layer(block: bytes, keys: tuple[int, ...], values: tuple[int, ...], /) -> bytes: ...
+def run_stack(instruction_set: str, layers: bytes, tokens: tuple[Any, ...], /) -> None: ...

@@ -166,26 +166,28 @@ class Call:
         self._held, self._cache = (keys, values), (*places, length, dtype, append, 0, 0, 0)
 
     def run(self, first: int, stop: int) -> None:
-        block = self.block
-        ends = self._hidden.data_ptr(), self.out.data_ptr()
+        block, arguments = self.block, (self._hidden.data_ptr(), self.out.data_ptr(), self._tokens, self._cache)
         try:
-            native._native.run_block(  # type: ignore[attr-defined]
-                block.instruction_set, block.description, first, stop, *ends, self._tokens, self._cache
-            )
+            native._native.run_block(block.instruction_set, block.description, first, stop, arguments)  # type: ignore[attr-defined]
         except EOFError:
             native.cut_short(*filter(None, block.weights))
 
 
-class PooledCache:
-    """One layer's keys and values, each [1, kv heads, tokens, head size], which several sequences share."""
+class Stack:
+    """Blocks of one shape, each with keys and values of [1, kv heads, tokens, head size] that sequences share."""
 
-    def __init__(self, shape: BlockShape, keys: Tensor, values: Tensor) -> None:
-        self.shape, self.size, self.description = shape, keys.shape[2], _describe_cache(shape, 1, keys, values)
-        self._held = keys, values
+    def __init__(self, blocks: Sequence[Block], caches: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self.blocks, self.shape, self._held = blocks, blocks[0].shape, caches
+        self.caches = [_describe_cache(self.shape, 1, *cache) for cache in caches]
+        if any(block.shape != self.shape for block in blocks) or len({dtype for *_, dtype in self.caches}) > 1:
+            raise ValueError("the blocks differ in shape, or their KV caches in dtype")
+        self.size, self.whole = min(keys.shape[2] for keys, _ in caches), all(all(block.weights) for block in blocks)
+        layers = zip(blocks, self.caches, strict=True)
+        self.description = b"".join(native._native.layer(b.description, *cache[:2]) for b, cache in layers)  # type: ignore[attr-defined]
 
 
 class Sequences:
-    """How the tokens of one flat row divide among sequences, and where each sequence lies in a `PooledCache`."""
+    """How the tokens of one flat row divide among sequences, and where each sequence lies in a stack's KV cache."""
 
     def __init__(self) -> None:
         self.segments, self.positions, self.end = array("q"), array("q"), 0
@@ -201,28 +203,33 @@ class Sequences:
 
 
 class StackCall(Call):
-    """One flat row of several sequences' tokens, on its way through blocks of one shape."""
+    """One flat row of several sequences' tokens, on its way through a stack."""
 
     def __init__(
-        self, first: Block, hidden: Tensor, cos: Tensor, sin: Tensor, batch: Sequences, space: Workspace, threads: int
+        self, stack: Stack, hidden: Tensor, cos: Tensor, sin: Tensor, batch: Sequences, space: Workspace, threads: int
     ) -> None:
-        if hidden.shape[:2] != (1, len(batch.positions)) or not self.suits(first.shape, hidden, cos, sin, None):
-            raise ValueError(f"{tuple(hidden.shape)} does not suit {len(batch.positions)} tokens of {first.shape}")
-        super().__init__(first, hidden, cos, sin, None, space, threads)
-        self._batch, self._entered = batch, False
-        self._segments = (
-            batch.segments.buffer_info()[0],
-            len(batch.segments) // _SEGMENT_FIELDS,
-            batch.positions.buffer_info()[0],
-        )
+        fits = hidden.shape[:2] == (1, len(batch.positions)) and batch.end <= stack.size
+        if not (fits and self.suits(stack.shape, hidden, cos, sin, None)):
+            raise ValueError(f"{tuple(hidden.shape)} does not suit {stack.shape} with {stack.size:,} cached tokens")
+        super().__init__(stack.blocks[0], hidden, cos, sin, None, space, threads)
+        self._stack, self._batch = stack, batch
+        self.enter(0)
 
-    def enter(self, block: Block, cache: PooledCache) -> None:
-        """Makes `run` work on the next block. A block reads all of its input before it writes, so one buffer serves."""
-        if not (block.shape == cache.shape == self.block.shape) or self._batch.end > cache.size:
-            raise ValueError(f"the block or its KV cache of {cache.size:,} tokens does not suit this batch")
-        keys, values, dtype = cache.description
-        self.block, self._cache = block, (keys, values, 0, dtype, True, *self._segments)
-        self._hidden, self._entered = self.out if self._entered else self._hidden, True
+    def enter(self, index: int) -> None:
+        """Makes `run` work on that block, after those before it."""
+        (keys, values, dtype), (address, fields) = self._stack.caches[index], self._batch.segments.buffer_info()
+        segments = address, fields // _SEGMENT_FIELDS, self._batch.positions.buffer_info()[0]
+        self.block, self._cache = self._stack.blocks[index], (keys, values, 0, dtype, True, *segments)
+        self._hidden = self.out if index else self._hidden
+
+    def run_all(self) -> None:
+        """Every block in one native call. The stack must be `whole`: it leaves no projection to the caller."""
+        stack, arguments = self._stack, (self._hidden.data_ptr(), self.out.data_ptr(), self._tokens, self._cache)
+        assert stack.whole
+        try:
+            native._native.run_stack(self.block.instruction_set, stack.description, arguments)  # type: ignore[attr-defined]
+        except EOFError:
+            native.cut_short(*(weight for block in stack.blocks for weight in block.weights if weight))
 
 
 def _describe_cache(shape: BlockShape, rows: int, keys: Tensor, values: Tensor) -> tuple[Any, ...]:

@@ -218,4 +218,12 @@ int run_block(const InstructionSet& isa, const Block& block, const Tokens& call,
   return 0;
 }
 
+int run_stack(const InstructionSet& isa, const Layer* layers, int64_t count, Tokens call) {
+  for (const Layer* layer = layers; layer < layers + count; ++layer, call.hidden = call.out) {
+    call.keys = layer->keys, call.values = layer->values;
+    if (const int fault = run_block(isa, layer->block, call, 0, kSteps)) return fault;
+  }
+  return 0;
+}
+
 }  // namespace snugfit

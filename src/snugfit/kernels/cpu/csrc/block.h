@@ -68,4 +68,13 @@ struct Tokens {
 // Steps `first` to `stop`. Returns 0, or what went wrong as matmul does.
 int run_block(const InstructionSet& isa, const Block& block, const Tokens& call, int first, int stop);
 
+// A block, and its part of the KV cache.
+struct Layer {
+  Block block;
+  Cached keys, values;
+};
+
+// Whole blocks in turn. Each reads all of its input before it writes, so all but the first work in place.
+int run_stack(const InstructionSet& isa, const Layer* layers, int64_t count, Tokens call);
+
 }  // namespace snugfit

@@ -178,20 +178,42 @@ int cached(PyObject* tuple, void* out) {
   return PyArg_ParseTuple(tuple, "O&LLL", address, &c.base, &c.row_stride, &c.head_stride, &c.token_stride);
 }
 
-PyObject* py_run_block(PyObject*, PyObject* args) {
-  const InstructionSet* isa;
-  Block b;
-  Tokens t;
-  int first, stop, append;
-  if (!PyArg_ParseTuple(args, "O&O&iiO&O&(O&O&O&LLLiiO&LL)(O&O&LipO&LO&)", instruction_set, &isa, unsealed<Block>, &b,
-                        &first, &stop, address, &t.hidden, address, &t.out,  //
+int tokens(PyObject* tuple, void* out) {
+  Tokens& t = *static_cast<Tokens*>(out);
+  int append;
+  if (!PyArg_ParseTuple(tuple, "O&O&(O&O&O&LLLiiO&LL)(O&O&LipO&LO&)", address, &t.hidden, address, &t.out,  //
                         address, &t.workspace, address, &t.cos, address, &t.sin, &t.rotary_stride, &t.rows, &t.tokens,
                         &t.dtype, &t.threads, address, &t.mask, &t.mask_row_stride, &t.mask_token_stride,  //
                         cached, &t.keys, cached, &t.values, &t.length, &t.cache_dtype, &append, address, &t.segments,
                         &t.segment_count, address, &t.positions))
+    return 0;
+  return t.append = append, 1;
+}
+
+PyObject* py_run_block(PyObject*, PyObject* args) {
+  const InstructionSet* isa;
+  Block b;
+  Tokens t;
+  int first, stop;
+  if (!PyArg_ParseTuple(args, "O&O&iiO&", instruction_set, &isa, unsealed<Block>, &b, &first, &stop, tokens, &t))
     return nullptr;
-  t.append = append;
   return without_gil([&] { return run_block(*isa, b, t, first, stop); });
+}
+
+PyObject* py_layer(PyObject*, PyObject* args) {
+  Layer l;
+  return PyArg_ParseTuple(args, "O&O&O&", unsealed<Block>, &l.block, cached, &l.keys, cached, &l.values) ? sealed(l)
+                                                                                                         : nullptr;
+}
+
+PyObject* py_run_stack(PyObject*, PyObject* args) {
+  const InstructionSet* isa;
+  PyObject* joined;  // descriptions of layers. The bytes of a bytes object are aligned for any pointer.
+  Tokens t;
+  if (!PyArg_ParseTuple(args, "O&SO&", instruction_set, &isa, &joined, tokens, &t)) return nullptr;
+  const auto* layers = reinterpret_cast<const Layer*>(PyBytes_AsString(joined));
+  const int64_t count = PyBytes_Size(joined) / sizeof(Layer);
+  return without_gil([&] { return run_stack(*isa, layers, count, t); });
 }
 
 PyMethodDef methods[] = {
@@ -205,6 +227,8 @@ PyMethodDef methods[] = {
     {"dequantize", py_dequantize, METH_VARARGS, "Dequantize all of a weight in memory, transposed."},
     {"block", py_block, METH_VARARGS, "Describe a decoder block."},
     {"run_block", py_run_block, METH_VARARGS, "Run some steps of a block."},
+    {"layer", py_layer, METH_VARARGS, "Describe a block with its KV cache."},
+    {"run_stack", py_run_stack, METH_VARARGS, "Run whole layers in turn."},
     {},
 };
 
