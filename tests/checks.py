@@ -120,9 +120,8 @@ def check_family(family, folder, original=None):
     assert (error := relative_error(engine_logits(resident), generated_logits(dense)[:, 0])) < 2e-3, (
         f"the engine's logits differ by {error:.2g}"
     )
-    if resident.snugfit_plan.anatomy.standard_cache:
-        together = engine_logits(load_with(folder / "stored", device="cpu", context=64, forward_tokens=8, batch=3), 2)
-        assert (error := relative_error(together, engine_logits(resident))) < 2e-3, f"batched, it is off by {error:.2g}"
+    together = engine_logits(load_with(folder / "stored", device="cpu", context=64, forward_tokens=8, batch=3), 2)
+    assert (error := relative_error(together, engine_logits(resident))) < 2e-3, f"batched, it is off by {error:.2g}"
     return report
 
 

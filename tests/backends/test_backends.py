@@ -22,6 +22,11 @@ SOURCE = Path(snugfit.__file__).parent
 VENDOR_WORDS = re.compile(r"cuda|nvidia|nccl|cublas|tinygemm|(?<![a-z])(npu|xpu|mps|cann|hccl)s?(?![a-z])|ascend", re.I)
 
 
+def test_no_source_file_is_over_400_lines():
+    lengths = {path.name: len(path.read_text().splitlines()) for path in SOURCE.rglob("*.py")}
+    assert {name: lines for name, lines in lengths.items() if lines > 400} == {}
+
+
 def test_only_the_backends_name_a_vendor():
     texts = {path.relative_to(SOURCE).as_posix(): path.read_text() for path in SOURCE.rglob("*.py")}
     texts["spec/targets.py"] = texts["spec/targets.py"].replace('"vllm-ascend"', "", 1)  # a program that users name

@@ -1,6 +1,6 @@
 import pytest
-from checks import check_export, check_family
-from tiny import tiny_config
+from checks import check_export, check_family, engine_logits, generated_logits, relative_error
+from tiny import save_tiny, tiny_config
 
 import snugfit
 
@@ -14,6 +14,13 @@ def test_family_matches_the_dequantized_dense_model(family, tmp_path):
     assert all(param.scheme for param in report.params if "experts" in param.name and len(param.shape) == 3)
     assert all(param.reason for param in report.dense)
     assert sum(report.weights_by_bits.values()) > 0.85 * sum(param.count for param in report.params)
+
+
+@pytest.mark.parametrize("family", ["git", "recurrent_gemma", "minimax", "falcon_h1"])
+def test_a_sequence_is_unharmed_by_its_neighbours_in_an_unusual_family(family, tmp_path):
+    save_tiny(tmp_path, family)
+    model = snugfit.load(tmp_path, context=64, forward_tokens=8, batch=3)
+    assert relative_error(engine_logits(model, neighbours=2), generated_logits(model)[:, 0]) < 1e-4
 
 
 def test_a_text_model_that_is_found_by_its_outer_config_is_exported_with_it(tmp_path):

@@ -117,7 +117,7 @@ def _forecast(made: Plan) -> str:
 def _host_table(made: Plan) -> list[str]:
     memory, workload = made.memory, made.workload
     work = [
-        ("Cache", memory.cache, f"{workload.batch} x {workload.context:,} tokens{_cache_precision(made)}"),
+        ("KV cache", memory.cache, f"{workload.batch} x {workload.context:,} tokens{_cache_precision(made)}"),
         ("Activations", memory.activations, f"{made.footprint.chunk:,} prompt tokens at a time"),
         ("Logits", memory.logits, f"vocabulary of {made.anatomy.vocab_size:,}"),
     ]
@@ -154,7 +154,7 @@ def _host_table(made: Plan) -> list[str]:
 def _device_table(made: Plan) -> list[str]:
     stages = {stage.name: stage for stage in made.accelerators}
     rows: list[tuple[str, ...]] = [
-        ("Device", "Blocks", "Weights", "State" if made.training else "Cache", "Other", "Peak", "Limit", "", "")
+        ("Device", "Blocks", "Weights", "State" if made.training else "KV cache", "Other", "Peak", "Limit", "", "")
     ]
     for device in _some(made):
         stage = stages.get(device.name)

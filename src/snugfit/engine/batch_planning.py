@@ -48,7 +48,7 @@ def plan_batches(single: Planned, prompts: Prompts, sampling: Sampling, batch: i
     release_memory(collect=True)
     if fit.context is None and sampling.max_new_tokens:
         fit = replace(fit, context=min(longest + sampling.max_new_tokens, plan.workload.context))
-    if batch is None and not plan.workload.draft_tokens:
+    if batch is None and plan.anatomy.standard_cache and not plan.workload.draft_tokens:
         best = 0.0
         for size in dict.fromkeys(min(size, ceil_div(prompts.count, plan.mesh.dp)) for size in (*BATCHES, 1)):
             other = search_meshes(request_for(source, replace(fit, batch=size), plan.hardware))

@@ -18,10 +18,12 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._plan, self._pool, self._is_long = plan, pool, is_long
+        # A family with a cache of its own kind may keep state in its modules, as RecurrentGemma does.
+        self._most = plan.workload.batch if plan.anatomy.standard_cache else 1
 
     @property
     def can_admit(self) -> bool:
-        return bool(self.waiting) and len(self.running) < self._plan.workload.batch
+        return bool(self.waiting) and len(self.running) < self._most
 
     def resume(self, sequence: Sequence, cached: int) -> Slot:
         """Admits a sequence to an empty pool whose runner has its first `cached` tokens already."""

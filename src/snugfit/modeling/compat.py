@@ -22,6 +22,12 @@ def supports_dynamic_cache(model: Any) -> bool:
     return bool(model._supports_default_dynamic_cache())
 
 
+def takes_padding(model: Any) -> bool:
+    """Whether a left-padded row gets the result that it would alone. GIT shifts its mask for an absent image."""
+    named = inspect.signature(model.forward).parameters
+    return "attention_mask" in named and "position_ids" in named and model.config.model_type != "git"
+
+
 def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
     """Glob patterns of the tensors that stay in float32 when the model is loaded in `dtype`."""
     return list(model._get_dtype_plan(dtype))

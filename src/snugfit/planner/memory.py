@@ -24,6 +24,8 @@ GROWTH_BYTES = 48 * MIB  # library code that pages in, and Python objects, once 
 THREAD_BYTES = 2 * MIB  # a stack, an allocator arena and attention buffers
 TOKENIZER_BYTES_PER_ENTRY = 448
 TOKENIZER_LOADING_BYTES_PER_ENTRY = 1024  # more, while its file is parsed
+PROMPT_BYTES_PER_TOKEN = 768  # of heap that tokenizing the longest prompt leaves behind
+ID_BYTES = 64  # for each token of the KV pool, in Python's lists
 HEAP_SLACK = 2  # freed activations are not all reused at once
 DEVICE_SLACK = 1.25  # on an accelerator they are, but products and operators make copies of their own
 SAMPLING_COPIES = 12  # float32 rows of logits alive while top-p sorts
@@ -79,10 +81,11 @@ def run_memory(
     sampling = (
         (SAMPLING_COPIES + workload.draft_tokens) * 4 * anatomy.vocab_size
     )  # a draft token's position keeps its noise
+    text = workload.context * (PROMPT_BYTES_PER_TOKEN + workload.batch * ID_BYTES)
     portable = not hardware.native_kernel and anatomy.bits is not None
     loading = 0 if anatomy.bits is not None else SLAB_SCRATCH_BYTES + conversion_bytes(anatomy)
     return Memory(
-        runtime=runtime_bytes(anatomy, hardware) + quantizing * QUANTIZER_RESIDUE_BYTES,
+        runtime=runtime_bytes(anatomy, hardware) + text + quantizing * QUANTIZER_RESIDUE_BYTES,
         weights=anatomy.weight_bytes + anatomy.buffer_bytes,
         cache=footprint.cache_bytes,
         activations=HEAP_SLACK * footprint.activation_bytes + footprint.workspace_bytes,

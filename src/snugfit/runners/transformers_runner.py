@@ -1,7 +1,6 @@
 """The transformers runner: any family's own forward, on the engine's KV pool."""
 
 import copy
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -30,8 +29,7 @@ class TransformersRunner:
         self._states: dict[int, dict[int, Any]] = {}  # by slot, and then by layer
         self._layers = DynamicCache(config=guard.model.config).layers
         self._pooled = {i for i, layer in enumerate(self._layers) if guard.kv_memory.is_preallocated(i, layer)}
-        named = inspect.signature(guard.model.forward).parameters
-        self._takes_padding = "attention_mask" in named and "position_ids" in named
+        self._takes_padding = compat.takes_padding(guard.model)
         # A plan for the native runner has no room for a batch's padded keys and values.
         self._batches = all(map(can_batch, self._layers)) and not guard.plan.native
 
