@@ -36,7 +36,7 @@ from snugfit.quantizing.report import Report
 from snugfit.quantizing.targets import recipe_for
 from snugfit.spec.checks import check_choice, check_count
 from snugfit.spec.errors import InputError, ResultWarning
-from snugfit.spec.hardware import Limits, parse_devices, parse_limits
+from snugfit.spec.hardware import Limits, parse_devices
 from snugfit.spec.mesh import MAX_RANKS
 from snugfit.spec.options import parse_options
 from snugfit.spec.plan import Plan
@@ -154,9 +154,8 @@ def plan(
 ) -> Plan:
     """What `load` would do, or `train` for a `task`, here or on `hardware`, with no weights downloaded. See `fits`."""
     check_choice("task", task, ("infer", *TASKS))
-    tuning = None
-    if task != "infer":
-        tuning = parse_tuning(task, rank, None, dropout, targets, freeze, offload, micro_batch, recompute)
+    settings = rank, None, dropout, targets, freeze, offload, micro_batch, recompute
+    tuning = None if task == "infer" else parse_tuning(task, *settings)
     batch = batch if batch is not None else DEFAULT_BATCH if tuning else 1
     fit = parse_options(**locals())
     planned = plan_here(model, fit) if hardware is None else plan_elsewhere(model, fit, hardware)
@@ -199,13 +198,13 @@ def quantize(
     usual = runtime.widths[0] if runtime else 4
     width = None if size is not None else parse_width(usual if bits is None else bits)
     size_bytes = None if size is None else parse_size(size)
-    recipe, limits = Recipe(method, group_size or 0), parse_limits(memory)
+    recipe = Recipe(method, group_size or 0)
     if runtime:
         runtime.check_options(width, method, group_size)
     if calibration is not None and not recipe.calibrated and size is None:
         raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
-    folder, names = output_path(output), parse_devices(device)
-    fit = parse_options(dtype=dtype, trust_remote_code=trust_remote_code, revision=revision)
+    fit = parse_options(**dict(locals(), bits="auto", method=None, group_size=None))  # the job has those
+    folder, names, limits = output_path(output), fit.devices, fit.limits
     if ranks is not None:
         check_count("ranks", ranks, 1, MAX_RANKS)
 
@@ -365,18 +364,7 @@ def export(
 
     check_listener(progress)
     check_choice("format", format, FORMATS)
-    path, fit = (
-        output_path(output, format == GGUF),
-        parse_options(
-            memory=memory,
-            bits=base_bits,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-            adapter=adapter,
-            force_adapter=force_adapter,
-            revision=revision,
-        ),
-    )
+    path, fit = output_path(output, format == GGUF), parse_options(**dict(locals(), bits=base_bits))
     width = None if bits is None else parse_width(bits)
     job = open_job(model, format, parse_target(target), width, fit)
     result = export_within(job, format, path, fit.limits, progress)

@@ -39,7 +39,9 @@ def test_plan(cli, llama, own):
     assert plan.keys() >= {"fits", "bits", "devices", "streamed_bytes_per_token", "tokens_per_second"}
     assert plan["devices"][0].keys() == {"name", "limit_bytes", "weight_bytes", "peak_bytes"}
     table = cli("plan", folder).out
-    assert all(row in table for row in ("Weights", "Cache", "Activations", "Logits", "Scratch", "Prefetch", "Runtime"))
+    assert all(
+        row in table for row in ("Weights", "KV cache", "Activations", "Logits", "Scratch", "Prefetch", "Runtime")
+    )
 
 
 def test_run_uses_the_chat_template_and_streams_the_same_text(cli, llama):

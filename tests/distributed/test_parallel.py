@@ -132,6 +132,7 @@ def test_all_three_with_offload_on_eight_ranks(models, pairs, tmp_path):
 
 
 def test_run_starts_its_own_ranks(cli, models, tmp_path):
+    others = set(psutil.Process().children())  # such as a fork server
     (file := tmp_path / "prompts.txt").write_text("a\nWhy is the sky blue?\nb\n")
     line = "run", models["full"], "--input", file, "--max-new-tokens", 4, "--temperature", 0, "--json"
     alone, together = (cli(*line, *mesh) for mesh in ((), ("--dp", 2)))
@@ -140,7 +141,7 @@ def test_run_starts_its_own_ranks(cli, models, tmp_path):
     assert [answer["token_ids"] for answer in found] == [answer["token_ids"] for answer in expected]
     line = "run", models["full"], "--prompt", "a", "--max-new-tokens", 4, "--temperature", 1, "--seed", 3, "--json"
     assert cli(*line, "--tp", 2).json["token_ids"] == cli(*line).json["token_ids"]
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= others
 
 
 def test_a_dead_rank_stops_all_and_the_rerun_resumes(models, pairs, tmp_path):

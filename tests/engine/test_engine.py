@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from checks import load_with
 from peft import LoraConfig, get_peft_model
 from tiny import save_tiny, token_ids
@@ -38,7 +39,7 @@ def steps_of(engine):
 
 
 def uncached(engine, prompt, **options):
-    engine_parts(engine.model).core.pool.clear()
+    engine.reset_prefix_cache()
     return engine.chat(prompt, **options)
 
 
@@ -133,6 +134,47 @@ def test_a_changed_model_does_not_reuse_its_prefixes(stored):
         snugfit.Engine(tuned)
 
 
+@pytest.mark.parametrize("change", ["norm", "adapter", "hook"])
+def test_a_change_that_leaves_little_trace_is_noticed(stored, change):
+    model, options = snugfit.load(stored), {"max_new_tokens": 12, **GREEDY}
+    get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+    engine, block = snugfit.Engine(model), model.model.layers[0]
+    request = engine.submit(prompt := token_ids()[0], **options)
+    if change == "hook":  # it is there for the request's end, and gone before the next
+        request.next_piece()
+        with block.register_forward_hook(lambda module, args, output: -output):
+            prompt = torch.cat([prompt, torch.tensor(request.result().token_ids)])
+    else:
+        request.result()
+    if change == "norm":
+        block.input_layernorm.weight.data = block.input_layernorm.weight.data * -2
+    elif change == "adapter":
+        block.self_attn.v_proj.lora_B["default"].weight.data.mul_(-9)
+    reply = engine.chat(prompt, **options)
+    expected = model.generate(prompt[None], max_new_tokens=12, do_sample=False, eos_token_id=None)[0, -12:]
+    assert (reply.cached_tokens, reply.token_ids) == (0, expected.tolist())
+
+
+def test_a_waiting_request_does_not_get_the_error_of_a_running_one(stored):
+    engine = snugfit.Engine(stored)
+    first, second = (engine.submit(text, max_new_tokens=1, **GREEDY) for text in "ab")
+    with mock.patch.object(engine.model.lm_head, "forward", side_effect=[OSError("disk"), torch.eye(300)[7:8]]):
+        assert second.result().token_ids == [7]
+    with pytest.raises(OSError, match="disk"):
+        first.result()
+
+
+def test_nothing_is_left_of_an_unread_stream_or_an_interrupted_generate(stored):
+    steps = steps_of(engine := snugfit.Engine(stored))
+    with pytest.raises(KeyboardInterrupt) as _kept:
+        engine.model.generate(
+            token_ids(), max_new_tokens=5, logits_processor=[mock.Mock(side_effect=KeyboardInterrupt)]
+        )
+    engine.stream("a", **GREEDY)
+    engine.chat("b", max_new_tokens=3, **GREEDY)
+    assert len(steps) == 3
+
+
 def test_a_stream_is_the_reply_in_pieces_and_stops_before_a_stop_string(stored):
     engine, options = snugfit.Engine(stored), {"max_new_tokens": 60, "temperature": 1, "seed": 1, "ignore_eos": True}
     text = engine.chat("hi", **options).text
@@ -160,10 +202,12 @@ def test_threads_share_the_steps(stored):
     jobs = [(prompt, seed) for seed in range(3) for prompt in PROMPTS]
     expected = [engine.chat(prompt, seed=seed, temperature=1, **options).text for prompt, seed in jobs]
     steps = steps_of(engine)
+    verbosity = transformers.logging.get_verbosity()
     with ThreadPoolExecutor(8) as pool:
         found = pool.map(lambda job: "".join(engine.stream(job[0], seed=job[1], temperature=1, **options)), jobs)
         assert list(found) == expected
     assert max(map(len, steps)) > 1
+    assert transformers.logging.get_verbosity() == verbosity
 
 
 def test_a_failed_step_ends_its_sequences_and_the_engine_goes_on(stored):
@@ -230,11 +274,12 @@ def test_run_reuses_the_turns_of_a_chat(cli, stored, monkeypatch):
         (lambda engine: engine.chat([{"role": "wizard", "content": "a"}]), InputError, "wizard"),
         (lambda engine: engine.chat("a", temprature=1), TypeError, "temprature"),
         (lambda engine: engine.chat("a", stop=[""]), InputError, "stop takes"),
+        (lambda engine: engine.generate([1, 2]), InputError, "A prompt is text"),
         (lambda engine: engine.generate("abc"), InputError, "list of prompts"),
         (lambda engine: snugfit.Engine(engine.model, batch=2), InputError, "loaded already"),
         (lambda engine: snugfit.Engine("any", memroy=2), TypeError, "memroy"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_input_is_named(stored, call, error, message):
     with pytest.raises(error, match=message):

@@ -44,6 +44,8 @@ def test_a_custom_loop_sees_the_masks_length_and_can_fall_back(model):
 
 def test_what_a_model_says_of_itself(model):
     assert compat.attention_implementation(model.config) == model.config._attn_implementation == "sdpa"
+    assert compat.decode_special_floats({"limit": {"__float__": "Infinity"}}) == {"limit": torch.inf}
+    assert compat.takes_padding(model)
     assert compat.supports_dynamic_cache(model)
     assert compat.float32_patterns(model, torch.float16) == []
     assert any("norm" in pattern for pattern in compat.float32_patterns(tiny_model("gpt_oss"), torch.float16))

@@ -36,6 +36,7 @@ class EngineCore:
         if self.guard.lock.acquire(blocking=False):
             try:
                 if not self._stepping:
+                    self._check_model(any(each.done for each in self.scheduler.running))
                     self._retire()
             finally:
                 self.guard.lock.release()
@@ -56,33 +57,43 @@ class EngineCore:
             other.changed.set()
 
     def step(self) -> None:
-        """Call it with the guard's lock. An error in the forward pass ends every running sequence."""
+        """Call it with the guard's lock. An error in the forward pass becomes that of every running sequence."""
         if self._stepping:  # this is a fork's child, and another thread was in the middle of a step
             self._abort(SnugfitError("The process forked during this answer."))
         self._stepping = True
         try:
             self._retire()
-            if self.scheduler.can_admit and self.runner.refresh(self._give_back):
-                self.pool.forget_tokens()
-            if work := self._schedule():
+            # Decided once: a request that another thread submits meanwhile must not start before the model is checked.
+            self._check_model(admitting := self.scheduler.can_admit)
+            if work := self._schedule(admitting):
                 step = self.pool.step([(sequence.slot, span) for sequence, span in work if sequence.slot])
                 outputs = self.runner.execute(step)
                 with torch.no_grad():
                     for (sequence, span), logits in zip(work, outputs, strict=True):
                         self._sample(sequence, span, logits)
+            self._check_model(any(each.done for each in self.scheduler.running))
             self._retire()
-        except BaseException as error:
-            self._abort(error if isinstance(error, Exception) else SnugfitError("The engine was interrupted."))
+        except Exception as error:
+            if not self.scheduler.running:
+                raise
+            self._abort(error)
+        except BaseException:
+            self._abort(SnugfitError("The engine was interrupted."))
             raise
         finally:
             self._stepping = False
 
-    def _schedule(self) -> list[tuple[Sequence, Span]]:
+    def _check_model(self, due: bool) -> None:
+        """Due when a sequence starts or ends. Keys and values are not reused once the model has changed."""
+        if due and self.runner.refresh(self._give_back):
+            self.pool.forget_tokens()
+
+    def _schedule(self, admitting: bool) -> list[tuple[Sequence, Span]]:
         work = [(sequence, next_span(sequence, 1)) for sequence in self.scheduler.decoding()]
         if work and self._speculator:
             work = self._speculator.extend(work, self.runner.takes_branches)
         used = sum(len(span.tokens) + len(span.branches) for _, span in work)
-        return work + self.scheduler.prefills(max(self.guard.plan.step_tokens - used, 0))
+        return work + self.scheduler.prefills(max(self.guard.plan.step_tokens - used, 0), admitting)
 
     def _sample(self, sequence: Sequence, span: Span, logits: Tensor) -> None:
         """Appends a token, and one more for each draft token that turns out to be the sample."""

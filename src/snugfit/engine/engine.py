@@ -46,7 +46,7 @@ class Engine:
         loaded = model if isinstance(model, nn.Module) else load_model(model, parse_options(**options), progress)
         self._parts: EngineParts = engine_parts(loaded)
         self.model, self.tokenizer = loaded, self._parts.template.tokenizer
-        self._stops = stop_tokens(loaded, tokenizer_stops(self.tokenizer))
+        self._tokenizer_stops = tokenizer_stops(self.tokenizer)
 
     @property
     def plan(self) -> Plan:
@@ -75,11 +75,17 @@ class Engine:
         settings = parse_sampling(**sampling)
         return list(self.replies(seeded([self._encode(each, tools, raw, None) for each in prompts], settings)))
 
+    def reset_prefix_cache(self) -> None:
+        """Needed only after a change to the model that the engine cannot see, such as a write through `.data`."""
+        with self._parts.core.guard.lock:
+            self._parts.core.pool.forget_tokens()
+
     def start(self, prompt: list[int], sampling: Sampling) -> Request:
         """Queues a prompt whose tokens have been checked."""
         model, tokenizer, context, pieces = self.model, self.tokenizer, self.plan.workload.context, deque[str]()
-        stops, strings = ([], []) if sampling.ignore_eos else (self._stops, stop_strings(model))
-        hidden = {*self._stops, tokenizer.bos_token_id, tokenizer.pad_token_id}
+        usual = stop_tokens(model, self._tokenizer_stops)
+        stops, strings = ([], []) if sampling.ignore_eos else (usual, stop_strings(model))
+        hidden = {*usual, tokenizer.bos_token_id, tokenizer.pad_token_id}
         text = Detokenizer(tokenizer, stops, [*strings, *sampling.stop], hidden, pieces.append)
         length = min(len(prompt) + (sampling.max_new_tokens or context), context)
         seed = self._parts.next_seed() if sampling.seed is None else sampling.seed
@@ -112,7 +118,10 @@ class Engine:
 
     def _encode(self, prompt: Prompt, tools: Tools, raw: bool, chat: Sampling | None) -> list[int]:
         """Only a `chat` may lose its oldest turns."""
-        if isinstance(prompt, list | tuple) and all(type(each) is int for each in prompt):
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # token ids in a tensor or an array
+        if not isinstance(prompt, str | list | tuple):
+            raise InputError(f"A prompt is text, a list of messages or a list of token ids, not {prompt!r:.60}.")
+        if not isinstance(prompt, str) and all(type(each) is int for each in prompt):
             return check_tokens(list(prompt), self.plan)
         messages: list[Message] = (
             [{"role": "user", "content": prompt}]

@@ -1,4 +1,4 @@
-"""The KV pool's bookkeeping and the prefix cache. It holds no tensors: each step tells the runner what to move.
+"""The KV cache as one pool, and the prefix cache. This only keeps the books: each step tells the runner what to move.
 
 A sequence has one contiguous slot, which grows as it needs and pushes its neighbours aside. When the sequence ends
 its slot stays, idle, until the room is wanted. A later prompt that starts with the same tokens takes it, or a copy.
@@ -20,10 +20,14 @@ class Slot:
     id: int
     offset: int
     long: bool  # its keys have LongRoPE's long factors
-    most: int = 0  # tokens that its sequence may come to have. 0 while it is idle.
+    max_length: int = 0  # of its sequence. 0 while it is idle.
     capacity: int = 0
     tokens: list[int] = field(default_factory=list)  # that are cached
     floor: int = 0  # the shortest length that its sliding-window or recurrent state can be rewound to
+
+    @property
+    def idle(self) -> bool:
+        return not self.max_length
 
 
 class KVPool:
@@ -32,7 +36,7 @@ class KVPool:
     def __init__(self, plan: Plan, window: int | None = None) -> None:
         """`window` is the smallest sliding window of the layers that are outside the pool."""
         self._plan, self._window, self._size = plan, window, plan.kv_tokens
-        # The plan has room for the state of `batch` sequences.
+        # Sliding and recurrent state is planned for `batch` slots only, idle ones included.
         stateful = window is not None or not plan.anatomy.rewinds
         self._most_slots = plan.workload.batch + (0 if stateful else IDLE_SLOTS)
         self._ids = count()
@@ -46,7 +50,7 @@ class KVPool:
 
     def forget_tokens(self) -> None:
         """Keeps the slots that are in use, with nothing cached. For when their tensors can no longer be trusted."""
-        self._slots, self._idle = [slot for slot in self._slots if slot.most], []
+        self._slots, self._idle = [slot for slot in self._slots if not slot.idle], []
         for slot in self._slots:
             slot.tokens, slot.floor = [], 0
 
@@ -54,22 +58,22 @@ class KVPool:
     def in_use(self) -> int:
         return len(self._slots) - len(self._idle)
 
-    def acquire(self, tokens: list[int], most: int, long: bool = False) -> Slot:
+    def acquire(self, tokens: list[int], max_length: int, long: bool = False) -> Slot:
         """A slot with the longest cached prefix of `tokens`, short of the last one, whose logits are wanted."""
-        matches = [(self._reusable(slot, tokens), not slot.most, slot) for slot in self._slots if slot.long == long]
+        matches = [(self._reusable(slot, tokens), slot.idle, slot) for slot in self._slots if slot.long == long]
         shared, idle, source = max(matches, key=lambda match: match[:2], default=(0, False, None))
         if source and shared and idle:
             self._idle.remove(source)
             room = self._size - sum(slot.capacity for slot in self._slots if slot not in self._idle)
-            copyable = self.in_use < self._most_slots and room >= min(len(tokens) + GROWTH_TOKENS, most)
+            copyable = self.in_use < self._most_slots and room >= min(len(tokens) + GROWTH_TOKENS, max_length)
             if len(source.tokens) - shared <= CHEAP_TOKENS or (not copyable and shared > CHEAP_TOKENS):
-                source.most, source.tokens = most, source.tokens[:shared]
+                source.max_length, source.tokens = max_length, source.tokens[:shared]
                 return source
             self._idle.append(source)  # the last to be evicted
             shared *= copyable
         while len(self._slots) >= self._most_slots:
             self._slots.remove(self._idle.pop(0))
-        slot = self._insert(Slot(next(self._ids), 0, long, most))
+        slot = self._insert(Slot(next(self._ids), 0, long, max_length))
         if source and shared and self._plan.anatomy.rewinds:
             self._reserve(slot, shared)
             slot.tokens, slot.floor = tokens[:shared], source.floor
@@ -78,7 +82,7 @@ class KVPool:
         return slot
 
     def release(self, slot: Slot) -> None:
-        slot.most, slot.capacity = 0, len(slot.tokens)
+        slot.max_length, slot.capacity = 0, len(slot.tokens)
         self._idle.append(slot)
         if not (slot.tokens and self._plan.anatomy.standard_cache):
             self._slots.remove(self._idle.pop())
@@ -105,7 +109,7 @@ class KVPool:
 
     def _reusable(self, slot: Slot, tokens: list[int]) -> int:
         shared = shared_length(slot.tokens, tokens)
-        return shared if shared >= slot.floor and (self._plan.anatomy.rewinds or not slot.most) else 0
+        return shared if shared >= slot.floor and (self._plan.anatomy.rewinds or slot.idle) else 0
 
     def _insert(self, new: Slot) -> Slot:
         """At the start of the largest gap."""
@@ -118,7 +122,7 @@ class KVPool:
     def _reserve(self, slot: Slot, length: int) -> None:
         if length <= slot.capacity:
             return
-        slot.capacity = min(length + GROWTH_TOKENS, max(slot.most, length))
+        slot.capacity = min(length + GROWTH_TOKENS, max(slot.max_length, length))
         while (excess := sum(each.capacity for each in self._slots) - self._size) > 0:
             oldest = self._idle[0]
             if (kept := oldest.capacity - excess) >= max(oldest.floor, 1):  # its start is likeliest to come again

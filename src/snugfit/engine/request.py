@@ -41,16 +41,15 @@ class Request:
         """Ends the answer where it is. Any thread may call it."""
         self._core.cancel(self.sequence)
 
-    def __iter__(self) -> Iterator[str]:
-        """The text, in pieces. Leaving the loop early cancels the request."""
-        try:
-            while not self.sequence.done:
-                self._core.run_until(self.sequence, lambda: self._pieces)
-                yield from self._drain()
+    def __iter__(self) -> "TextStream":
+        return TextStream(self)
+
+    def next_piece(self) -> str | None:
+        """Waits for more text. None after the last."""
+        self._core.run_until(self.sequence, lambda: self._pieces)
+        if not self._pieces:
             self.result()
-            yield from self._drain()
-        finally:
-            self.cancel()
+        return self._pieces.popleft() if self._pieces else None
 
     def result(self) -> Reply:
         """Waits for the end of the answer."""
@@ -79,6 +78,23 @@ class Request:
             accepted_tokens=sequence.accepted_tokens,
         )
 
-    def _drain(self) -> Iterator[str]:
-        while self._pieces:
-            yield self._pieces.popleft()
+
+class TextStream(Iterator[str]):
+    """A request's text, in pieces. Closing or dropping it cancels the request."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def __next__(self) -> str:
+        try:
+            if (piece := self._request.next_piece()) is None:
+                raise StopIteration
+        except BaseException:
+            self.close()
+            raise
+        return piece
+
+    def close(self) -> None:
+        self._request.cancel()
+
+    __del__ = close

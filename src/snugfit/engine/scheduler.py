@@ -52,11 +52,11 @@ class Scheduler:
                 self._acquire(sequence)
         return [sequence for sequence in self.running if _uncached(sequence) == 1]
 
-    def prefills(self, budget: int) -> list[tuple[Sequence, Span]]:
+    def prefills(self, budget: int, admitting: bool) -> list[tuple[Sequence, Span]]:
         """Chunks of at most `budget` tokens in all, of running prompts and then of ones that it admits."""
         work: list[tuple[Sequence, Span]] = []
         pending = deque(sequence for sequence in self.running if _uncached(sequence) > 1)
-        while budget and (sequence := pending.popleft() if pending else self._admit()):
+        while budget and (sequence := pending.popleft() if pending else self._admit() if admitting else None):
             span = next_span(sequence, min(_uncached(sequence), budget))
             work.append((sequence, span))
             budget -= len(span.tokens)

@@ -61,7 +61,7 @@ class Speculator:
         sequence.draft_slot = None
 
     def _room(self, sequence: Sequence) -> int:
-        """The prompt's last token goes alone, so that the first answer token does not wait for the draft's prefill."""
+        """How many tokens to draft: none before the first answer token, or past max_length or LongRoPE's switch."""
         length, switch = len(sequence.tokens), self._guard.rope.switch
         end = min(sequence.max_length - 1, switch) if switch and length <= switch else sequence.max_length - 1
         return min(self._guard.plan.workload.draft_tokens, end - length) * (len(sequence.times) > 1)

@@ -66,7 +66,7 @@ class _Sums:
     agreed: float = 0.0
 
     def add(self, logits: Tensor, targets: Tensor, next_reference: Callable[[], Tensor] | None = None) -> None:
-        """Of [tokens, vocabulary]. A row at a time: float32 copies of them all would not be in the plan."""
+        """Takes [tokens, vocabulary] logits a row at a time: float32 copies of them all would not be in the plan."""
         for row, target in enumerate(targets.tolist()):
             own = logits[row].cpu().float().log_softmax(-1)
             self.loss -= float(own[target])

@@ -80,7 +80,7 @@ def start_ranks(controller: Controller, plan: Plan) -> None:
 
 
 def cluster_peaks(controller: Controller, plan: Plan) -> dict[str, int]:
-    """Of each device. The host's is the sum over the ranks of the fullest."""
+    """Each device's peak memory. `cpu` is the sum over the ranks of the fullest host."""
     if controller.size == 1:
         return measured_peaks(plan.accelerator_peaks)
     found, count = controller.call(own_peaks), ranks_per_host(plan.hardware, plan.mesh)
@@ -94,6 +94,6 @@ def cluster_peaks(controller: Controller, plan: Plan) -> dict[str, int]:
 
 @remote
 def own_peaks(worker: Worker) -> tuple[int, int]:
-    """Of its device and of its process."""
+    """The peak memory of this rank's device and of its process."""
     peaks = measured_peaks([str(worker.device)])
     return peaks[str(worker.device)], peaks[HOST]

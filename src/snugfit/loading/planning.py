@@ -1,4 +1,4 @@
-"""Gathers what the planner needs: the machine as it is now, the model, and what the cache holds."""
+"""Gathers what the planner needs: the machine as it is now, the model, and what the model cache holds."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -71,7 +71,7 @@ def plan_elsewhere(model: str | os.PathLike[str], fit: Options, hardware: str | 
 
 
 def with_training_dtype(fit: Options, accelerated: bool, dtypes: Collection[str]) -> Options:
-    """Whatever the weights are stored in: bfloat16, or float16 without it, or float32 on a host that emulates both."""
+    """Training computes in bfloat16, in float16 without it, or in float32 on a host that emulates both."""
     if fit.tuning is None:
         return fit
     narrow = "bfloat16" if "bfloat16" in dtypes else "float16"
@@ -114,7 +114,7 @@ def plan_on(source: Source, draft: Source | None, fit: Options, hardware: Hardwa
 
 
 def _plan_draft(draft: Source, fit: Options, request: Request, use_cache: bool) -> Planned:
-    """As if it had room, so that the model's plan is the one to say what does not fit."""
+    """Plans the draft as resident even if it is too large, so that the main plan reports what does not fit."""
     if not draft.anatomy.rewinds:
         raise InputError(f"{draft.name} cannot take back a rejected token, so it cannot be a draft.")
     context = min(request.workload.context, draft.anatomy.max_context or MAX_CONTEXT)
@@ -149,7 +149,7 @@ def settle(source: Source, plan: Plan, anatomy: Anatomy) -> Plan:
 
 
 def again(source: Source, plan: Plan, hardware: Hardware) -> Request:
-    """To place the plan's weights and cache, at the widths that it gave them."""
+    """A request to place the plan's weights and KV cache again, at the widths that it gave them."""
     request = Request(
         plan.anatomy,
         source.measure,

@@ -105,7 +105,7 @@ class Objective:
 
 
 def _unwrap(output: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-    """The hidden states in a body's result, and a way to make such a result of others."""
+    """The base model's hidden states, and a function that rebuilds its output around new ones."""
     if isinstance(output, Tensor):
         return output, lambda hidden: hidden
     if isinstance(output, dict):

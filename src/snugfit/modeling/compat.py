@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedConfig
 
 # Methods of `generate` that the guard wraps.
 PREPARE_CACHE, PREPARE_LENGTH, PREFILL = "_prepare_cache_for_generation", "_prepare_generated_length", "_prefill"
@@ -16,6 +16,11 @@ def stock_method(model: Any, name: str) -> Callable[..., Any]:
     """The class's method bound to `model`, whatever the instance has in its place."""
     method: Callable[..., Any] = getattr(type(model), name).__get__(model)
     return method
+
+
+def decode_special_floats(config: dict[str, Any]) -> Any:
+    """config.json spells infinity and NaN as objects."""
+    return PreTrainedConfig._decode_special_floats(config)
 
 
 def supports_dynamic_cache(model: Any) -> bool:

@@ -27,7 +27,7 @@ _ACTIVE_EXPERT_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_
 
 
 class Inspector:
-    """Takes a skeleton for its own use."""
+    """Measures a model by dry runs. It changes the skeleton that it is given."""
 
     def __init__(self, skeleton: Model) -> None:
         self._probe = Probe(skeleton)
@@ -42,13 +42,13 @@ class Inspector:
 
     def _guarded(self, trace: Any, *args: object) -> Any:
         try:
-            with torch.inference_mode(False):  # which would hide operations from the dry run
+            with torch.inference_mode(False):  # inference mode would hide operations from the dry run
                 return trace(*args)
         except SnugfitError:
             raise
         except Exception as error:
-            if self._probe.leaders:  # blocks that hand state to each other cannot be skipped
-                self._probe.leaders = {}
+            if self._probe.representatives:  # blocks that hand state to each other cannot be skipped
+                self._probe.representatives = {}
                 return self._guarded(trace, *args)
             raise InputError(
                 f"snugfit cannot work out the memory of a {self._probe.model.config.model_type} model, "
@@ -107,6 +107,7 @@ class Inspector:
         )
 
     def _footprint(self, context: int, batch: int, chunk: int, fusion: Fusion) -> Footprint:
+        """Sizes the KV cache and the activations."""
         probe = self._probe
         probe.log, probe.fusion = Log(), fusion
         plain = probe.forward(batch, chunk)
@@ -150,10 +151,10 @@ class Inspector:
         )
 
     def _layer_bytes(self, cache: Any) -> list[int]:
-        """A skipped block's cache is as large as its leader's."""
+        """A skipped block's cache is as large as its representative's."""
         sizes = [sum(_storages(vars(layer)).values()) for layer in cache.layers]
-        for twin, leader in self._probe.leaders.items():
-            to, source = (int(name.rpartition(".")[2]) for name in (twin, leader))
+        for twin, representative in self._probe.representatives.items():
+            to, source = (int(name.rpartition(".")[2]) for name in (twin, representative))
             if max(to, source) >= len(sizes) or len(self._probe.blocks) != len(sizes):
                 raise LookupError("the cache does not have one layer for each block")
             sizes[to] = sizes[to] or sizes[source]

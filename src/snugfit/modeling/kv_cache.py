@@ -56,6 +56,15 @@ class KVMemory:
     def is_lent(self) -> bool:
         return bool(self._borrowers or self._give_back)
 
+    @property
+    def borrowed(self) -> bool:
+        """Whether a transformers cache has it."""
+        return bool(self._borrowers)
+
+    def take_back(self) -> None:
+        """From a cache that will not be used again."""
+        self._borrowers.clear()
+
     def is_preallocated(self, index: int, layer: object) -> bool:
         """Whether this memory is planned for that layer of a fresh cache."""
         return is_plain(layer, self._window) and index not in self._absent

@@ -58,12 +58,12 @@ class ProbeMatrix(Matrix):
 
 
 class Probe:
-    """Dry runs of `model`. Of blocks that are built alike only the first runs; its twins repeat its result."""
+    """Dry runs of `model`. Of blocks that are built alike only the first runs; the others repeat its result."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self.blocks = find_blocks(model)
-        self.leaders = find_representatives(self.blocks, model)  # by twin
+        self.representatives = find_representatives(self.blocks, model)  # for each skipped block
         self.log = Log()
         self.live = LiveBytes()
         self.fusion: Fusion = "any"
@@ -96,19 +96,19 @@ class Probe:
                 return result
 
             def run(*args: Any, **kwargs: Any) -> Any:
-                leader = self.leaders.get(name)
-                if leader not in results:
+                representative = self.representatives.get(name)
+                if representative not in results:
                     self.log.carry_bytes = max(self.log.carry_bytes, self.live.now - start)
                     results[name] = real(*args, **kwargs)
-                    return results[name] if name in leading else results.pop(name)
+                    return results[name] if name in representing else results.pop(name)
                 for used, uses in list(self.log.uses.items()):
-                    if used.startswith(f"{leader}."):
-                        self.log.uses[name + used.removeprefix(leader)] |= uses
-                return results[leader]
+                    if used.startswith(f"{representative}."):
+                        self.log.uses[name + used.removeprefix(representative)] |= uses
+                return results[representative]
 
             return forward
 
-        leading = set(self.leaders.values())
+        representing = set(self.representatives.values())
         for name, block in self.blocks.items():
             vars(block)["forward"] = forward_of(name, block.forward)
         try:
@@ -120,7 +120,7 @@ class Probe:
 
 
 def takes_cache(model: Model) -> bool:
-    """Whether the model keeps its state in transformers' standard cache, so that a prompt can go in chunks."""
+    """Whether the model keeps its state in transformers' standard cache, so that prefill can go in chunks."""
     named = inspect.signature(model.forward).parameters
     standard = "cache" in named and compat.supports_dynamic_cache(model)
     return standard and model.config.model_type not in _WHOLE_PROMPTS
@@ -138,14 +138,14 @@ def find_representatives(blocks: dict[str, nn.Module], model: Model) -> dict[str
     """For each block that is built like an earlier one, the first of them."""
     kinds = getattr(model.config, "layer_types", None) or ()
     first: dict[object, str] = {}
-    leaders = {}
+    representatives = {}
     for name, block in blocks.items():
         parent, _, index = name.rpartition(".")
         kind = kinds[int(index)] if index.isdigit() and int(index) < len(kinds) else None
-        leader = first.setdefault((parent, kind, _structure(block)), name)
-        if leader != name:
-            leaders[name] = leader
-    return leaders
+        representative = first.setdefault((parent, kind, _structure(block)), name)
+        if representative != name:
+            representatives[name] = representative
+    return representatives
 
 
 def _structure(block: nn.Module) -> tuple[object, ...]:

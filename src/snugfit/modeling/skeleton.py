@@ -25,6 +25,7 @@ from snugfit.modeling import compat
 from snugfit.modeling.mamba_scan import continue_scans
 from snugfit.spec.errors import InputError, summarize
 from snugfit.spec.settings import DTYPES
+from snugfit.system.forks import ForkSafeLock
 from snugfit.weights.install import aliases, install
 
 Model = PreTrainedModel
@@ -39,21 +40,25 @@ MAX_COUNTS = {
     r"\w*(_size|_dim)": 2**32,
 }
 _POSITIVE = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+_QUIETING = ForkSafeLock()
+_LEVELS: list[int] = []  # of logging, before each `quiet` that has not ended
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
     """Holds back transformers' warnings about inputs that snugfit made up."""
-    before = logging.get_verbosity()
-    logging.set_verbosity(CRITICAL)
+    with _QUIETING.lock:  # the level is global, and threads' uses may overlap
+        _LEVELS.append(logging.get_verbosity())
+        logging.set_verbosity(CRITICAL)
     try:
         yield
     finally:
-        logging.set_verbosity(before)
+        with _QUIETING.lock:
+            logging.set_verbosity(_LEVELS.pop())
 
 
 def read_config(origin: ModelFiles, text_only: bool = True) -> Config:
-    """Of the text model, or else as it was published."""
+    """The text model's config, or the published one if it has no text part."""
     path = origin.folder / CONFIG_FILE
     raw = read_json(path)
     _check_counts(raw, origin.name)
@@ -71,9 +76,9 @@ def read_config(origin: ModelFiles, text_only: bool = True) -> Config:
             origin.companions()
             config: Config = AutoConfig.from_pretrained(origin.folder, trust_remote_code=True)
         else:
-            # As AutoConfig does, but from text that has been through our more forgiving reader.
+            # As AutoConfig does, but with our reader's errors.
             kind = "ministral" if kind == "mistral" and "layer_types" in raw else kind
-            config = CONFIG_MAPPING[str(kind)].from_dict(Config._decode_special_floats(raw | {"model_type": kind}))
+            config = CONFIG_MAPPING[str(kind)].from_dict(compat.decode_special_floats(raw | {"model_type": kind}))
     except Exception as error:
         raise InputError(f"{path} is not a valid config: {summarize(error)}") from error
     config.name_or_path = str(origin.folder)

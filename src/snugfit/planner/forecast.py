@@ -7,37 +7,37 @@ from snugfit.spec.anatomy import Param
 from snugfit.spec.hardware import Speeds
 from snugfit.spec.plan import Plan
 
-EARLY_TOKENS = 96  # in the cache, for the headline figure
+EARLY_TOKENS = 96  # the sequence length that the plan's tokens_per_second is for
 # Python's overhead, in small torch operations. Between two products it runs with cold caches.
 PASS_OPERATIONS = 600
 BLOCK_OPERATIONS, FUSED_OPERATIONS, NATIVE_OPERATIONS = 600, 60, 20  # for a stock block, a fused one, the native runner
-UNHIDDEN_SHARE = 1 / 3  # of the shorter of computing and reading: they share memory, and little is prefetched
+UNHIDDEN_SHARE = 1 / 3  # of the shorter of computing and reading, that does not overlap the longer
 PORTABLE_WEIGHTS_PER_SECOND = 1e9  # unpacked by the torch path on the host
 # Training, in tokens' worth of a dense product.
-WEIGHT_TOKENS = {False: 24, True: 200}  # for each use of a weight, to fetch or unpack it; by whether on an accelerator
+WEIGHT_TOKENS = {False: 24, True: 200}  # the cost of fetching or unpacking a weight: on the host, on an accelerator
 VALUE_PRODUCTS = 120  # for each value that goes into or comes out of a product, for all the work between products
 UPDATE_BYTES = 32  # of memory traffic for each parameter
 
 
 def tokens_per_second(plan: Plan, length: int = EARLY_TOKENS) -> float:
-    """For each sequence, once it is `length` tokens long."""
+    """Decoding speed of each sequence, once it is `length` tokens long."""
     return 1 / pass_seconds(plan, plan.workload.batch, length)
 
 
 def pass_seconds(plan: Plan, tokens: int, length: int = EARLY_TOKENS) -> float:
-    """Of one pass over `tokens` tokens. Computing, copying and reading ahead mostly overlap."""
+    """The time of one forward pass over `tokens` tokens. Computing, copying and reading ahead mostly overlap."""
     busy = _busy_seconds(plan, tokens, length)
     return max(busy) + UNHIDDEN_SHARE * (sum(busy) - max(busy))
 
 
 def decode_threads(plan: Plan) -> int:
-    """Enough to keep up with the disk. More would only spin, and a virtual machine's disk needs a core too."""
+    """Enough threads to keep up with the disk. More would only spin, and a virtual machine's disk needs a core too."""
     (compute, _, disk), threads = _busy_seconds(plan, 1, plan.workload.context), plan.hardware.threads
     return min(ceil(threads * compute / disk), threads) if disk and plan.speed_measured else threads
 
 
 def _busy_seconds(plan: Plan, tokens: int, length: int) -> tuple[float, float, float]:
-    """Of the processors, the link to the accelerators, and the disk."""
+    """How long the processors, the link to the accelerators, and the disk are each busy."""
     anatomy, speeds, offloaded = plan.anatomy, plan.hardware.speeds, plan.offloaded
     devices = {device.name: device for device in plan.hardware.accelerators}
     device_of = {name: devices[stage.name] for stage in plan.accelerators for name in stage.params}
@@ -83,7 +83,7 @@ def least_chance(plan: Plan, drafted: bool, sequences: int = 1) -> float:
 
 
 def trained_per_second(plan: Plan, state: State, speeds: Speeds) -> float:
-    """Tokens, if every example fills the context."""
+    """Tokens trained on per second, if every example fills the context."""
     training, workload = plan.training, plan.workload
     assert training is not None
     device = plan.hardware.accelerators[0] if plan.accelerators else None

@@ -27,7 +27,7 @@ TOKENIZER_LOADING_BYTES_PER_ENTRY = 1024  # more, while its file is parsed
 PROMPT_BYTES_PER_TOKEN = 768  # of heap that tokenizing the longest prompt leaves behind
 ID_BYTES = 64  # for each token of the KV pool, in Python's lists
 HEAP_SLACK = 2  # freed activations are not all reused at once
-DEVICE_SLACK = 1.25  # on an accelerator they are, but products and operators make copies of their own
+DEVICE_SLACK = 1.25  # an accelerator reuses them, but products and operators make copies of their own
 SAMPLING_COPIES = 12  # float32 rows of logits alive while top-p sorts
 NATIVE_SCRATCH_BYTES = 4 * MIB
 SLAB_SCRATCH_BYTES = 24 * MIB  # one slab in float32, with the steps that unpack or convert it
@@ -35,9 +35,9 @@ SOLVER_BYTES = {"rtn": 40 * MIB, "hqq": 40 * MIB, "default": 48 * MIB, "best": 1
 QUANTIZER_RESIDUE_BYTES = 16 * MIB  # of heap that stays after quantizing
 TENSOR_BYTES = 16 * KIB  # of Python objects that describe one tensor and its module
 GRAPH_BYTES = 32 * KIB  # of autograd nodes around one matrix
-SLOT_PADDING_BYTES = 8 * PAGE_BYTES  # reads past the page cache round both ends of each of four parts
+SLOT_PADDING_BYTES = 8 * PAGE_BYTES  # direct I/O aligns both ends of a slab's four parts
 TILE_BYTES_PER_WEIGHT = 16  # while a tile is unpacked on an accelerator
-TILE_SHARE = 32  # of an accelerator's limit, one part goes to that
+TILE_SHARE = 32  # that tile may take 1 / TILE_SHARE of the accelerator's limit
 TRAINING_GROWTH_BYTES = 16 * MIB  # more code, for the backward pass
 BLAS_THREAD_BYTES = 6 * MIB  # of panels that a large product is packed into
 UPDATE_PIECES = 6  # weights, gradient, two moments and two temporaries
@@ -77,7 +77,7 @@ def fused_footprint(traced: Footprint, anatomy: Anatomy, workload: Workload, ext
 def run_memory(
     anatomy: Anatomy, footprint: Footprint, workload: Workload, hardware: Hardware, quantizing: bool
 ) -> Memory:
-    """With every weight resident."""
+    """Memory for inference, with every weight resident."""
     sampling = (
         (SAMPLING_COPIES + workload.draft_tokens) * 4 * anatomy.vocab_size
     )  # a draft token's position keeps its noise
@@ -97,7 +97,7 @@ def run_memory(
 def training_memory(
     anatomy: Anatomy, footprint: Footprint, hardware: Hardware, quantizing: bool, training: Training, full: bool
 ) -> Memory:
-    """Without the trained tensors' state. Its scratch is each accelerator's, if there are any."""
+    """Memory for training, without the trained tensors' state. The scratch is each accelerator's, if there are any."""
     scratch = (
         (UPDATE_PIECES + full * STAGING_SLOTS * bool(hardware.accelerators)) * STATE_BYTES * training.piece_weights
     )
@@ -131,7 +131,7 @@ def logit_bytes(footprint: Footprint, workload: Workload) -> int:
 
 
 def draft_bytes(draft: Plan | None) -> int:
-    """What it adds to the device that it shares with the model."""
+    """What a draft model adds to the device that it shares with the model."""
     if draft is None:
         return 0
     if draft.accelerators:  # a model that is not quantized has no scratch there to share
@@ -140,7 +140,7 @@ def draft_bytes(draft: Plan | None) -> int:
 
 
 def adapter_bytes(anatomy: Anatomy, adapter: Adapter | None) -> dict[str, int]:
-    """Its matrices are held in float32."""
+    """By the name of the base matrix. LoRA's matrices are held in float32."""
     layers = adapter.layers if adapter else {}
     return {
         p.name: 4 * lora_count(p, layers[p.name].rank) + 2 * DEVICE_ALIGNMENT
@@ -150,7 +150,7 @@ def adapter_bytes(anatomy: Anatomy, adapter: Adapter | None) -> dict[str, int]:
 
 
 def staging_bytes(anatomy: Anatomy) -> int:
-    """On the host, while weights are on their way to an accelerator."""
+    """Host memory for weights on their way to an accelerator."""
     dense = max((param.nbytes for param in anatomy.params if not param.is_matrix), default=0)
     return max(SLAB_SCRATCH_BYTES, dense) + (conversion_bytes(anatomy) if anatomy.bits is None else 0)
 

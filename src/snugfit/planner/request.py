@@ -13,7 +13,7 @@ from snugfit.spec.settings import Bits, Mixed, Recipe, Workload
 from snugfit.spec.training import TrainingTrace
 from snugfit.spec.tuning import Tuning
 
-CACHED_BITS_SLACK = 0.5  # a model already in the cache beats quantizing again for this much more
+CACHED_BITS_SLACK = 0.5  # bits per weight given up to use the model cache instead of quantizing again
 
 Measure = Callable[[int, int, int, Fusion], Footprint]  # of (context, batch, chunk, fusion)
 TraceTraining = Callable[[Tuning, int, Fusion], TrainingTrace]  # of (tuning, context, fusion)
@@ -23,7 +23,7 @@ TraceTraining = Callable[[Tuning, int, Fusion], TrainingTrace]  # of (tuning, co
 class Request:
     """Everything a plan depends on."""
 
-    anatomy: Anatomy  # if it has schemes already, they stand
+    anatomy: Anatomy  # if it is quantized already, that is kept
     measure: Measure
     hardware: Hardware
     workload: Workload

@@ -17,7 +17,7 @@ CHUNK, TIGHT_CHUNK, ROOMY_CHUNK = 256, 64, 1024  # tokens in one prefill chunk; 
 HOST_OFFLOADS = ((CHUNK, 8), (TIGHT_CHUNK, 2))
 ACCELERATOR_OFFLOADS = ((CHUNK, 5), (TIGHT_CHUNK, 3), (16, 2))
 LEAST_CHUNK = 16  # on the host, a batch's sequences share the chunk down to this
-NARROW_GAIN, NARROW_LEAST_BYTES = 1 / 3, 64 * MIB  # an 8-bit cache must save both, of what each token streams
+NARROW_GAIN, NARROW_LEAST_BYTES = 1 / 3, 64 * MIB  # an 8-bit KV cache must cut streaming per token by both
 
 
 def search(request: Request) -> Plan:
@@ -61,7 +61,7 @@ def _place(request: Request, choice: Choice, chunk: int, slots: int = 0) -> Plan
 
 
 def _footprint(request: Request, choice: Choice, chunk: int, offloading: bool) -> Footprint:
-    """Sizes the KV cache, and the activations of the runner that the engine will use."""
+    """The measured KV cache and activations, adjusted for the runner that the engine will use and for 8 bits."""
     workload, hardware, anatomy = request.workload, request.hardware, choice.anatomy
     if not hardware.accelerators:
         chunk = max(chunk // workload.batch, LEAST_CHUNK)

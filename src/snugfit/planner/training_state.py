@@ -14,7 +14,7 @@ from snugfit.spec.sizes import MAX_BYTES, ceil_div, round_up
 from snugfit.spec.training import STATE_BYTES, StateTiers, Tier, Training
 from snugfit.spec.tuning import Tuning, lora_count
 
-PIECE_SHARE = 512  # an accelerator's limit in bytes, over the weights in a piece
+PIECE_SHARE = 512  # weights in one optimizer piece = an accelerator's limit in bytes / this
 KINDS = ("weights", "gradient", "moments")  # by use: 3 times a micro-batch, twice a micro-batch, twice a step
 
 

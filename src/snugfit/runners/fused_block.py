@@ -34,6 +34,7 @@ class Compiled(NamedTuple):
     kernel: Block
     external: External
     space: Workspace
+    vectors: list[Tensor]  # norms and biases, kept alive since the kernel has their addresses
 
 
 def fuse(model: Model) -> None:
@@ -199,8 +200,10 @@ class FusedBlock:
             biases.append(bias or (0, 0))
             if not weights[-1]:
                 external.append((index, partial(self._project, module)))
+        parts = [owner._modules[name] for owner, name in (*self._norms, *self._projections)]
+        vectors = [each.detach() for part in parts for each in part.parameters() if each.dim() == 1]
         norms += [((0, 0), 0.0)] * (4 - len(norms))
-        return Compiled(Block(shape, weights, biases, norms, self._instruction_set), external, self.space)
+        return Compiled(Block(shape, weights, biases, norms, self._instruction_set), external, self.space, vectors)
 
     def _project(self, module: nn.Module, x: Tensor) -> Tensor:
         """A plain one takes float32, as in the kernel. Adapters and hooks get the dtype that they expect."""

@@ -60,7 +60,7 @@ class Guard:
     def __init__(self, model: Model, plan: Plan) -> None:
         self.model, self.plan = model, plan
         stock: Any = type(model)
-        self.decode_threads = decode_threads(plan) if plan.streamed else 0  # 0 for all
+        self.decode_threads = decode_threads(plan) if plan.streamed else 0  # 0 for all threads
         caches = plan.footprint.block_caches
         sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.accelerators}
         window = self._full_window = plan.workload.context if plan.anatomy.fusable else None
@@ -77,9 +77,9 @@ class Guard:
             prepare = update_wrapper(partial(self._prepare_inputs), stock.prepare_inputs_for_generation)
             vars(model)[compat.PREFILL] = self._prefill
             vars(model)["prepare_inputs_for_generation"] = MethodType(prepare, model)
-        self._caches: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # rows, of each that was used
+        self._caches: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # batch size of each seen
         self._layers = DynamicCache(config=model.config).layers if takes_cache(model) else []
-        self._depth = 0  # of passes. The body needs no second check within a pass of the whole model.
+        self._depth = 0  # of nested forward calls. Only the outermost is checked.
         generate: Any = model.generate
         vars(model)["generate"] = update_wrapper(partial(self._in_turn, generate), generate)
         for part in dict.fromkeys((model, model.base_model)):
@@ -97,7 +97,7 @@ class Guard:
 
     @property
     def sliding_window(self) -> int | None:
-        """The smallest, of the layers that keep only a window of the planned context."""
+        """The smallest sliding window among the layers that are outside the KV pool."""
         partial_layers = (layer for layer in self._layers if not is_plain(layer, self._full_window))
         return min((layer.sliding_window for layer in partial_layers if hasattr(layer, "sliding_window")), default=None)
 
@@ -128,7 +128,14 @@ class Guard:
     def _in_turn(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The plan has room for one caller's work, so threads take turns."""
         with self._mutex.lock, explaining_out_of_memory(self.plan.accelerator_peaks):
-            return method(*args, **kwargs)
+            was_lent = self.kv_memory.borrowed
+            try:
+                return method(*args, **kwargs)
+            except BaseException:
+                # The traceback may live on, and with it the cache that `generate` made.
+                if not (was_lent or any(isinstance(value, Cache) for value in kwargs.values())):
+                    self.kv_memory.take_back()
+                raise
 
     def _forward(self, forward: Callable[..., Any], with_logits: bool, /, *args: Any, **kwargs: Any) -> Any:
         with self._mutex.lock, explaining_out_of_memory(self.plan.accelerator_peaks):
@@ -212,7 +219,7 @@ class Guard:
         picking = max(rows * (copies * row_bytes + plan.footprint.logit_bytes) - self._planned_logits, 0)
 
         def needed(memory: Memory, home: bool, blocks: int) -> int:
-            # They pile up while decoding, which needs far less room than a chunk of prompt.
+            # Kept outputs pile up while decoding, which needs far fewer activations than prefill.
             outputs = HEAP_SLACK * rows * int(kept * home + hidden * blocks)
             return memory.total - memory.activations // 4 + outputs + picking * home
 
@@ -228,13 +235,13 @@ class Guard:
 
     @property
     def _hidden_bytes(self) -> int:
-        """Of one token, after one block."""
+        """The size of one token's hidden state."""
         anatomy = self.plan.anatomy
         width = max((param.cols for param in anatomy.matrices if param.role == "head"), default=0)
         return width * ITEM_BYTES[anatomy.dtype]
 
     def _check_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], with_logits: bool) -> int:
-        """Returns the count of sequences."""
+        """Raises if the forward pass would break the limit. Returns its batch size."""
         inputs = next(
             (x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None
         )
@@ -303,7 +310,7 @@ class Guard:
 
     @property
     def _pooled_share(self) -> float:
-        """Of the planned cache, the part that is preallocated."""
+        """The share of the planned KV cache that is preallocated."""
         return self.plan.footprint.full_attention_bytes / max(self.plan.footprint.cache_bytes, 1)
 
     def _cache_share(self, rows: int, length: int, cache: Any) -> float:
@@ -318,7 +325,7 @@ class Guard:
         return rows / workload.batch * (state + self._pooled_share * growing)
 
     def _require(self, needed: Callable[[Memory, bool, int], int], work: str, remedy: str) -> None:
-        """`needed` takes a device's planned memory, whether the outputs end up there, and its count of units."""
+        """`needed` takes a device's planned memory, whether the outputs end up there, and its count of blocks."""
         plan = self.plan
         accounts = [
             (f" on {s.name}", s.memory, s.limit_bytes, len(s.blocks) + 1) for s in plan.accelerators if s.params
@@ -332,7 +339,7 @@ class Guard:
 
 
 def _length(cache: Any) -> int:
-    """Of a cache that has only recurrent state, 0."""
+    """Tokens in a cache. 0 if it has only recurrent state."""
     return max(
         (int(layer.get_seq_length()) for layer in getattr(cache, "layers", ()) if hasattr(layer, "get_seq_length")),
         default=0,

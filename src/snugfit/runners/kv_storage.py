@@ -1,4 +1,4 @@
-"""The tensors of the engine's KV pool: for each full-attention layer, one row of tokens that all sequences share."""
+"""The engine's KV cache tensors: for each full-attention layer, one row of tokens that all sequences share."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -22,7 +22,7 @@ class KVStorage:
     def tensors(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Of one layer, for keys and values like these."""
         if index not in self._layers:
-            # The plan sets no bytes aside where it cannot tell which device a layer is on, but it counts them.
+            # Layers whose device the plan cannot tell are counted but not preallocated, so they are made here.
             self._layers[index] = self._memory.take(self._size, keys, values) or (self._new(keys), self._new(values))
         return self._layers[index]
 

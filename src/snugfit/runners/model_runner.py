@@ -14,6 +14,7 @@ from snugfit.runners.kv_storage import KVStorage
 from snugfit.runners.native import NativeRunner
 from snugfit.runners.step import Step
 from snugfit.runners.transformers_runner import OwnCacheRunner, TransformersRunner
+from snugfit.weights.weight_tensor import WeightTensor
 
 
 class ModelRunner:
@@ -43,12 +44,12 @@ class ModelRunner:
     def _model_changed(self) -> bool:
         """Whether a weight, module, hook or PEFT adapter is not what it was at the last call."""
         found: list[object] = []
-        for module in self.guard.model.modules():
+        for path, module in self.guard.model.named_modules():
             own = vars(module)
             found += id(module), module.training, *module._forward_hooks, *module._forward_pre_hooks
             found += id(own.get("forward")), repr([own[name] for name in _PEFT_SWITCHES if name in own])
             for tensor in filter(torch.is_tensor, module._parameters.values()):
-                found += id(tensor), _version(tensor)
+                found += id(tensor), *_contents(tensor, sampled="lora_" in path)
         changed, self._fingerprint = found != self._fingerprint, found
         if changed:
             vars(self).pop("_native", None)
@@ -87,6 +88,9 @@ class ModelRunner:
 _PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")
 
 
-def _version(tensor: Any) -> int:
-    """It counts writes in place. Inference tensors have none."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+def _contents(tensor: Any, sampled: bool) -> list[object]:
+    """Writes through `.data` leave no trace, so an adapter, which PEFT may swap in that way, has values `sampled`."""
+    if isinstance(tensor, WeightTensor):
+        return []
+    found = [tensor.data_ptr(), tensor.dtype, tensor.is_inference() or tensor._version]
+    return [*found, tensor.detach().flatten()[:: max(tensor.numel() // 8, 1)].tolist()] if sampled else found

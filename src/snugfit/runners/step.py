@@ -46,7 +46,7 @@ class Runner(Protocol):
     def takes_branches(self) -> bool: ...
 
     def refresh(self, give_back: Callable[[], bool]) -> bool:
-        """Call it before a sequence starts. Returns True if whatever was cached can no longer be used.
+        """Call it when a sequence starts or ends. Returns True if whatever was cached can no longer be used.
 
         The runner calls `give_back` when something else wants its KV memory, and lets go of it if that returns True.
         """

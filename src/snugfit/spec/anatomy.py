@@ -15,7 +15,7 @@ SLAB_BYTES = 4 * MIB  # a matrix on disk is read in runs of rows about this larg
 # linear: multiplied by. embedding: rows are looked up. head: gives the logits, and may be the embedding too.
 # dense: anything else. Such a tensor is never quantized and always resident.
 Role = Literal["linear", "embedding", "head", "dense"]
-# With which masks a device's attention does without the whole score matrix.
+# The masks with which a device has fused (flash) attention, and so needs no whole score matrix.
 Fusion = Literal["any", "boolean", "none"]
 
 
@@ -65,7 +65,7 @@ class Param:
 
     @property
     def grid_bytes(self) -> int:
-        """Of its scales and zero-points."""
+        """The size of its scales and zero-points."""
         return sum(layout.nbytes for part, layout in self.layouts().items() if part not in ("codes", "values"))
 
     @property
@@ -173,7 +173,7 @@ class Anatomy:
         return replace(self, params=tuple(replace(p, scheme=schemes.get(p.name)) for p in self.params))
 
     def bytes_per_token(self, param: Param) -> int:
-        """Of `param`, read to decode one token."""
+        """How much of `param` is read to decode one token."""
         if param.role == "embedding":
             return param.slab_bytes(TILE_ROWS)
         if param.is_matrix and 0 < self.active_experts < param.experts:
@@ -190,16 +190,16 @@ class Footprint:
     full_attention_bytes: int  # the part of the cache that is plain keys and values for every token
     activation_bytes: int
     logit_bytes: int  # for each position of each sequence
-    carry_bytes: int  # alive between two blocks
+    carry_bytes: int  # activations that are alive between two blocks
     block_caches: Mapping[str, tuple[int, int]]  # each block's share of cache_bytes, and of full_attention_bytes
-    narrow_share: float = 1.0  # of full_attention_bytes, that they would take at 8 bits
-    narrow: bool = False  # they are at 8 bits
+    narrow_share: float = 1.0  # their size at 8 bits, as a share of full_attention_bytes
+    narrow: bool = False  # the KV cache is at 8 bits
     traced_bytes: tuple[int, int] = (0, 0)  # activations of transformers' forward on the first chunk, and on the last
     workspace_bytes: int = 0  # of the fused block, beside the activations
 
     @property
     def largest_layer_bytes(self) -> int:
-        """Of one block's KV cache, at full width."""
+        """The largest block's KV cache, at full width."""
         largest = max((size for size, _ in self.block_caches.values()), default=0)
         return ceil(largest / self.narrow_share) if self.narrow else largest
 

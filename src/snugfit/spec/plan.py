@@ -70,7 +70,7 @@ class Plan:
     bits: float | None  # None: the checkpoint's own precision
     mixed: bool  # `bits` is a mean, to be shared out by sensitivity when the model is quantized
     streamed: frozenset[str]  # names of the matrices that stay on disk
-    slots: int  # buffers they stream through
+    slots: int  # prefetch buffers that they stream through
     hardware: Hardware
     memory: Memory  # of the host, like the two peaks below
     quantize_peak_bytes: int  # 0 when nothing has to be quantized
@@ -78,13 +78,13 @@ class Plan:
     tokens_per_second: float  # for each sequence, early in the context and without speculation; or trained on
     accelerators: tuple[AcceleratorPlan, ...] = ()  # in order of use, the idle ones last. Empty when the host computes.
     pinned: frozenset[str] = frozenset()  # names of the matrices that wait in the host's memory for an accelerator
-    kept_experts: Mapping[str, int] = field(default_factory=dict)  # how many of a streamed stack's stay in memory
+    kept_experts: Mapping[str, int] = field(default_factory=dict)  # by streamed stack: experts kept in memory
     page_cache: bool = True  # streamed weights are read through it, and a resident store is mapped from it
-    kept_grids: bool = False  # of a matrix that every token reads, only the codes stream
+    kept_grids: bool = False  # scales and zero-points of streamed matrices stay in memory
     draft: "Plan | None" = None  # of the draft model, on the same device as the first blocks
     training: Training | None = None
     shares: tuple["Plan", ...] = ()  # with several ranks, for each stage the plan of its fullest rank
-    reason: str = ""  # for the mesh
+    reason: str = ""  # why this mesh was chosen
     problem: str = ""  # why it does not fit
     advice: tuple[str, ...] = ()
 
@@ -186,7 +186,7 @@ class Plan:
 
     @property
     def host_bytes(self) -> int:
-        """That the host keeps for accelerators."""
+        """Weights and training state that the host keeps for accelerators."""
         return self.pinned_bytes + (self.training.host_bytes if self.training else 0)
 
     @property
@@ -240,7 +240,7 @@ def fuses(anatomy: Anatomy, bits: float | None, hardware: Hardware) -> bool:
 
 
 def runs_natively(anatomy: Anatomy, footprint: Footprint, mesh: Mesh) -> bool:
-    """Given fused blocks. In float16 every block's output is checked for overflow, by a hook."""
+    """Whether a model with fused blocks gets the native runner. float16 does not: hooks check it for overflow."""
     pooled = anatomy.rewinds and footprint.full_attention_bytes == footprint.cache_bytes
     return anatomy.plain_stack and pooled and mesh.pp == 1 and anatomy.dtype != "float16"
 

@@ -74,7 +74,7 @@ class Recipe:
 
     @property
     def window_count(self) -> int:
-        """Of calibration text. The methods that need none use it to measure sensitivity."""
+        """How many windows of calibration text are used. The methods that need none use it to measure sensitivity."""
         return 28 if self.method == "best" else 16
 
     def window_tokens(self, max_context: int | None) -> int:

@@ -57,14 +57,14 @@ def in_memory(weight: PackedWeight, instruction_set: str) -> Operand:
 
 
 def in_file(scheme: Scheme, rows: int, cols: int, file: File, offsets: Mapping[str, int], kernel: str) -> Operand:
-    """Each thread reads a little of it at a time, and multiplies by that while it is in the core's own cache."""
+    """A matrix in a file. Each thread reads a little at a time, and multiplies while that is in its core's cache."""
     return Operand(_describe(scheme, rows, cols, offsets, file.descriptor), rows, cols, kernel, file, file.path)
 
 
 def in_stream(
     matrices: Sequence[tuple[Param, File, int, Mapping[str, Tensor]]], slots: int, kernel: str
 ) -> dict[str, Operand]:
-    """Their codes are read ahead past the page cache. Each comes with their file and offset, and its other parts."""
+    """Matrices whose codes are prefetched with direct I/O. Each has its codes' file and offset, and other parts."""
     ranges: list[tuple[int, int, int]] = []
     firsts = []
     for param, file, offset, _ in matrices:
