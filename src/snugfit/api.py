@@ -203,7 +203,7 @@ def quantize(
         runtime.check_options(width, method, group_size)
     if calibration is not None and not recipe.calibrated and size is None:
         raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
-    fit = parse_options(**dict(locals(), bits="auto", method=None, group_size=None))  # the job has those
+    fit = parse_options(**locals())
     folder, names, limits = output_path(output), fit.devices, fit.limits
     if ranks is not None:
         check_count("ranks", ranks, 1, MAX_RANKS)
@@ -364,8 +364,8 @@ def export(
 
     check_listener(progress)
     check_choice("format", format, FORMATS)
-    path, fit = output_path(output, format == GGUF), parse_options(**dict(locals(), bits=base_bits))
-    width = None if bits is None else parse_width(bits)
+    width, bits = None if bits is None else parse_width(bits), base_bits
+    path, fit = output_path(output, format == GGUF), parse_options(**locals())
     job = open_job(model, format, parse_target(target), width, fit)
     result = export_within(job, format, path, fit.limits, progress)
     for message in (*map(str, result.changes), *result.notes):

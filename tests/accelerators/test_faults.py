@@ -55,7 +55,7 @@ def test_the_simulator_is_strict(simulated):
 
 def test_all_three_tiers_at_once(simulated, eight_blocks):
     wanted, limit = generated_logits(snugfit.load(eight_blocks, **FIT)), 7 * MIB // 2
-    fit = parse_options(limit, **FIT)
+    fit = parse_options(memory=limit, **FIT)
     planned = plan_here(eight_blocks, fit)
     source, two_tiers = planned.source, planned.plan
     # The host gets a little less than those two tiers took. This process's earlier peaks are beside the point.

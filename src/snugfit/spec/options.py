@@ -57,7 +57,7 @@ class Options:
         )
 
 
-def parse_options(tuning: Tuning | None = None, degrees: Degrees | None = None, **keywords: Any) -> Options:
+def parse_options(*, tuning: Tuning | None = None, degrees: Degrees | None = None, **keywords: Any) -> Options:
     """Checks all that can be checked without the model. It passes over keywords that are not about the model."""
     values = parsed(MODEL_OPTIONS, keywords)
     chosen = {name: value for name in vars(Recipe()) if (value := values.pop(name)) is not None}
