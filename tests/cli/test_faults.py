@@ -90,6 +90,14 @@ def test_kills_at_random_moments(commands, tmp_path, name, kills):
     assert resumed
 
 
+def test_a_gguf_export_that_stops_just_before_its_rename_loses_nothing(cli, stored, tmp_path):
+    arguments = "export", stored, "--format", "gguf", "-o", tmp_path / "out"
+    with mock.patch("snugfit.io.atomic_write.AtomicWrite.commit", side_effect=OSError("stopped")):
+        assert cli(*arguments).code == 1
+    outcome = cli(*arguments)
+    assert (outcome.code, "Resuming after 2 of 2 parts" in outcome.err) == (0, True)
+
+
 def on_a_disk_that_fills(arguments, folder):
     """The check beforehand is fooled, as it is when another program fills the disk meanwhile."""
     if not own_mounts():

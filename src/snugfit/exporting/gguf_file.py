@@ -81,6 +81,13 @@ def _record_offset(start: bytes) -> int:
     return start.index(RECORD_KEY.encode()) + len(RECORD_KEY) + 12  # past its type and its length
 
 
+def _write_record(path: Path, text: bytes) -> None:
+    assert len(text) <= RECORD_BYTES, "there are only so many kinds of change"
+    with path.open("r+b") as file:
+        file.seek(_record_offset(file.read(1024)))
+        file.write(text.ljust(RECORD_BYTES))
+
+
 def _checksum(path: Path) -> str:
     """The checksum of everything after the record."""
     with path.open("rb") as file:
@@ -107,6 +114,8 @@ class GgufWriter:
 
     def steps(self, pending: AtomicWrite, weights: Weights) -> Sequence[Step]:
         path, groups, held = pending.folder / FILENAME, list[list[_Tensor]](), STEP_BYTES
+        with suppress(FileNotFoundError, ValueError):
+            _write_record(path, b"")  # one that was written just before a kill would fail the header's checksum
         for tensor in self._tensors:
             if held >= STEP_BYTES:
                 groups, held = [*groups, []], 0
@@ -122,10 +131,7 @@ class GgufWriter:
 
     def commit(self, pending: AtomicWrite, record: dict[str, Any]) -> None:
         text = json.dumps(record | {"checksum": _checksum(pending.folder / FILENAME)}).encode()
-        assert len(text) <= RECORD_BYTES, "there are only so many kinds of change"
-        with (pending.folder / FILENAME).open("r+b") as file:
-            file.seek(_record_offset(file.read(1024)))
-            file.write(text)
+        _write_record(pending.folder / FILENAME, text)
         pending.commit(FILENAME)
 
     def _place(self, param: Param) -> list[_Tensor]:
