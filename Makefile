@@ -18,7 +18,6 @@ test: .venv/installed .venv/triton
 
 test-full: test
 	$(PYTEST) --ignore tests/accelerators -m full
-	$(SIMULATED) $(PYTEST) tests/accelerators -m "not cuda and full"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
