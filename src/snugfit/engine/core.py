@@ -36,8 +36,7 @@ class EngineCore:
         if self.guard.lock.acquire(blocking=False):
             try:
                 if not self._stepping:
-                    self._check_model(any(each.done for each in self.scheduler.running))
-                    self._retire()
+                    self._check_and_retire()
             finally:
                 self.guard.lock.release()
 
@@ -71,8 +70,7 @@ class EngineCore:
                 with torch.no_grad():
                     for (sequence, span), logits in zip(work, outputs, strict=True):
                         self._sample(sequence, span, logits)
-            self._check_model(any(each.done for each in self.scheduler.running))
-            self._retire()
+            self._check_and_retire()
         except Exception as error:
             if not self.scheduler.running:
                 raise
@@ -87,6 +85,10 @@ class EngineCore:
         """Due when a sequence starts or ends. Keys and values are not reused once the model has changed."""
         if due and self.runner.refresh(self._give_back):
             self.pool.forget_tokens()
+
+    def _check_and_retire(self) -> None:
+        self._check_model(any(each.done for each in self.scheduler.running))
+        self._retire()
 
     def _schedule(self, admitting: bool) -> list[tuple[Sequence, Span]]:
         work = [(sequence, next_span(sequence, 1)) for sequence in self.scheduler.decoding()]

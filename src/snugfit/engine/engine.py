@@ -18,7 +18,7 @@ from snugfit.engine.sampler import Sampler
 from snugfit.engine.sequence import Sequence as TokenSequence
 from snugfit.modeling.generation_config import stop_strings, stop_tokens
 from snugfit.modeling.skeleton import Model
-from snugfit.spec.declarations import LOAD, check_keywords
+from snugfit.spec.declarations import LOAD, check_keywords, options_of
 from snugfit.spec.errors import InputError
 from snugfit.spec.options import parse_options, parse_sampling
 from snugfit.spec.plan import Plan
@@ -39,7 +39,7 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str] | Model, *, progress: Progress = QUIET, **options: Any) -> None:
-        check_keywords(LOAD, options)
+        check_keywords(options_of(LOAD), options)
         check_listener(progress)
         if isinstance(model, nn.Module) and options:
             raise InputError(f"The model is loaded already, so {', '.join(options)} cannot be given.")

@@ -64,7 +64,7 @@ class KVPool:
         shared, idle, source = max(matches, key=lambda match: match[:2], default=(0, False, None))
         if source and shared and idle:
             self._idle.remove(source)
-            room = self._size - sum(slot.capacity for slot in self._slots if slot not in self._idle)
+            room = self._size - sum(slot.capacity for slot in self._slots if slot is source or not slot.idle)
             copyable = self.in_use < self._most_slots and room >= min(len(tokens) + GROWTH_TOKENS, max_length)
             if len(source.tokens) - shared <= CHEAP_TOKENS or (not copyable and shared > CHEAP_TOKENS):
                 source.max_length, source.tokens = max_length, source.tokens[:shared]

@@ -2,6 +2,7 @@
 
 import warnings
 from bisect import bisect_left
+from functools import cache
 from itertools import accumulate
 
 from snugfit.data.chat_template import ChatTemplate, Tools
@@ -54,6 +55,7 @@ def fit_chat(
     most = context - min(max_new_tokens or context, context // ANSWER_SHARE)
     firsts = [0, *starts[1:]]
 
+    @cache
     def attempt(first: int) -> tuple[list[Message], list[int]]:
         kept = [each for index, each in enumerate(messages) if index >= first or each["role"] == "system"]
         return kept, encode_prompt(template, kept, raw, plan, tools)

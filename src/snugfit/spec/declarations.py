@@ -180,10 +180,10 @@ def options_of(verb: str) -> list[Option]:
     return [option for option in OPTIONS if verb in option.verbs]
 
 
-def check_keywords(verb: str, keywords: Iterable[str]) -> None:
-    known = [option.name for option in options_of(verb)]
+def check_keywords(options: Iterable[Option], keywords: Iterable[str], kind: str = "an option") -> None:
+    known = [option.name for option in options]
     if unknown := [name for name in keywords if name not in known]:
-        raise TypeError(f"{unknown[0]!r} is not an option. These are: {', '.join(known)}.")
+        raise TypeError(f"{unknown[0]!r} is not {kind}. These are: {', '.join(known)}.")
 
 
 def parsed(options: Iterable[Option], keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from snugfit.spec.anatomy import Anatomy
-from snugfit.spec.declarations import MODEL_OPTIONS, SAMPLING_OPTIONS, parsed
+from snugfit.spec.declarations import MODEL_OPTIONS, SAMPLING_OPTIONS, check_keywords, parsed
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Limits
 from snugfit.spec.mesh import Degrees
@@ -79,7 +79,5 @@ def parse_options(*, tuning: Tuning | None = None, degrees: Degrees | None = Non
 
 
 def parse_sampling(**keywords: Any) -> Sampling:
-    known = [option.name for option in SAMPLING_OPTIONS]
-    if unknown := [name for name in keywords if name not in known]:
-        raise TypeError(f"{unknown[0]!r} is not a sampling setting. These are: {', '.join(known)}.")
+    check_keywords(SAMPLING_OPTIONS, keywords, "a sampling setting")
     return Sampling(**parsed(SAMPLING_OPTIONS, keywords))
