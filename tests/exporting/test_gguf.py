@@ -115,7 +115,7 @@ def test_a_merged_adapter_runs_in_llama_cpp(llama, stored, tmp_path):
         ({"method": "hqq"}, "Q4_1", {"rounded", "requantized"}),
         ({}, "Q8_0", {"requantized"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_each_matrix_gets_the_smallest_type_that_keeps_its_codes(
     llama, tmp_path, monkeypatch, quantizing, kind, actions
