@@ -1,6 +1,7 @@
 """Kernel dispatch: picks the matmul for a slab (a run of a matrix's rows), packed or dense."""
 
 import warnings
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -16,6 +17,7 @@ from snugfit.spec.scheme import Scheme
 from snugfit.system.host import multiplies_fast
 
 Slab = PackedWeight | DeviceWeight | Tensor  # [rows, cols]
+Matmul = Callable[[Tensor, Slab, Tensor | None], Tensor]
 REVERSED_WEIGHTS, REVERSED_ROWS = 2**21, 4096  # at a time: unpacked for torch, or multiplied by the kernel itself
 
 
@@ -50,6 +52,12 @@ def matmul(x: Tensor, slab: Slab, bias: Tensor | None = None) -> Tensor:
     if x.is_cpu and (kernel := kernel_for(slab.scheme)):
         return native.matmul(x, slab, bias, kernel)
     return reference.matmul(x, slab, bias)
+
+
+def native_matmul(x: Tensor, slab: Slab, bias: Tensor | None) -> Tensor:
+    """As `matmul` for float32 x, with the CPU kernel for a dense slab too."""
+    operand = native.dense(slab, kernel) if isinstance(slab, Tensor) and (kernel := vector_kernel()) else None
+    return native.multiply(x, operand, bias) if operand else matmul(x, slab, bias)
 
 
 def add_reversed(total: Tensor, x: Tensor, slab: Slab) -> None:

@@ -32,7 +32,6 @@ from snugfit.modeling.tokenizer import encode
 from snugfit.planner.shares import rank_plan
 from snugfit.quantizing.calibration import built_in
 from snugfit.quantizing.pipeline import convert
-from snugfit.runners.fused_block import fuse
 from snugfit.runners.guard import Guard
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
@@ -152,8 +151,6 @@ def assemble(
             connect_stages(model, stage_model_for(model, source, plan), groups)
         if plan.accelerators:
             connect(model, plan)
-        elif plan.fused:
-            fuse(model)
         declare_devices(model, plan)
         adopt_generation_config(model, source.origin, plan.workload.adapter)
         if plan.bits is not None or plan.streamed or plan.accelerators or plan.workload.adapter or plan.mesh.size > 1:
@@ -165,8 +162,8 @@ def assemble(
         model.name_or_path = model.config.name_or_path = source.name  # which PEFT writes into an adapter
         vars(model)["snugfit_plan"] = whole or plan
         declare_footprint(model, plan)
-        host.release_memory(collect=True)
         guard = Guard(model, plan)
+        host.release_memory(collect=True)
         guard.kv_memory.reserve()
     return Loaded(model, guard, plan)
 

@@ -15,14 +15,14 @@ from snugfit.offload.disk_prefetch import DiskPrefetcher
 from snugfit.offload.expert_pool import ExpertPool
 from snugfit.offload.streamed import StreamedMatrix
 from snugfit.spec.anatomy import Param
-from snugfit.spec.plan import Plan
+from snugfit.spec.plan import Plan, expert_slot_bytes
 from snugfit.spec.sizes import MIB
 from snugfit.system import host
 from snugfit.weights.install import weight_tensor
-from snugfit.weights.matrix import Matrix, ResidentMatrix
+from snugfit.weights.matrix import CachedStack, Matrix, ResidentMatrix
 
 Weights = Store | Checkpoint
-Operands = dict[str, dict[int | None, native.Operand]]  # by name, then by expert
+Operands = dict[str, native.Operand]  # by name
 
 DIRECT_READERS = 3  # threads, where the kernel does not do the reading
 MAPPED_DENSE_BYTES = 4 * MIB
@@ -64,7 +64,8 @@ def _streamed(weights: Weights, plan: Plan) -> dict[str, Matrix]:
     # The kernel reads whole rows.
     compiled = all(p.scheme and kernel_for(p.scheme) and not (p.cut and p.cut.columns) for p in params)
     operands: Operands = {}
-    if isinstance(weights, Store) and not plan.page_cache and _reads_direct(weights, params):
+    direct = isinstance(weights, Store) and not plan.page_cache and _reads_direct(weights, params)
+    if isinstance(weights, Store) and direct:
         cycled = [param for param in params if plan.kept_grids and param.cycled]
         reader = DirectReader(weights, cycled)
         operands = (
@@ -75,14 +76,26 @@ def _streamed(weights: Weights, plan: Plan) -> dict[str, Matrix]:
         )
     elif isinstance(weights, Store) and plan.page_cache and compiled:
         # Copying from the page cache takes CPU time, so a prefetch thread would only compete with the matmuls.
-        operands, prefetcher = _from_page_cache(weights, params), DiskPrefetcher(weights, params, slots=1)
+        operands = {param.name: _in_file(weights, param) for param in params}
+        prefetcher = DiskPrefetcher(weights, params, slots=1)
     else:
         prefetcher = DiskPrefetcher(weights, params, plan.slots, recomputed=plan.recomputed)
-    matrices, kept = (
-        [StreamedMatrix(param, prefetcher, operands.get(param.name)) for param in params],
-        plan.kept_experts,
-    )
-    return {m.param.name: ExpertPool(m, kept[m.param.name]) if m.param.name in kept else m for m in matrices}
+    matrices = {param.name: StreamedMatrix(param, prefetcher, operands.get(param.name)) for param in params}
+    if isinstance(weights, Store) and compiled:
+        _cache_experts(weights, plan, matrices, direct)
+    kept = plan.kept_experts
+    return {name: ExpertPool(m, kept[name]) if name in kept and not m.cached else m for name, m in matrices.items()}
+
+
+def _cache_experts(store: Store, plan: Plan, matrices: dict[str, StreamedMatrix], direct: bool) -> None:
+    if not (pairs := plan.cached_pairs):
+        return
+    kept = [min(plan.kept_experts.get(stack.name, 0) for stack in pair) for pair in pairs]
+    sizes = [(pair[0].experts, count, expert_slot_bytes(pair)) for pair, count in zip(pairs, kept, strict=True)]
+    cache = native.ExpertCache(sizes, plan.expert_slots * direct)
+    for layer, pair in enumerate(pairs):
+        for stack in pair:
+            matrices[stack.name].cached = CachedStack(_in_file(store, stack, direct), cache, layer)
 
 
 def _reads_direct(store: Store, params: list[Param]) -> bool:
@@ -96,14 +109,11 @@ def _reads_direct(store: Store, params: list[Param]) -> bool:
 def _from_disk(store: Store, reader: DirectReader, params: list[Param], slots: int) -> Operands:
     places = [(param, *store.locate(param, None)) for param in params]
     matrices = [(param, file, offsets["codes"], reader.grids[param.name]) for param, file, offsets in places]
-    streamed = native.in_stream(matrices, max(slots, 1), vector_kernel() or "")
-    return {name: {None: operand} for name, operand in streamed.items()}
+    return native.in_stream(matrices, max(slots, 1), vector_kernel() or "")
 
 
-def _from_page_cache(store: Store, params: list[Param]) -> Operands:
-    kernel = vector_kernel() or ""
-    return {
-        p.name: {e: native.in_file(p.scheme, p.rows, p.cols, *store.locate(p, e), kernel) for e in p.each_expert()}
-        for p in params
-        if p.scheme
-    }
+def _in_file(store: Store, param: Param, direct: bool = False) -> native.Operand:
+    file, offsets = store.locate(param, None)
+    descriptor = file.direct if direct else file.descriptor
+    assert descriptor is not None
+    return native.packed_stack(param, offsets, vector_kernel() or "", file, descriptor)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.modeling.block_spec import block_shape, is_plain_stack
 from snugfit.modeling.kv_cache import can_rewind, is_plain
+from snugfit.modeling.native_facts import native_facts
 from snugfit.modeling.probe import Log, Probe, ProbeMatrix, takes_cache
 from snugfit.modeling.skeleton import Model
 from snugfit.modeling.tp_regions import find_regions
@@ -80,9 +80,9 @@ class Inspector:
         units = (*dict.fromkeys([*probe.log.blocks, *probe.blocks]), OUTER)
         owners = {name: {_unit(alias, probe) for alias in group} for name, group in names.items()}
         last_of_lists = [a for a, b in pairwise([*probe.log.blocks, ""]) if _parent(a) != _parent(b)]
-        shapes = [block_shape(block) for block in probe.blocks.values()]
         lengths = {layer.get_seq_length() for layer in cache.layers if can_rewind(layer)} if declared else set()
         standard = bool(declared) and declared == len(cache.layers) and lengths <= {0, sum(_TRIAL_TOKENS)}
+        top_k = _first_count(config, _ACTIVE_EXPERT_KEYS) or 0
         return Anatomy(
             model_type=model.config.model_type,
             dtype=str(dtype).removeprefix("torch."),
@@ -90,7 +90,7 @@ class Inspector:
             units=units,
             vocab_size=config.vocab_size,
             max_context=_max_context(model, config),
-            active_experts=_first_count(config, _ACTIVE_EXPERT_KEYS) or 0,
+            active_experts=top_k,
             buffer_bytes=sum(b.nbytes for _, b in model.named_non_persistent_buffers(remove_duplicate=False)),
             exits=frozenset([*probe.log.exits, *last_of_lists]),
             joined=_joined(units, owners.values()),
@@ -99,11 +99,9 @@ class Inspector:
             linears=_adaptable(model),
             regions=find_regions(model, params),
             tied_head=len(names.get(head_name or "", ())) > 1,
-            fusable=bool(shapes) and all(shapes),
-            workspace_floats=max((shape.stride for shape in shapes if shape), default=0),
-            plain_stack=is_plain_stack(model) and getattr(config, "is_causal", True),
             standard_cache=standard,
             rewinds=standard and all(map(can_rewind, cache.layers)),
+            **native_facts(model, probe.blocks, standard, top_k),
         )
 
     def _footprint(self, context: int, batch: int, chunk: int, fusion: Fusion) -> Footprint:
@@ -115,7 +113,7 @@ class Inspector:
         if takes_cache(probe.model):
             cache = probe.new_cache()
             peak, layers = self._at_full_context(cache, context, batch, chunk)
-            plain_layers = [is_plain(layer, context if self.anatomy.fusable else None) for layer in cache.layers]
+            plain_layers = [is_plain(layer, context if self.anatomy.pools_windows else None) for layer in cache.layers]
             full = [size * whole for size, whole in zip(layers, plain_layers, strict=True)]
             narrow = _narrow_share(compress(cache.layers, plain_layers))
         else:

@@ -1,4 +1,8 @@
-"""An expert cache for mixture-of-experts (MoE) layers on disk: the most used experts stay in memory."""
+"""An expert cache for mixture-of-experts (MoE) layers on disk: the most used experts stay in memory.
+
+It serves training, unquantized experts and families with experts of their own kind. Native experts have their cache in
+the kernel.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -53,12 +57,18 @@ class ExpertPool(Matrix, ForkAware):
         return self._stack.dense(expert, dtype)
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        kept = self._with_kept(x, bias, expert, dispatch.matmul)
+        return self._stack.multiply(x, bias, expert) if kept is None else kept
+
+    def multiply_natively(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        kept = self._with_kept(x, bias, expert, dispatch.native_matmul)
+        return self._stack.multiply_natively(x, bias, expert) if kept is None else kept
+
+    def _with_kept(self, x: Tensor, bias: Tensor | None, expert: int | None, matmul: dispatch.Matmul) -> Tensor | None:
         assert expert is not None
         with self._lock:
             self._count(expert, x.numel() // self.param.cols)
-            if expert in self._kept or self._admit(expert):
-                return dispatch.matmul(x, self._kept[expert], bias)
-        return self._stack.multiply(x, bias, expert)
+            return matmul(x, self._kept[expert], bias) if expert in self._kept or self._admit(expert) else None
 
     def _count(self, expert: int, tokens: int) -> None:
         self._tokens[expert] += tokens

@@ -1,6 +1,6 @@
 """An offloaded matrix, streamed a slab at a time to the device that computes with it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -16,17 +16,16 @@ from snugfit.weights.matrix import Matrix
 
 
 class StreamedMatrix(Matrix):
-    """With `operands`, one for each expert, the CPU kernel reads the file itself. `prefetcher` serves the rest."""
+    """With an `operand`, the CPU kernel reads the file itself. `prefetcher` serves the rest."""
 
     def __init__(
         self,
         param: Param,
         prefetcher: DiskPrefetcher | DevicePrefetcher,
-        operands: Mapping[int | None, Operand] | None = None,
+        operand: Operand | None = None,
     ) -> None:
         super().__init__(param)
-        self._prefetcher, self._operands = prefetcher, operands or {}
-        self.operand, self.lock = self._operands.get(None), prefetcher.lock
+        self._prefetcher, self.operand, self.lock = prefetcher, operand, prefetcher.lock
         self._ranges = param.slabs()
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
@@ -34,10 +33,14 @@ class StreamedMatrix(Matrix):
             yield self._prefetcher.fetch(self.param, expert, start, stop)
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
-        if self._operands:
-            return native.multiply(x, self._operands[expert], bias)
+        if self.operand:
+            return native.multiply(x, self.operand.expert(expert), bias)
         with self.lock:
             return super().multiply(x, bias, expert)
+
+    def multiply_natively(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        with self.lock:
+            return super().multiply_natively(x, bias, expert)
 
     def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
         with self.lock:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from snugfit.spec.anatomy import Anatomy, Footprint, Param
+from snugfit.spec.blocks import ring_tokens
 from snugfit.spec.hardware import Accelerator, Hardware
-from snugfit.spec.plan import Memory, Plan
+from snugfit.spec.plan import Memory, Plan, longest_span
 from snugfit.spec.scheme import DEVICE_ALIGNMENT, ITEM_BYTES, TILE_ROWS
 from snugfit.spec.settings import (
     GPTQ_PANEL_COLS,
@@ -30,6 +31,7 @@ HEAP_SLACK = 2  # freed activations are not all reused at once
 DEVICE_SLACK = 1.25  # an accelerator reuses them, but products and operators make copies of their own
 SAMPLING_COPIES = 12  # float32 rows of logits alive while top-p sorts
 NATIVE_SCRATCH_BYTES = 4 * MIB
+SIDE_BY_SIDE = 4  # projections of one input, whose adapters' products are alive together
 SLAB_SCRATCH_BYTES = 24 * MIB  # one slab in float32, with the steps that unpack or convert it
 SOLVER_BYTES = {"rtn": 40 * MIB, "hqq": 40 * MIB, "default": 48 * MIB, "best": 128 * MIB}
 QUANTIZER_RESIDUE_BYTES = 16 * MIB  # of heap that stays after quantizing
@@ -68,10 +70,21 @@ def fused_footprint(traced: Footprint, anatomy: Anatomy, workload: Workload, ext
     tokens, linears = workload.batch * traced.chunk, [p for p in anatomy.matrices if p.role == "linear"]
     outputs = 4 * max(param.rows + param.cols for param in linears) * external
     # Between blocks there are an input and an output, and under `model.generate` an attention mask.
-    activations = 2 * traced.carry_bytes + tokens * (outputs + workload.context // HEAP_SLACK)
+    activations = 2 * traced.carry_bytes + tokens * (outputs + anatomy.mask_bytes * workload.context // HEAP_SLACK)
     sliding = traced.cache_bytes > traced.full_attention_bytes  # such a layer copies its window for each token
     activations += sliding * traced.largest_layer_bytes
-    return replace(traced, activation_bytes=activations, workspace_bytes=4 * tokens * anatomy.workspace_floats)
+    return replace(traced, activation_bytes=activations)
+
+
+def native_footprint(footprint: Footprint, anatomy: Anatomy, workload: Workload, runner: bool) -> Footprint:
+    """With native programs' workspace. The native `runner` keeps windows and recurrent state in its own way."""
+    ranks = max((layer.rank for layer in workload.adapter.layers.values()), default=0) if workload.adapter else 0
+    rows = max(workload.batch * footprint.chunk, anatomy.active_experts, 1 + workload.draft_tokens)
+    workspace = 4 * rows * (anatomy.workspace_floats + SIDE_BY_SIDE * ranks)
+    span, size = longest_span(workload, footprint), ITEM_BYTES[anatomy.dtype]
+    rings = sum(ring_tokens(window, span, workload.context) * values * size for window, values in anatomy.windows)
+    cache = footprint.full_attention_bytes + workload.batch * (rings + anatomy.state_bytes)
+    return replace(footprint, workspace_bytes=workspace, cache_bytes=max(footprint.cache_bytes, cache * runner))
 
 
 def run_memory(

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from snugfit.planner.forecast import tokens_per_second
-from snugfit.planner.memory import adapter_bytes, draft_bytes, fused_footprint, run_memory
+from snugfit.planner.memory import adapter_bytes, draft_bytes, fused_footprint, native_footprint, run_memory
 from snugfit.planner.placement import place, problem, unplaced
 from snugfit.planner.request import Choice, Request, choices, most_precise
 from snugfit.planner.training import search_training
 from snugfit.spec.anatomy import Footprint
 from snugfit.spec.errors import InputError
-from snugfit.spec.plan import Plan, fuses, runs_natively
+from snugfit.spec.plan import Plan, compiles, native_obstacle
 from snugfit.spec.sizes import MIB
 
 CHUNK, TIGHT_CHUNK, ROOMY_CHUNK = 256, 64, 1024  # tokens in one prefill chunk; the last is for accelerators
@@ -66,10 +66,12 @@ def _footprint(request: Request, choice: Choice, chunk: int, offloading: bool) -
     if not hardware.accelerators:
         chunk = max(chunk // workload.batch, LEAST_CHUNK)
     footprint = request.measure(workload.context, workload.batch, workload.chunk or chunk, request.fusion)
-    fused = workload.mesh.tp == 1 and fuses(anatomy, choice.bits, hardware)
-    if fused:
+    compiled, native = compiles(choice.bits, hardware, workload), not native_obstacle(anatomy, hardware, workload)
+    if fused := compiled and anatomy.fusable:
         footprint = fused_footprint(footprint, anatomy, workload, offloading or bool(workload.adapter))
-    if workload.batch > 1 and not (fused and runs_natively(anatomy, footprint, workload.mesh)):
+    if compiled or native:
+        footprint = native_footprint(footprint, anatomy, workload, native)
+    if workload.batch > 1 and not native:
         # transformers sees a batch as one padded copy of each layer's keys and values in turn.
         footprint = replace(footprint, activation_bytes=footprint.activation_bytes + footprint.largest_layer_bytes)
     if request.cache_bits != 8:

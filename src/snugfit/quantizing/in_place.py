@@ -146,7 +146,7 @@ def _on_same_device(matrix: ResidentMatrix, weight: Tensor) -> Matrix:
         return matrix
     loader, param = DeviceLoader(weight.device, TILE_WEIGHTS), matrix.param
     buffer = loader.allocate(param.device_bytes())
-    return loader.resident(param, lambda expert, start, stop: matrix.weights[expert].slab(start, stop), buffer)
+    return loader.resident(param, lambda expert, start, stop: matrix.weight(expert).slab(start, stop), buffer)
 
 
 def _rows(matrix: Tensor, start: int, stop: int) -> Tensor:

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from snugfit.modeling.kv_cache import PreallocatedLayer, record_past
 from snugfit.modeling.probe import forward_options
 from snugfit.runners.guard import Guard
 from snugfit.runners.kv_storage import move_tokens
 from snugfit.runners.native import NativeRunner
-from snugfit.runners.step import Step
+from snugfit.runners.slot_states import SequenceState
+from snugfit.runners.step import Span, Step
 
 
 class CacheRunner:
@@ -19,15 +21,14 @@ class CacheRunner:
 
     def __init__(self, guard: Guard, cache: Any) -> None:
         self._guard, self._cache, self._length = guard, cache, int(cache.get_seq_length())
-        self._native = NativeRunner.of(guard)
-        self._buffers = self._open(self._native) if self._native else []
-        if self._native and self._buffers:
-            self._native.use_cache(self._buffers)
+        self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._native = self._open(NativeRunner.of(guard))
+        self._state: SequenceState | None = None  # while the native runner has what is outside the KV pool
         record_past(cache.layers)
 
     @property
     def takes_branches(self) -> bool:
-        return bool(self._buffers)
+        return self._native is not None and self._native.slots is None
 
     def refresh(self, give_back: Callable[[], bool]) -> bool:
         return False
@@ -35,10 +36,9 @@ class CacheRunner:
     def execute(self, step: Step) -> list[Tensor]:
         (span,), model = step.spans, self._guard.model
         for move in step.moves:
-            move_tokens(self._buffers, *move)
-        if self._native and self._buffers:
-            self._length = span.past
-            logits = self._native.forward([span])[0]
+            move_tokens(self._buffers.values(), *move)
+        if self._native:
+            logits = self._run_natively(self._native, span)
         else:
             self._crop(span.past)
             ids = torch.tensor([span.tokens], device=model.device)
@@ -52,24 +52,47 @@ class CacheRunner:
         """Leaves the first `length` tokens in the cache, after the `moves` that no step has made."""
         length = min(length, self._length)  # a step that raised has cached nothing
         for move in moves:
-            move_tokens(self._buffers, *move)
-        for layer in self._cache.layers if self._buffers else ():
-            layer.resize(length)  # the kernel wrote to its buffers without telling it
-        if not self._buffers:
+            move_tokens(self._buffers.values(), *move)
+        for index in self._buffers:
+            self._cache.layers[index].resize(length)  # the kernel wrote to its buffers without telling it
+        if self._native and self._state:
+            self._state.give_to(self._cache, length, self._native.dtype)
+        if not self._native:
             self._crop(length)
         record_past(self._cache.layers, False)
 
+    def _run_natively(self, native: NativeRunner, span: Span) -> Tensor:
+        if native.slots and self._state is None:
+            self._state = native.slots.states[span.slot] = native.new_state()
+            self._state.take_from(self._cache, self._length)
+        # Recurrent state cannot be taken back to before a step that raises, so then nothing is left.
+        self._length = span.past if self._guard.plan.anatomy.rewinds else 0
+        try:
+            return native.forward([span])[0]
+        finally:
+            self._state = native.slots.states.get(span.slot) if native.slots else None
+
     def _crop(self, length: int) -> None:
-        if self._length:  # a sliding layer that has held nothing cannot be cropped
+        # A sliding layer that has held nothing cannot be cropped, and recurrent state never.
+        if self._length and self._guard.plan.anatomy.rewinds:
             self._cache.crop(length - self._length)
         self._length = length
 
-    def _open(self, native: NativeRunner) -> list[tuple[Tensor, Tensor]]:
-        """Every layer's buffers, if all are preallocated for one sequence of the planned context."""
-        plan, layers = self._guard.plan, self._cache.layers
-        shape, dtype = (1, native.shape.kv_heads, 0, native.shape.head_size), getattr(torch, plan.anatomy.dtype)
-        roomy = [
-            each for each in layers if isinstance(each, PreallocatedLayer) and each.capacity >= plan.workload.context
-        ]
-        found = [layer.buffers for layer in roomy if layer.grow(shape, dtype) and layer.buffers]
-        return found if len(found) == len(layers) == len(plan.anatomy.blocks) else []
+    def _open(self, native: NativeRunner | None) -> NativeRunner | None:
+        """None unless the pooled layers are preallocated for one sequence of the planned context."""
+        layers, usual = self._cache.layers, DynamicCache(config=self._guard.model.config).layers
+        if native is None or len(layers) != len(usual):
+            return None
+        found = {}
+        for index, layer in enumerate(layers):
+            if not (spec := native.pooled.get(index)):
+                if type(layer) is not type(usual[index]) or getattr(layer, "record_past", False):
+                    return None
+                continue
+            roomy = isinstance(layer, PreallocatedLayer) and layer.capacity >= self._guard.plan.workload.context
+            if not (roomy and layer.grow((1, spec.kv_heads, 0, spec.head_size), native.dtype)):
+                return None
+            found[index] = layer.buffers
+        self._buffers = found
+        native.use_cache(lambda index, _: found[index])
+        return native

@@ -22,7 +22,8 @@ from snugfit.modeling.probe import forward_options, takes_cache
 from snugfit.modeling.skeleton import Model, find_blocks
 from snugfit.planner.forecast import decode_threads
 from snugfit.planner.memory import HEAP_SLACK, SAMPLING_COPIES
-from snugfit.runners.fused_block import fused_blocks
+from snugfit.runners.compilation import compile_model
+from snugfit.runners.module_state import replacement_of
 from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Memory, Plan
@@ -58,12 +59,12 @@ class Guard:
     """Makes `generate` use the planned KV memory and chunked prefill, and refuses work beyond the limit."""
 
     def __init__(self, model: Model, plan: Plan) -> None:
-        self.model, self.plan = model, plan
+        self.model, self.plan, self.compiled = model, plan, compile_model(model, plan)
         stock: Any = type(model)
         self.decode_threads = decode_threads(plan) if plan.streamed else 0  # 0 for all threads
         caches = plan.footprint.block_caches
         sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.accelerators}
-        window = self._full_window = plan.workload.context if plan.anatomy.fusable else None
+        window = self._full_window = plan.workload.context if plan.anatomy.pools_windows else None
         blocks = find_blocks(model)
         absent = {index for index, name in enumerate(blocks) if name not in plan.anatomy.blocks}  # on other stages
         self.kv_memory = KVMemory(
@@ -145,6 +146,7 @@ class Guard:
                 output = forward(*args, **kwargs)
             finally:
                 self._depth -= 1
+                self.compiled.space.trim()
             values = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
             self._caches.update({value: rows for value in values if rows and isinstance(value, Cache)})
             return output
@@ -301,8 +303,10 @@ class Guard:
         plan, (first, last) = self.plan, self.plan.footprint.traced_bytes
         if not plan.fused:
             return 0
-        compiled = [block.current() for block in fused_blocks(self.model) if block]
-        usable = sum(bool(each and (not each.external or plan.workload.adapter or plan.slots)) for each in compiled)
+        programs = [block.current() for block in self.compiled.blocks if replacement_of(block.module) is block]
+        usable = sum(
+            bool(each and (not each.calls_modules or plan.workload.adapter or plan.slots)) for each in programs
+        )
         if usable == len(plan.anatomy.blocks) and not (forced or self.model.training):
             return 0
         widened = plan.footprint.narrow * plan.footprint.largest_layer_bytes
@@ -359,4 +363,8 @@ def _copies(generation_config: Any) -> int:
 def _check_finite(name: str, module: nn.Module, args: Any, output: Any) -> None:
     values = output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
     if isinstance(values, Tensor) and not torch.isfinite(values).all():
-        raise SnugfitError(f"The output of {name} overflowed float16. Run it with --dtype bfloat16 or float32.")
+        raise float16_overflow(name)
+
+
+def float16_overflow(name: str) -> SnugfitError:
+    return SnugfitError(f"The output of {name} overflowed float16. Run it with --dtype bfloat16 or float32.")

@@ -14,11 +14,12 @@ from snugfit.runners.kv_storage import KVStorage
 from snugfit.runners.native import NativeRunner
 from snugfit.runners.step import Step
 from snugfit.runners.transformers_runner import OwnCacheRunner, TransformersRunner
+from snugfit.spec.blocks import Attention
 from snugfit.weights.weight_tensor import WeightTensor
 
 
 class ModelRunner:
-    """Both runners keep keys and values in the same tensors, so one can go on from the other."""
+    """Both runners keep the KV pool in the same tensors."""
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
@@ -29,7 +30,7 @@ class ModelRunner:
 
     @property
     def takes_branches(self) -> bool:
-        return self._native is not None
+        return self._native is not None and self._native.slots is None
 
     def refresh(self, give_back: Callable[[], bool] = lambda: False) -> bool:
         self._give_back = give_back
@@ -53,6 +54,7 @@ class ModelRunner:
         changed, self._fingerprint = found != self._fingerprint, found
         if changed:
             vars(self).pop("_native", None)
+            vars(self).pop("_general", None)  # the plan has room for one runner's sliding windows
         return changed
 
     def execute(self, step: Step) -> list[Tensor]:
@@ -60,6 +62,8 @@ class ModelRunner:
             for move in step.moves:
                 self._storage.move(*move)
             if self._native:
+                if self._native.slots:
+                    self._native.slots.prepare(step)
                 return self._native.forward(step.spans)
             self._general.prepare(step)
             with quiet():
@@ -77,12 +81,13 @@ class ModelRunner:
     @cached_property
     def _native(self) -> NativeRunner | None:
         if runner := NativeRunner.of(self.guard):
-            anatomy, shape = self.guard.plan.anatomy, runner.shape
-            like = self.guard.kv_memory.layer_type.stored_like(
-                1, shape.kv_heads, shape.head_size, getattr(torch, anatomy.dtype)
-            )
-            runner.use_cache([self._storage.tensors(index, like, like) for index in range(len(anatomy.blocks))])
+            runner.use_cache(self._pooled_layer)
         return runner
+
+    def _pooled_layer(self, index: int, spec: Attention) -> tuple[Tensor, Tensor]:
+        dtype = getattr(torch, self.guard.plan.anatomy.dtype)
+        like = self.guard.kv_memory.layer_type.stored_like(1, spec.kv_heads, spec.head_size, dtype)
+        return self._storage.tensors(index, like, like)
 
 
 _PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")

@@ -142,15 +142,24 @@ class Anatomy:
     linears: frozenset[str] = frozenset()  # weights of the modules that PEFT can put an adapter on
     regions: tuple[Region, ...] = ()
     tied_head: bool = False
-    fusable: bool = False  # the CPU kernel has a fused form of every block
-    workspace_floats: int = 0  # that the fused block needs for each token
-    plain_stack: bool = False  # around its blocks it only embeds, normalizes and applies the head
+    fusable: bool = False  # the CPU kernel can run all of every block within transformers' forward
+    obstacle: str = "its parts are unknown"  # why the native runner cannot run it. Empty if it can.
+    workspace_floats: int = 0  # that native programs need for each token
+    mask_bytes: int = 1  # of attention masks in transformers' forward, for each query and key
+    windows: tuple[tuple[int, int], ...] = ()  # of each sliding layer: its window, and the values cached for a token
+    state_bytes: int = 0  # of one sequence's recurrent state, in the native runner
+    expert_pairs: tuple[tuple[str, str], ...] = ()  # the two stacks of each module of experts that the kernel can run
     standard_cache: bool = False  # it uses transformers' DynamicCache, with one key for each token
     rewinds: bool = False  # its KV cache can give back its last tokens, as speculative decoding needs
 
     @property
     def blocks(self) -> tuple[str, ...]:
         return self.units[:-1]
+
+    @property
+    def pools_windows(self) -> bool:
+        """Whether a sliding layer whose window spans the context is in the KV pool, where the kernel can fill it."""
+        return self.fusable or not self.obstacle
 
     @property
     def matrices(self) -> tuple[Param, ...]:
@@ -195,7 +204,7 @@ class Footprint:
     narrow_share: float = 1.0  # their size at 8 bits, as a share of full_attention_bytes
     narrow: bool = False  # the KV cache is at 8 bits
     traced_bytes: tuple[int, int] = (0, 0)  # activations of transformers' forward on the first chunk, and on the last
-    workspace_bytes: int = 0  # of the fused block, beside the activations
+    workspace_bytes: int = 0  # of native programs, beside the activations
 
     @property
     def largest_layer_bytes(self) -> int:

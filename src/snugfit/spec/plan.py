@@ -5,9 +5,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from snugfit.spec.anatomy import Anatomy, Footprint, Param
+from snugfit.spec.blocks import ring_tokens
 from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.mesh import Mesh
 from snugfit.spec.settings import MAX_DRAFT_TOKENS, Workload
+from snugfit.spec.sizes import PAGE_BYTES, round_up
 from snugfit.spec.training import Tier, Training
 
 
@@ -79,6 +81,7 @@ class Plan:
     accelerators: tuple[AcceleratorPlan, ...] = ()  # in order of use, the idle ones last. Empty when the host computes.
     pinned: frozenset[str] = frozenset()  # names of the matrices that wait in the host's memory for an accelerator
     kept_experts: Mapping[str, int] = field(default_factory=dict)  # by streamed stack: experts kept in memory
+    expert_slots: int = 0  # that experts which are not kept are read into, past the page cache
     page_cache: bool = True  # streamed weights are read through it, and a resident store is mapped from it
     kept_grids: bool = False  # scales and zero-points of streamed matrices stay in memory
     draft: "Plan | None" = None  # of the draft model, on the same device as the first blocks
@@ -145,14 +148,38 @@ class Plan:
         )
 
     @property
+    def compiled(self) -> bool:
+        """Whether the CPU kernel runs the blocks and the experts that it knows, within transformers' forward."""
+        return compiles(self.bits, self.hardware, self.workload)
+
+    @property
     def fused(self) -> bool:
-        """Whether the blocks run in the CPU kernel."""
-        return not self.training and self.mesh.tp == 1 and fuses(self.anatomy, self.bits, self.hardware)
+        """Whether that is all of every block."""
+        return self.compiled and self.anatomy.fusable
+
+    @property
+    def obstacle(self) -> str:
+        """Why the engine uses transformers' forward, and not the native runner. Empty if it uses that."""
+        return native_obstacle(self.anatomy, self.hardware, self.workload)
 
     @property
     def native(self) -> bool:
-        """Whether the engine uses the native runner, and not transformers' forward."""
-        return self.fused and runs_natively(self.anatomy, self.footprint, self.mesh)
+        return not self.obstacle
+
+    @property
+    def longest_span(self) -> int:
+        """The most tokens of one sequence in one engine step."""
+        return longest_span(self.workload, self.footprint)
+
+    def ring_tokens(self, window: int) -> int:
+        return ring_tokens(window, self.longest_span, self.workload.context)
+
+    @property
+    def cached_pairs(self) -> list[tuple[Param, Param]]:
+        """The stacks on disk that the kernel reads through its expert cache."""
+        usable = self.page_cache or self.expert_slots
+        pairs = expert_pairs(self.anatomy) if self.compiled and usable else []
+        return [pair for pair in pairs if all(stack.name in self.streamed for stack in pair)]
 
     @property
     def kv_tokens(self) -> int:
@@ -213,6 +240,7 @@ class Plan:
             "dtype": (self.training or self.anatomy).dtype,
             "cache_bits": 8 if self.footprint.narrow else None,
             "runner": None if self.training else "native" if self.native else "transformers",
+            "runner_reason": None if self.training else self.obstacle or None,
             "context": self.workload.context,
             "batch": self.workload.batch,
             "devices": [asdict(device) | details.get(device.name, {}) for device in self.devices],
@@ -235,14 +263,37 @@ class Plan:
         }
 
 
-def fuses(anatomy: Anatomy, bits: float | None, hardware: Hardware) -> bool:
-    return anatomy.fusable and bits is not None and hardware.native_kernel and not hardware.accelerators
+def compiles(bits: float | None, hardware: Hardware, workload: Workload) -> bool:
+    alone = not workload.tuning and workload.mesh.tp == 1
+    return alone and bits is not None and hardware.native_kernel and not hardware.accelerators
 
 
-def runs_natively(anatomy: Anatomy, footprint: Footprint, mesh: Mesh) -> bool:
-    """Whether a model with fused blocks gets the native runner. float16 does not: hooks check it for overflow."""
-    pooled = anatomy.rewinds and footprint.full_attention_bytes == footprint.cache_bytes
-    return anatomy.plain_stack and pooled and mesh.pp == 1 and anatomy.dtype != "float16"
+def native_obstacle(anatomy: Anatomy, hardware: Hardware, workload: Workload) -> str:
+    obstacles = (
+        (workload.tuning, "it is trained"),
+        (hardware.accelerators, "it runs on an accelerator"),
+        (not hardware.native_kernel, "the CPU kernel is not built for this processor"),
+        (workload.mesh.tp > 1 or workload.mesh.pp > 1, "it is split among ranks"),
+    )
+    return next((reason for present, reason in obstacles if present), anatomy.obstacle)
+
+
+def longest_span(workload: Workload, footprint: Footprint) -> int:
+    return max(workload.batch * footprint.chunk, 1 + MAX_DRAFT_TOKENS)
+
+
+def expert_pairs(anatomy: Anatomy) -> list[tuple[Param, Param]]:
+    """Those that are quantized."""
+    stacks = {param.name: param for param in anatomy.params if param.experts and param.scheme}
+    return [
+        (stacks[first], stacks[second]) for first, second in anatomy.expert_pairs if {first, second} <= stacks.keys()
+    ]
+
+
+def expert_slot_bytes(pair: tuple[Param, Param]) -> int:
+    """Room for one expert, with each of its parts in the whole pages that it may lie across in the file."""
+    parts = (layout.nbytes // stack.experts for stack in pair for layout in stack.layouts().values())
+    return sum(round_up(nbytes, PAGE_BYTES) + PAGE_BYTES for nbytes in parts)
 
 
 def _described(training: Training, offloaded: dict[str, list[str]]) -> dict[str, Any]:

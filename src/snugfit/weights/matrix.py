@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +19,17 @@ from snugfit.weights.lora import LoraBranch
 FEW_ROWS = 32  # the kernel looks rows up one value at a time, which beats torch's overhead only for a few
 
 
+class CachedStack(NamedTuple):
+    operand: native.Operand  # in a file, which only the cache may read
+    cache: native.ExpertCache
+    layer: int
+
+
 class Matrix(ABC):
     """W of [rows, cols]. `expert` picks one matrix of a stack, and is None for a plain matrix."""
 
-    operand: native.Operand | None = None  # set if the CPU kernel can multiply by the whole matrix in one call
+    operand: native.Operand | None = None  # set if the CPU kernel can multiply by the whole matrix or stack itself
+    cached: CachedStack | None = None  # set if it takes the experts through a cache
     adapter: LoraBranch | None = None
     on_use: Callable[[], None] | None = None  # called before each matmul, forward and backward
 
@@ -41,10 +49,21 @@ class Matrix(ABC):
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
         """x @ W.T + bias."""
+        return self._by_slabs(x, bias, expert, dispatch.matmul)
+
+    def multiply_natively(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        """As `multiply` for float32 x, but with the sums of a native program even if W is dense."""
+        return (
+            self.multiply(x, bias, expert)
+            if self.param.scheme
+            else self._by_slabs(x, bias, expert, dispatch.native_matmul)
+        )
+
+    def _by_slabs(self, x: Tensor, bias: Tensor | None, expert: int | None, matmul: dispatch.Matmul) -> Tensor:
         y, start = x.new_empty((*x.shape[:-1], self.param.rows)), 0
         for slab in self.slabs(expert):
             rows = slice(start, start + slab.shape[0])
-            y[..., rows] = dispatch.matmul(x, slab, None if bias is None else bias[rows])
+            y[..., rows] = matmul(x, slab, None if bias is None else bias[rows])
             start = rows.stop
         return y
 
@@ -86,27 +105,29 @@ class ResidentMatrix(Matrix):
         super().__init__(param)
         assert param.scheme is not None
         self.parts = parts
-        self.weights = {
-            expert: PackedWeight(param.scheme, param.rows, param.cols, **expert_parts(parts, expert))
-            for expert in param.each_expert()
-        }
-        kernel = dispatch.kernel_for(param.scheme) if parts["codes"].is_cpu else None
-        self._operands = {e: native.in_memory(weight, kernel) for e, weight in self.weights.items()} if kernel else {}
-        self.operand = self._operands.get(None)
+        self.weight(0 if param.experts else None)  # which checks the parts' shapes
+        if parts["codes"].is_cpu and (kernel := dispatch.kernel_for(param.scheme)):
+            self.operand = native.packed_stack(param, {name: t.data_ptr() for name, t in parts.items()}, kernel, parts)
+
+    def weight(self, expert: int | None) -> PackedWeight:
+        """Made when it is asked for: a large mixture has tens of thousands."""
+        assert self.param.scheme is not None
+        return PackedWeight(self.param.scheme, self.param.rows, self.param.cols, **expert_parts(self.parts, expert))
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         """Sliced as on disk, so that sums over slabs are identical whether or not the matrix is offloaded."""
-        return (self.weights[expert].slab(start, stop) for start, stop in self.param.slabs())
+        whole = self.weight(expert)
+        return (whole.slab(start, stop) for start, stop in self.param.slabs())
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         if self.operand and len(ids) <= FEW_ROWS:
             return native.look_up(self.operand, ids).to(dtype)
-        return dispatch.dense(self.weights[None], dtype, ids)
+        return dispatch.dense(self.weight(None), dtype, ids)
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
-        if self._operands and x.is_cpu:
-            return native.multiply(x, self._operands[expert], bias)
-        return dispatch.matmul(x, self.weights[expert], bias)
+        if self.operand and x.is_cpu:
+            return native.multiply(x, self.operand.expert(expert), bias)
+        return dispatch.matmul(x, self.weight(expert), bias)
 
 
 class DeviceMatrix(Matrix):
@@ -133,6 +154,8 @@ class DenseMatrix(Matrix):
     def __init__(self, param: Param, tensor: Tensor) -> None:
         super().__init__(param)
         self.values = tensor.detach().mT if param.transposed else tensor.detach()
+        kernel = dispatch.vector_kernel()
+        self.operand = native.dense(self.values, kernel) if kernel else None
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         return (self._of(expert)[start:stop] for start, stop in self.param.slabs())

@@ -1,9 +1,9 @@
 """The compiled CPU kernel, where the install could build it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 # torch comes first so that the kernel binds to the OpenMP runtime torch loaded, and shares its threads.
 import torch
@@ -28,7 +28,7 @@ _PARTS = ("codes", "scales", "zeros", "channel_scales")
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """A packed matrix as the kernel takes it."""
+    """A matrix as the kernel takes it, or a stack of experts: one description after another."""
 
     description: bytes
     rows: int
@@ -36,6 +36,13 @@ class Operand:
     instruction_set: str
     owner: object  # keeps the memory alive, and the file open
     path: Path | None = None  # of the file
+    experts: int = 0
+
+    def expert(self, index: int | None) -> "Operand":
+        if index is None:
+            return self
+        size = len(self.description) // self.experts
+        return replace(self, description=self.description[index * size : (index + 1) * size], experts=0)
 
     def __deepcopy__(self, memo: object) -> "Operand":
         return self
@@ -59,6 +66,36 @@ def in_memory(weight: PackedWeight, instruction_set: str) -> Operand:
 def in_file(scheme: Scheme, rows: int, cols: int, file: File, offsets: Mapping[str, int], kernel: str) -> Operand:
     """A matrix in a file. Each thread reads a little at a time, and multiplies while that is in its core's cache."""
     return Operand(_describe(scheme, rows, cols, offsets, file.descriptor), rows, cols, kernel, file, file.path)
+
+
+def packed_stack(param: Param, places: Mapping[str, int], kernel: str, owner: Any, file: int = -1) -> Operand:
+    """A matrix or a stack whose parts start at those addresses, or at those offsets of the `owner`, a file."""
+    assert param.scheme is not None
+    sizes = {part: layout.nbytes // (param.experts or 1) for part, layout in param.layouts().items()}
+    each = ({part: places[part] + index * size for part, size in sizes.items()} for index in range(param.experts or 1))
+    description = b"".join(_describe(param.scheme, param.rows, param.cols, own, file) for own in each)
+    return Operand(description, param.rows, param.cols, kernel, owner, owner.path if file >= 0 else None, param.experts)
+
+
+def dense(values: Tensor, kernel: str) -> Operand | None:
+    """Of [rows, cols] or [experts, rows, cols], or None if the kernel cannot read it."""
+    if not _is_plain(values):
+        return None
+    (*stack, rows, cols), start = values.shape, values.data_ptr()
+    addresses = range(start, start + values.nbytes, rows * cols * values.itemsize)
+    description = b"".join(_native.dense(address, rows, cols, DTYPES[values.dtype]) for address in addresses)
+    return Operand(description, rows, cols, kernel, values.detach(), None, *stack)
+
+
+class ExpertCache:
+    """Keeps the busiest experts of stacks in files. csrc/expert_cache.h explains it."""
+
+    def __init__(self, layers: Sequence[tuple[int, int, int]], staging: int) -> None:
+        """Each layer is its count of experts, how many of them to keep, and the bytes of a slot."""
+        self._cache, self.address = _native.expert_cache(list(layers), staging)
+
+    def counts(self) -> dict[str, int]:
+        return dict(zip(("hits", "misses", "read_bytes"), _native.expert_counts(self._cache), strict=True))
 
 
 def in_stream(
@@ -97,9 +134,12 @@ def vector(values: Tensor | None, length: int) -> tuple[int, int] | None:
     """A bias or a norm's weight as the kernel takes it, or None if it cannot."""
     if values is None:
         return 0, 0
-    plain = type(values) in (Tensor, torch.nn.Parameter) and values.is_cpu and values.is_contiguous()
-    usable = plain and values.shape == (length,) and values.dtype in DTYPES
-    return (values.data_ptr(), DTYPES[values.dtype]) if usable else None
+    return (values.data_ptr(), DTYPES[values.dtype]) if _is_plain(values) and values.numel() == length else None
+
+
+def _is_plain(values: Tensor) -> bool:
+    ordinary = type(values) in (Tensor, torch.nn.Parameter) and values.dtype in DTYPES
+    return ordinary and values.is_cpu and values.is_contiguous()
 
 
 def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None, instruction_set: str) -> Tensor:
@@ -107,7 +147,7 @@ def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None, instruction_set
 
 
 def multiply(x: Tensor, weight: Operand, bias: Tensor | None) -> Tensor:
-    """[..., cols] to [..., rows], in x's dtype."""
+    """[..., cols] to [..., rows], in x's dtype. That must be float32 for a dense weight."""
     if x.dtype not in DTYPES:
         return multiply(x.float(), weight, bias).to(x.dtype)
     if x.shape[-1] != weight.cols or not x.is_cpu:

@@ -50,7 +50,7 @@ TARGET ALWAYS_INLINE Floats sums(const Floats (&x)[8]) {
 }  // namespace
 }  // namespace snugfit
 
-#include "floats.h"
+#include "flash_attention.h"
 
-const snugfit::FloatRoutines snugfit::kAvx2Floats = {normalize, gate, attend};
+const snugfit::FloatRoutines snugfit::kAvx2Floats = kFloats;
 #endif

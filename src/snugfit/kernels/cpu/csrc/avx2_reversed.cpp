@@ -55,7 +55,7 @@ TARGET ALWAYS_INLINE float narrow(const float* values, int32_t* pairs) {
   return largest / kLargest;
 }
 
-TARGET void pack_inputs(const Matmul& call, int64_t first_token, int64_t first_row, int64_t rows, Inputs& out) {
+TARGET void pack_inputs(const Reversed& call, int64_t first_token, int64_t first_row, int64_t rows, Inputs& out) {
   const int64_t count = std::min<int64_t>(kSpanRows, rows - first_row);
   for (int lane = 0; lane < kLanes; ++lane) {
     float values[kSpanRows] = {};
@@ -124,7 +124,7 @@ TARGET void add_group(const Weight& w, int64_t chunk, const Inputs* x, int64_t t
 
 }  // namespace
 
-int add_reversed(const Weight& w, const Matmul& call, float* y) {
+int add_reversed(const Weight& w, const Reversed& call, float* y) {
   if (!kAvx2.supported()) return ENOTSUP;
   const int64_t spans = ceil_div(w.rows, kSpanRows), groups = ceil_div(w.chunks, kGroupChunks);
   const int64_t all_panels = ceil_div(call.tokens, kLanes);
@@ -158,5 +158,5 @@ int add_reversed(const Weight& w, const Matmul& call, float* y) {
 
 }  // namespace snugfit
 #else
-int snugfit::add_reversed(const Weight&, const Matmul&, float*) { return ENOTSUP; }
+int snugfit::add_reversed(const Weight&, const Reversed&, float*) { return ENOTSUP; }
 #endif

@@ -2,12 +2,6 @@
 #include "matmul.h"
 #include "unpack.h"
 
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define CLONED __attribute__((target_clones("avx2", "default")))
-#else
-#define CLONED
-#endif
-
 namespace snugfit {
 namespace {
 

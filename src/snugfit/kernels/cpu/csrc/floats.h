@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernel.h"
 
@@ -12,7 +13,6 @@ namespace snugfit {
 namespace {
 
 constexpr int kLanes = 8;
-constexpr int kConvertFrom = 4;  // queries, for which it pays to convert a tile to float first
 
 // To 2e-7, and exactly 0 below -87.
 TARGET ALWAYS_INLINE float exponential(float x) {
@@ -32,148 +32,179 @@ TARGET ALWAYS_INLINE float total(Floats x) {
   return ((l[0] + l[1]) + (l[2] + l[3])) + ((l[4] + l[5]) + (l[6] + l[7]));
 }
 
-TARGET void normalize(const float* x, const float* weight, int64_t count, float epsilon, float* out) {
-  Floats squares = splat(0);
-  for (int64_t i = 0; i < count; i += kLanes) squares = fused(load(x + i), load(x + i), squares);
-  const Floats factor = splat(1.0f / std::sqrt(total(squares) / count + epsilon));
-  for (int64_t i = 0; i < count; i += kLanes) store(out + i, mul(load(weight + i), mul(load(x + i), factor)));
+TARGET ALWAYS_INLINE float sigmoid(float x) { return 1.0f / (1.0f + exponential(-x)); }
+
+// To 2e-7, by Abramowitz and Stegun's formula 7.1.26.
+TARGET ALWAYS_INLINE float gelu(float x) {
+  const float z = std::fabs(x) * 0.707106781f, t = 1.0f / (1.0f + 0.3275911f * z);
+  const float series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const float tail = 0.5f * series * exponential(-z * z);
+  return x * (x < 0 ? tail : 1.0f - tail);
 }
 
-TARGET void gate(float* __restrict gate, const float* __restrict up, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) gate[i] = gate[i] / (1.0f + exponential(-gate[i])) * up[i];
-}
-
-// Keys or values, from the first token of a tile on.
+// Eight values from `first` on.
 template <Dtype Type>
-struct Rows {
-  const uint8_t* base;
-  int64_t stride;
-  int size;
+TARGET ALWAYS_INLINE Floats load_as(const void* values, int64_t first) {
+  if constexpr (Type == Dtype::kFloat32) return load(static_cast<const float*>(values) + first);
+  if constexpr (Type == Dtype::kBFloat16) return load_bfloat16(static_cast<const uint16_t*>(values) + first);
+  return load_half(static_cast<const uint16_t*>(values) + first);
+}
 
-  TARGET ALWAYS_INLINE Floats at(int64_t token, int col) const {
-    const uint8_t* row = base + token * stride;
-    if constexpr (Type == Dtype::kFloat32) return load(reinterpret_cast<const float*>(row) + col);
-    if constexpr (Type == Dtype::kBFloat16) return load_bfloat16(reinterpret_cast<const uint16_t*>(row) + col);
-    if constexpr (Type == Dtype::kFloat16) return load_half(reinterpret_cast<const uint16_t*>(row) + col);
-    return mul(load_int8(row + col), splat(reinterpret_cast<const float*>(row + size)[unsigned(col) / kScaleCols]));
+TARGET ALWAYS_INLINE Floats load_from(const Vector& vector, int64_t first) {
+  if (vector.dtype == Dtype::kFloat32) return load_as<Dtype::kFloat32>(vector.values, first);
+  if (vector.dtype == Dtype::kBFloat16) return load_as<Dtype::kBFloat16>(vector.values, first);
+  return load_as<Dtype::kFloat16>(vector.values, first);
+}
+
+TARGET void normalize(const Norm& given, const float* x, int64_t count, float* out) {
+  const Norm norm = given;
+  Floats sum = splat(0), squares = splat(0);
+  for (int64_t i = 0; norm.centred && i < count; i += kLanes) sum = add(sum, load(x + i));
+  const Floats shift = splat(-total(sum) / count), offset = splat(norm.offset);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats centred = add(load(x + i), shift);
+    squares = fused(centred, centred, squares);
   }
-
-  // The same place in the next tile, while decoding. float32 is mostly a tile that was just converted.
-  TARGET ALWAYS_INLINE void prefetch(int64_t token, int col, int cols) const {
-    if constexpr (Type != Dtype::kFloat32)
-      for (int byte = 0; byte < cols * item_bytes(Type); byte += kVectorBytes)
-        __builtin_prefetch(base + (token + kKeyTile) * stride + col * item_bytes(Type) + byte);
+  const Floats factor = splat(1.0f / std::sqrt(total(squares) / count + float(norm.epsilon)));
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats weight = norm.weight.values ? add(load_from(norm.weight, i), offset) : offset;
+    const Floats scaled = mul(weight, mul(add(load(x + i), shift), factor));
+    store(out + i, norm.bias.values ? add(scaled, load_from(norm.bias, i)) : scaled);
   }
+}
 
-  TARGET Rows<Dtype::kFloat32> converted(int count, float* scratch) const {
-    for (int token = 0; token < count; ++token) {
-      prefetch(token, 0, size);
-      for (int col = 0; col < size; col += kLanes) store(scratch + token * size + col, at(token, col));
-    }
-    return {reinterpret_cast<const uint8_t*>(scratch), size * int64_t{sizeof(float)}, size};
+TARGET ALWAYS_INLINE void apply(const Activation& a, float* x, int count) {
+  const float linear = a.linear, cubic = a.cubic;
+  if (a.function == Activation::kSwish)
+    for (int i = 0; i < count; ++i) x[i] /= 1.0f + exponential(-x[i] * (linear + cubic * x[i] * x[i]));
+  if (a.function == Activation::kSigmoid)
+    for (int i = 0; i < count; ++i) x[i] = sigmoid(x[i]);
+  if (a.function == Activation::kGelu)
+    for (int i = 0; i < count; ++i) x[i] = gelu(x[i]);
+  if (a.function == Activation::kRelu || a.function == Activation::kSquaredRelu)
+    for (int i = 0; i < count; ++i) x[i] = x[i] < 0 ? 0 : x[i];
+  if (a.function == Activation::kSquaredRelu)
+    for (int i = 0; i < count; ++i) x[i] *= x[i];
+}
+
+template <int Step>
+TARGET ALWAYS_INLINE void activate_by(const Activation& a, const float* gate, const float* up, int64_t count, float* out) {
+  constexpr int kPiece = 256;
+  const float limit = a.limit ? a.limit : INFINITY, offset = a.up_offset;
+  float x[kPiece];
+  for (int64_t first = 0; first < count; first += kPiece) {
+    const int size = std::min<int64_t>(kPiece, count - first);
+    for (int i = 0; i < size; ++i) x[i] = std::min(gate[(first + i) * Step], limit);
+    apply(a, x, size);
+    if (up)
+      for (int i = 0; i < size; ++i) x[i] *= std::max(std::min(up[(first + i) * Step], limit), -limit) + offset;
+    std::copy_n(x, size, out + first);
   }
-};
+}
 
-// One query's softmax so far, as in FlashAttention (arXiv 2205.14135).
-struct Softmax {
-  alignas(32) float weights[kKeyTile];  // of the current tile
-  Floats sum;
-  float top, decay;
-  int count;  // keys of the current tile up to the last visible one
-};
+TARGET void activate(const Activation& a, const float* gate, const float* up, int64_t count, float* out) {
+  a.step == 1 ? activate_by<1>(a, gate, up, count, out) : activate_by<2>(a, gate, up, count, out);
+}
 
-template <Dtype Type>
-TARGET ALWAYS_INLINE void score(const Rows<Type> keys, const float* query, int count, float* scores) {
-  for (int first = 0; first < count; first += kLanes) {
-    Floats dots[kLanes];
-    int64_t tokens[kLanes];
-    UNROLL for (int k = 0; k < kLanes; ++k) {
-      dots[k] = splat(0), tokens[k] = std::min(first + k, count - 1);
-      keys.prefetch(first + k, 0, keys.size);
+TARGET void soft_cap(float* x, int64_t count, float cap) {
+  for (int64_t i = 0; i < count; ++i) x[i] = cap - 2.0f * cap * sigmoid(-2.0f / cap * x[i]);
+}
+
+TARGET void softmax(float* x, int64_t count) {
+  const float top = *std::max_element(x, x + count);
+  for (int64_t i = 0; i < count; ++i) x[i] = exponential(x[i] - top);
+  const float factor = 1.0f / std::accumulate(x, x + count, 0.0f);
+  for (int64_t i = 0; i < count; ++i) x[i] *= factor;
+}
+
+// Each sum has eight lanes and one order, however many rows and tokens are done together.
+template <Dtype Type, int Count, int Tokens>
+TARGET ALWAYS_INLINE void dot_rows(const Weight& w, int64_t first, const float* const* x, float* out) {
+  const int64_t cols = w.cols, whole = cols / kLanes * kLanes, row_bytes = cols * item_bytes(Type);
+  const uint8_t* rows[Count];
+  UNROLL for (int r = 0; r < Count; ++r) rows[r] = w.codes + std::min(first + r, w.rows - 1) * row_bytes;
+  Floats dots[Tokens][Count];
+  UNROLL for (int t = 0; t < Tokens; ++t)
+    UNROLL for (int r = 0; r < Count; ++r) dots[t][r] = splat(0);
+  constexpr int kLines = Count * kLanes * item_bytes(Type) / kVectorBytes;
+  const uint8_t* ahead = rows[0] + std::max<int64_t>(Count * row_bytes, 2048);  // the next rows, as one stream
+  for (int64_t col = 0; col < whole; col += kLanes) {
+    UNROLL for (int line = 0; line < kLines; ++line, ahead += kVectorBytes) __builtin_prefetch(ahead);
+    Floats inputs[Tokens];
+    UNROLL for (int t = 0; t < Tokens; ++t) inputs[t] = load(x[t] + col);
+    UNROLL for (int r = 0; r < Count; ++r) {
+      const Floats weights = load_as<Type>(rows[r], col);
+      UNROLL for (int t = 0; t < Tokens; ++t) dots[t][r] = fused(weights, inputs[t], dots[t][r]);
     }
-    for (int col = 0; col < keys.size; col += kLanes) {
-      const Floats q = load(query + col);
-      UNROLL for (int k = 0; k < kLanes; ++k) dots[k] = fused(q, keys.at(tokens[k], col), dots[k]);
-    }
-    store(scores + first, sums(dots));
+  }
+  UNROLL for (int t = 0; t < Tokens; ++t) {
+    Floats eight[kLanes];
+    float found[kLanes];
+    UNROLL for (int r = 0; r < kLanes; ++r) eight[r] = dots[t][r % Count];
+    store(found, sums(eight));
+    std::memcpy(out + t * kPanelRows, found, Count * sizeof(float));
+  }
+  for (int r = 0; whole < cols && r < Count; ++r) {
+    float rest[kLanes];
+    read_floats(Type, rows[r], whole, cols - whole, rest);
+    for (int t = 0; t < Tokens; ++t)
+      for (int64_t col = whole; col < cols; ++col) out[t * kPanelRows + r] += rest[col - whole] * x[t][col];
   }
 }
 
 template <Dtype Type>
-TARGET void weigh(const Rows<Type> keys, const Query& query, int64_t start, Softmax& s) {
-  s.count = query.first < start + kKeyTile ? std::clamp<int64_t>(query.last - start, 0, kKeyTile) : 0;
-  if (!s.count) return;
-  score(keys, query.values, s.count, s.weights);
-  for (int64_t k = 0; k < query.first - start; ++k) s.weights[k] = -INFINITY;
-  for (int k = s.count; k < kKeyTile; ++k) s.weights[k] = -INFINITY;
-  if (query.mask)
-    for (int k = 0; k < s.count; ++k) s.weights[k] = query.mask[start + k] ? s.weights[k] : -INFINITY;
-  Floats tops = splat(s.top);
-  UNROLL for (int k = 0; k < kKeyTile; k += kLanes) tops = larger(tops, load(s.weights + k));
-  const float top = largest(tops);
-  for (int k = 0; k < kKeyTile; ++k) s.weights[k] = exponential(s.weights[k] - top);
-  s.decay = top == s.top ? 1.0f : exponential(s.top - top), s.top = top;
-  s.sum = mul(s.sum, splat(s.decay));
-  UNROLL for (int k = 0; k < kKeyTile; k += kLanes) s.sum = add(s.sum, load(s.weights + k));
-}
-
-// out = decay * out + weights . values, from `col` on, as many vectors at a time as are left.
-template <int Vectors, Dtype Type>
-TARGET void mix(const Rows<Type> values, const Softmax& s, int col, float* out) {
-  for (; col + Vectors * kLanes <= values.size; col += Vectors * kLanes) {
-    Floats mixed[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) mixed[v] = mul(load(out + col + v * kLanes), splat(s.decay));
-    for (int k = 0; k < s.count; ++k) {
-      const Floats weight = splat(s.weights[k]);
-      values.prefetch(k, col, Vectors * kLanes);
-      UNROLL for (int v = 0; v < Vectors; ++v) mixed[v] = fused(weight, values.at(k, col + v * kLanes), mixed[v]);
+TARGET void dot_panel(const Weight& w, int64_t first, int count, const float* const* x, int tokens, Strip out) {
+  for (int t = 0; t < tokens; t += 3) {
+    const int left = tokens - t;
+    for (int r = 0; r < count; r += left == 1 ? 8 : 4) {
+      if (left == 1) dot_rows<Type, 8, 1>(w, first + r, x + t, out[t] + r);
+      if (left == 2) dot_rows<Type, 4, 2>(w, first + r, x + t, out[t] + r);
+      if (left >= 3) dot_rows<Type, 4, 3>(w, first + r, x + t, out[t] + r);
     }
-    UNROLL for (int v = 0; v < Vectors; ++v) store(out + col + v * kLanes, mixed[v]);
   }
-  if constexpr (Vectors > 1)
-    if (col < values.size) mix<Vectors / 2>(values, s, col, out);
 }
 
-template <Dtype Type>
-TARGET void attend_to(const Head& head, const Query* queries, int count, float* scratch) {
-  Softmax states[kQueryTile];
-  int64_t first = INT64_MAX, last = 0;
-  for (int q = 0; q < count; ++q) {
-    states[q].sum = splat(0), states[q].top = -3e38f;
-    std::fill_n(queries[q].out, head.size, 0.0f);
-    if (queries[q].first < queries[q].last)
-      first = std::min(first, queries[q].first), last = std::max(last, queries[q].last);
-  }
-  // Tiles start at the first visible key, so padding changes no sum's order.
-  for (int64_t start = first; start < last; start += kKeyTile) {
-    const Rows<Type> keys{head.keys + start * head.key_stride, head.key_stride, head.size};
-    const Rows<Type> values{head.values + start * head.value_stride, head.value_stride, head.size};
-    if (count < kConvertFrom) {
-      for (int q = 0; q < count; ++q) weigh(keys, queries[q], start, states[q]);
-      for (int q = 0; q < count; ++q)
-        if (states[q].count) mix<8>(values, states[q], 0, queries[q].out);
-      continue;
+void multiply_dense(const Weight& w, int64_t first, int count, const float* const* x, int tokens, Strip out) {
+  if (w.dtype == Dtype::kFloat32) return dot_panel<Dtype::kFloat32>(w, first, count, x, tokens, out);
+  if (w.dtype == Dtype::kBFloat16) return dot_panel<Dtype::kBFloat16>(w, first, count, x, tokens, out);
+  dot_panel<Dtype::kFloat16>(w, first, count, x, tokens, out);
+}
+
+// With S the decayed state: S += k (strength (v - S^T k))^T, and out = S^T q. `state` is [key size, Vectors * 8].
+template <int Vectors>
+TARGET ALWAYS_INLINE void update_block(float* state, int key_size, int col, const DeltaToken& token) {
+  Floats recalled[Vectors], read[Vectors], change[Vectors], overlap = splat(0);
+  UNROLL for (int v = 0; v < Vectors; ++v) recalled[v] = read[v] = splat(0);
+  for (int i = 0; i < key_size; ++i) {
+    const Floats key = splat(token.key[i]), query = splat(token.query[i]);
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Floats held = load(state + (i * Vectors + v) * kLanes);
+      recalled[v] = fused(key, held, recalled[v]), read[v] = fused(query, held, read[v]);
     }
-    const int tokens = std::min<int64_t>(kKeyTile, last - start);
-    const auto wide_keys = keys.converted(tokens, scratch);
-    for (int q = 0; q < count; ++q) weigh(wide_keys, queries[q], start, states[q]);
-    const auto wide_values = values.converted(tokens, scratch);
-    for (int q = 0; q < count; ++q)
-      if (states[q].count) mix<8>(wide_values, states[q], 0, queries[q].out);
   }
-  for (int q = 0; q < count; ++q) {
-    const float sum = total(states[q].sum), factor = sum == 0 ? 0.0f : 1.0f / sum;  // padding sees nothing
-    for (int col = 0; col < head.size; ++col) queries[q].out[col] *= factor;
+  for (int i = 0; i < key_size; i += kLanes) overlap = fused(load(token.key + i), load(token.query + i), overlap);
+  const Floats decay = splat(token.decay), shared = splat(total(overlap));
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    const Floats error = fused(recalled[v], splat(-token.decay), load(token.value + col + v * kLanes));
+    change[v] = mul(error, splat(token.strength));
+    store(token.out + col + v * kLanes, fused(change[v], shared, mul(read[v], decay)));
+  }
+  for (int i = 0; i < key_size; ++i) {
+    const Floats key = splat(token.key[i]);
+    __builtin_prefetch(state + (key_size + i) * Vectors * kLanes, 1);  // the next block
+    __builtin_prefetch(state + (key_size + i) * Vectors * kLanes + 16, 1);
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      float* held = state + (i * Vectors + v) * kLanes;
+      store(held, fused(key, change[v], mul(load(held), decay)));
+    }
   }
 }
 
-void attend(const Head& head, const Query* queries, int count, float* scratch) {
-  switch (head.dtype) {
-    case Dtype::kFloat32: return attend_to<Dtype::kFloat32>(head, queries, count, scratch);
-    case Dtype::kBFloat16: return attend_to<Dtype::kBFloat16>(head, queries, count, scratch);
-    case Dtype::kFloat16: return attend_to<Dtype::kFloat16>(head, queries, count, scratch);
-    case Dtype::kInt8: return attend_to<Dtype::kInt8>(head, queries, count, scratch);
-  }
+TARGET void delta_rule(float* state, int key_size, int value_size, const DeltaToken* tokens, int count) {
+  const int block = delta_block(value_size);
+  for (int col = 0; col < value_size; col += block, state += key_size * block)
+    for (const DeltaToken* token = tokens; token < tokens + count; ++token)
+      block == kLanes ? update_block<1>(state, key_size, col, *token) : update_block<4>(state, key_size, col, *token);
 }
 
 }  // namespace

@@ -16,10 +16,22 @@ constexpr int kStripRows = 6;  // activation rows in one unit of work; even, to 
 constexpr int kCentre = 8;     // of 4-bit codes
 constexpr int kKeyTile = 64;   // keys that attention scores at a time
 constexpr int kQueryTile = 48;
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
+constexpr int kMaxTaps = 8;     // of a convolution
+constexpr int kMaxGroups = 64;  // of experts, in a router
 
 class Stream;
 
+struct Vector {
+  const void* values;  // null for none
+  Dtype dtype;
+
+  Vector from(int64_t first) const {
+    return {values ? static_cast<const uint8_t*>(values) + first * item_bytes(dtype) : nullptr, dtype};
+  }
+};
+
+// With no bits it is dense: `codes` is [rows, cols] of `dtype`, in memory.
 struct Weight {
   // With a file, these four are byte offsets into it.
   const uint8_t* codes;         // [tiles, chunks, bits, 64]
@@ -28,6 +40,7 @@ struct Weight {
   const float* channel_scales;  // [cols] or null
   int64_t rows, cols;
   int64_t chunks, groups, chunks_per_group;
+  Dtype dtype;
   int bits;
   bool float_zeros;
   int file = -1;  // a descriptor
@@ -36,7 +49,10 @@ struct Weight {
   int64_t first_slab = 0, slab_tiles = 0;
 
   int64_t tiles() const { return ceil_div(rows, kTileRows); }
-  int64_t tile_bytes() const { return chunks * bits * kVectorBytes; }
+  bool dense() const { return !bits; }
+  int64_t tile_bytes() const { return bits ? chunks * bits * kVectorBytes : kTileRows * cols * item_bytes(dtype); }
+  int64_t scale_bytes() const { return groups * kTileRows * 2; }  // of one tile
+  int64_t zero_bytes() const { return groups * kTileRows * (float_zeros ? 2 : 1); }
   // int8 terms per activation. One term's rounding error would rival that of wide weights.
   int terms() const { return bits <= 5 ? 1 : 2; }
   int64_t expanded_bytes() const { return (chunks * kQuads * (bits == 8 ? 2 : 1) + groups * 2) * kVectorBytes; }
@@ -67,23 +83,59 @@ struct Query {
   float* out;
   const uint8_t* mask;  // for each key, or null if all from `first` to `last` are visible
   int64_t first, last;
+  float sink = -INFINITY;  // the score of a key that has no value
 };
 
 // The keys and values of one head of one sequence.
 struct Head {
-  const uint8_t *keys, *values;
+  uint8_t *keys, *values;
   int64_t key_stride, value_stride;  // bytes from one token to the next
   int size;
   Dtype dtype;
+  int64_t ring = 0;  // tokens after which it wraps round, a multiple of kKeyTile; or 0
+
+  int64_t place(int64_t position) const { return ring ? position % ring : position; }
 };
 
+// (x - mean) / sqrt(mean square + epsilon) * (offset + weight) + bias. The mean is taken out only if it is `centred`.
+struct Norm {
+  Vector weight, bias;
+  double epsilon, offset;
+  int64_t centred;
+};
+
+// f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). A limit of 0 is none.
+struct Activation {
+  // kSwish is x * sigmoid(linear * x + cubic * x^3), which covers SiLU and GELU's approximations.
+  enum Function : int64_t { kIdentity, kSwish, kSigmoid, kGelu, kRelu, kSquaredRelu } function;
+  double linear = 0, cubic = 0, limit = 0, up_offset = 0;
+  int64_t step = 1;  // 2 if gates and ups alternate
+};
+
+struct DeltaToken {
+  const float *query, *key, *value;
+  float* out;
+  float decay, strength;
+};
+
+// Columns of a delta rule's state that are stored together.
+constexpr int delta_block(int value_size) { return value_size % 32 ? 8 : 32; }
+
+// A result may take the place of an input.
 struct FloatRoutines {
-  // out = weight * x / sqrt(mean(x^2) + epsilon). `out` may be `x`.
-  void (*normalize)(const float* x, const float* weight, int64_t count, float epsilon, float* out);
-  // gate = silu(gate) * up
-  void (*gate)(float* gate, const float* up, int64_t count);
-  // At most kQueryTile queries. `scratch` holds kKeyTile * head.size floats.
-  void (*attend)(const Head& head, const Query* queries, int count, float* scratch);
+  // `count` is a multiple of 8.
+  void (*normalize)(const Norm& norm, const float* x, int64_t count, float* out);
+  // `up` may be null.
+  void (*activate)(const Activation& activation, const float* gate, const float* up, int64_t count, float* out);
+  // x = cap * tanh(x / cap)
+  void (*soft_cap)(float* x, int64_t count, float cap);
+  void (*softmax)(float* x, int64_t count);
+  // At most kQueryTile queries. `scratch` holds kKeyTile * head.size floats. A `cap` of the scores of 0 is none.
+  void (*attend)(const Head& head, float cap, const Query* queries, int count, float* scratch);
+  // out[t][i] = x[t] . weight row first + i, for t < tokens and i < count.
+  void (*multiply_dense)(const Weight& w, int64_t first, int count, const float* const* x, int tokens, Strip out);
+  // One head's tokens in turn. Both sizes are multiples of 8.
+  void (*delta_rule)(float* state, int key_size, int value_size, const DeltaToken* tokens, int count);
 };
 
 struct InstructionSet {

@@ -3,7 +3,6 @@
 #include "matmul.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cerrno>
 #include <utility>
 
@@ -12,20 +11,14 @@
 namespace snugfit {
 namespace {
 
-constexpr int64_t kPassBytes = 256 << 10;  // of int8 activations at a time, so that they stay in L2
-constexpr int64_t kReadBytes = 192 << 10;  // of a file at a time, for the same reason
+constexpr int64_t kPassBytes = 256 << 10;  // of one product's activations at a time, so that they stay in L2
+constexpr int64_t kWaveBytes = 1 << 20;    // of all products' int8 activations at a time
+constexpr int64_t kReadBytes = 192 << 10;  // of a file at a time, so that it stays in L2 too
+constexpr int64_t kTaskBytes = 64 << 10;   // of weights times activation rows in one task, at most
+constexpr int64_t kTaskValues = 16 << 10;  // that one task quantizes
+constexpr int kTasksEach = 8;              // for each thread at least, so that they end together
 
 int64_t padded(int64_t nbytes) { return ceil_div(nbytes, kVectorBytes) * kVectorBytes; }
-int64_t scale_bytes(const Weight& w) { return w.groups * kTileRows * 2; }  // of one tile
-int64_t zero_bytes(const Weight& w) { return w.groups * kTileRows * (w.float_zeros ? 2 : 1); }
-
-int64_t run_tiles(const Weight& w) {
-  return kPanelTiles * (w.file < 0 ? 1 : std::max<int64_t>(kReadBytes / w.tile_bytes() / kPanelTiles, 1));
-}
-
-int64_t run_bytes(const Weight& w) {
-  return w.file < 0 ? 0 : padded(run_tiles(w) * (w.tile_bytes() + scale_bytes(w) + zero_bytes(w)));
-}
 
 int read_part(int file, const void* base, int64_t offset, int64_t nbytes, uint8_t* out) {
   return read_whole(file, reinterpret_cast<intptr_t>(base) + offset, nbytes, out);
@@ -33,53 +26,95 @@ int read_part(int file, const void* base, int64_t offset, int64_t nbytes, uint8_
 
 // Makes `run` those tiles of `w`, copied from its file to `buffer`, where the product finds them in this core's cache.
 int read_run(const Weight& w, int64_t tile, int64_t tiles, uint8_t* buffer, Weight& run) {
-  uint8_t *scales = buffer + tiles * w.tile_bytes(), *zeros = scales + tiles * scale_bytes(w);
+  uint8_t *scales = buffer + tiles * w.tile_bytes(), *zeros = scales + tiles * w.scale_bytes();
   run.codes = buffer, run.scales = reinterpret_cast<const uint16_t*>(scales), run.zeros = zeros;
   if (int fault = read_part(w.file, w.codes, tile * w.tile_bytes(), tiles * w.tile_bytes(), buffer)) return fault;
-  if (int fault = read_part(w.file, w.scales, tile * scale_bytes(w), tiles * scale_bytes(w), scales)) return fault;
-  return read_part(w.file, w.zeros, tile * zero_bytes(w), tiles * zero_bytes(w), zeros);
+  if (int fault = read_part(w.file, w.scales, tile * w.scale_bytes(), tiles * w.scale_bytes(), scales)) return fault;
+  return read_part(w.file, w.zeros, tile * w.zero_bytes(), tiles * w.zero_bytes(), zeros);
 }
 
-// One product, over the tokens whose int8 activations are ready.
-struct Pass {
-  const InstructionSet& isa;
-  const Matmul& call;
-  const Product& product;
-  const Activations& x;
-  int64_t first_token, tokens;
+CLONED void read_scaled(const Rows& x, int64_t token, const Weight& w, const float* channels, float* __restrict row) {
+  if (channels && x.dtype == Dtype::kFloat32) {
+    const float* values = x.floats(token);
+    for (int64_t i = 0; i < w.cols; ++i) row[i] = values[i] * channels[i];
+  } else {
+    read_floats(x.dtype, x.base, x.at(token), w.cols, row);
+    for (int64_t i = 0; channels && i < w.cols; ++i) row[i] *= channels[i];
+  }
+  std::fill(row + w.cols, row + w.chunks * kChunkCols, 0.0f);
+}
 
-  void quantize(int64_t token, float* row) const {
-    const Weight& w = product.w;
-    read_floats(call.dtype, call.x, (first_token + token) * call.x_stride, w.cols, row);
-    if (w.channel_scales)
-      for (int64_t i = 0; i < w.cols; ++i) row[i] *= w.channel_scales[i];
-    std::fill(row + w.cols, row + w.chunks * kChunkCols, 0.0f);
-    for (int term = 0; term < w.terms(); ++term) isa.quantize(row, w.chunks, x.from_row(token * w.terms() + term));
+// Some tokens of one product.
+struct Pass {
+  const Product* product;
+  int64_t first_token, tokens;
+  Activations x = {};
+  const float* channel_scales = nullptr;
+  int64_t step = 0, stop = 0;  // in the current job: tokens or tiles in each task, and the end of its tasks
+
+  const Weight& w() const { return product->w; }
+  int64_t rows() const { return tokens * w().terms(); }
+  int chunks_per_span() const { return w().chunks_per_group % 2 == 0 || w().groups == 1 ? 2 : 1; }
+  int64_t span_count() const { return ceil_div(w().chunks, chunks_per_span()); }
+  int64_t stride() const { return w().chunks * kChunkCols + kVectorBytes; }  // keeps rows out of each other's sets
+  int64_t value_bytes() const { return padded((rows() + 1) * (stride() + span_count() * sizeof(Span))); }
+  int64_t nbytes() const { return w().dense() ? 0 : value_bytes() + (w().file < 0 ? 0 : padded(4 * w().cols)); }
+
+  // Lays out its int8 activations in `bytes`, and after them a file's channel scales.
+  int place(uint8_t* bytes) {
+    if (w().dense()) return 0;
+    Span* spans = reinterpret_cast<Span*>(bytes + (rows() + 1) * stride());
+    x = {reinterpret_cast<int8_t*>(bytes), spans, stride(), span_count(), chunks_per_span()};
+    if (rows() >= kExpandFrom)  // stray denormals in the spare row would be slow
+      std::fill_n(spans + rows() * x.span_count, x.span_count, Span{});
+    channel_scales = w().channel_scales;
+    if (w().file < 0 || !channel_scales) return 0;
+    channel_scales = reinterpret_cast<const float*>(bytes + value_bytes());
+    return read_part(w().file, w().channel_scales, 0, 4 * w().cols, bytes + value_bytes());
   }
 
-  // The results of `rows` activation rows from `row` on, with `tiles` tiles from `tile` on.
-  void write(Strip strip, int64_t row, int rows, int64_t tile, int tiles) const {
-    const int64_t first = tile * kTileRows, count = std::min<int64_t>(tiles * kTileRows, product.w.rows - first);
-    const int terms = product.w.terms();
+  int quantize(const InstructionSet& isa, int64_t first) const {
+    auto* row = reinterpret_cast<float*>(own_scratch().take(w().chunks * kChunkCols * sizeof(float)));
+    for (int64_t token = first; row && token < std::min(first + step, tokens); ++token) {
+      read_scaled(product->x, first_token + token, w(), channel_scales, row);
+      for (int term = 0; term < w().terms(); ++term) isa.quantize(row, w().chunks, x.from_row(token * w().terms() + term));
+    }
+    return row ? 0 : ENOMEM;
+  }
+
+  // The results of `rows` activation rows from `row` on, for `count` weight rows from `first` on.
+  template <class Count>
+  ALWAYS_INLINE void write_rows(Strip strip, int64_t row, int rows, int64_t first, Count count) const {
+    const Product& p = *product;
+    const int terms = p.w.terms();
     float bias[kPanelRows];
-    if (product.bias.values) read_floats(product.bias.dtype, product.bias.values, first, count, bias);
+    if (p.bias.values) read_floats(p.bias.dtype, p.bias.values, first, count, bias);
     for (int64_t r = 0, token = first_token + (row >> (terms - 1)); r < rows; r += terms, ++token) {
+      float* __restrict y = strip[r];
       if (terms == 2)
-        for (int64_t i = 0; i < count; ++i) strip[r][i] += strip[r + 1][i];
-      if (product.bias.values)
-        for (int64_t i = 0; i < count; ++i) strip[r][i] += bias[i];
-      const int64_t at = token * call.y_stride + first;
-      if (count == kTileRows) {
-        write_floats(call.dtype, product.y, at, kTileRows, strip[r]);  // a constant, so that the copy is inlined
-      } else {
-        write_floats(call.dtype, product.y, at, count, strip[r]);
+        for (int i = 0; i < count; ++i) y[i] += strip[r + 1][i];
+      if (p.bias.values)
+        for (int i = 0; i < count; ++i) y[i] += bias[i];
+      if (p.adds) {
+        const float* before = p.y.floats(token) + first;
+        for (int i = 0; i < count; ++i) y[i] = before[i] + p.scale * y[i];
       }
+      write_floats(p.y.dtype, p.y.base, p.y.at(token) + first, count, y);
     }
   }
 
+  // The usual counts are constants, so that the copies are inlined.
+  void write(Strip strip, int64_t row, int rows, int64_t tile, int tiles) const {
+    const int64_t first = tile * kTileRows, count = std::min<int64_t>(tiles * kTileRows, w().rows - first);
+    if (count == kTileRows) return write_rows(strip, row, rows, first, std::integral_constant<int, kTileRows>());
+    if (count == kPanelRows) return write_rows(strip, row, rows, first, std::integral_constant<int, kPanelRows>());
+    write_rows(strip, row, rows, first, count);
+  }
+
   // Tiles `first` to `stop` of the product's weight, which are in `w` from tile `first - shift` on.
-  void multiply(const Weight& w, int64_t first, int64_t stop, int64_t shift, uint8_t* expanded) const {
-    const int64_t all_rows = tokens * w.terms();
+  void multiply_packed(const InstructionSet& isa, const Weight& w, int64_t first, int64_t stop, int64_t shift,
+                       uint8_t* expanded) const {
+    const int64_t all_rows = rows();
     const bool expanding = isa.expand && all_rows >= kExpandFrom;
     alignas(kVectorBytes) Strip strip;
     for (int64_t tile = first; tile < stop; tile += expanding ? 1 : kPanelTiles) {
@@ -99,108 +134,126 @@ struct Pass {
     }
   }
 
-  int multiply_run(int64_t tile, uint8_t* scratch) const {
-    const Weight& w = product.w;
-    const int64_t stop = std::min(tile + run_tiles(w), w.tiles());
-    Weight run = w;
-    const int fault = w.file < 0 ? 0 : read_run(w, tile, stop - tile, scratch, run);
-    if (!fault) multiply(run, tile, stop, w.file < 0 ? 0 : tile, scratch + run_bytes(w));
+  void multiply_dense(const InstructionSet& isa, int64_t first, int64_t stop) const {
+    alignas(kVectorBytes) Strip strip;
+    for (int64_t tile = first; tile < stop; tile += kPanelTiles) {
+      const int tiles = std::min<int64_t>(kPanelTiles, stop - tile);
+      const int count = std::min<int64_t>(tiles * kTileRows, w().rows - tile * kTileRows);
+      for (int64_t row = 0; row < tokens; row += kStripRows) {
+        const int rows = std::min<int64_t>(kStripRows, tokens - row);
+        const float* inputs[kStripRows];
+        for (int r = 0; r < rows; ++r) inputs[r] = product->x.floats(first_token + row + r);
+        isa.floats.multiply_dense(w(), tile * kTileRows, count, inputs, rows, strip);
+        write(strip, row, rows, tile, tiles);
+      }
+    }
+  }
+
+  int multiply(const InstructionSet& isa, int64_t tile) const {
+    const int64_t stop = std::min(tile + step, w().tiles());
+    if (w().dense()) return multiply_dense(isa, tile, stop), 0;
+    const bool filed = w().file >= 0;
+    const int64_t run_bytes = filed * padded(step * (w().tile_bytes() + w().scale_bytes() + w().zero_bytes()));
+    uint8_t* scratch = own_scratch().take(run_bytes + w().expanded_bytes());
+    Weight run = w();
+    const int fault = !scratch ? ENOMEM : filed ? read_run(w(), tile, stop - tile, scratch, run) : 0;
+    if (!fault) multiply_packed(isa, run, tile, stop, filed * tile, scratch + run_bytes);
     return fault;
   }
 };
 
-// Lays out the int8 activations of `tokens` tokens in `shared`, and after them a file's channel scales.
-int prepare(Weight& w, int64_t tokens, Scratch& shared, Activations& x) {
-  const int chunks_per_span = w.chunks_per_group % 2 == 0 || w.groups == 1 ? 2 : 1;
-  const int64_t span_count = ceil_div(w.chunks, chunks_per_span), rows = tokens * w.terms() + 1;
-  const int64_t stride = w.chunks * kChunkCols + kVectorBytes;  // keeps a strip's rows out of each other's cache sets
-  uint8_t* bytes = shared.take(rows * (stride + span_count * sizeof(Span)) + w.cols * sizeof(float));
-  if (!bytes) return ENOMEM;
-  Span* spans = reinterpret_cast<Span*>(bytes + rows * stride);
-  x = {reinterpret_cast<int8_t*>(bytes), spans, stride, span_count, chunks_per_span};
-  std::fill_n(spans + (rows - 1) * span_count, span_count, Span{});  // stray denormals in the spare row would be slow
-  if (w.file < 0 || !w.channel_scales) return 0;
-  uint8_t* copy = reinterpret_cast<uint8_t*>(spans + rows * span_count);
-  const void* offset = std::exchange(w.channel_scales, reinterpret_cast<const float*>(copy));
-  return read_part(w.file, offset, 0, w.cols * sizeof(float), copy);
-}
+// Passes that are computed together: one job quantizes for them all, and one multiplies.
+class Wave {
+ public:
+  Wave(Team& team, const InstructionSet& isa) : team_(team), isa_(isa) { passes_.reserve(16); }
 
-int multiply_together(const InstructionSet& isa, const Matmul& call, Product* products, int count) {
-  int64_t most_tokens = call.tokens, own_bytes = 0;
-  for (const Product* p = products; p < products + count; ++p) {
-    const int64_t cols = p->w.chunks * kChunkCols, strips = std::max<int64_t>(kPassBytes / cols / kStripRows, 8);
-    most_tokens = std::min(most_tokens, strips * kStripRows / p->w.terms());
-    own_bytes = std::max({own_bytes, cols * int64_t{sizeof(float)}, run_bytes(p->w) + p->w.expanded_bytes()});
-  }
-  if (!most_tokens) return 0;
-  // Passes of equal size, in whole strips.
-  const int64_t even_tokens = ceil_div(call.tokens, ceil_div(call.tokens, most_tokens));
-  const int64_t pass_tokens = std::min(ceil_div(even_tokens, kStripRows) * kStripRows, most_tokens);
-  Activations x[kMaxProducts];
-  static thread_local Scratch shared[kMaxProducts];
-  for (int p = 0; p < count; ++p)
-    if (const int fault = prepare(products[p].w, pass_tokens, shared[p], x[p])) return fault;
-
-  std::atomic<int> failure = 0;
-#pragma omp parallel num_threads(call.threads)
-  {
-    uint8_t* scratch = own_scratch().take(own_bytes);
-    if (!scratch) failure = ENOMEM;
-    for (int64_t first = 0; first < call.tokens; first += pass_tokens) {
-      const int64_t tokens = std::min(pass_tokens, call.tokens - first);
-      if (first) {
-#pragma omp barrier
-      }
-#pragma omp for collapse(2) schedule(static)
-      for (int64_t token = 0; token < tokens; ++token)
-        for (int p = 0; p < count; ++p)
-          if (scratch)
-            Pass{isa, call, products[p], x[p], first, tokens}.quantize(token, reinterpret_cast<float*>(scratch));
-      for (int p = 0; p < count; ++p) {
-        const Pass pass{isa, call, products[p], x[p], first, tokens};
-        const int64_t tiles = products[p].w.tiles(), step = run_tiles(products[p].w);
-        // Guided: long runs for the prefetcher, and no waiting on a thread that lost its core to the disk reader.
-#pragma omp for schedule(guided) nowait
-        for (int64_t tile = 0; tile < tiles; tile += step)
-          if (const int fault = failure ? 0 : pass.multiply_run(tile, scratch)) failure = fault;
-      }
+  // In passes of equal size and whole strips.
+  int add(const Product& p) {
+    const int64_t row_bytes = p.w.dense() ? 4 * p.w.cols : p.w.chunks * kChunkCols;
+    const int64_t most = std::max<int64_t>(kPassBytes / row_bytes / kStripRows, 8) * kStripRows / p.w.terms();
+    const int64_t even = p.tokens ? ceil_div(p.tokens, ceil_div(p.tokens, most)) : 0;
+    const int64_t step = std::min(ceil_div(even, kStripRows) * kStripRows, most);
+    for (int64_t first = 0; first < p.tokens; first += step) {
+      const Pass pass{&p, first, std::min(step, p.tokens - first)};
+      if (nbytes_ + pass.nbytes() > kWaveBytes)
+        if (const int fault = flush()) return fault;
+      passes_.push_back(pass), nbytes_ += pass.nbytes();
     }
+    return 0;
   }
-  return failure;
-}
 
-int multiply_streamed(const InstructionSet& isa, const Matmul& call, const Product& whole) {
+  int flush() {
+    int fault = quantize();
+    if (!fault) fault = multiply();
+    passes_.clear(), nbytes_ = 0;
+    return fault;
+  }
+
+ private:
+  int quantize() {
+    static thread_local Scratch shared;
+    uint8_t* bytes = shared.take(nbytes_);
+    if (nbytes_ && !bytes) return ENOMEM;
+    int64_t tasks = 0;
+    for (Pass& pass : passes_) {
+      if (const int fault = pass.place(std::exchange(bytes, bytes + pass.nbytes()))) return fault;
+      pass.step = ceil_div(kTaskValues, pass.w().cols);
+      pass.stop = tasks += pass.w().dense() ? 0 : ceil_div(pass.tokens, pass.step);
+    }
+    return run(tasks, &Pass::quantize);
+  }
+
+  int multiply() {
+    int64_t work = 0, tasks = 0;
+    for (const Pass& pass : passes_) work += pass.w().tiles() * pass.w().tile_bytes() * pass.tokens;
+    const int64_t each = std::min(work / (kTasksEach * team_.size()), kTaskBytes);
+    for (Pass& pass : passes_) {
+      const int64_t tiles = (pass.w().file < 0 ? each / pass.tokens : kReadBytes) / pass.w().tile_bytes();
+      pass.step = std::max<int64_t>(tiles / kPanelTiles, 1) * kPanelTiles;
+      pass.stop = tasks += ceil_div(pass.w().tiles(), pass.step);
+    }
+    return run(tasks, &Pass::multiply);
+  }
+
+  int run(int64_t tasks, int (Pass::*work)(const InstructionSet&, int64_t) const) {
+    return team_.each(tasks, [&, &isa = isa_](int64_t task) {
+      const auto pass = std::partition_point(passes_.begin(), passes_.end(), [&](auto& p) { return p.stop <= task; });
+      return (*pass.*work)(isa, (task - (pass == passes_.begin() ? 0 : pass[-1].stop)) * pass->step);
+    });
+  }
+
+  Team& team_;
+  const InstructionSet& isa_;
+  std::vector<Pass> passes_;
+  int64_t nbytes_ = 0;
+};
+
+int multiply_streamed(Wave& wave, const Product& whole) {
   const Weight& w = whole.w;
-  const std::lock_guard<std::mutex> held(w.stream->lock);
+  if (const int fault = wave.flush()) return fault;
+  const std::lock_guard<std::mutex> held(w.stream->lock());
   for (int64_t tile = 0, index = w.first_slab; tile < w.tiles(); tile += w.slab_tiles, ++index) {
     const int64_t row = tile * kTileRows;
     Product slab = whole;
     slab.w.rows = std::min(w.slab_tiles * kTileRows, w.rows - row);
     slab.w.scales += row * w.groups;
-    slab.w.zeros = static_cast<const uint8_t*>(w.zeros) + tile * zero_bytes(w);
-    slab.y = static_cast<uint8_t*>(whole.y) + row * item_bytes(call.dtype);
-    if (whole.bias.values)
-      slab.bias.values = static_cast<const uint8_t*>(whole.bias.values) + row * item_bytes(whole.bias.dtype);
-    // During a wait the other threads sleep. Left idle they would spin, and take the cores from the disk's driver.
-    std::once_flag once;
-    int unread = 0;
-#pragma omp parallel num_threads(call.threads) if (!w.stream->arrived(index))
-    std::call_once(once, [&] { unread = w.stream->fetch(index, slab.w.codes); });
-    if (unread) return unread;
-    if (const int fault = multiply_together(isa, call, &slab, 1)) return fault;
+    slab.w.zeros = static_cast<const uint8_t*>(w.zeros) + tile * w.zero_bytes();
+    slab.y.base = static_cast<uint8_t*>(whole.y.base) + row * item_bytes(whole.y.dtype);
+    slab.bias = whole.bias.from(row);
+    if (const int fault = w.stream->fetch(index, slab.w.codes)) return fault;
+    if (const int fault = wave.add(slab)) return fault;
+    if (const int fault = wave.flush()) return fault;
   }
   return 0;
 }
 
 }  // namespace
 
-int matmul(const InstructionSet& isa, const Matmul& call, Product* products, int count) {
-  if (std::none_of(products, products + count, [](const Product& p) { return p.w.stream; }))
-    return multiply_together(isa, call, products, count);
-  for (Product* p = products; p < products + count; ++p)
-    if (const int fault = p->w.stream ? multiply_streamed(isa, call, *p) : multiply_together(isa, call, p, 1))
-      return fault;
-  return 0;
+int matmul(Team& team, const InstructionSet& isa, const Product* products, int64_t count) {
+  Wave wave(team, isa);
+  for (const Product* p = products; p < products + count; ++p)
+    if (const int fault = p->w.stream ? multiply_streamed(wave, *p) : wave.add(*p)) return fault;
+  return wave.flush();
 }
 
 }  // namespace snugfit

@@ -1,42 +1,51 @@
-// Products of activations with packed weights.
+// Products of activations with weights, packed or dense.
 #pragma once
 
 #include "kernel.h"
 #include "stream.h"
+#include "team.h"
 
 namespace snugfit {
 
-constexpr int kMaxProducts = 3;
+// One row of values for each token.
+struct Rows {
+  void* base;
+  int64_t stride;                    // values from one token to the next
+  const int64_t* offsets = nullptr;  // if set, where each token's row starts
+  Dtype dtype = Dtype::kFloat32;
 
-struct Vector {
-  const void* values;  // null for none
-  Dtype dtype;
+  int64_t at(int64_t token) const { return offsets ? offsets[token] : token * stride; }
+  float* floats(int64_t token) const { return static_cast<float*>(base) + at(token); }
 };
 
+// y = x W^T + bias. A dense weight needs x in float32.
 struct Product {
   Weight w;
   Vector bias;
-  void* y;  // [tokens, rows]
+  Rows x, y;
+  int64_t tokens;
+  bool adds = false;  // y += scale * (x W^T + bias), for y in float32
+  float scale = 1;
 };
 
-struct Matmul {
-  const void* x;  // [tokens, cols]
+// No product may read what another writes. Returns 0, or what went wrong.
+int matmul(Team& team, const InstructionSet& isa, const Product* products, int64_t count);
+
+// out = W[id], for a weight in memory.
+void look_up(const Weight& w, int64_t id, float* out);
+
+struct Reversed {
+  const void* x;  // [tokens, rows]
   int64_t tokens;
   int64_t x_stride, y_stride;  // values from one token to the next
-  Dtype dtype;                 // of x and y
+  Dtype dtype;                 // of x
   int threads;
 };
 
-// y = x W^T + bias for each product. Returns 0, or what went wrong.
-int matmul(const InstructionSet& isa, const Matmul& call, Product* products, int count);
+// y += x W, for float y and a packed weight in memory. It needs AVX2. Returns 0, or what went wrong.
+int add_reversed(const Weight& w, const Reversed& call, float* y);
 
-// out[i] = W[ids[i]], for a weight in memory.
-void look_up(const Weight& w, const int64_t* ids, int64_t count, float* out);
-
-// y += x W, for x of [tokens, rows], float y and a weight in memory. It needs AVX2. Returns 0, or what went wrong.
-int add_reversed(const Weight& w, const Matmul& call, float* y);
-
-// out[col * stride + row] = W[row][col], for a weight in memory and its rows up to a whole tile.
+// out[col * stride + row] = W[row][col], for a packed weight in memory and its rows up to a whole tile.
 void dequantize(const Weight& w, float* out, int64_t stride, int threads);
 
 }  // namespace snugfit

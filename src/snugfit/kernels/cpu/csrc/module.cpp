@@ -4,7 +4,8 @@
 #include <cerrno>
 #include <new>
 
-#include "block.h"
+#include "expert_cache.h"
+#include "program.h"
 
 namespace snugfit {
 namespace {
@@ -45,7 +46,7 @@ int address(PyObject* number, void* out) {
 }
 
 int vector(PyObject* tuple, void* out) {
-  return PyArg_ParseTuple(tuple, "O&i", address, &static_cast<Vector*>(out)->values, &static_cast<Vector*>(out)->dtype);
+  return PyArg_ParseTuple(tuple, "O&L", address, &static_cast<Vector*>(out)->values, &static_cast<Vector*>(out)->dtype);
 }
 
 int instruction_set(PyObject* text, void* out) {
@@ -53,7 +54,7 @@ int instruction_set(PyObject* text, void* out) {
   return name && (*static_cast<const InstructionSet**>(out) = find(name));
 }
 
-// Weights and blocks are described once, and Python keeps the description as opaque bytes.
+// Weights are described once, and Python keeps the description as opaque bytes.
 template <class T>
 PyObject* sealed(const T& value) {
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&value), sizeof value);
@@ -90,6 +91,11 @@ PyObject* py_weight(PyObject*, PyObject* args) {
   return sealed(w);
 }
 
+PyObject* py_dense(PyObject*, PyObject* args) {
+  Weight w{};
+  return PyArg_ParseTuple(args, "O&LLL", address, &w.codes, &w.rows, &w.cols, &w.dtype) ? sealed(w) : nullptr;
+}
+
 PyObject* py_stream(PyObject*, PyObject* args) try {
   PyObject* ranges;
   int slots;
@@ -114,13 +120,13 @@ PyObject* py_streamed(PyObject*, PyObject* args) {
 
 PyObject* py_matmul(PyObject*, PyObject* args) {
   const InstructionSet* isa;
-  Product p;
-  Matmul call;
-  if (!PyArg_ParseTuple(args, "O&O&O&O&O&Lii", instruction_set, &isa, unsealed<Weight>, &p.w, vector, &p.bias, address,
-                        &call.x, address, &p.y, &call.tokens, &call.dtype, &call.threads))
+  Product p{};
+  int threads;
+  if (!PyArg_ParseTuple(args, "O&O&O&O&O&LLi", instruction_set, &isa, unsealed<Weight>, &p.w, vector, &p.bias, address,
+                        &p.x.base, address, &p.y.base, &p.tokens, &p.x.dtype, &threads))
     return nullptr;
-  call.x_stride = p.w.cols, call.y_stride = p.w.rows;
-  return without_gil([&] { return matmul(*isa, call, &p, 1); });
+  p.x.stride = p.w.cols, p.y.stride = p.w.rows, p.y.dtype = p.x.dtype;
+  return without_gil([&] { return Team::run(threads, [&](Team& team) { return matmul(team, *isa, &p, 1); }); });
 }
 
 PyObject* py_look_up(PyObject*, PyObject* args) {
@@ -130,14 +136,17 @@ PyObject* py_look_up(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "O&O&LO&", unsealed<Weight>, &w, address, &ids, &count, address, &out)) return nullptr;
   for (int64_t i = 0; i < count; ++i)
     if (ids[i] < 0 || ids[i] >= w.rows) return PyErr_Format(PyExc_IndexError, "there is no row %ld", long(ids[i]));
-  return without_gil([&] { return look_up(w, ids, count, out), 0; });
+  return without_gil([&] {
+    for (int64_t i = 0; i < count; ++i) look_up(w, ids[i], out + i * w.cols);
+    return 0;
+  });
 }
 
 PyObject* py_add_reversed(PyObject*, PyObject* args) {
   Weight w;
-  Matmul call;
+  Reversed call;
   float* y;
-  if (!PyArg_ParseTuple(args, "O&O&LO&Lii", unsealed<Weight>, &w, address, &call.x, &call.x_stride, address, &y,
+  if (!PyArg_ParseTuple(args, "O&O&LO&LLi", unsealed<Weight>, &w, address, &call.x, &call.x_stride, address, &y,
                         &call.tokens, &call.dtype, &call.threads))
     return nullptr;
   call.y_stride = w.cols;
@@ -153,82 +162,57 @@ PyObject* py_dequantize(PyObject*, PyObject* args) {
   return without_gil([&] { return dequantize(w, out, stride, threads), 0; });
 }
 
-PyObject* py_block(PyObject*, PyObject* args) {
-  Block b{};
-  PyObject *projections, *norms;
-  if (!PyArg_ParseTuple(args, "O!O!LLLiiif", &PyList_Type, &projections, &PyList_Type, &norms, &b.hidden, &b.inner,
-                        &b.stride, &b.heads, &b.kv_heads, &b.head_size, &b.scaling))
-    return nullptr;
-  for (int i = 0; i < kProjections; ++i) {
-    auto& p = b.projections[i];
-    PyObject *item = PyList_GetItem(projections, i), *weight;
-    if (!item || !PyArg_ParseTuple(item, "OO&LL", &weight, vector, &p.bias, &p.from, &p.to)) return nullptr;
-    if (weight != Py_None && !unsealed<Weight>(weight, &p.w)) return nullptr;
-  }
-  for (int i = 0; i < kNorms; ++i) {
-    auto& n = b.norms[i];
-    PyObject* item = PyList_GetItem(norms, i);
-    if (!item || !PyArg_ParseTuple(item, "O&f", vector, &n.weight, &n.epsilon)) return nullptr;
-  }
-  return sealed(b);
+PyObject* py_expert_cache(PyObject*, PyObject* args) try {
+  PyObject* layers;
+  int64_t staging;
+  if (!PyArg_ParseTuple(args, "O!L", &PyList_Type, &layers, &staging)) return nullptr;
+  std::vector<ExpertCache::Size> sizes(PyList_Size(layers));
+  for (auto& s : sizes)
+    if (!PyArg_ParseTuple(PyList_GetItem(layers, &s - sizes.data()), "LLL", &s.experts, &s.slots, &s.slot_bytes))
+      return nullptr;
+  const auto destroy = [](PyObject* held) { delete static_cast<ExpertCache*>(PyCapsule_GetPointer(held, "cache")); };
+  auto* cache = new ExpertCache(sizes, staging);
+  return Py_BuildValue("NN", PyCapsule_New(cache, "cache", destroy), PyLong_FromVoidPtr(cache));
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
 }
 
-int cached(PyObject* tuple, void* out) {
-  Cached& c = *static_cast<Cached*>(out);
-  return PyArg_ParseTuple(tuple, "O&LLL", address, &c.base, &c.row_stride, &c.head_stride, &c.token_stride);
+PyObject* py_expert_counts(PyObject*, PyObject* capsule) {
+  auto* cache = static_cast<ExpertCache*>(PyCapsule_GetPointer(capsule, "cache"));
+  if (!cache) return nullptr;
+  const auto [hits, misses, read_bytes] = cache->counts();
+  return Py_BuildValue("LLL", hits, misses, read_bytes);
 }
 
-int tokens(PyObject* tuple, void* out) {
-  Tokens& t = *static_cast<Tokens*>(out);
-  int append;
-  if (!PyArg_ParseTuple(tuple, "O&O&(O&O&O&LLLiiO&LL)(O&O&LipO&LO&)", address, &t.hidden, address, &t.out,  //
-                        address, &t.workspace, address, &t.cos, address, &t.sin, &t.rotary_stride, &t.rows, &t.tokens,
-                        &t.dtype, &t.threads, address, &t.mask, &t.mask_row_stride, &t.mask_token_stride,  //
-                        cached, &t.keys, cached, &t.values, &t.length, &t.cache_dtype, &append, address, &t.segments,
-                        &t.segment_count, address, &t.positions))
-    return 0;
-  return t.append = append, 1;
-}
-
-PyObject* py_run_block(PyObject*, PyObject* args) {
+PyObject* py_run(PyObject*, PyObject* args) {
   const InstructionSet* isa;
-  Block b;
-  Tokens t;
-  int first, stop;
-  if (!PyArg_ParseTuple(args, "O&O&iiO&", instruction_set, &isa, unsealed<Block>, &b, &first, &stop, tokens, &t))
+  PyObject* program;  // The bytes of a bytes object are aligned for any pointer.
+  Batch batch;
+  int threads;
+  if (!PyArg_ParseTuple(args, "O&SO&i", instruction_set, &isa, &program, unsealed<Batch>, &batch, &threads))
     return nullptr;
-  return without_gil([&] { return run_block(*isa, b, t, first, stop); });
-}
-
-PyObject* py_layer(PyObject*, PyObject* args) {
-  Layer l;
-  return PyArg_ParseTuple(args, "O&O&O&", unsealed<Block>, &l.block, cached, &l.keys, cached, &l.values) ? sealed(l)
-                                                                                                         : nullptr;
-}
-
-PyObject* py_run_stack(PyObject*, PyObject* args) {
-  const InstructionSet* isa;
-  PyObject* joined;  // descriptions of layers. The bytes of a bytes object are aligned for any pointer.
-  Tokens t;
-  if (!PyArg_ParseTuple(args, "O&SO&", instruction_set, &isa, &joined, tokens, &t)) return nullptr;
-  const auto* layers = reinterpret_cast<const Layer*>(PyBytes_AsString(joined));
-  const int64_t count = PyBytes_Size(joined) / sizeof(Layer);
-  return without_gil([&] { return run_stack(*isa, layers, count, t); });
+  const char* bytes = PyBytes_AsString(program);
+  const auto* first = reinterpret_cast<const Operation*>(bytes);
+  const auto* stop = reinterpret_cast<const Operation*>(bytes + PyBytes_Size(program));
+  for (const Operation* op = first; op < stop; op = op->next())
+    if (!well_formed(*op)) return PyErr_Format(PyExc_TypeError, "operation %ld has the wrong fields", long(op->kind));
+  return without_gil(
+      [&] { return Team::run(threads, [&](Team& team) { return run_program(team, *isa, batch, first, stop); }); });
 }
 
 PyMethodDef methods[] = {
     {"instruction_sets", py_instruction_sets, METH_NOARGS, "Kernels this processor can run, fastest first."},
     {"weight", py_weight, METH_VARARGS, "Describe a packed weight, in memory or in a file."},
+    {"dense", py_dense, METH_VARARGS, "Describe a dense weight in memory."},
     {"stream", py_stream, METH_VARARGS, "Make a ring of buffers that reads ranges of files ahead."},
     {"streamed", py_streamed, METH_VARARGS, "Describe a weight whose codes come from a stream."},
     {"matmul", py_matmul, METH_VARARGS, "Multiply activations by a weight."},
     {"look_up", py_look_up, METH_VARARGS, "Dequantize rows of a weight in memory."},
     {"add_reversed", py_add_reversed, METH_VARARGS, "Add the product of gradients and a weight, with AVX2."},
     {"dequantize", py_dequantize, METH_VARARGS, "Dequantize all of a weight in memory, transposed."},
-    {"block", py_block, METH_VARARGS, "Describe a decoder block."},
-    {"run_block", py_run_block, METH_VARARGS, "Run some steps of a block."},
-    {"layer", py_layer, METH_VARARGS, "Describe a block with its KV cache."},
-    {"run_stack", py_run_stack, METH_VARARGS, "Run whole layers in turn."},
+    {"expert_cache", py_expert_cache, METH_VARARGS, "Make a cache for experts on disk. Returns it and its address."},
+    {"expert_counts", py_expert_counts, METH_O, "A cache's hits, misses and bytes read."},
+    {"run", py_run, METH_VARARGS, "Run a program on a batch."},
     {},
 };
 

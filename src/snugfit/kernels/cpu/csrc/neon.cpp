@@ -157,12 +157,11 @@ ALWAYS_INLINE Floats sums(const Floats (&x)[8]) { return {four_sums(x), four_sum
 }  // namespace
 }  // namespace snugfit
 
-#include "floats.h"
+#include "flash_attention.h"
 
 namespace snugfit {
 
-const FloatRoutines kNeonFloats = {normalize, gate, attend};
-const InstructionSet kNeon = {"neon-dotprod", supported, kNeonFloats, quantize, multiply};
+const InstructionSet kNeon = {"neon-dotprod", supported, kFloats, quantize, multiply};
 
 }  // namespace snugfit
 #endif

@@ -84,22 +84,19 @@ Floats sums(const Floats (&x)[8]) {
 }  // namespace
 }  // namespace snugfit
 
-#include "floats.h"
+#include "flash_attention.h"
 
 namespace snugfit {
 
-const FloatRoutines kScalarFloats = {normalize, gate, attend};
-const InstructionSet kScalar = {"scalar", [] { return true; }, kScalarFloats, quantize, multiply};
+const InstructionSet kScalar = {"scalar", [] { return true; }, kFloats, quantize, multiply};
 
-void look_up(const Weight& w, const int64_t* ids, int64_t count, float* out) {
-  for (const int64_t* id = ids; id < ids + count; ++id, out += w.cols) {
-    const int64_t tile = *id / kTileRows, lane = *id % kTileRows;
-    for (int64_t chunk = 0; chunk < w.chunks; ++chunk) {
-      const Grid grid = grid_at(w, tile, lane, chunk);
-      for (int64_t col = chunk * kChunkCols; col < std::min((chunk + 1) * kChunkCols, w.cols); ++col)
-        out[col] =
-            (code_at(w, tile, lane, col) - grid.zero) * grid.scale * (w.channel_scales ? w.channel_scales[col] : 1);
-    }
+void look_up(const Weight& w, int64_t id, float* out) {
+  if (w.dense()) return read_floats(w.dtype, w.codes, id * w.cols, w.cols, out);
+  const int64_t tile = id / kTileRows, lane = id % kTileRows;
+  for (int64_t chunk = 0; chunk < w.chunks; ++chunk) {
+    const Grid grid = grid_at(w, tile, lane, chunk);
+    for (int64_t col = chunk * kChunkCols; col < std::min((chunk + 1) * kChunkCols, w.cols); ++col)
+      out[col] = (code_at(w, tile, lane, col) - grid.zero) * grid.scale * (w.channel_scales ? w.channel_scales[col] : 1);
   }
 }
 

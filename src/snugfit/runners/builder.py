@@ -1,0 +1,217 @@
+"""Builds a native program, one operation after another, from the weights that a module has now."""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.kernels.cpu import native
+from snugfit.kernels.cpu import operations as op
+from snugfit.kernels.cpu.native import Operand
+from snugfit.kernels.cpu.program import Batch, Program, Step
+from snugfit.runners.module_state import is_intercepted
+from snugfit.spec.anatomy import OUTER, Param
+from snugfit.spec.blocks import STACKS, Experts, Linear, Norm, workspace_stride
+from snugfit.weights.matrix import DenseMatrix, Matrix
+from snugfit.weights.weight_tensor import WeightTensor
+from snugfit.weights.wrapper import Wrapper
+
+Multiply = Callable[..., Tensor]  # of (x, bias, expert), for float32 x
+
+
+class NotNativeError(Exception):
+    """A tensor is not as the kernel needs it."""
+
+
+class Builder:
+    """What the kernel cannot do itself becomes a step in Python.
+
+    `floats` are the columns that the operations use. With `torch_dense`, torch multiplies by the unquantized matrices.
+    """
+
+    def __init__(self, root: nn.Module, floats: int, instruction_set: str, torch_dense: bool = False) -> None:
+        self.root, self.torch_dense = root, torch_dense
+        self.selected = False  # the operations from now on come after Select
+        self.calls_modules = False
+        self._floats, self._rank, self._least_rows, self._instruction_set = floats, 0, 1, instruction_set
+        self._steps: list[list[bytes] | Callable[[Batch], None]] = []
+        self._held: list[object] = []
+
+    def finish(self) -> Program:
+        steps: list[Step] = [b"".join(step) if isinstance(step, list) else step for step in self._steps]
+        stride = workspace_stride(self._floats + self._rank)
+        return Program(steps, stride, self._least_rows, self._instruction_set, self._held, self.calls_modules)
+
+    def add(self, *operations: Any) -> None:
+        if not (self._steps and isinstance(run := self._steps[-1], list)):
+            self._steps.append(run := [])
+        run += (op.encode(operation, self.selected) for operation in operations)
+
+    def call(self, step: Callable[[Batch], None]) -> None:
+        self._steps.append(step)
+
+    def call_module(self, path: str, source: int, width: int, to: int, rows: int) -> None:
+        """It gets the dtype that it expects."""
+        module, selected, self.calls_modules = self.root.get_submodule(path), self.selected, True
+
+        def step(batch: Batch) -> None:
+            y = module(batch.columns(source, width, selected).to(batch.dtype, copy=True).contiguous())
+            target = batch.columns(to, rows, selected)
+            target.copy_((y[0] if isinstance(y, tuple) else y).view(target.shape))
+
+        self.call(step)
+
+    def tensor(self, path: str) -> Any:
+        """None if the module has none by that name."""
+        owner, _, name = path.lstrip(".").rpartition(".")
+        return getattr(self.root.get_submodule(owner), name, None)
+
+    def vector(self, path: str, length: int) -> op.Vector:
+        if (found := native.vector(values := self.tensor(path), length)) is None:
+            raise NotNativeError(path)
+        self._held.append(None if values is None else values.detach())
+        return found
+
+    def normalize(self, norm: Norm, source: op.Runs, to: int) -> None:
+        weight, bias = (self.vector(f"{norm.path}.{name}", norm.size) for name in ("weight", "bias"))
+        self.add(op.Normalize(source, to, weight, bias, norm.epsilon, norm.offset, norm.centred))
+
+    def is_plain(self, linear: Linear) -> bool:
+        """Whether calling its module would only multiply by its matrix."""
+        module = self.root.get_submodule(linear.path)
+        return (
+            type(module) is nn.Linear
+            and not is_intercepted(module)
+            and self.matrix(f"{linear.path}.weight") is not None
+        )
+
+    def matrix(self, path: str, transposed: bool = False) -> Matrix | None:
+        weight = self.tensor(path)
+        if isinstance(weight, WeightTensor):
+            return weight.matrix if weight.flipped == transposed and not isinstance(weight.matrix, Wrapper) else None
+        if type(weight) not in (Tensor, nn.Parameter) or not weight.is_cpu:
+            return None
+        dtype = str(weight.dtype).removeprefix("torch.")
+        return DenseMatrix(Param(path, tuple(weight.shape), dtype, OUTER, "linear", transposed=transposed), weight)
+
+    def project(self, source: int, *targets: tuple[Linear, int], router: tuple[Linear, int] | None = None) -> None:
+        """Each linear's result goes to its column. A router is one whose module does more than multiply."""
+        products, updates, rank = [], [], 0
+        for linear, to in (*targets, *[router] * bool(router)):  # type: ignore[misc]
+            routes = router is not None and linear is router[0]
+            if not (routes or self.is_plain(linear)):
+                self.call_module(linear.path, source, linear.cols, to, linear.rows)
+                continue
+            matrix = self.matrix(f"{linear.path}.weight")
+            if matrix is None or (matrix.param.rows, matrix.param.cols) != (linear.rows, linear.cols):
+                raise NotNativeError(linear.path)
+            bias = self.vector(f"{linear.path}.bias", linear.rows)
+            if matrix.operand and (routes or not self._for_torch(matrix)):
+                products.append(op.Projection(self._hold(matrix.operand), bias, source, to))
+            else:
+                multiply = partial(self._multiplier(matrix), bias=self.tensor(f"{linear.path}.bias"), expert=None)
+                self.call(partial(_project, multiply, (source, linear.cols), (to, linear.rows), self.selected))
+            if lora := matrix.adapter:
+                down, up, at = self._dense(lora.down), self._dense(lora.up), self._floats + rank
+                products.append(op.Projection(down, op.NO_VECTOR, source, at))
+                updates.append(op.Projection(up, op.NO_VECTOR, at, to, True, lora.scale))
+                rank += len(lora.down)
+        self._rank = max(self._rank, rank)
+        self.add(*(op.Project(len(group), tuple(group)) for group in (products, updates) if group))
+
+    def run_experts(self, spec: Experts, top_k: int, source: int, choice: int, to: int) -> None:
+        """`choice` has the experts and their weights, and after those the rest of `spec.floats` is free."""
+        results = choice + 2 * top_k
+        spare, names = results + top_k * spec.hidden, [f"{spec.path}.{name}" for name in STACKS]
+        first, second = (self.matrix(name, spec.transposed) for name in names)
+        shapes = [(spec.count, 2 * spec.inner, spec.hidden), (spec.count, spec.hidden, spec.inner)]
+        if not (first and second) or first.adapter or second.adapter:
+            raise NotNativeError(spec.path)
+        if [(m.param.experts, m.param.rows, m.param.cols) for m in (first, second)] != shapes:
+            raise NotNativeError(spec.path)
+        cached = first.cached and second.cached and first.cached[1:] == second.cached[1:] and first.cached
+        operands = [each.cached.operand if cached and each.cached else each.operand for each in (first, second)]
+        if operands[0] and operands[1] and not (self._for_torch(first) or self._for_torch(second)):
+            weights = _address(self._hold(operands[0])), _address(self._hold(operands[1]))
+            one, two = (
+                self.vector(f"{name}_bias", spec.count * shape[1]) for name, shape in zip(names, shapes, strict=True)
+            )
+            cache = (cached.cache.address, cached.layer) if cached else (0, 0)
+            self._held.append(cached)
+            self._least_rows = max(self._least_rows, top_k)
+            self.add(
+                op.Experts(
+                    source, choice, top_k, spec.count, results, spare, weights, (one, two), spec.activation, cache
+                )
+            )
+        else:
+            products = [
+                (self._multiplier(m), self.tensor(f"{n}_bias")) for m, n in zip((first, second), names, strict=True)
+            ]
+            self.call(partial(_run_experts, spec, products, self._gate(spec), top_k, source, choice, self.selected))
+        self.add(op.Combine(results, choice, top_k, spec.count, to, spec.hidden))
+
+    def _gate(self, spec: Experts) -> Program:
+        up = 1 if spec.activation.interleaved else spec.inner
+        activate = op.encode(op.Activate(op.Runs(0, spec.inner), up, 0, spec.activation))
+        return Program([activate], 2 * spec.inner, 1, self._instruction_set)
+
+    def _for_torch(self, matrix: Matrix) -> bool:
+        return self.torch_dense and not matrix.param.scheme and not self.selected
+
+    def _multiplier(self, matrix: Matrix) -> Multiply:
+        return partial(_in_torch, matrix) if self._for_torch(matrix) else matrix.multiply_natively
+
+    def _dense(self, values: Tensor) -> bytes:
+        if not (operand := native.dense(values, self._instruction_set)):
+            raise NotNativeError("an adapter")
+        return self._hold(operand)
+
+    def _hold(self, operand: Operand) -> bytes:
+        self._held.append(operand)
+        return operand.description
+
+    def embed(self, matrix: Matrix | None, to: int) -> bool:
+        """False unless the matrix is in memory."""
+        if not (matrix and matrix.operand and matrix.operand.path is None):
+            return False
+        self.add(op.Embed(self._hold(matrix.operand), to))
+        return True
+
+
+def _address(data: bytes) -> int:
+    return ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def _in_torch(matrix: Matrix, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+    return matrix.multiply(x.to(getattr(torch, matrix.param.dtype)), bias, expert).float()
+
+
+def _project(multiply: Multiply, source: tuple[int, int], to: tuple[int, int], selected: bool, batch: Batch) -> None:
+    batch.columns(*to, selected).copy_(multiply(batch.columns(*source, selected)))
+
+
+def _run_experts(
+    spec: Experts,
+    products: list[tuple[Multiply, Tensor | None]],
+    gate: Program,
+    top_k: int,
+    source: int,
+    choice: int,
+    selected: bool,
+    batch: Batch,
+) -> None:
+    """One expert at a time, with the results that the Experts operation would give."""
+    x, ids = (batch.columns(*each, selected).flatten(0, 1) for each in ((source, spec.hidden), (choice, top_k)))
+    results = batch.columns(choice + 2 * top_k, top_k * spec.hidden, selected).view(-1, top_k, spec.hidden)
+    (first, first_bias), (second, second_bias) = products
+    for expert in (int(each) for each in ids.unique() if 0 <= each < spec.count):
+        tokens, places = torch.where(ids == expert)
+        inner = first(x[tokens], None if first_bias is None else first_bias[expert], expert).contiguous()
+        gate.run(Batch(inner, (1, len(inner)), torch.float32))
+        results[tokens, places] = second(
+            inner[:, : spec.inner], None if second_bias is None else second_bias[expert], expert
+        )
