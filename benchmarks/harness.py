@@ -6,9 +6,11 @@ import platform
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 MIB = 2**20
@@ -46,6 +48,12 @@ def python(*arguments: object, **environment: str) -> Run:
 
 def snugfit(*arguments: object, **environment: str) -> Run:
     return python("-m", "snugfit", *arguments, "--device", "cpu", "--json", **environment)
+
+
+def in_turns(*trials: Callable[[], float], rounds: int) -> list[float]:
+    """The median of each, after a round that warms them up."""
+    results = [[trial() for trial in trials] for _ in range(1 + rounds)]
+    return [median(found) for found in zip(*results[1:], strict=True)]
 
 
 class Scorecard:

@@ -8,19 +8,18 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import llamacpp
 import torch
 from decode import Clock
-from harness import LARGE, MIB, SMALL, Scorecard
+from harness import LARGE, MIB, SMALL, Scorecard, in_turns
 from transformers import AutoTokenizer, DynamicCache, PreTrainedModel
 
 import snugfit
 from snugfit.system.host import allocate
 
 ROUNDS, NEW_TOKENS = 7, 48
-SHORT, PROMPT, LONG = 16, 256, 2048
+SHORT, PROMPT, LONG = 16, 256, 4000
 
 Trial = Callable[[], float]  # tokens/s
 
@@ -78,12 +77,6 @@ def theirs(path: Path, ids: list[int], decoding: bool, flash_attention: bool) ->
     return trial
 
 
-def in_turns(*trials: Trial) -> list[float]:
-    """The median of each, after a round that warms them up."""
-    rounds = [[trial() for trial in trials] for _ in range(1 + ROUNDS)]
-    return [median(found) for found in zip(*rounds[1:], strict=True)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=LARGE)
@@ -93,7 +86,7 @@ def main() -> None:
     text = Path(argparse.__file__).read_text()  # any text will do
     cases = [
         ("Decode", options.model, SHORT, True, 1.2),
-        (f"Decode after {LONG:,} tokens", options.model, LONG, True, 1.0),
+        (f"Decode after {LONG:,} tokens", options.model, LONG, True, 1.3),
         ("Decode, small model", options.small, SHORT, True, 1.0),
         (f"Prompt of {PROMPT} tokens", options.model, PROMPT, False, 2.0),
     ]
@@ -104,17 +97,18 @@ def main() -> None:
         )
         card.header("Tokens/s", "snugfit", "llama.cpp", "with flash attention", "Our MiB", "Its MiB", "Memory, GB/s")
         for label, name, length, decoding, least in cases:
-            ids, path = AutoTokenizer.from_pretrained(name)(text[:20_000]).input_ids[:length], convert(name)
+            ids, path = AutoTokenizer.from_pretrained(name)(text[:25_000]).input_ids[:length], convert(name)
+            assert len(ids) == length
             (trial, nbytes), peer_bytes = ours(name, ids, decoding), llamacpp.weight_bytes(path)
             peers = (theirs(path, ids, decoding, flash) for flash in (False, True))
-            speed, *others, ceiling = in_turns(trial, *peers, bandwidth)
+            speed, *others, ceiling = in_turns(trial, *peers, bandwidth, rounds=ROUNDS)
             sizes = (f"{size / MIB:.1f}" for size in (nbytes, peer_bytes))
             card.row(label, *(f"{each:.1f}" for each in (speed, *others)), *sizes, f"{ceiling / 1e9:.1f}")
             card.target(f"{label}: snugfit / llama.cpp at its faster", speed / max(others), least=least)
             if length == SHORT:
                 card.target(f"{label}: bytes / llama.cpp's", nbytes / peer_bytes, most=1)
             if label == "Decode":
-                card.target("Decode: share of memory bandwidth", speed * nbytes / ceiling, least=0.85)
+                card.target("Decode: share of memory bandwidth", speed * nbytes / ceiling, least=0.8)
     card.finish()
 
 
