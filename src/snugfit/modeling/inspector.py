@@ -155,7 +155,7 @@ class Inspector:
             to, source = (int(name.rpartition(".")[2]) for name in (twin, representative))
             if max(to, source) >= len(sizes) or len(self._probe.blocks) != len(sizes):
                 raise LookupError("the cache does not have one layer for each block")
-            sizes[to] = sizes[to] or sizes[source]
+            sizes[to] = max(sizes[to], sizes[source])  # an unused layer may hold a counter
         return sizes
 
     def _state_bound(self, context: int, batch: int) -> int:

@@ -65,6 +65,7 @@ TARGET ALWAYS_INLINE void add_chunk(const uint8_t* codes, int64_t tile_bytes, co
 
 template <int Bits, int Tiles, int Rows>
 TARGET void block(const Weight& w, int64_t tile, const Activations& x, float* out) {
+  constexpr int kBytes = value_bytes(Bits);
   const int64_t tile_bytes = w.tile_bytes();
   const uint8_t* codes = w.codes + tile * tile_bytes;
   __m512 totals[Rows][Tiles] = {};
@@ -73,10 +74,17 @@ TARGET void block(const Weight& w, int64_t tile, const Activations& x, float* ou
     if (chunk == group_end) ++group, group_end += w.chunks_per_group;
     __m512i sums[Rows][Tiles] = {};
     const int64_t stop = chunk + x.chunks_per_span < w.chunks ? chunk + x.chunks_per_span : w.chunks;
-    do {
-      add_chunk<Bits, Tiles, Rows>(codes + chunk * Bits * kVectorBytes, tile_bytes, x.values + chunk * kChunkCols,
-                                   x.stride, sums);
-    } while (++chunk < stop);
+    UNROLL for (int byte = 0; byte < kBytes; ++byte) {  // the values' high bytes first
+      if (byte)
+        UNROLL for (int r = 0; r < Rows; ++r)
+          UNROLL for (int t = 0; t < Tiles; ++t) sums[r][t] = _mm512_slli_epi32(sums[r][t], 8);
+      int64_t at = chunk;
+      do {
+        add_chunk<Bits, Tiles, Rows>(codes + at * Bits * kVectorBytes, tile_bytes,
+                                     x.values + (at * kBytes + byte) * kChunkCols, x.stride, sums);
+      } while (++at < stop);
+    }
+    chunk = stop;
     UNROLL for (int t = 0; t < Tiles; ++t) {
       const int64_t at = ((tile + t) * w.groups + group) * kTileRows;
       const __m512 scale = load_halves(w.scales, at), zero = load_zeros(w, at);
@@ -106,7 +114,9 @@ void multiply(const Weight& w, int64_t tile, int tiles, const Activations& x, in
   with_bits(w.bits, [&](auto bits) { panel<decltype(bits)::value>(w, tile, tiles, x, rows, out[0]); });
 }
 
-TARGET void quantize(float* row, int64_t chunks, const Activations& out) { quantize_row(row, chunks, out); }
+TARGET void quantize(const float* row, int64_t chunks, int bytes, const Activations& out) {
+  quantize_row(row, chunks, bytes, out);
+}
 
 bool supported() {
   return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&

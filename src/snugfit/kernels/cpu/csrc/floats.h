@@ -117,51 +117,64 @@ TARGET void softmax(float* x, int64_t count) {
   for (int64_t i = 0; i < count; ++i) x[i] *= factor;
 }
 
-// Each sum has eight lanes and one order, however many rows and tokens are done together.
-template <Dtype Type, int Count, int Tokens>
-TARGET ALWAYS_INLINE void dot_rows(const Weight& w, int64_t first, const float* const* x, float* out) {
-  const int64_t cols = w.cols, whole = cols / kLanes * kLanes, row_bytes = cols * item_bytes(Type);
-  const uint8_t* rows[Count];
-  UNROLL for (int r = 0; r < Count; ++r) rows[r] = w.codes + std::min(first + r, w.rows - 1) * row_bytes;
-  Floats dots[Tokens][Count];
-  UNROLL for (int t = 0; t < Tokens; ++t)
-    UNROLL for (int r = 0; r < Count; ++r) dots[t][r] = splat(0);
-  constexpr int kLines = Count * kLanes * item_bytes(Type) / kVectorBytes;
-  const uint8_t* ahead = rows[0] + std::max<int64_t>(Count * row_bytes, 2048);  // the next rows, as one stream
-  for (int64_t col = 0; col < whole; col += kLanes) {
-    UNROLL for (int line = 0; line < kLines; ++line, ahead += kVectorBytes) __builtin_prefetch(ahead);
-    Floats inputs[Tokens];
-    UNROLL for (int t = 0; t < Tokens; ++t) inputs[t] = load(x[t] + col);
-    UNROLL for (int r = 0; r < Count; ++r) {
-      const Floats weights = load_as<Type>(rows[r], col);
-      UNROLL for (int t = 0; t < Tokens; ++t) dots[t][r] = fused(weights, inputs[t], dots[t][r]);
-    }
-  }
-  UNROLL for (int t = 0; t < Tokens; ++t) {
-    Floats eight[kLanes];
-    float found[kLanes];
-    UNROLL for (int r = 0; r < kLanes; ++r) eight[r] = dots[t][r % Count];
-    store(found, sums(eight));
-    std::memcpy(out + t * kPanelRows, found, Count * sizeof(float));
-  }
-  for (int r = 0; whole < cols && r < Count; ++r) {
-    float rest[kLanes];
-    read_floats(Type, rows[r], whole, cols - whole, rest);
-    for (int t = 0; t < Tokens; ++t)
-      for (int64_t col = whole; col < cols; ++col) out[t * kPanelRows + r] += rest[col - whole] * x[t][col];
+constexpr int kStreams = 4;  // of dense rows that are read together
+constexpr int kDenseAheadBytes = 1024;
+
+template <Dtype Type, int Tokens>
+TARGET ALWAYS_INLINE void add_columns(const uint8_t* const* rows, const float* const* x, int64_t col,
+                                      Floats (&dots)[Tokens][kStreams]) {
+  Floats inputs[Tokens];
+  UNROLL for (int t = 0; t < Tokens; ++t) inputs[t] = load(x[t] + col);
+  UNROLL for (int r = 0; r < kStreams; ++r) {
+    const Floats weights = load_as<Type>(rows[r], col);
+    UNROLL for (int t = 0; t < Tokens; ++t) dots[t][r] = fused(weights, inputs[t], dots[t][r]);
   }
 }
 
+// Rows `first`, `first + gap` and so on. Each sum has eight lanes and one order, however many tokens there are.
+template <Dtype Type, int Tokens>
+TARGET ALWAYS_INLINE void dot_rows(const Weight& w, int64_t first, int gap, const float* const* x, float* out) {
+  constexpr int kLineCols = kVectorBytes / item_bytes(Type);
+  const int64_t cols = w.cols, row_bytes = cols * item_bytes(Type);
+  const int64_t ahead = std::max<int64_t>(kDenseAheadBytes, gap * row_bytes < 4096 ? kPanelRows * row_bytes : 0);
+  const uint8_t* rows[kStreams];
+  Floats dots[Tokens][kStreams];
+  UNROLL for (int r = 0; r < kStreams; ++r) {
+    rows[r] = w.codes + std::min(first + r * gap, w.rows - 1) * row_bytes;
+    UNROLL for (int t = 0; t < Tokens; ++t) dots[t][r] = splat(0);
+  }
+  int64_t col = 0;
+  for (; col + kLineCols <= cols; col += kLineCols) {
+    UNROLL for (int r = 0; r < kStreams; ++r) __builtin_prefetch(rows[r] + col * item_bytes(Type) + ahead);
+    UNROLL for (int lane = 0; lane < kLineCols; lane += kLanes) add_columns<Type>(rows, x, col + lane, dots);
+  }
+  for (; col + kLanes <= cols; col += kLanes) add_columns<Type>(rows, x, col, dots);
+  UNROLL for (int t = 0; t < Tokens; t += 2) {
+    Floats eight[kLanes];
+    float found[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i) eight[i] = dots[std::min(t + i / kStreams, Tokens - 1)][i % kStreams];
+    store(found, sums(eight));
+    UNROLL for (int i = 0; i < kLanes; ++i)
+      if (t + i / kStreams < Tokens) out[(t + i / kStreams) * kPanelRows + i % kStreams * gap] = found[i];
+  }
+  for (int r = 0; col < cols && r < kStreams; ++r) {
+    float rest[kLanes];
+    read_floats(Type, rows[r], col, cols - col, rest);
+    for (int t = 0; t < Tokens; ++t)
+      for (int64_t i = col; i < cols; ++i) out[t * kPanelRows + r * gap] += rest[i - col] * x[t][i];
+  }
+}
+
+// Rows that lie apart make long streams, which memory delivers a quarter faster than neighbouring rows.
 template <Dtype Type>
 TARGET void dot_panel(const Weight& w, int64_t first, int count, const float* const* x, int tokens, Strip out) {
-  for (int t = 0; t < tokens; t += 3) {
-    const int left = tokens - t;
-    for (int r = 0; r < count; r += left == 1 ? 8 : 4) {
-      if (left == 1) dot_rows<Type, 8, 1>(w, first + r, x + t, out[t] + r);
-      if (left == 2) dot_rows<Type, 4, 2>(w, first + r, x + t, out[t] + r);
-      if (left >= 3) dot_rows<Type, 4, 3>(w, first + r, x + t, out[t] + r);
+  const int gap = ceil_div(count, kStreams);
+  for (int t = 0; t < tokens; t += 3)
+    for (int r = 0; r < gap; ++r) {
+      if (tokens - t == 1) dot_rows<Type, 1>(w, first + r, gap, x + t, out[t] + r);
+      if (tokens - t == 2) dot_rows<Type, 2>(w, first + r, gap, x + t, out[t] + r);
+      if (tokens - t >= 3) dot_rows<Type, 3>(w, first + r, gap, x + t, out[t] + r);
     }
-  }
 }
 
 void multiply_dense(const Weight& w, int64_t first, int count, const float* const* x, int tokens, Strip out) {

@@ -12,13 +12,16 @@ constexpr int kQuads = 8;         // groups of 4 columns in a chunk
 constexpr int kVectorBytes = 64;  // 16 rows x 4 columns
 constexpr int kPanelTiles = 2;    // tiles in one unit of work
 constexpr int kPanelRows = kPanelTiles * kTileRows;
-constexpr int kStripRows = 6;  // activation rows in one unit of work; even, to keep two terms together
+constexpr int kStripRows = 6;  // activation rows in one unit of work
 constexpr int kCentre = 8;     // of 4-bit codes
 constexpr int kKeyTile = 64;   // keys that attention scores at a time
 constexpr int kQueryTile = 48;
 constexpr int kMaxHeadSize = 512;
 constexpr int kMaxTaps = 8;     // of a convolution
 constexpr int kMaxGroups = 64;  // of experts, in a router
+
+// Of each activation. The rounding error of one byte would rival that of wide weights.
+constexpr int value_bytes(int bits) { return bits <= 5 ? 1 : 2; }
 
 class Stream;
 
@@ -53,20 +56,18 @@ struct Weight {
   int64_t tile_bytes() const { return bits ? chunks * bits * kVectorBytes : kTileRows * cols * item_bytes(dtype); }
   int64_t scale_bytes() const { return groups * kTileRows * 2; }  // of one tile
   int64_t zero_bytes() const { return groups * kTileRows * (float_zeros ? 2 : 1); }
-  // int8 terms per activation. One term's rounding error would rival that of wide weights.
-  int terms() const { return bits <= 5 ? 1 : 2; }
-  int64_t expanded_bytes() const { return (chunks * kQuads * (bits == 8 ? 2 : 1) + groups * 2) * kVectorBytes; }
+  int64_t expanded_bytes() const { return (chunks * kQuads * value_bytes(bits) + groups * 2) * kVectorBytes; }
 };
 
 // A span is the run of columns that shares one activation scale. It never crosses a weight group.
 struct Span {
   float scale;
-  float sum;           // of the int8 values, to take the zero-point out after the dot product
+  float sum;           // of the integer values, to take the zero-point out after the dot product
   int16_t offsets[2];  // -kCentre times the sum of each quad's first two values, and of its last two
 };
 
 struct Activations {
-  int8_t* values;  // [rows, stride]
+  int8_t* values;  // [rows, stride]. The order of 16-bit values' bytes within a chunk is the instruction set's own.
   Span* spans;     // [rows, span_count]
   int64_t stride, span_count;
   int chunks_per_span;  // 1 or 2
@@ -142,8 +143,8 @@ struct InstructionSet {
   const char* name;
   bool (*supported)();
   const FloatRoutines& floats;
-  // Quantizes one float row, padded to whole chunks, and leaves the rounding error in its place.
-  void (*quantize)(float* row, int64_t chunks, const Activations& out);
+  // Quantizes one float row, padded to whole chunks, to values of that many bytes.
+  void (*quantize)(const float* row, int64_t chunks, int bytes, const Activations& out);
   // out[r][16 t + i] = activation row r . weight row 16 (tile + t) + i, for r < rows and t < tiles.
   void (*multiply)(const Weight& w, int64_t tile, int tiles, const Activations& x, int rows, Strip out);
   // Null, unless it pays to unpack a tile once for many strips, into expanded_bytes().

@@ -1,4 +1,4 @@
-// Quantizes activations to int8, shares runs of weight rows among threads, and writes the results.
+// Quantizes activations to integers, shares runs of weight rows among threads, and writes the results.
 // A token's result never depends on the other tokens, the thread count or the instruction set.
 #include "matmul.h"
 
@@ -12,13 +12,14 @@ namespace snugfit {
 namespace {
 
 constexpr int64_t kPassBytes = 256 << 10;  // of one product's activations at a time, so that they stay in L2
-constexpr int64_t kWaveBytes = 1 << 20;    // of all products' int8 activations at a time
+constexpr int64_t kWaveBytes = 1 << 20;    // of all products' integer activations at a time
 constexpr int64_t kReadBytes = 192 << 10;  // of a file at a time, so that it stays in L2 too
 constexpr int64_t kTaskBytes = 64 << 10;   // of weights times activation rows in one task, at most
 constexpr int64_t kTaskValues = 16 << 10;  // that one task quantizes
 constexpr int kTasksEach = 8;              // for each thread at least, so that they end together
 
 int64_t padded(int64_t nbytes) { return ceil_div(nbytes, kVectorBytes) * kVectorBytes; }
+int64_t row_bytes(const Weight& w) { return w.dense() ? 4 * w.cols : w.chunks * kChunkCols * value_bytes(w.bits); }
 
 int read_part(int file, const void* base, int64_t offset, int64_t nbytes, uint8_t* out) {
   return read_whole(file, reinterpret_cast<intptr_t>(base) + offset, nbytes, out);
@@ -53,31 +54,30 @@ struct Pass {
   int64_t step = 0, stop = 0;  // in the current job: tokens or tiles in each task, and the end of its tasks
 
   const Weight& w() const { return product->w; }
-  int64_t rows() const { return tokens * w().terms(); }
   int chunks_per_span() const { return w().chunks_per_group % 2 == 0 || w().groups == 1 ? 2 : 1; }
   int64_t span_count() const { return ceil_div(w().chunks, chunks_per_span()); }
-  int64_t stride() const { return w().chunks * kChunkCols + kVectorBytes; }  // keeps rows out of each other's sets
-  int64_t value_bytes() const { return padded((rows() + 1) * (stride() + span_count() * sizeof(Span))); }
-  int64_t nbytes() const { return w().dense() ? 0 : value_bytes() + (w().file < 0 ? 0 : padded(4 * w().cols)); }
+  int64_t stride() const { return row_bytes(w()) + kVectorBytes; }  // keeps rows out of each other's cache sets
+  int64_t input_bytes() const { return padded((tokens + 1) * (stride() + span_count() * sizeof(Span))); }
+  int64_t nbytes() const { return w().dense() ? 0 : input_bytes() + (w().file < 0 ? 0 : padded(4 * w().cols)); }
 
-  // Lays out its int8 activations in `bytes`, and after them a file's channel scales.
+  // Lays out its integer activations in `bytes`, and after them a file's channel scales.
   int place(uint8_t* bytes) {
     if (w().dense()) return 0;
-    Span* spans = reinterpret_cast<Span*>(bytes + (rows() + 1) * stride());
+    Span* spans = reinterpret_cast<Span*>(bytes + (tokens + 1) * stride());
     x = {reinterpret_cast<int8_t*>(bytes), spans, stride(), span_count(), chunks_per_span()};
-    if (rows() >= kExpandFrom)  // stray denormals in the spare row would be slow
-      std::fill_n(spans + rows() * x.span_count, x.span_count, Span{});
+    if (tokens >= kExpandFrom)  // stray denormals in the spare row would be slow
+      std::fill_n(spans + tokens * x.span_count, x.span_count, Span{});
     channel_scales = w().channel_scales;
     if (w().file < 0 || !channel_scales) return 0;
-    channel_scales = reinterpret_cast<const float*>(bytes + value_bytes());
-    return read_part(w().file, w().channel_scales, 0, 4 * w().cols, bytes + value_bytes());
+    channel_scales = reinterpret_cast<const float*>(bytes + input_bytes());
+    return read_part(w().file, w().channel_scales, 0, 4 * w().cols, bytes + input_bytes());
   }
 
   int quantize(const InstructionSet& isa, int64_t first) const {
     auto* row = reinterpret_cast<float*>(own_scratch().take(w().chunks * kChunkCols * sizeof(float)));
     for (int64_t token = first; row && token < std::min(first + step, tokens); ++token) {
       read_scaled(product->x, first_token + token, w(), channel_scales, row);
-      for (int term = 0; term < w().terms(); ++term) isa.quantize(row, w().chunks, x.from_row(token * w().terms() + term));
+      isa.quantize(row, w().chunks, value_bytes(w().bits), x.from_row(token));
     }
     return row ? 0 : ENOMEM;
   }
@@ -86,13 +86,10 @@ struct Pass {
   template <class Count>
   ALWAYS_INLINE void write_rows(Strip strip, int64_t row, int rows, int64_t first, Count count) const {
     const Product& p = *product;
-    const int terms = p.w.terms();
     float bias[kPanelRows];
     if (p.bias.values) read_floats(p.bias.dtype, p.bias.values, first, count, bias);
-    for (int64_t r = 0, token = first_token + (row >> (terms - 1)); r < rows; r += terms, ++token) {
+    for (int64_t r = 0, token = first_token + row; r < rows; ++r, ++token) {
       float* __restrict y = strip[r];
-      if (terms == 2)
-        for (int i = 0; i < count; ++i) y[i] += strip[r + 1][i];
       if (p.bias.values)
         for (int i = 0; i < count; ++i) y[i] += bias[i];
       if (p.adds) {
@@ -114,15 +111,14 @@ struct Pass {
   // Tiles `first` to `stop` of the product's weight, which are in `w` from tile `first - shift` on.
   void multiply_packed(const InstructionSet& isa, const Weight& w, int64_t first, int64_t stop, int64_t shift,
                        uint8_t* expanded) const {
-    const int64_t all_rows = rows();
-    const bool expanding = isa.expand && all_rows >= kExpandFrom;
+    const bool expanding = isa.expand && tokens >= kExpandFrom;
     alignas(kVectorBytes) Strip strip;
     for (int64_t tile = first; tile < stop; tile += expanding ? 1 : kPanelTiles) {
       const int tiles = expanding ? 1 : std::min<int64_t>(kPanelTiles, stop - tile);
       if (expanding) isa.expand(w, tile - shift, expanded);
       const uint8_t* next = w.codes + (tile - shift + 1) * w.tile_bytes();
-      for (int64_t row = 0, ahead = 0; row < all_rows; row += kStripRows, ahead += x.span_count * kAheadBytes) {
-        const int rows = std::min<int64_t>(kStripRows, all_rows - row);
+      for (int64_t row = 0, ahead = 0; row < tokens; row += kStripRows, ahead += x.span_count * kAheadBytes) {
+        const int rows = std::min<int64_t>(kStripRows, tokens - row);
         if (expanding) {
           const uint8_t* wanted = ahead < w.tile_bytes() ? next + ahead : expanded;
           isa.multiply_expanded(w, expanded, x.from_row(row), rows, wanted, strip);
@@ -169,8 +165,7 @@ class Wave {
 
   // In passes of equal size and whole strips.
   int add(const Product& p) {
-    const int64_t row_bytes = p.w.dense() ? 4 * p.w.cols : p.w.chunks * kChunkCols;
-    const int64_t most = std::max<int64_t>(kPassBytes / row_bytes / kStripRows, 8) * kStripRows / p.w.terms();
+    const int64_t most = std::max<int64_t>(kPassBytes / row_bytes(p.w) / kStripRows, 8 / value_bytes(p.w.bits)) * kStripRows;
     const int64_t even = p.tokens ? ceil_div(p.tokens, ceil_div(p.tokens, most)) : 0;
     const int64_t step = std::min(ceil_div(even, kStripRows) * kStripRows, most);
     for (int64_t first = 0; first < p.tokens; first += step) {

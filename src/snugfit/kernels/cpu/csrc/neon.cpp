@@ -70,18 +70,26 @@ TARGET ALWAYS_INLINE void add_chunk(const uint8_t* codes, const int8_t* x, int64
 template <int Bits, int Parts, int Rows>
 TARGET void block(const Weight& w, int64_t tile, int part, const Activations& x, float* out) {
   const uint8_t* codes = w.codes + tile * w.tile_bytes() + part * kVectorBytes / kParts;
+  constexpr int kBytes = value_bytes(Bits);
   float32x4_t totals[Rows][Parts] = {};
   int64_t group = 0, group_end = w.chunks_per_group;
   for (int64_t chunk = 0, span = 0; span < x.span_count; ++span) {
     if (chunk == group_end) ++group, group_end += w.chunks_per_group;
-    int32x4_t sums[Rows][Parts];
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int p = 0; p < Parts; ++p)
-        sums[r][p] = vdupq_n_s32(Bits == 8 ? 128 * static_cast<int32_t>(x.spans[r * x.span_count + span].sum) : 0);
+    int32x4_t sums[Rows][Parts] = {};
     const int64_t stop = chunk + x.chunks_per_span < w.chunks ? chunk + x.chunks_per_span : w.chunks;
-    do {
-      add_chunk<Bits, Parts, Rows>(codes + chunk * Bits * kVectorBytes, x.values + chunk * kChunkCols, x.stride, sums);
-    } while (++chunk < stop);
+    UNROLL for (int byte = 0; byte < kBytes; ++byte) {  // the values' high bytes first
+      if (byte)
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const int32_t centre = Bits == 8 ? 128 * static_cast<int32_t>(x.spans[r * x.span_count + span].sum) : 0;
+          UNROLL for (int p = 0; p < Parts; ++p) sums[r][p] = vaddq_s32(vshlq_n_s32(sums[r][p], 8), vdupq_n_s32(centre));
+        }
+      int64_t at = chunk;
+      do {
+        add_chunk<Bits, Parts, Rows>(codes + at * Bits * kVectorBytes, x.values + (at * kBytes + byte) * kChunkCols,
+                                     x.stride, sums);
+      } while (++at < stop);
+    }
+    chunk = stop;
     UNROLL for (int p = 0; p < Parts; ++p) {
       const int64_t at = (tile * w.groups + group) * kTileRows + (part + p) * kPartRows;
       const float32x4_t scale = load_halves(w.scales, at), zero = load_zeros(w, at);
@@ -111,7 +119,9 @@ void multiply(const Weight& w, int64_t tile, int tiles, const Activations& x, in
   with_bits(w.bits, [&](auto bits) { panel<decltype(bits)::value>(w, tile, tiles, x, rows, out[0]); });
 }
 
-void quantize(float* row, int64_t chunks, const Activations& out) { quantize_row(row, chunks, out); }
+void quantize(const float* row, int64_t chunks, int bytes, const Activations& out) {
+  quantize_row(row, chunks, bytes, out);
+}
 
 bool supported() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 

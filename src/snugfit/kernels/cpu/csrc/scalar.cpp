@@ -31,13 +31,19 @@ Grid grid_at(const Weight& w, int64_t tile, int lane, int64_t chunk) {
                                                  : static_cast<const uint8_t*>(w.zeros)[at]};
 }
 
+int value_at(const Weight& w, const Activations& x, int64_t col) {
+  if (value_bytes(w.bits) == 1) return x.values[col];
+  const int8_t* high = x.values + col + col / kChunkCols * kChunkCols;
+  return 256 * high[0] + high[kChunkCols];
+}
+
 float dot(const Weight& w, int64_t tile, int lane, const Activations& x) {
   float total = 0;
   for (int64_t span = 0; span < x.span_count; ++span) {
     const int64_t chunk = span * x.chunks_per_span;
     const int64_t stop = std::min(chunk + x.chunks_per_span, w.chunks) * kChunkCols;
     int32_t sum = 0;
-    for (int64_t col = chunk * kChunkCols; col < stop; ++col) sum += code_at(w, tile, lane, col) * x.values[col];
+    for (int64_t col = chunk * kChunkCols; col < stop; ++col) sum += code_at(w, tile, lane, col) * value_at(w, x, col);
 
     const Grid grid = grid_at(w, tile, lane, chunk);
     const float centred = std::fma(-grid.zero, x.spans[span].sum, static_cast<float>(sum));
@@ -52,7 +58,9 @@ void multiply(const Weight& w, int64_t tile, int tiles, const Activations& x, in
       out[r][i] = dot(w, tile + i / kTileRows, i % kTileRows, x.from_row(r));
 }
 
-void quantize(float* row, int64_t chunks, const Activations& out) { quantize_row(row, chunks, out); }
+void quantize(const float* row, int64_t chunks, int bytes, const Activations& out) {
+  quantize_row(row, chunks, bytes, out);
+}
 
 using Floats = std::array<float, 8>;
 
