@@ -17,6 +17,7 @@ MIB = 2**20
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @dataclass(frozen=True)
