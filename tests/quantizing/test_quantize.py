@@ -14,10 +14,12 @@ from snugfit import DoesNotFitError, InputError
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.modeling.source import open_source
 from snugfit.planner import bit_allocation
+from snugfit.quantizing.observed import Backing
 from snugfit.quantizing.sequential_calibration import SequentialCalibration
 from snugfit.spec.progress import QUIET
 from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import METHODS
+from snugfit.system.workers import CALLER
 
 TEXT = "Le café ferme à six heures, and the train leaves at seven.\n" * 30
 
@@ -52,7 +54,8 @@ def test_block_by_block_statistics_equal_those_of_whole_passes(llama):
             module.register_forward_pre_hook(lambda _, args, name=name: expected.update({f"{name}.weight": args[0]}))
     logits(model, ids)
     checkpoint, units = Checkpoint(source.origin, source.skeleton(), source.anatomy, QUIET), source.anatomy.units
-    calibrator = SequentialCalibration(source, checkpoint, ids.tolist(), set(units), None, torch.device("cpu"))
+    backing = Backing(checkpoint, torch.device("cpu"), CALLER)
+    calibrator = SequentialCalibration(source, backing, ids.tolist(), set(units), None)
     found = {name: seen.level for unit in units for (name, _), seen in calibrator.run_through(unit).items()}
     assert found == pytest.approx({name: float(x.square().mean()) for name, x in expected.items()}, rel=1e-4)
 

@@ -32,6 +32,10 @@ SAMPLING_COPIES = 12  # float32 rows of logits alive while top-p sorts
 NATIVE_SCRATCH_BYTES = 4 * MIB
 SLAB_SCRATCH_BYTES = 24 * MIB  # one slab in float32, with the steps that unpack or convert it
 SOLVER_BYTES = {"rtn": 40 * MIB, "hqq": 40 * MIB, "default": 48 * MIB, "best": 128 * MIB}
+WHOLE_MATRIX_WEIGHTS = 2**22  # a matrix of up to so many is solved by one thread, which reads it whole
+SOLVER_RUN_BYTES = 7 * MIB  # for each thread that is solving a run of rows
+BATCH_BYTES = 32 * MIB  # of SOLVER_BYTES, that larger batches may take while the solver is idle
+MAX_CALIBRATION_BATCH = 4
 QUANTIZER_RESIDUE_BYTES = 16 * MIB  # of heap that stays after quantizing
 TENSOR_BYTES = 16 * KIB  # of Python objects that describe one tensor and its module
 GRAPH_BYTES = 32 * KIB  # of autograd nodes around one matrix
@@ -218,6 +222,22 @@ def export_peak(anatomy: Anatomy, hardware: Hardware, adapter: Adapter | None, g
 def sensitivity_positions(vocab_size: int) -> int:
     """How many of a window's predictions the sensitivity is taken from."""
     return min(max(SENSITIVITY_LOGITS // vocab_size, 16), SENSITIVITY_WINDOW)
+
+
+def calibration_batch(window: Footprint) -> int:
+    """How many windows share a forward pass, and so one reading of the weights. The limit must not affect results."""
+    return min(1 + BATCH_BYTES // max(HEAP_SLACK * window.activation_bytes, 1), MAX_CALIBRATION_BATCH)
+
+
+def solver_workers(params: Iterable[Param], method: str, threads: int) -> int:
+    """How many threads may solve these matrices at once, within what the plan has for the solver and for threads."""
+    sizes = (p.slab_bytes(p.rows) + p.dense_bytes // (p.experts or 1) for p in params if solved_whole(p))
+    each = SOLVER_RUN_BYTES + max(sizes, default=0)
+    return max(min((SOLVER_BYTES[method] + threads * THREAD_BYTES // 2) // each, threads), 1)
+
+
+def solved_whole(param: Param) -> bool:
+    return param.scheme is not None and param.rows * param.cols <= WHOLE_MATRIX_WEIGHTS
 
 
 def _solving_bytes(anatomy: Anatomy, window: Footprint, recipe: Recipe) -> int:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from snugfit.quant.packed import Grid
-from snugfit.quant.ranges import search_ranges
-from snugfit.quant.rtn import grouped, snap
+from snugfit.quant.ranges import RoundGroups
 from snugfit.quant.statistics import Moments
 from snugfit.spec.scheme import Scheme
 from snugfit.spec.sizes import ceil_div
@@ -42,16 +41,17 @@ def plan_stages(moments: Moments, scheme: Scheme, device: torch.device) -> list[
     return stages[::-1]
 
 
-def round_in_stages(weight: Tensor, stages: list[Stage], scheme: Scheme) -> tuple[Grid, float]:
+def round_in_stages(
+    weight: Tensor, stages: list[Stage], scheme: Scheme, round_groups: RoundGroups
+) -> tuple[Grid, float]:
     """Returns the grid, and its squared output error."""
-    drift, cost, grids = weight.new_zeros(len(weight), len(stages[0].gain)), 0.0, []
+    drift, costs, grids = weight.new_zeros(len(weight), len(stages[0].gain)), weight.new_zeros(len(weight)), []
     for stage in stages:
         own = weight[:, stage.cols]
-        groups = grouped(torch.addmm(own, drift, stage.gain, alpha=-1), scheme)
-        scales, zeros = search_ranges(groups, grouped(stage.spread, scheme), scheme)
-        grids.append(snap(groups, scales, zeros, scheme, own.shape[1]))
-        errors = grids[-1].dequantize(groups.shape[-1]).sub_(own)
+        grid, rounded = round_groups(torch.addmm(own, drift, stage.gain, alpha=-1), stage.spread, scheme)
+        errors = rounded.sub_(own)
         drift.addmm_(errors, stage.directions.T)
-        cost += float((errors.square_() @ stage.spread).sum())
+        costs.addmv_(errors.square_(), stage.spread)
+        grids.append(grid)
     parts = (torch.cat([getattr(grid, part) for grid in grids], 1) for part in ("codes", "scales", "zeros"))
-    return Grid(*parts), cost + float(drift.square().sum())
+    return Grid(*parts), float(costs.sum() + drift.square().sum())

@@ -4,8 +4,6 @@ A channel with large inputs gets finer steps, as in AWQ (arXiv 2306.00978), and 
 stretching its groups' ranges, as in SINQ (arXiv 2509.22944).
 """
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -13,12 +11,8 @@ INPUT_POWER = 0.175
 WEIGHT_POWER = 0.25
 
 
-def column_energy(pieces: Iterable[Tensor]) -> Tensor:
-    """The mean square of each column, from runs of rows."""
-    total, rows = torch.zeros((), dtype=torch.float64), 0
-    for piece in pieces:
-        total, rows = total + piece.float().square().sum(0).cpu(), rows + len(piece)
-    return total / rows
+def column_squares(rows: Tensor) -> Tensor:
+    return rows.square().sum(0).cpu().double()
 
 
 def channel_scales(weights: Tensor, inputs: Tensor) -> Tensor:

@@ -91,8 +91,9 @@ def pack(grid: Grid, scheme: Scheme, channel_scales: Tensor | None = None) -> Pa
     def tiled(per_row: Tensor) -> Tensor:
         return torch.unflatten(pad(per_row, (0, 0, 0, -rows % TILE_ROWS)), 0, (-1, TILE_ROWS))
 
-    codes = tiled(pad(grid.codes, (0, -cols % CHUNK_COLS))).unflatten(2, (-1, _QUADS, 4))
-    quads = codes.permute(0, 2, 3, 1, 4).reshape(len(codes), -1, _QUADS, VECTOR_BYTES)
+    codes = tiled(pad(grid.codes, (0, -cols % CHUNK_COLS))).contiguous()
+    words = codes.view(torch.int32).mT.contiguous()  # the four bytes of a quad move as one
+    quads = words.view(torch.uint8).view(len(codes), -1, _QUADS, VECTOR_BYTES)
     zeros = grid.zeros.to(torch.float16 if scheme.float_zeros else torch.uint8)
     return PackedWeight(
         scheme,

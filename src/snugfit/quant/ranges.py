@@ -1,9 +1,12 @@
 """Clipping search: the range of each group that minimizes its error, weighted by the size of its inputs."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from snugfit.quant.rtn import cover, extent, storable
+from snugfit.quant.packed import Grid
+from snugfit.quant.rtn import cover, extent, grouped, snap, storable
 from snugfit.spec.scheme import Scheme
 
 # Shares of a group's full range to try. The fewer the bits, the more it pays to clip the extremes.
@@ -16,6 +19,15 @@ SHRINKS = {
     8: (1.0,),
 }
 _TINY = 1e-30
+
+RoundGroups = Callable[[Tensor, Tensor, Scheme], tuple[Grid, Tensor]]
+
+
+def round_groups(weight: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Grid, Tensor]:
+    """The grid of [rows, cols] weights with the best range for each group, and their rounded values."""
+    groups = grouped(weight, scheme)
+    grid = snap(groups, *search_ranges(groups, grouped(importance, scheme), scheme), scheme, weight.shape[1])
+    return grid, grid.dequantize(groups.shape[-1])
 
 
 def search_ranges(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 PRIOR_TOKENS = 4  # of white noise as a prior: a channel that was zero in a few tokens may not be in others
 TRUSTED_SHARE = 0.9  # of the energy along the principal directions, that is assumed to recur in other text
+PIECE_VALUES = 2**19  # of inputs, widened at a time
 
 Keep = Callable[[Tensor], Callable[[], Tensor]]  # stores a tensor, and returns a function that loads it
 
@@ -46,10 +47,14 @@ class Sample:
 
 def take_sample(x: Tensor, rank: int, keep: Keep | None = None) -> Sample:
     x = x.detach().reshape(-1, x.shape[-1])
-    wide = x.float()
-    sketch = wide.T @ (wide @ _probes(x.shape[1], rank).to(x.device))
+    probes = _probes(x.shape[1], rank).to(x.device)
+    squares, sketch = probes.new_zeros(len(probes)), probes.new_zeros(rank, len(probes))
+    for tokens in x.split(max(PIECE_VALUES // x.shape[1], 1)):
+        wide = tokens.to(torch.float32, copy=True)
+        sketch.addmm_((wide @ probes).T, wide)
+        squares += wide.square_().sum(0)
     inputs = keep(x.to("cpu", torch.bfloat16, copy=True)) if keep else None
-    return Sample(len(x), wide.square().sum(0).cpu(), sketch.cpu(), inputs)
+    return Sample(len(x), squares.cpu(), sketch.cpu().T, inputs)
 
 
 class Statistics:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 import torch
@@ -45,6 +45,12 @@ def built_in() -> Calibration:
 
 def given(name: str, windows: Windows) -> Calibration:
     return Calibration(name, partial(_same, windows))
+
+
+def batches(windows: Windows, size: int) -> list[Windows]:
+    """Runs of at most `size` windows of equal length, in order."""
+    runs = (list(run) for _, run in groupby(windows, len))
+    return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
 
 
 def _same(windows: Windows, *_: object) -> Windows:

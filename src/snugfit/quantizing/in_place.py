@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.kernels.cpu.quantizing import round_groups
 from snugfit.offload.device_loader import DeviceLoader
 from snugfit.planner.bit_allocation import OUTER_BITS
 from snugfit.quant.solver import Solver
@@ -47,7 +48,8 @@ def quantize_in_place(
     errors = {}
     with progress.task("Quantizing", len(matrices)) as advance, torch.no_grad():
         for param in matrices:
-            weight, solver = module.get_parameter(param.name), Solver(param, recipe.method, device)
+            weight = module.get_parameter(param.name)
+            solver = Solver(param, recipe.method, device, round_groups=round_groups)
             parts = _solve(param, weight, solver, seen.pop(param.name, None))
             install(
                 module,

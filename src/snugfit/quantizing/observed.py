@@ -1,30 +1,47 @@
 """A model that runs from its checkpoint on disk, with an observer on every matrix."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from snugfit.backends.registry import backend_for
+from snugfit.backends.registry import CPU, backend_for
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.modeling.skeleton import Model, compute_buffers
 from snugfit.modeling.source import Source
 from snugfit.offload.disk_prefetch import DiskPrefetcher
 from snugfit.offload.streamed import StreamedMatrix
+from snugfit.quant.solver import Read
+from snugfit.quantizing import host_products
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
+from snugfit.system.workers import Workers
 from snugfit.weights.install import aliases, install
 from snugfit.weights.matrix import Matrix
 from snugfit.weights.weight_tensor import WeightTensor
 
 
-class ObservedMatrix(StreamedMatrix):
-    """Multiplies on `device`, a slab at a time. Everything else stays on the host."""
+@dataclass(frozen=True)
+class Backing:
+    """Where an observed model's matrices come from, and what multiplies by them."""
 
-    def __init__(self, param: Param, prefetcher: DiskPrefetcher, device: torch.device) -> None:
+    checkpoint: Checkpoint
+    device: torch.device
+    workers: Workers
+
+
+class ObservedMatrix(StreamedMatrix):
+    """Multiplies on the workers, or on an accelerator a slab at a time. Everything else stays on the host."""
+
+    def __init__(self, param: Param, prefetcher: DiskPrefetcher, backing: Backing) -> None:
         super().__init__(param, prefetcher)
-        self.device = device
-        self._dtype = None if "bfloat16" in backend_for(device).dtypes(device) else torch.float32
+        self.device, self.workers, self._checkpoint = backing.device, backing.workers, backing.checkpoint
+        self._dtype = None if "bfloat16" in backend_for(self.device).dtypes(self.device) else torch.float32
+
+    def reader(self, expert: int | None) -> Read:
+        return partial(self._checkpoint.read_rows, self.param, expert)
 
     def slabs(self, expert: int | None) -> Iterator[Tensor]:
         for slab in super().slabs(expert):
@@ -32,9 +49,20 @@ class ObservedMatrix(StreamedMatrix):
             yield slab.to(self.device)
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        return self.multiply_beside(x, bias, expert, [])
+
+    def multiply_beside(
+        self, x: Tensor, bias: Tensor | None, expert: int | None, jobs: list[Callable[[], object]]
+    ) -> Tensor:
+        """Has the workers do `jobs` too."""
+        if self.device == CPU:
+            return host_products.multiply(x, self.param, self.reader(expert), bias, self.workers, jobs)
+        self.workers.run(jobs)
         return super().multiply(self._sent(x), None if bias is None else self._sent(bias), expert).cpu().to(x.dtype)
 
     def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
+        if self.device == CPU:
+            return host_products.multiply_reversed(x, self.param, self.reader(expert), self.workers)
         return super().multiply_reversed(self._sent(x), expert).cpu().to(x.dtype)
 
     def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:

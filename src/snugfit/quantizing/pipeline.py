@@ -1,34 +1,34 @@
 """Quantizes a checkpoint into a stored model: one file for each block, one slab in memory at a time."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
+from snugfit.backends.registry import CPU
 from snugfit.distributed.groups import SOLO, HostGroup
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.stored.integrity import write_checks
 from snugfit.formats.stored.manifest import Entry, Manifest
-from snugfit.formats.stored.writer import complete, finished_entries, is_whole, unit_files, write_file, writing_store
+from snugfit.formats.stored.writer import complete, finished_entries, is_whole, unit_files, writing_store
 from snugfit.hub.model_files import CONFIG_FILE
 from snugfit.io.atomic_write import AtomicWrite
 from snugfit.io.paths import shareable_name
 from snugfit.io.spill import Spill
 from snugfit.io.text import read_json
-from snugfit.quant.solver import Solver
 from snugfit.quant.statistics import Sample, Statistics
 from snugfit.quantizing.calibration import Calibration, Windows
 from snugfit.quantizing.job import Job
-from snugfit.quantizing.observed import dense_pieces, read_dense
+from snugfit.quantizing.observed import Backing, read_dense
 from snugfit.quantizing.sensitivity import measure_sensitivity
 from snugfit.quantizing.sequential_calibration import Key, SequentialCalibration
+from snugfit.quantizing.solving import write_unit
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.progress import Progress
 from snugfit.system.host import release_memory, unmap_library_code
+from snugfit.system.workers import CALLER, single_threaded_workers, torch_threads
 
 
 def convert(
@@ -123,7 +123,8 @@ def _sensitivity(
         return {}
     if (saved := pending.recall("sensitivity")) is None:
         scheme = job.recipe.scheme(4)
-        saved = measure_sensitivity(job.source, checkpoint, windows, scheme, device, pending.folder, progress)
+        with _backing(checkpoint, device) as backing:
+            saved = measure_sensitivity(job.source, backing, windows, scheme, pending.folder, progress)
         pending.remember("sensitivity", saved)
     return saved
 
@@ -146,7 +147,8 @@ def _write_units(
     units = anatomy.units[: anatomy.units.index(own[-1]) + 1] if own else ()
     with (
         Spill(pending.folder) as spill,
-        _calibrating(job, checkpoint, windows, spill, device, set(own)) as calibrator,
+        _backing(checkpoint, device) as backing,
+        _calibrating(job, backing, windows, spill, set(own)) as calibrator,
         progress.task("Quantizing", len(units)) as advance,
     ):
         for unit in units:
@@ -154,9 +156,7 @@ def _write_units(
             observed = calibrator.run_through(unit) if calibrator else _from_last_norm(anatomy, unit, checkpoint)
             if unit in own:
                 params = [param for param in anatomy.params if param.unit == unit]
-                written = _write_file(
-                    pending.folder / left[unit], params, checkpoint, observed, job.recipe.method, device
-                )
+                written = _solve(pending.folder / left[unit], params, backing, observed, job.recipe.method)
                 pending.remember(left[unit], {entry.param.name: entry.to_dict() for entry in written})
             del observed
             if calibrator and not calibrator.pending:
@@ -166,14 +166,29 @@ def _write_units(
 
 
 @contextmanager
+def _backing(checkpoint: Checkpoint, device: torch.device) -> Iterator[Backing]:
+    with single_threaded_workers() if device == CPU else nullcontext(CALLER) as workers:
+        yield Backing(checkpoint, device, workers)
+
+
+def _solve(
+    path: Path, params: list[Param], backing: Backing, observed: Mapping[Key, Statistics], method: str
+) -> list[Entry]:
+    if method == "best" and backing.device == CPU:  # the plan has room for one run of GPTQ, so all threads share it
+        with torch_threads(backing.workers.count):
+            return write_unit(path, params, replace(backing, workers=CALLER), observed, method)
+    return write_unit(path, params, backing, observed, method)
+
+
+@contextmanager
 def _calibrating(
-    job: Job, checkpoint: Checkpoint, windows: Windows, spill: Spill, device: torch.device, units: set[str]
+    job: Job, backing: Backing, windows: Windows, spill: Spill, units: set[str]
 ) -> Iterator[SequentialCalibration | None]:
     if not job.recipe.calibrated or not units:
         yield None
         return
     keep = spill.keep if job.recipe.method == "best" else None
-    with closing(SequentialCalibration(job.source, checkpoint, windows, units, keep, device)) as calibrator:
+    with closing(SequentialCalibration(job.source, backing, windows, units, keep)) as calibrator:
         yield calibrator
 
 
@@ -188,26 +203,3 @@ def _from_last_norm(anatomy: Anatomy, unit: str, checkpoint: Checkpoint) -> dict
     squares = tokens * read_dense(checkpoint, norms[-1]).float().square()
     statistics.add(Sample(tokens, squares, torch.zeros(head.cols, 1), None))
     return {(head.name, None): statistics}
-
-
-def _write_file(
-    path: Path,
-    params: list[Param],
-    checkpoint: Checkpoint,
-    observed: Mapping[Key, Statistics],
-    method: str,
-    device: torch.device,
-) -> list[Entry]:
-    solvers = {param.name: Solver(param, method, device) for param in params if param.scheme}
-
-    def pieces(param: Param) -> Iterator[tuple[str, Tensor]]:
-        if param.scheme is None:
-            yield from (("values", piece) for piece in dense_pieces(checkpoint, param))
-            return
-        for expert in param.each_expert():
-            read = partial(checkpoint.read_rows, param, expert)
-            yield from solvers[param.name].solve(read, observed.get((param.name, expert)))
-
-    with torch.no_grad():
-        entries = write_file(path, params, pieces)
-    return [replace(e, error=solvers[e.param.name].error) if e.param.scheme else e for e in entries]

@@ -1,6 +1,6 @@
 """Sequential (block-by-block) calibration, as in GPTQ: all windows run through one block before the next.
 
-Each window is an ordinary forward pass in a greenlet, paused before the next block. So the model's own
+Each batch of windows is an ordinary forward pass in a greenlet, paused before the next block. So the model's own
 code wires its blocks together, and only the activations between two blocks stay in memory.
 """
 
@@ -12,14 +12,15 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 
-from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.backends.registry import CPU
 from snugfit.modeling.probe import forward_options
 from snugfit.modeling.skeleton import find_blocks, quiet
 from snugfit.modeling.source import Source
 from snugfit.offload.disk_prefetch import DiskPrefetcher
+from snugfit.planner.memory import calibration_batch
 from snugfit.quant.statistics import Keep, Sample, Statistics, take_sample
-from snugfit.quantizing.calibration import Windows
-from snugfit.quantizing.observed import ObservedMatrix, observed_model
+from snugfit.quantizing.calibration import Windows, batches
+from snugfit.quantizing.observed import Backing, ObservedMatrix, observed_model
 from snugfit.spec.anatomy import Param
 from snugfit.spec.sizes import MIB
 from snugfit.system.host import release_memory, resident_bytes
@@ -34,15 +35,7 @@ class _HeadReachedError(Exception):
 
 
 class SequentialCalibration:
-    def __init__(
-        self,
-        source: Source,
-        checkpoint: Checkpoint,
-        windows: Windows,
-        units: set[str],
-        keep: Keep | None,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, source: Source, backing: Backing, windows: Windows, units: set[str], keep: Keep | None) -> None:
         """Statistics are kept for `units` alone. With `keep`, so are the inputs of their linears."""
         self._keep = keep
         self._last: tuple[Tensor, int, Sample] | None = None  # an input, a rank, and their sample
@@ -51,11 +44,13 @@ class SequentialCalibration:
         self._wanted = set(units)
         self._statistics: dict[tuple[str, str, int | None], Statistics] = {}
         self._model = observed_model(
-            source, checkpoint, lambda param, prefetcher: _Recorder(param, prefetcher, device, self)
+            source, backing.checkpoint, lambda param, prefetcher: _Recorder(param, prefetcher, backing, self)
         )
         for name, block in find_blocks(self._model).items():
             block.register_forward_pre_hook(partial(self._pause_before, self._positions[name]))
-        self._greenlets = [greenlet(partial(self._forward, window)) for window in windows]
+        length = max(map(len, windows))
+        size = calibration_batch(source.measure(length, 1, length, "any")) if backing.device == CPU else 1
+        self._greenlets = [greenlet(partial(self._forward, batch)) for batch in batches(windows, size)]
 
     def run_through(self, unit: str) -> dict[Key, Statistics]:
         """Runs every window through `unit`, and returns its matrices' statistics. Units come in the anatomy's order."""
@@ -95,9 +90,9 @@ class SequentialCalibration:
             self._last = x, param.sketch_rank, take_sample(x, param.sketch_rank, keep)
         return self._last[2]
 
-    def _forward(self, window: list[int]) -> None:
+    def _forward(self, batch: Windows) -> None:
         with suppress(_HeadReachedError):
-            self._model(input_ids=torch.tensor([window]), **forward_options(self._model, None, 0))
+            self._model(input_ids=torch.tensor(batch), **forward_options(self._model, None, 0))
 
     def _pause_before(self, position: int, *_: Any) -> None:
         while position > self._until:
@@ -108,13 +103,14 @@ class SequentialCalibration:
 
 class _Recorder(ObservedMatrix):
     def __init__(
-        self, param: Param, prefetcher: DiskPrefetcher, device: torch.device, calibrator: SequentialCalibration
+        self, param: Param, prefetcher: DiskPrefetcher, backing: Backing, calibrator: SequentialCalibration
     ) -> None:
-        super().__init__(param, prefetcher, device)
+        super().__init__(param, prefetcher, backing)
         self._calibrator = calibrator
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
-        self._calibrator.record(self.param, expert, x)
+        record = partial(self._calibrator.record, self.param, expert, x)
         if self.param.role == "head":
+            record()
             raise _HeadReachedError
-        return super().multiply(x, bias, expert)
+        return self.multiply_beside(x, bias, expert, [record])

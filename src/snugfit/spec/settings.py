@@ -14,7 +14,7 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 DEFAULT_CONTEXT = 2048
 MAX_CONTEXT = 2**24
 MAX_BATCH = 2**16
-SENSITIVITY_WINDOW = 128  # tokens
+SENSITIVITY_WINDOWS, SENSITIVITY_WINDOW = 12, 128  # windows, and tokens in each
 SENSITIVITY_LOGITS = 2**21  # values in one window's logits, unless that leaves under 16 positions
 GPTQ_PANEL_COLS = 3072  # error feedback stays within runs of this many columns
 

@@ -19,6 +19,7 @@ from snugfit.spec.errors import DoesNotFitError, InputError
 from snugfit.spec.progress import Progress
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import format_size
+from snugfit.system.forks import ForkSafeLock
 
 
 def check_headers(origin: ModelFiles, skeleton: Model, anatomy: Anatomy) -> None:
@@ -28,10 +29,13 @@ def check_headers(origin: ModelFiles, skeleton: Model, anatomy: Anatomy) -> None
 
 
 class Checkpoint:
-    """Opening one checks that the files hold all of the model's tensors, in the right shapes."""
+    """Opening one checks that the files hold all of the model's tensors, in the right shapes.
+
+    Several threads may read rows at once.
+    """
 
     def __init__(self, origin: ModelFiles, skeleton: Model, anatomy: Anatomy, progress: Progress) -> None:
-        self._model = skeleton
+        self._model, self._converting = skeleton, ForkSafeLock()
         self._last: tuple[tuple[str, int | None], Tensor] | None = None
         if not all((origin.folder / name).exists() for name in origin.weight_files()):
             check_headers(origin, skeleton, anatomy)
@@ -115,10 +119,11 @@ class Checkpoint:
 
     def _cached(self, key: tuple[str, int | None], read: Callable[[], Tensor]) -> Tensor:
         """The last result is kept, since a matrix's slabs are read one after another."""
-        if self._last is None or self._last[0] != key:
-            self._last = None
-            self._last = key, read()
-        return self._last[1]
+        with self._converting.lock:
+            if self._last is None or self._last[0] != key:
+                self._last = None
+                self._last = key, read()
+            return self._last[1]
 
 
 def _check_tie(name: str, param: Param, sources: list[Any]) -> None:

@@ -235,6 +235,13 @@ PyMethodDef methods[] = {
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", nullptr, 0, methods};
 
 }  // namespace
+
+extern PyMethodDef quantizing_methods[];
+
 }  // namespace snugfit
 
-PyMODINIT_FUNC PyInit__native() { return PyModule_Create(&snugfit::module); }
+PyMODINIT_FUNC PyInit__native() {
+  PyObject* module = PyModule_Create(&snugfit::module);
+  if (module && PyModule_AddFunctions(module, snugfit::quantizing_methods) < 0) Py_CLEAR(module);
+  return module;
+}

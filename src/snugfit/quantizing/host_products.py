@@ -1,0 +1,95 @@
+"""Products with a checkpoint's matrix on the host, split into jobs for single-threaded workers.
+
+The split follows from the matrix's shape alone, so the result is the same for any number of workers.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from snugfit.kernels.cpu.quantizing import Int16Inputs
+from snugfit.kernels.dispatch import vector_kernel
+from snugfit.quant.solver import Read
+from snugfit.spec.anatomy import Param
+from snugfit.system.host import multiplies_fast
+from snugfit.system.workers import Workers
+
+JOB_WEIGHTS = 2**19  # a job's share of a matrix, unless that would leave few jobs
+FEWEST_JOBS, FEWEST_WEIGHTS = 4, 2**16
+JOB_STEP = 48  # outputs, as the kernel takes them
+MOST_WORKERS = 16  # each holds its share in float32, and the work between products is on one thread
+
+Job = Callable[[], object]
+
+
+def multiply(x: Tensor, param: Param, read: Read, bias: Tensor | None, workers: Workers, beside: list[Job]) -> Tensor:
+    """x @ W.T + bias. The jobs `beside` are done meanwhile."""
+    inputs, y = _inputs(x.reshape(-1, param.cols)), x.new_empty((*x.shape[:-1], param.rows))
+    flat, workers = y.view(-1, param.rows), workers.at_most(MOST_WORKERS)
+
+    def read_and_multiply(rows: slice) -> None:
+        inputs.multiply(read(rows.start, rows.stop), flat[:, rows])
+
+    def jobs_on(slab: Tensor, rows: slice) -> list[Job]:
+        return [partial(inputs.multiply, slab[own], flat[:, rows][:, own]) for own in _shares(*slab.shape)]
+
+    if param.transposed:  # its rows are the file's columns, so a few take as long to read as many
+        _each_slab(param, read, workers, jobs_on, beside)
+    else:
+        workers.run([*beside, *(partial(read_and_multiply, rows) for rows in _shares(param.rows, param.cols))])
+    return y if bias is None else y.add_(bias)
+
+
+def multiply_reversed(x: Tensor, param: Param, read: Read, workers: Workers) -> Tensor:
+    """x @ W. Each job takes some columns of a slab."""
+    flat = x.reshape(-1, param.rows)
+    total = flat.new_zeros((len(flat), param.cols), dtype=torch.float32)
+
+    def jobs_on(slab: Tensor, rows: slice) -> list[Job]:
+        inputs = _inputs(flat[:, rows])
+        return [partial(inputs.add_reversed, slab[:, own], total[:, own]) for own in _shares(param.cols, len(slab))]
+
+    _each_slab(param, read, workers.at_most(MOST_WORKERS), jobs_on, [])
+    return total.to(x.dtype).view(*x.shape[:-1], param.cols)
+
+
+def _each_slab(
+    param: Param, read: Read, workers: Workers, jobs_on: Callable[[Tensor, slice], list[Job]], beside: list[Job]
+) -> None:
+    """Does the jobs of one slab after another, while one more job reads the next."""
+    ranges, slabs = param.slabs(), []
+
+    def fetch(index: int) -> None:
+        if index < len(ranges):
+            slabs.append(read(*ranges[index]))
+
+    workers.run([partial(fetch, 0), *beside])
+    for index, rows in enumerate(ranges):
+        workers.run([partial(fetch, index + 1), *jobs_on(slabs.pop(), slice(*rows))])
+
+
+class _FloatInputs:
+    """As `Int16Inputs`, in torch. It goes through float32 where the CPU would emulate x's dtype."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x if multiplies_fast(x.dtype) else x.float()
+
+    def multiply(self, weight: Tensor, out: Tensor) -> None:
+        out.copy_(linear(self._x, weight.to(self._x.dtype)))
+
+    def add_reversed(self, weight: Tensor, total: Tensor) -> None:
+        total += self._x @ weight.to(self._x.dtype)
+
+
+def _inputs(x: Tensor) -> Int16Inputs | _FloatInputs:
+    # With AVX-512, torch's own product is as fast as the kernel's for AVX2.
+    return Int16Inputs(x.detach()) if vector_kernel() == "avx2" else _FloatInputs(x.detach())
+
+
+def _shares(outputs: int, depth: int) -> list[slice]:
+    weights = max(min(JOB_WEIGHTS, outputs * depth // FEWEST_JOBS), FEWEST_WEIGHTS)
+    step = max(weights // depth // JOB_STEP, 1) * JOB_STEP
+    return [slice(start, min(start + step, outputs)) for start in range(0, outputs, step)]
