@@ -1,15 +1,17 @@
-"""Time and peak memory of quantizing: beside the hqq library, and on a checkpoint ten times as deep."""
+"""Time and peak memory of quantizing: beside the hqq library, beside a busy process, and on a deeper checkpoint."""
 
 import argparse
 import json
+import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
-from harness import LARGE, MEDIUM, MIB, Run, Scorecard, python, snugfit
+from harness import LARGE, MEDIUM, MIB, SMALL, Run, Scorecard, python, snugfit
 
 LIMIT_BYTES = 768 * MIB
 DEPTH = 10
@@ -49,6 +51,41 @@ def deepen(name: str, folder: str) -> int:
     return blocks * DEPTH
 
 
+def timed(name: str, output: str) -> list[float]:
+    """The seconds of quantizing, without starting Python, and their forecast."""
+    import torch
+
+    from snugfit import quantize
+    from snugfit.loading.speed_probe import known_speeds
+    from snugfit.modeling.source import open_source
+    from snugfit.planner.quantize_time import quantize_seconds
+    from snugfit.quantizing.host_products import uses_int16
+    from snugfit.spec.settings import Recipe
+
+    anatomy, start = open_source(name).anatomy, time.perf_counter()
+    quantize(name, output, device="cpu")
+    seconds = time.perf_counter() - start
+    shutil.rmtree(output)
+    return [seconds, quantize_seconds(anatomy, Recipe(), False, known_speeds(), torch.get_num_threads(), uses_int16())]
+
+
+def beside_a_busy_process(card: Scorecard, name: str, folder: str) -> None:
+    """On two cores, which the children inherit."""
+    model, allowed = python(__file__, "fetch", name).result, os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:2])
+    idle, forecast = python(__file__, "timed", model, f"{folder}/idle").result
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            busy, _ = python(__file__, "timed", model, f"{folder}/busy").result
+        finally:
+            neighbour.kill()
+    os.sched_setaffinity(0, allowed)
+    card.row(f"{Path(name).name} on two cores", f"{idle:.1f}", "", "")
+    card.row("beside a busy process", f"{busy:.1f}", "", "")
+    card.target("beside a busy process: speed / idle speed", idle / busy, least=0.45)
+    card.target("forecast / measured seconds", forecast / idle, least=0.5, most=2)
+
+
 def quantize(card: Scorecard, label: str, model: object, folder: str, *options: object) -> Run:
     output = Path(folder, str(time.monotonic_ns()))
     run = snugfit("quantize", model, "-o", output, "--memory", LIMIT_BYTES, *options)
@@ -66,9 +103,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--shallow", default=MEDIUM, help="a Llama model in one file, to deepen")
-    options, card = parser.parse_args(), Scorecard("hqq")
+    parser.add_argument("--small", default=SMALL, help="to quantize beside a busy process")
+    parser.add_argument("--only-busy", action="store_true", help="measure nothing else")
+    options = parser.parse_args()
+    card = Scorecard() if options.only_busy else Scorecard("hqq")
     card.header("Work", "Seconds", "Peak RSS, MiB", "Planned, MiB")
     with tempfile.TemporaryDirectory(dir=Path(__file__).parent) as folder:
+        beside_a_busy_process(card, options.small, folder)
+        if options.only_busy:
+            card.finish()
         model = python(__file__, "fetch", options.model).result
         peer = python(__file__, "hqq_library", model)
         card.row("hqq library", f"{peer.seconds:.0f}", f"{peer.peak_bytes / MIB:,.0f}", "")
@@ -86,7 +129,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     # Steps that need torch run in children, so that this process stays small.
-    steps = {step.__name__: step for step in (fetch, hqq_library, deepen)}
+    steps = {step.__name__: step for step in (fetch, hqq_library, deepen, timed)}
     if sys.argv[1:2] and sys.argv[1] in steps:
         print(json.dumps(steps[sys.argv[1]](*sys.argv[2:])))
     else:

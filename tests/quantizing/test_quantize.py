@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -12,14 +13,20 @@ from tiny import save_tiny, tiny_model, token_ids
 import snugfit
 from snugfit import DoesNotFitError, InputError
 from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.jobs import quantization
 from snugfit.modeling.source import open_source
-from snugfit.planner import bit_allocation
+from snugfit.planner import bit_allocation, memory, quantize_time
+from snugfit.quant import solver
+from snugfit.quantizing import host_products
+from snugfit.quantizing.job import Job
 from snugfit.quantizing.observed import Backing
 from snugfit.quantizing.sequential_calibration import SequentialCalibration
+from snugfit.spec.anatomy import Param
+from snugfit.spec.hardware import Speeds
 from snugfit.spec.progress import QUIET
 from snugfit.spec.scheme import WIDTHS
-from snugfit.spec.settings import METHODS
-from snugfit.system.workers import CALLER
+from snugfit.spec.settings import METHODS, Recipe
+from snugfit.system.workers import CALLER, single_threaded_workers, torch_threads
 
 TEXT = "Le café ferme à six heures, and the train leaves at seven.\n" * 30
 
@@ -47,7 +54,9 @@ def test_every_method_stays_near_the_original(llama, tmp_path, method):
     assert report.weights_by_bits == {6: 4 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 96 * 64), 8: 2 * 300 * 64}
 
 
-def test_block_by_block_statistics_equal_those_of_whole_passes(llama):
+@pytest.mark.parametrize("int16", {False, host_products.uses_int16()})
+def test_block_by_block_statistics_equal_those_of_whole_passes(llama, monkeypatch, int16):
+    monkeypatch.setattr(host_products, "uses_int16", lambda: int16)
     source, model, ids, expected = open_source(llama), tiny_model("llama"), token_ids(3, 40), {}
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
@@ -57,7 +66,59 @@ def test_block_by_block_statistics_equal_those_of_whole_passes(llama):
     backing = Backing(checkpoint, torch.device("cpu"), CALLER)
     calibrator = SequentialCalibration(source, backing, ids.tolist(), set(units), None)
     found = {name: seen.level for unit in units for (name, _), seen in calibrator.run_through(unit).items()}
-    assert found == pytest.approx({name: float(x.square().mean()) for name, x in expected.items()}, rel=1e-4)
+    assert found == pytest.approx(
+        {name: float(x.square().mean()) for name, x in expected.items()}, rel=1e-3 if int16 else 1e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("int16", {False, host_products.uses_int16()})
+def test_the_result_is_the_same_for_any_thread_count(tmp_path, monkeypatch, family, int16):
+    # Small shares, so that these matrices take several jobs, and some are solved a run at a time.
+    monkeypatch.setattr(host_products, "uses_int16", lambda: int16)
+    monkeypatch.setattr(host_products, "FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(memory, "WHOLE_MATRIX_WEIGHTS", 64 * 64)
+    monkeypatch.setattr(solver, "STAGED_RUN_WEIGHTS", 1)
+    save_tiny(tmp_path / "in", family, num_hidden_layers=2)
+    one, three = (snugfit.quantize(tmp_path / "in", tmp_path / str(n), size="1GiB", threads=n) for n in (1, 3))
+    assert contents(one.path) == contents(three.path)
+    assert one.errors == three.errors
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("int16", {False, host_products.uses_int16()})
+def test_products_on_workers_equal_torchs(monkeypatch, transposed, int16):
+    monkeypatch.setattr(host_products, "uses_int16", lambda: int16)
+    monkeypatch.setattr(Param, "slab_rows", lambda self: 208)
+    weight, bias, x, gradient = torch.randn(500, 700), torch.randn(500), torch.randn(2, 9, 700), torch.randn(2, 9, 500)
+    param, done = Param("w", (700, 500) if transposed else (500, 700), "float32", "", transposed=transposed), []
+    with torch_threads(3), single_threaded_workers() as workers:
+        y = host_products.multiply(x, param, lambda a, b: weight[a:b], bias, workers, [lambda: done.append(1)])
+        back = host_products.multiply_reversed(gradient, param, lambda a, b: weight[a:b], workers)
+    assert relative_error(y, x @ weight.T + bias) < 6e-4
+    assert relative_error(back, gradient @ weight) < 6e-4
+    assert done == [1]
+
+
+def test_the_time_is_told_before_the_work_and_only_then(llama, tmp_path, monkeypatch):
+    class Listener(snugfit.Progress):
+        def note(self, message):
+            heard.append(message)
+
+        def task(self, label, total):
+            heard.append(label)
+            return super().task(label, total)
+
+    heard = []
+    monkeypatch.setattr(quantize_time, "CORE_PRODUCTS_PER_SECOND", 1e5)
+    monkeypatch.setattr(quantization, "known_speeds", Speeds)
+    for _ in range(2):
+        snugfit.quantize(llama, tmp_path / "out", progress=Listener())
+    assert re.fullmatch(r"Quantizing will take about .* hours\. --method rtn would take about .*quality\.", heard[0])
+    assert heard[1:] == ["Quantizing"]
+    mixed = Job(open_source(llama), Recipe(), None, 7.5, mixed=True)
+    assert "--method rtn --bits 6 would" in mixed.time_notice(1, True)
+    assert "--method" not in Job(open_source(llama), Recipe("rtn"), None, 4).time_notice(1, True)
 
 
 def test_size_is_met_and_the_sensitive_layers_get_the_bits(tmp_path):
@@ -92,6 +153,7 @@ def test_calibration_text_matters_and_its_encoding_does_not(llama, stored, tmp_p
         ({"bits": 7}, "Choose 2, 3"),
         ({"bits": 4, "size": "1GiB"}, "not both"),
         ({"size": "1KB"}, "needs --size 1MiB"),
+        ({"threads": 0}, "threads must be a whole number"),
         ({"group_size": 48}, "multiple of 32"),
         ({"method": "awq"}, "Unknown method"),
         ({"calibration": "absent.txt"}, "absent.txt"),

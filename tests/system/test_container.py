@@ -1,3 +1,4 @@
+import os
 from functools import partial
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ import torch
 
 import snugfit
 from snugfit.spec.sizes import GIB, MIB
-from snugfit.system import host
+from snugfit.system import cores, host
 
 V1 = {
     "proc/self/cgroup": "5:cpu,cpuacct:/job\n4:memory:/job/step\n",
@@ -101,8 +102,9 @@ def test_threads_are_held_to_the_cpu_quota(tmp_path, monkeypatch, request, files
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     torch.set_num_threads(4)
-    assert host.limit_threads(make_root(tmp_path, files)) == torch.get_num_threads() == threads
+    assert cores.use_threads(None, make_root(tmp_path, files)) == torch.get_num_threads() == threads
 
 
 def test_a_plan_counts_only_the_threads_that_the_quota_allows(llama, monkeypatch, request):

@@ -28,7 +28,7 @@ from snugfit.planner.advice import memory_option
 from snugfit.planner.memory import export_peak
 from snugfit.quantizing.calibration import built_in
 from snugfit.spec.errors import DoesNotFitError, InputError
-from snugfit.spec.hardware import HOST, Limits
+from snugfit.spec.hardware import HOST
 from snugfit.spec.options import Options
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import Mixed
@@ -73,7 +73,7 @@ def _open_base(model: str | os.PathLike[str], fit: Options) -> tuple[Source, Qua
     return open_source(source.origin, fit.dtype, fit.trust_remote_code) if fit.adapter else source, base
 
 
-def export_within(job: Job, format: str, output: Path, limits: Limits, progress: Progress) -> Exported:
+def export_within(job: Job, format: str, output: Path, fit: Options, progress: Progress) -> Exported:
     kind = gguf_file if format == GGUF else hf_folder
     new_writer: Callable[[Job], Writer] = gguf_file.GgufWriter if format == GGUF else hf_folder.CheckpointWriter
     identities = list(job.identities())
@@ -85,7 +85,7 @@ def export_within(job: Job, format: str, output: Path, limits: Limits, progress:
         return record is not None
 
     is_finished()  # an output that is taken is refused before any planning
-    peak, spare_bytes = _plan(job, format, limits)
+    peak, spare_bytes = _plan(job, format, fit)
     writer = new_writer(job)
     with atomic_write(output, identities[0], is_finished, progress) as pending:
         if pending is None:
@@ -97,7 +97,7 @@ def export_within(job: Job, format: str, output: Path, limits: Limits, progress:
         else:
             if job.base:
                 del writer  # with its tokenizer, as calibration loads its own
-                peak = max(peak, _quantize_base(job.base, limits, progress))
+                peak = max(peak, _quantize_base(job.base, fit, progress))
                 writer = new_writer(job := replace(job, manifest=read_manifest(job.base.folder)))
             pending.require_room("The export", writer.nbytes)
             changes = _write(job, writer, pending, spare_bytes, progress)
@@ -107,14 +107,14 @@ def export_within(job: Job, format: str, output: Path, limits: Limits, progress:
     return Exported(output, format, nbytes, changes, notes, {HOST: peak}, {HOST: host.peak_bytes()})
 
 
-def _quantize_base(base: QuantizedBase, limits: Limits, progress: Progress) -> int:
+def _quantize_base(base: QuantizedBase, fit: Options, progress: Progress) -> int:
     """Quantizes the adapter's base into the cache, unless it is there. Returns the planned peak in bytes."""
     if base.folder.exists():
         return 0
     host.release_memory(collect=True)
     with Controller(progress) as controller, writing_cache():
         return quantize_within(
-            base.job, built_in(), base.folder, this_machine(limits), 1, controller
+            base.job, built_in(), base.folder, this_machine(fit.limits, threads=fit.threads), 1, controller
         ).planned_peak_bytes[HOST]
 
 
@@ -125,10 +125,10 @@ def _recorded_changes(record: dict[str, Any], output: Path) -> tuple[Change, ...
         raise InputError(f"The record of the export in {output} is damaged.") from error
 
 
-def _plan(job: Job, format: str, limits: Limits) -> tuple[int, int]:
+def _plan(job: Job, format: str, fit: Options) -> tuple[int, int]:
     """Returns the planned peak and the bytes that it leaves of the limit."""
     host.tune_allocators()
-    hardware = this_machine(limits)
+    hardware = this_machine(fit.limits, threads=fit.threads)
     peak, limit = export_peak(job.source.anatomy, hardware, job.adapter, format == GGUF), hardware.limit_bytes
     if peak > limit:
         raise DoesNotFitError(

@@ -96,7 +96,7 @@ def evaluate_text(
     context = min(fit.workload(each.anatomy).context for each in (source, reference) if each)
     fit = replace(fit, context=context, batch=1)
     windows = text_windows(source, reference, text, context, max_tokens)  # first, so that the plans count them
-    hardware = this_machine(fit.limits, devices, source.anatomy.dtype)
+    hardware = this_machine(fit.limits, devices, source.anatomy.dtype, fit.threads)
     running = _running_plan(source, fit, hardware)
     if running.quantize_peak_bytes:
         hardware = replace(hardware, process_bytes=hardware.process_bytes + QUANTIZER_RESIDUE_BYTES)

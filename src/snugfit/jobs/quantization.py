@@ -1,6 +1,7 @@
 """The `quantize` job: plans it within the memory limit, runs it on one or several ranks, and reports on it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from snugfit.distributed.remote_calls import remote
 from snugfit.formats.stored.manifest import read_manifest
 from snugfit.formats.stored.reader import verify_store
 from snugfit.loading.launch import own_peaks
+from snugfit.loading.speed_probe import known_speeds
 from snugfit.planner.advice import memory_option
 from snugfit.planner.cluster import rank_hardware, ranks_per_host
 from snugfit.planner.memory import solver_bytes
@@ -46,7 +48,7 @@ def quantize_within(
     job: Job, calibration: Calibration, output: Path, whole: Hardware, ranks: int, controller: Controller
 ) -> Report:
     """Each rank works on its own accelerator, if there are any."""
-    mesh = Mesh(dp=ranks)
+    job, mesh = replace(job, speeds=known_speeds()), Mesh(dp=ranks)
     hardware, count = (rank_hardware(whole, mesh), ranks_per_host(whole, mesh)) if ranks > 1 else (whole, 1)
     peak = _peak(job, job.recipe, hardware)
     if peak > hardware.limit_bytes:

@@ -48,11 +48,14 @@ def run_on_ranks(
         return result
 
 
-def cluster_hardware(controller: Controller, limits: Limits, devices: Sequence[torch.device], dtype: str) -> Hardware:
+def cluster_hardware(
+    controller: Controller, limits: Limits, devices: Sequence[torch.device], dtype: str, threads: int | None
+) -> Hardware:
     """With torchrun's ranks, every host is taken to have what the poorest has."""
     if controller.size == 1:
-        return this_machine(limits, devices, dtype)
-    found, count = controller.call(_own_hardware, limits, dtype), controller.worker.rank_info.per_host
+        return this_machine(limits, devices, dtype, threads)
+    count = controller.worker.rank_info.per_host
+    found = controller.call(_own_hardware, limits, dtype, threads and max(threads // count, 1))
     columns = ([each.accelerators[0] for each in found[local::count]] for local in range(count * bool(devices)))
     return replace(
         found[0],
@@ -67,10 +70,10 @@ def cluster_hardware(controller: Controller, limits: Limits, devices: Sequence[t
 
 
 @remote
-def _own_hardware(worker: Worker, limits: Limits, dtype: str) -> Hardware:
+def _own_hardware(worker: Worker, limits: Limits, dtype: str, threads: int | None) -> Hardware:
     own = HOST, DISK, str(worker.device), kind_of(str(worker.device))
     named = {name: size for name, size in limits.named.items() if name in own}
-    return this_machine(Limits(limits.bare, named), [worker.device] * (worker.device != CPU), dtype)
+    return this_machine(Limits(limits.bare, named), [worker.device] * (worker.device != CPU), dtype, threads)
 
 
 def start_ranks(controller: Controller, plan: Plan) -> None:

@@ -19,14 +19,17 @@ from snugfit.spec.hardware import DISK, HOST, MAX_DEVICES, Accelerator, Hardware
 from snugfit.spec.mesh import MAX_RANKS
 from snugfit.spec.sizes import MAX_BYTES, MIB, round_up
 from snugfit.system import host as cpu
+from snugfit.system.cores import use_threads
 
 # The process's size varies a little between starts, and the plan should not.
 PROCESS_STEP_BYTES = 8 * MIB
 HOSTS = "hosts"  # in --hardware, how many such machines there are
 
 
-def this_machine(limits: Limits, devices: Sequence[torch.device] = (), dtype: str = "float32") -> Hardware:
-    """`devices` are the accelerators to use, already initialized."""
+def this_machine(
+    limits: Limits, devices: Sequence[torch.device] = (), dtype: str = "float32", threads: int | None = None
+) -> Hardware:
+    """`devices` are the accelerators to use, already initialized. It also sets torch's thread count."""
     names = [str(device) for device in devices] or [HOST]
     cpu.release_memory(collect=True)
     if devices:
@@ -40,7 +43,7 @@ def this_machine(limits: Limits, devices: Sequence[torch.device] = (), dtype: st
     return Hardware(
         limit_bytes=limit,
         process_bytes=round_up(cpu.resident_bytes(), PROCESS_STEP_BYTES) + backend.host_bytes,
-        threads=cpu.limit_threads(),
+        threads=use_threads(threads),
         disk_bytes=limits.of(DISK, names),
         native_kernel=vector_kernel() is not None,
         startup_bytes=round_up(startup_bytes + PROCESS_STEP_BYTES, PROCESS_STEP_BYTES),

@@ -67,7 +67,7 @@ def plan_elsewhere(model: str | os.PathLike[str], fit: Options, hardware: str | 
     source, draft, fit = open_sources(model, fit, DTYPES)
     fit = with_training_dtype(fit, bool(other_machine(machine, fit.devices, fit.limits, "").accelerators), DTYPES)
     described = other_machine(machine, fit.devices, fit.limits, (fit.tuning or source.anatomy).dtype)
-    return plan_on(source, draft, fit, described, use_cache=False)
+    return plan_on(source, draft, fit, replace(described, threads=fit.threads or described.threads), use_cache=False)
 
 
 def with_training_dtype(fit: Options, accelerated: bool, dtypes: Collection[str]) -> Options:
@@ -89,7 +89,7 @@ def plan_for(
     held_bytes: int = 0,
 ) -> Planned:
     """On this machine as it is now. `held_bytes` is the most that the process has held for the work so far."""
-    hardware = cluster_hardware(controller, fit.limits, devices, (fit.tuning or source.anatomy).dtype)
+    hardware = cluster_hardware(controller, fit.limits, devices, (fit.tuning or source.anatomy).dtype, fit.threads)
     hardware = replace(hardware, startup_bytes=max(hardware.startup_bytes, held_bytes + 2 * PROCESS_STEP_BYTES))
     speeds = known_speeds()
     # Another host may lack what this one has in its cache.
@@ -205,7 +205,7 @@ def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: boo
 
 def cache_job(source: Source, fit: Options, bits: float, mixed: bool) -> tuple[Job, Path]:
     """The quantizing that a plan calls for, and where in the cache its result goes."""
-    job = Job(source, fit.recipe, built_in().name, bits, mixed, cached=True)
+    job = Job(source, fit.recipe, built_in().name, bits, mixed, cached=True, speeds=known_speeds())
     folders = [cache_path({"model": source.name, "revision": each}, job.settings) for each in revisions(source)]
     return job, next(filter(Path.exists, folders), folders[0])
 

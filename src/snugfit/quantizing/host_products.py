@@ -84,9 +84,13 @@ class _FloatInputs:
         total += self._x @ weight.to(self._x.dtype)
 
 
+def uses_int16() -> bool:
+    """With AVX-512, torch's own product is as fast as the kernel's for AVX2."""
+    return vector_kernel() == "avx2"
+
+
 def _inputs(x: Tensor) -> Int16Inputs | _FloatInputs:
-    # With AVX-512, torch's own product is as fast as the kernel's for AVX2.
-    return Int16Inputs(x.detach()) if vector_kernel() == "avx2" else _FloatInputs(x.detach())
+    return Int16Inputs(x.detach()) if uses_int16() else _FloatInputs(x.detach())
 
 
 def _shares(outputs: int, depth: int) -> list[slice]:

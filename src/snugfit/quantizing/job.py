@@ -1,14 +1,16 @@
 """The settings of one quantization job. The same settings on the same files give the same model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from snugfit.modeling.source import Source
 from snugfit.planner import bit_allocation
+from snugfit.planner.quantize_time import QUICK, notice, quantize_seconds
 from snugfit.quantizing.targets import restrict
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
+from snugfit.spec.hardware import Speeds
 from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import Recipe
 from snugfit.spec.sizes import MIB, ceil_div, format_size
@@ -30,6 +32,7 @@ class Job:
     size_bytes: int | None = None  # of the weight files
     target: Target | None = None  # another runtime, which must hold the result exactly
     cached: bool = False  # the result stays on this machine, so it may name the user's folders
+    speeds: Speeds = field(default_factory=Speeds, compare=False)  # only to say how long it will take
 
     def __post_init__(self) -> None:
         if self.source.stored:
@@ -66,6 +69,15 @@ class Job:
             return bit_allocation.size_at(self._unquantized, self.bits, self.recipe)
         widest = bit_allocation.smallest_size(self._unquantized, WIDTHS[-1], self.recipe)
         return min(self.size_bytes - self._overhead(), widest)
+
+    def time_notice(self, threads: int, int16: bool) -> str | None:
+        """How long it will take on the host, and the quick way if that is long."""
+        machine, anatomy = (self.speeds, threads, int16), self._unquantized
+        seconds = quantize_seconds(anatomy, self.recipe, self.measures_sensitivity, *machine)
+        # A size needs the sensitivity whatever the method, but a plan's mixed widths have a whole one below them.
+        width = f" --bits {max(each for each in WIDTHS if each <= self.bits)}" if self.mixed and self.bits else ""
+        quick_seconds = quantize_seconds(anatomy, QUICK, self.size_bytes is not None, *machine)
+        return notice(seconds, f"--method {QUICK.method}{width}", quick_seconds)
 
     def anatomy(self, sensitivity: dict[str, float]) -> Anatomy:
         """The model's anatomy, with a scheme for every matrix."""

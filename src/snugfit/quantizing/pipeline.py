@@ -20,6 +20,7 @@ from snugfit.io.spill import Spill
 from snugfit.io.text import read_json
 from snugfit.quant.statistics import Sample, Statistics
 from snugfit.quantizing.calibration import Calibration, Windows
+from snugfit.quantizing.host_products import uses_int16
 from snugfit.quantizing.job import Job
 from snugfit.quantizing.observed import Backing, read_dense
 from snugfit.quantizing.sensitivity import measure_sensitivity
@@ -71,6 +72,8 @@ def _convert_on_first_rank(
             host_group.share(None)
             return False
         pending.require_room("The quantized model", job.weight_bytes())
+        if device == CPU and (notice := job.time_notice(torch.get_num_threads(), uses_int16())):
+            progress.note(notice)
         source = job.source
         windows = _windows(job, calibration, pending, progress)
         checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)

@@ -10,10 +10,14 @@ from collections import defaultdict
 from functools import partial
 from math import isfinite
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from snugfit.backends.registry import CPU, backend_for
 from snugfit.io.spill import Spill, Spilled
@@ -31,6 +35,7 @@ from snugfit.spec.errors import SnugfitError, summarize
 from snugfit.spec.progress import Progress
 from snugfit.spec.scheme import Scheme
 from snugfit.spec.settings import SENSITIVITY_WINDOW, SENSITIVITY_WINDOWS
+from snugfit.system.host import multiplies_fast, release_memory
 
 BATCH = 2  # windows in a pass on the host: as many tokens as one of calibration's, which the plan counts
 
@@ -69,14 +74,41 @@ def _backpropagate(model: Model, batch: Windows, vocab_size: int, spill: Spill, 
 
     positions = sensitivity_positions(vocab_size)
     with torch.inference_mode(False), torch.enable_grad(), saved_tensors_hooks(pack, unpack), quiet():
-        logits = model(input_ids=torch.tensor(batch), **forward_options(model, None, positions)).logits[:, -positions:]
-        gradient = torch.empty_like(logits)
-        for own, out in zip(logits.detach(), gradient, strict=True):
+        with _WideAttention():
+            logits = model(input_ids=torch.tensor(batch), **forward_options(model, None, positions)).logits
+        release_memory()  # the graph's small nodes lie among the freed activations, which the logits cannot reuse
+        loss = _SampledLoss.apply(logits, positions, generator)
+        del logits
+        loss.backward()
+    release_memory()
+
+
+class _SampledLoss(torch.autograd.Function):
+    """Has the gradient of the cross-entropy with tokens sampled at the last positions, and takes few copies for it."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, positions: int, generator: torch.Generator) -> Tensor:
+        ctx.gradient = torch.zeros_like(logits)
+        for own, out in zip(logits[:, -positions:], ctx.gradient[:, -positions:], strict=True):
             chances = own.softmax(-1, dtype=torch.float32)
             labels = torch.multinomial(chances, 1, generator=generator)
-            out.copy_(chances.scatter_add_(1, labels, torch.full(labels.shape, -1.0)))  # cross-entropy's gradient
+            out.copy_(chances.scatter_add_(1, labels, torch.full(labels.shape, -1.0, dtype=torch.float32)))
             del chances
-        logits.backward(gradient)
+        return logits.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
+        return vars(ctx).pop("gradient"), None, None
+
+
+class _WideAttention(TorchFunctionMode):
+    """Attends in float32 where the CPU would emulate the model's dtype, which makes the backward pass far slower."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not scaled_dot_product_attention or not args or multiplies_fast(dtype := args[0].dtype):
+            return func(*args, **kwargs or {})
+        args, kwargs = tree_map_only(Tensor, lambda t: t.float() if t.dtype == dtype else t, (args, kwargs or {}))
+        return func(*args, **kwargs).to(dtype)
 
 
 class _SensitivityMatrix(ObservedMatrix):
@@ -159,5 +191,9 @@ def _by_window(values: Tensor) -> Tensor:
 
 
 def _gram(values: Tensor, factors: Tensor) -> Tensor:
-    scaled = values.to(torch.float32, copy=True).mul_(factors)
-    return scaled @ scaled.T
+    """Of [tokens, size] values, times `factors`. They are widened a few columns at a time."""
+    gram, step = values.new_zeros(len(values), len(values), dtype=torch.float32), max(RUN_WEIGHTS // len(values), 1)
+    for piece, own in zip(values.split(step, 1), factors.expand(values.shape).split(step, 1), strict=True):
+        scaled = piece.to(torch.float32, copy=True).mul_(own)
+        gram.addmm_(scaled, scaled.T)
+    return gram

@@ -11,7 +11,7 @@ from typing import Any
 
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import parse_devices, parse_limits
-from snugfit.spec.settings import DEFAULT_CONTEXT, Recipe, parse_bits, parse_cache_bits
+from snugfit.spec.settings import DEFAULT_CONTEXT, Recipe, parse_bits, parse_cache_bits, parse_threads
 from snugfit.spec.targets import TARGETS
 from snugfit.spec.tuning import DEFAULT_BATCH, Tuning
 
@@ -67,6 +67,9 @@ MODEL_OPTIONS = (
            parse_limits, helps={EXPORT: "The process's limit. Default: what is free now."}),
     Option("device", (*_PLANNED, QUANTIZE), str, "auto", "D",
            "auto, cpu, a kind of device, or a list of what `devices` shows.", parse_devices),
+    Option("threads", _ALL, int, None, "N",
+           "CPU threads, which a machine's ranks share. Default: one for each performance core that may be used.",
+           parse_threads),
     Option("bits", _PLANNED, str, "auto", "B",
            "Bits per weight: auto (the most that fit), none, 2, 3, 4, 5, 6 or 8.", parse_bits),
     Option("context", _PLANNED, int, None, "N",

@@ -39,6 +39,7 @@ class Options:
     degrees: Degrees = field(default_factory=Degrees)
     revision: str | None = None  # a branch, tag or commit on the Hub
     force_adapter: bool = False  # it may have been trained on other weights
+    threads: int | None = None  # for all of a machine's ranks together
     chosen: frozenset[str] = frozenset()  # the settings of `recipe` that the user gave
     base_checksum: str | None = None  # of the quantized weights that the adapter learned on
 

@@ -14,6 +14,7 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 DEFAULT_CONTEXT = 2048
 MAX_CONTEXT = 2**24
 MAX_BATCH = 2**16
+MAX_THREADS = 1024
 SENSITIVITY_WINDOWS, SENSITIVITY_WINDOW = 12, 128  # windows, and tokens in each
 SENSITIVITY_LOGITS = 2**21  # values in one window's logits, unless that leaves under 16 positions
 GPTQ_PANEL_COLS = 3072  # error feedback stays within runs of this many columns
@@ -126,6 +127,12 @@ def parse_cache_bits(bits: int | str | None) -> Bits:
     if str(bits).strip().lower() not in ("auto", "none", "8"):
         raise InputError(f"{str(bits)[:40]!r} is not a choice of bits for the cache. Choose auto, none or 8.")
     return parse_bits(bits)
+
+
+def parse_threads(threads: int | None) -> int | None:
+    if threads is not None:
+        check_count("threads", threads, 1, MAX_THREADS)
+    return threads
 
 
 def parse_width(bits: int | str) -> int:

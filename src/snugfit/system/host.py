@@ -64,15 +64,6 @@ def warn_of_cap(asked: int, memory: str) -> None:
     )
 
 
-def limit_threads(root: Path = Path("/")) -> int:
-    """Holds torch's threads to a container's CPU quota, unless the environment sets their number. Returns it."""
-    if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
-        most = min((max(int(cores), 1) for cores in cgroup.cpu_quotas(root)), default=None)
-        if most is not None and most < torch.get_num_threads():
-            torch.set_num_threads(most)
-    return torch.get_num_threads()
-
-
 def tune_allocators() -> None:
     """Stops glibc and oneDNN from keeping memory that the plan cannot count. Affects the whole process."""
     libc = ctypes.CDLL(None)

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import torch
 
+from snugfit.system.cores import restoring_threads
 from snugfit.system.forks import stop_workers
 
 T = TypeVar("T")
@@ -90,12 +91,9 @@ def single_threaded_workers() -> Iterator[Workers]:
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
+    with restoring_threads():
+        torch.set_num_threads(count)
         yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _use_one_thread() -> None:

@@ -1,0 +1,110 @@
+"""`train`."""
+
+import os
+from functools import partial
+
+import torch
+
+from snugfit.api.aliases import Columns, Devices, PathLike
+from snugfit.backends.survey import common_dtypes
+from snugfit.data.examples import DataOptions
+from snugfit.distributed.controller import Controller
+from snugfit.io.paths import output_path, user_path
+from snugfit.loading.launch import run_on_ranks
+from snugfit.loading.planning import start_devices
+from snugfit.loading.sources import open_model
+from snugfit.spec.checks import check_count
+from snugfit.spec.errors import InputError
+from snugfit.spec.options import parse_options
+from snugfit.spec.progress import QUIET, Progress, check_listener
+from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, Patterns, Schedule, parse_tuning
+from snugfit.system.cores import restoring_threads
+from snugfit.training import run as training
+from snugfit.training.datasets import open_datasets
+from snugfit.training.datasets import preview as preview_examples
+from snugfit.training.loop import Routine
+from snugfit.training.monitor import Signals
+from snugfit.training.run import Trained
+
+MAX_PREVIEW = 10**6
+
+
+@restoring_threads()
+def train(
+    model: PathLike,
+    data: PathLike,
+    output: PathLike | None = None,
+    *,
+    task: str = "lora",
+    steps: int | None = None,
+    epochs: float | None = None,
+    lr: float | None = None,
+    schedule: str = "cosine",
+    warmup: float = 0.03,
+    weight_decay: float = 0.0,
+    clip: float = 1.0,
+    rank: int = 16,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    targets: Patterns = None,
+    freeze: Patterns = None,
+    offload: str = "auto",
+    micro_batch: int | None = None,
+    recompute: bool | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    dp: int | None = None,
+    shard: bool | None = None,
+    seed: int = 0,
+    save_every: int | None = None,
+    eval_data: PathLike | None = None,
+    eval_every: int | None = None,
+    columns: Columns = None,
+    encoding: str | None = None,
+    raw: bool = False,
+    tensorboard: bool = False,
+    preview: int | None = None,
+    memory: str | int | None = None,
+    bits: int | str | None = "auto",
+    context: int | None = None,
+    device: Devices = "auto",
+    threads: int | None = None,
+    batch: int = DEFAULT_BATCH,
+    page_cache: bool | None = None,
+    method: str | None = None,
+    group_size: int | None = None,
+    dtype: str | torch.dtype = "auto",
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    progress: Progress = QUIET,
+) -> Trained:
+    """Fine-tunes within `memory`, and leaves in `output` a PEFT adapter (`lora`) or a checkpoint (`full`).
+
+    The same call goes on from the last checkpoint. Ctrl-C and SIGTERM save one before they take effect.
+    With `preview` it trains nothing, and the result's `preview` has that many examples as the model would see them.
+    """
+    check_listener(progress)
+    tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute)
+    fit = parse_options(**locals())
+    course = Schedule(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)
+    routine = Routine(seed, save_every, eval_every)
+    if eval_every is not None and eval_data is None:
+        raise InputError("--eval-every needs --eval-data.")
+    opening = partial(open_datasets, data, eval_data, DataOptions(columns, encoding, fit.limits.host), raw, progress)
+    if preview is not None:
+        check_count("preview", preview, 1, MAX_PREVIEW)
+        examples, report = preview_examples(opening(), open_model(model, fit)[0], fit, preview, progress)
+        return Trained(user_path(output or "."), 0, None, None, None, report, None, {}, examples)
+    if output is None:
+        raise InputError("Name a folder for the result with --output.")
+    folder, signals = output_path(output), Signals()
+
+    def work(controller: Controller) -> Trained:
+        datasets = opening()
+        devices = start_devices(fit, controller)
+        source, _ = open_model(model, fit, common_dtypes(devices))
+        job = training.Job(os.fspath(model), source, fit, tuning, devices, datasets, course, routine, tensorboard)
+        return training.train_into(folder, job, controller, signals)
+
+    with signals, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        return run_on_ranks(work, fit.devices, fit.limits, progress, following=signals.follow)
