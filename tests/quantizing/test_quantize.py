@@ -100,6 +100,12 @@ def test_products_on_workers_equal_torchs(monkeypatch, transposed, int16):
     assert done == [1]
 
 
+def test_the_callers_modes_do_not_reach_the_result(llama, stored, tmp_path):
+    with torch.inference_mode(), torch.autocast("cpu"):
+        report = snugfit.quantize(llama, tmp_path / "out", threads=2)
+    assert contents(report.path) == contents(stored)
+
+
 def test_the_time_is_told_before_the_work_and_only_then(llama, tmp_path, monkeypatch):
     class Listener(snugfit.Progress):
         def note(self, message):

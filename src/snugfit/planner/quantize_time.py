@@ -9,13 +9,14 @@ BRIEF_SECONDS, LONG_SECONDS = 5, 600  # under the first nothing is said, and ove
 QUICK = Recipe("rtn")
 CORE_PRODUCTS_PER_SECOND = 40e9  # of a typical core, in float32
 INT16_GAIN = 1.75  # of the AVX2 kernel's products over that
-# Costs, in float32 products. benchmarks/quantizing.py checks them.
-SOLVING = {"rtn": 160, "hqq": 1500, "default": 480, "best": 1000}  # for each weight
+# Costs, in float32 products. They were fitted with AVX2, and benchmarks/quantizing.py checks the default method's.
+SOLVING = {"rtn": 500, "hqq": 1800, "default": 750, "best": 1000}  # for each weight
 GPTQ_PANEL_PRODUCTS = 6  # for each weight and each column of its panel
-FETCHING = 20  # for each weight in each pass
-NOISE = 60  # for each weight, once, to measure sensitivity
-BETWEEN = 120  # for each value that goes into or comes out of a product, on one thread
-CALL = 10e6  # for each product's Python, on one thread
+GPTQ_COLUMN, GPTQ_RUN = 9e6, 2**21  # Python's for each column of each run of so many weights, on one thread
+FETCHING = 30  # for each weight in each pass
+NOISE = 150  # for each weight, once, to measure sensitivity
+BETWEEN = 140  # for each value that goes into or comes out of a product, on one thread
+CALL = 20e6  # for each product's Python, on one thread
 PASS_TOKENS = {False: 256, True: 768}  # in a typical batch of windows: of a dense model, of a mixture
 SERIAL_SHARE = 0.05  # of the work that threads share
 
@@ -36,6 +37,7 @@ def quantize_seconds(anatomy: Anatomy, recipe: Recipe, mixed: bool, speeds: Spee
             if recipe.method == "best":
                 gram = tokens * (anatomy.active_experts if param.experts else 1) * param.cols
                 shared += (gram + GPTQ_PANEL_PRODUCTS * param.count) * min(param.cols, GPTQ_PANEL_COLS)
+                serial += GPTQ_COLUMN * param.cols * max(param.count / GPTQ_RUN, param.experts, 1)
         if mixed and param.role != "embedding":
             length = sensitivity_positions(anatomy.vocab_size) if param.role == "head" else SENSITIVITY_WINDOW
             own = _passes(anatomy, param, 2 * SENSITIVITY_WINDOWS * length, SENSITIVITY_WINDOWS, gain)

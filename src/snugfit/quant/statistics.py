@@ -51,7 +51,7 @@ def take_sample(x: Tensor, rank: int, keep: Keep | None = None) -> Sample:
     squares, sketch = probes.new_zeros(len(probes)), probes.new_zeros(rank, len(probes))
     for tokens in x.split(max(PIECE_VALUES // x.shape[1], 1)):
         wide = tokens.to(torch.float32, copy=True)
-        sketch.addmm_((wide @ probes).T, wide)
+        sketch.addmm_((wide @ probes).float().T, wide)  # autocast may have narrowed it
         squares += wide.square_().sum(0)
     inputs = keep(x.to("cpu", torch.bfloat16, copy=True)) if keep else None
     return Sample(len(x), squares.cpu(), sketch.cpu().T, inputs)

@@ -82,10 +82,14 @@ CALLER = Workers()
 
 @contextmanager
 def single_threaded_workers() -> Iterator[Workers]:
-    """As many workers as torch has threads. Meanwhile the caller's own operations use one thread too."""
+    """As many workers as torch has threads.
+
+    Meanwhile the caller's own operations are like theirs: on one thread, without autocast.
+    """
     count = torch.get_num_threads()
     stop_workers()
-    with torch_threads(1), ThreadPoolExecutor(count, "snugfit-worker", _use_one_thread) as pool:
+    pool = ThreadPoolExecutor(count, "snugfit-worker", _use_one_thread)
+    with torch_threads(1), torch.autocast("cpu", enabled=False), pool:
         yield Workers(count, pool)
 
 
