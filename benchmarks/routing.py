@@ -34,7 +34,9 @@ class Trace:
         """8 of 128 experts, as in Qwen3-30B-A3B: each layer has the best two of four of Granite's, side by side."""
 
         def join(ids: np.ndarray) -> np.ndarray:
-            parts = (np.roll(ids, 5 * index, axis=1)[..., : TOP_K // JOINED] + index * EXPERTS for index in range(JOINED))
+            parts = (
+                np.roll(ids, 5 * index, axis=1)[..., : TOP_K // JOINED] + index * EXPERTS for index in range(JOINED)
+            )
             return np.stack(list(parts), axis=-1).reshape(ids.shape)
 
         return Trace(join(self.chosen), join(self.guessed), self.prompt, JOINED * EXPERTS)
@@ -54,7 +56,10 @@ def record(folder: Path, method: str | None = None) -> Trace:
 
 
 def _record(method: str | None) -> dict[str, np.ndarray]:
-    model, tokenizer = snugfit.load(GRANITE, bits=4, method=method, context=2048), AutoTokenizer.from_pretrained(GRANITE)
+    model, tokenizer = (
+        snugfit.load(GRANITE, bits=4, method=method, context=2048),
+        AutoTokenizer.from_pretrained(GRANITE),
+    )
     lines = Path(__file__).with_name("prompts.jsonl").read_text().splitlines()[:CONVERSATIONS]
     found: dict[str, list[torch.Tensor]] = {"chosen": [], "guessed": [], "prompt": []}
     torch.manual_seed(0)
@@ -92,7 +97,10 @@ def fixed(trace: Trace) -> Policy:
 
 def clairvoyant(trace: Trace) -> Policy:
     """Belady's: what is needed soonest stays."""
-    layers, soonest = np.arange(trace.chosen.shape[1])[:, None], np.full((len(trace.chosen) + 1, trace.chosen.shape[1], trace.experts), 1e9)
+    layers, soonest = (
+        np.arange(trace.chosen.shape[1])[:, None],
+        np.full((len(trace.chosen) + 1, trace.chosen.shape[1], trace.experts), 1e9),
+    )
     for token in reversed(range(len(trace.chosen))):
         soonest[token] = soonest[token + 1]
         if not trace.prompt[token]:

@@ -94,6 +94,8 @@ def describe(model: str, made: Plan) -> list[str]:
         lines.append(f"The host needs {format_size(made.peak_bytes)}. Add cpu= to --hardware to plan for less.")
     if made.streamed and not made.page_cache:
         lines.append("Reads from disk bypass the page cache.")
+    if not made.training:
+        lines.append(f"Runner: transformers' forward, since {made.obstacle}." if made.obstacle else "Runner: native.")
     return [*lines, f"Fits. {_forecast(made)}", *made.advice]
 
 

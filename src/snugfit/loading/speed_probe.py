@@ -107,10 +107,9 @@ def _computing(buffer: Tensor) -> Speeds:
     for name in ("bfloat16", "float16", "float32"):
         dense = buffer.view(getattr(torch, name)).view(-1, COLS)
         runs = dense.split(MANY_ROWS // 2)  # as large as a model's matrices are, and their copies small
-        reading[name] = len(buffer) / _median_seconds(lambda: [dispatch.matmul(x[:1].to(r.dtype), r) for r in runs])  # noqa: B023
-        multiplying[name] = (
-            x.numel() * len(runs[0]) / _median_seconds(partial(dispatch.matmul, x.to(dense.dtype), runs[0]))
-        )
+        product = partial(dispatch.native_matmul, bias=None)
+        reading[name] = len(buffer) / _median_seconds(lambda: [product(x[:1], run) for run in runs])  # noqa: B023
+        multiplying[name] = x.numel() * len(runs[0]) / _median_seconds(partial(product, x, runs[0]))
     small = x[0, :8]
     operation = _median_seconds(lambda: [small + small for _ in range(500)], 9) / 500
     fast = (name for name in ("bfloat16", "float32") if host.multiplies_fast(getattr(torch, name)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from snugfit.spec.anatomy import Param
+from snugfit.spec.plan import expert_slot_bytes
 
 
 def choose_evicted(matrices: Sequence[Param], room_bytes: int, size: Callable[[Param], int]) -> list[Param]:
@@ -20,19 +21,28 @@ def choose_evicted(matrices: Sequence[Param], room_bytes: int, size: Callable[[P
     return [param for param in matrices if param.name in sizes]
 
 
-def pool_experts(matrices: Sequence[Param], room_bytes: int) -> tuple[list[Param], dict[str, int]]:
-    """As choose_evicted, but every stack keeps a share of its experts, so that the busiest can be the ones kept."""
+def pool_experts(
+    matrices: Sequence[Param], room_bytes: int, pairs: Sequence[tuple[Param, Param]] = ()
+) -> tuple[list[Param], dict[str, int]]:
+    """As choose_evicted, but every stack keeps a share of its experts, so that the busiest can be the ones kept.
+
+    The stacks of `pairs` keep the same experts, in the slots of the kernel's expert cache.
+    """
     evicted = choose_evicted(matrices, room_bytes, lambda param: param.nbytes)
     if not any(param.experts for param in evicted):
         return evicted, {}
     names = {param.name for param in evicted} | {param.name for param in matrices if param.role == "embedding"}
-    stacks = [param for param in matrices if param.experts]
     room_bytes -= sum(param.nbytes for param in matrices if not param.experts and param.name not in names)
-    share = max(room_bytes, 0) / sum(param.nbytes for param in stacks)
-    kept = {param.name: min(int(share * param.experts), param.experts) for param in stacks}
-    room_bytes -= sum(param.nbytes // param.experts * kept[param.name] for param in stacks)
-    for name in _keep_evenly({p.name: p.nbytes // p.experts for p in stacks if kept[p.name] < p.experts}, room_bytes):
+    leader = {p.name: p.name for p in matrices if p.experts} | {second.name: first.name for first, second in pairs}
+    counts = {p.name: p.experts for p in matrices if leader.get(p.name) == p.name}
+    sizes = {p.name: p.nbytes // p.experts for p in matrices if p.name in counts}
+    sizes |= {pair[0].name: expert_slot_bytes(pair) for pair in pairs}
+    share = max(room_bytes, 0) / sum(sizes[name] * count for name, count in counts.items())
+    kept = {name: min(int(share * count), count) for name, count in counts.items()}
+    room_bytes -= sum(sizes[name] * count for name, count in kept.items())
+    for name in _keep_evenly({name: size for name, size in sizes.items() if kept[name] < counts[name]}, room_bytes):
         kept[name] += 1
+    kept = {name: kept[first] for name, first in leader.items()}
     away = [p for p in matrices if (kept[p.name] < p.experts if p.experts else p.name in names)]
     return away, {param.name: kept[param.name] for param in away if kept.get(param.name)}
 

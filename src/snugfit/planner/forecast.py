@@ -10,7 +10,8 @@ from snugfit.spec.plan import Plan
 EARLY_TOKENS = 96  # the sequence length that the plan's tokens_per_second is for
 # Python's overhead, in small torch operations. Between two products it runs with cold caches.
 PASS_OPERATIONS = 600
-BLOCK_OPERATIONS, FUSED_OPERATIONS, NATIVE_OPERATIONS = 600, 60, 20  # for a stock block, a fused one, the native runner
+BLOCK_OPERATIONS, FUSED_OPERATIONS, NATIVE_OPERATIONS = 600, 60, 15  # for a stock block, a fused one, a native one
+NATIVE_PASS_OPERATIONS = 150
 UNHIDDEN_SHARE = 1 / 3  # of the shorter of computing and reading, that does not overlap the longer
 PORTABLE_WEIGHTS_PER_SECOND = 1e9  # unpacked by the torch path on the host
 # Training, in tokens' worth of a dense product.
@@ -42,14 +43,15 @@ def _busy_seconds(plan: Plan, tokens: int, length: int) -> tuple[float, float, f
     devices = {device.name: device for device in plan.hardware.accelerators}
     device_of = {name: devices[stage.name] for stage in plan.accelerators for name in stage.params}
     per_block = NATIVE_OPERATIONS if plan.native else FUSED_OPERATIONS if plan.fused else BLOCK_OPERATIONS
-    operations = PASS_OPERATIONS + len(anatomy.blocks) * per_block
+    operations = (NATIVE_PASS_OPERATIONS if plan.native else PASS_OPERATIONS) + len(anatomy.blocks) * per_block
     cache_rate = max((d.memory_bytes_per_second for d in devices.values()), default=speeds.bytes_per_second(4))
     compute = operations * speeds.operation_seconds
     compute += plan.footprint.cache_bytes * min(length / plan.workload.context, 1) / cache_rate
     link = disk = waiting = 0.0
+    queued = {stack.name for pair in plan.cached_pairs for stack in pair}  # read while other work goes on
     for param in anatomy.matrices:
         touched, device = min(anatomy.bytes_per_token(param) * tokens, param.nbytes), device_of.get(param.name)
-        away = plan.away(param, touched) if param.name in offloaded else 0
+        away = plan.missed(param, touched) if param.name in offloaded else 0
         if device:
             compute += touched / device.memory_bytes_per_second
             link += away / device.link_bytes_per_second
@@ -57,7 +59,7 @@ def _busy_seconds(plan: Plan, tokens: int, length: int) -> tuple[float, float, f
             compute += _host_seconds(plan, param, tokens, touched, away * plan.page_cache)
         if param.name in plan.streamed and (device or not _cached(plan)):
             disk += away / speeds.disk_bytes_per_second
-            waiting += away / speeds.disk_bytes_per_second * bool(param.experts)  # they cannot be read ahead
+            waiting += away / speeds.disk_bytes_per_second * (param.experts > 0 and param.name not in queued)
     return compute + waiting, link, disk
 
 

@@ -8,8 +8,11 @@ from snugfit.planner.eviction import evict_codes, pool_experts
 from snugfit.planner.memory import quantize_peak, slot_bytes, solver_bytes, startup_peak
 from snugfit.planner.request import Choice, Request
 from snugfit.spec.anatomy import Footprint
-from snugfit.spec.plan import Memory, Plan
+from snugfit.spec.plan import Memory, Plan, expert_pairs, expert_slot_bytes
 from snugfit.spec.sizes import format_size
+
+CACHED_EXPERTS = 1 / 4  # of those on disk, that the page cache must have room for to be worth its copying
+STAGING_SHARE, MOST_STAGING = 32, 8  # slots for experts in flight take 1 / 32 of the room, and at most this many
 
 
 def unplaced(request: Request, choice: Choice, footprint: Footprint, memory: Memory, slots: int) -> Plan:
@@ -61,19 +64,44 @@ def _reserve_for_quantizing(request: Request, plan: Plan) -> Plan:
 
 
 def _streamed(resident: Plan, page_cache: bool | None) -> Plan:
+    if resident.compiled:  # embeddings and experts need no ring of prefetched slabs
+        plan = _with_cache(replace(resident, slots=1), page_cache)
+        if not any(param.cycled and param.name in plan.streamed for param in plan.anatomy.matrices):
+            return plan
+    return _with_cache(resident, page_cache)
+
+
+def _with_cache(resident: Plan, page_cache: bool | None) -> Plan:
+    """Chooses whether reads go through the page cache."""
+    plan = _evicted(resident, page_cache is not False)
+    if page_cache is not None or resident.bits is None:
+        return plan
+    # Weights are read cyclically, so unless all fit in the page cache, each is evicted before its next use.
+    cycled = sum(param.nbytes for param in plan.anatomy.matrices if param.cycled and param.name in plan.streamed)
+    experts = sum(plan.away(stack, stack.nbytes) for pair in plan.cached_pairs for stack in pair)
+    return plan if cycled + CACHED_EXPERTS * experts <= plan.hardware.spare_bytes else _evicted(resident, False)
+
+
+def _evicted(resident: Plan, page_cache: bool) -> Plan:
     matrices, memory = resident.anatomy.matrices, resident.memory
     prefetch = resident.slots * slot_bytes(matrices)
-    unmovable = memory.total - sum(param.nbytes for param in matrices) + prefetch
-    room = resident.limit_bytes - unmovable
-    streamed, experts = pool_experts(matrices, room)
-    cycled = sum(param.nbytes for param in streamed if param.cycled)
-    if page_cache is None:
-        # Weights are read cyclically, so unless all fit in the page cache, each is evicted before its next use.
-        page_cache = cycled <= resident.hardware.spare_bytes
-    plan = replace(resident, page_cache=page_cache or resident.bits is None, kept_experts=experts)
-    if cycled and not plan.page_cache and (codes_only := evict_codes(matrices, room)):
+    room = resident.limit_bytes - (memory.total - sum(param.nbytes for param in matrices) + prefetch)
+    plan = replace(resident, page_cache=page_cache or resident.bits is None)
+    pairs = expert_pairs(plan.anatomy) if plan.compiled else []
+    largest = max(map(expert_slot_bytes, pairs), default=0)
+    if pairs and not plan.page_cache and any(param.experts for param in pool_experts(matrices, room)[0]):
+        affordable = min(max(room // largest, 0) // 2, 2)
+        plan = replace(plan, expert_slots=min(max(room // largest // STAGING_SHARE, affordable), MOST_STAGING))
+        room, pairs = room - plan.expert_slots * largest, pairs if plan.expert_slots else []
+    streamed, kept = pool_experts(matrices, room, pairs)
+    plan = replace(plan, kept_experts=kept)
+    if any(p.cycled for p in streamed) and not plan.page_cache and (codes_only := evict_codes(matrices, room)):
         plan, streamed = replace(plan, kept_experts={}, kept_grids=True), codes_only
     plan = replace(plan, streamed=frozenset(param.name for param in streamed))
+    for pair in plan.cached_pairs:  # a slot's padding
+        expert = sum(stack.nbytes // stack.experts for stack in pair)
+        prefetch += plan.kept_experts.get(pair[0].name, 0) * (expert_slot_bytes(pair) - expert)
+    prefetch += plan.expert_slots * largest
     return replace(plan, memory=replace(memory, weights=memory.weights - plan.disk_bytes, prefetch=prefetch))
 
 

@@ -124,35 +124,40 @@ class Builder:
 
     def run_experts(self, spec: Experts, top_k: int, source: int, choice: int, to: int) -> None:
         """`choice` has the experts and their weights, and after those the rest of `spec.floats` is free."""
-        results = choice + 2 * top_k
-        spare, names = results + top_k * spec.hidden, [f"{spec.path}.{name}" for name in STACKS]
-        first, second = (self.matrix(name, spec.transposed) for name in names)
+        results, stacks = choice + 2 * top_k, self._stacks(spec)
+        names, (first, second) = [f"{spec.path}.{name}_bias" for name in STACKS], stacks
+        cached = self.cached_experts(spec)
+        if not cached and (first.operand and second.operand) and not any(map(self._for_torch, stacks)):
+            cached = self._addresses(first.operand, second.operand), (0, 0)
+        if cached:
+            biases = self.vector(names[0], spec.count * 2 * spec.inner), self.vector(names[1], spec.count * spec.hidden)
+            columns = source, choice, top_k, spec.count, results, results + top_k * spec.hidden
+            self.add(op.Experts(*columns, cached[0], biases, spec.activation, cached[1]))
+            self._least_rows = max(self._least_rows, top_k)
+        else:
+            products = [(self._multiplier(stack), self.tensor(name)) for stack, name in zip(stacks, names, strict=True)]
+            self.call(partial(_run_experts, spec, products, self._gate(spec), top_k, source, choice, self.selected))
+        self.add(op.Combine(results, choice, top_k, spec.count, to, spec.hidden))
+
+    def cached_experts(self, spec: Experts) -> tuple[tuple[int, int], tuple[int, int]] | None:
+        """Their `weights` and `cache` as the operations take them, if they come through an expert cache."""
+        first, second = (stack.cached for stack in self._stacks(spec))
+        if not (first and second and first[1:] == second[1:]):
+            return None
+        self._held.append(first.cache)
+        return self._addresses(first.operand, second.operand), (first.cache.address, first.layer)
+
+    def _stacks(self, spec: Experts) -> tuple[Matrix, Matrix]:
+        first, second = (self.matrix(f"{spec.path}.{name}", spec.transposed) for name in STACKS)
         shapes = [(spec.count, 2 * spec.inner, spec.hidden), (spec.count, spec.hidden, spec.inner)]
         if not (first and second) or first.adapter or second.adapter:
             raise NotNativeError(spec.path)
-        if [(m.param.experts, m.param.rows, m.param.cols) for m in (first, second)] != shapes:
+        if [(each.param.experts, each.param.rows, each.param.cols) for each in (first, second)] != shapes:
             raise NotNativeError(spec.path)
-        cached = first.cached and second.cached and first.cached[1:] == second.cached[1:] and first.cached
-        operands = [each.cached.operand if cached and each.cached else each.operand for each in (first, second)]
-        if operands[0] and operands[1] and not (self._for_torch(first) or self._for_torch(second)):
-            weights = _address(self._hold(operands[0])), _address(self._hold(operands[1]))
-            one, two = (
-                self.vector(f"{name}_bias", spec.count * shape[1]) for name, shape in zip(names, shapes, strict=True)
-            )
-            cache = (cached.cache.address, cached.layer) if cached else (0, 0)
-            self._held.append(cached)
-            self._least_rows = max(self._least_rows, top_k)
-            self.add(
-                op.Experts(
-                    source, choice, top_k, spec.count, results, spare, weights, (one, two), spec.activation, cache
-                )
-            )
-        else:
-            products = [
-                (self._multiplier(m), self.tensor(f"{n}_bias")) for m, n in zip((first, second), names, strict=True)
-            ]
-            self.call(partial(_run_experts, spec, products, self._gate(spec), top_k, source, choice, self.selected))
-        self.add(op.Combine(results, choice, top_k, spec.count, to, spec.hidden))
+        return first, second
+
+    def _addresses(self, first: Operand, second: Operand) -> tuple[int, int]:
+        return _address(self._hold(first)), _address(self._hold(second))
 
     def _gate(self, spec: Experts) -> Program:
         up = 1 if spec.activation.interleaved else spec.inner

@@ -21,6 +21,7 @@ from snugfit.spec.blocks import (
     Mixture,
     Norm,
     Opaque,
+    Router,
     ShortConvolution,
 )
 
@@ -60,6 +61,8 @@ class _Block:
 
     def lower(self, last: bool) -> None:
         b, spec, mixer = self.b, self.spec, self.spec.mixer
+        if isinstance(spec.feed_forward, Mixture) and not last:
+            self._prefetch(spec.feed_forward)
         source = self._before(spec.mixer_norms[0])
         if isinstance(mixer, Attention):
             self._attention(mixer, source)
@@ -192,14 +195,26 @@ class _Block:
     def _mixture(self, spec: Mixture, source: int) -> None:
         b, router, experts, shared = self.b, spec.router, spec.experts, spec.shared
         widths = 2 * experts.count, experts.floats(router.top_k), experts.hidden, shared.floats if shared else 0
-        logits, choice, shared_result, inner, gate = _after(self.own, *widths)
+        _, choice, shared_result, inner, gate = _after(self.own, *widths)
         beside = self._side_by_side(shared.inputs, inner) if shared else []
         beside += [(spec.shared_gate, gate)] if spec.shared_gate else []
-        b.project(source, *beside, router=(router.linear, logits))
-        correction = b.vector(router.correction, experts.count) if router.correction else op.NO_VECTOR
-        rule = router.sigmoid, correction, router.groups, router.normalized, router.epsilon, router.factor
-        b.add(op.Route(logits, experts.count, choice, router.top_k, *rule))
+        self._route(router, source, beside)
         b.run_experts(experts, router.top_k, source, choice, self.result)
         if shared:
             self._finish_mlp(shared, inner, shared_result)
             b.add(op.Add(shared_result, self.result, experts.hidden, gate if spec.shared_gate else op.NONE))
+
+    def _route(self, router: Router, source: int, beside: list[tuple[Linear, int]]) -> int:
+        """Returns the column of the choices. The projections `beside` it take the same input."""
+        count = router.linear.rows
+        self.b.project(source, *beside, router=(router.linear, self.own))
+        correction = self.b.vector(router.correction, count) if router.correction else op.NO_VECTOR
+        rule = router.sigmoid, correction, router.groups, router.normalized, router.epsilon, router.factor
+        self.b.add(op.Route(self.own, count, choice := self.own + 2 * count, router.top_k, *rule))
+        return choice
+
+    def _prefetch(self, spec: Mixture) -> None:
+        """Attention changes the residual little, so routing before it tells the disk what to read meanwhile."""
+        if cached := self.b.cached_experts(spec.experts):
+            choice = self._route(spec.router, self._before(self.spec.feed_forward_norms[0]), [])
+            self.b.add(op.Prefetch(choice, spec.router.top_k, spec.experts.count, *cached))

@@ -134,10 +134,19 @@ class Plan:
         return state + sum(self.away(p, p.nbytes) for p in self.anatomy.params if p.name in self.streamed)
 
     def away(self, param: Param, nbytes: int) -> int:
-        """The part of `nbytes` of an offloaded matrix that is not kept in memory, if all experts are equally busy."""
+        """The part of `nbytes` of an offloaded matrix that is not kept in memory."""
         if self.kept_grids and param.cycled:
             return nbytes - param.grid_bytes
         return nbytes - nbytes * self.kept_experts.get(param.name, 0) // (param.experts or 1)
+
+    def missed(self, param: Param, nbytes: int) -> int:
+        """Of `nbytes` of an offloaded matrix that tokens use, how many must be fetched.
+
+        The busiest experts are kept, so they are used more than their share. In the Granite mixture's routing, the
+        miss rate is about the square of the share that is away: see benchmarks/routing.py.
+        """
+        away = self.away(param, nbytes)
+        return self.away(param, away) if param.experts else away
 
     @property
     def speed_measured(self) -> bool:
@@ -219,7 +228,7 @@ class Plan:
     @property
     def streamed_bytes_per_token(self) -> int:
         offloaded = self.offloaded
-        return sum(self.away(p, self.anatomy.bytes_per_token(p)) for p in self.anatomy.params if p.name in offloaded)
+        return sum(self.missed(p, self.anatomy.bytes_per_token(p)) for p in self.anatomy.params if p.name in offloaded)
 
     def refusal(self, model: str) -> str:
         return "\n".join([f"{model} does not fit. {self.problem}", *self.advice])

@@ -155,6 +155,14 @@ class Experts(NamedTuple):
     cache: tuple[int, int]  # its address or 0, and the layer
 
 
+class Prefetch(NamedTuple):
+    choice: int
+    top_k: int
+    experts: int
+    weights: tuple[int, int]
+    cache: tuple[int, int]
+
+
 class Convolve(NamedTuple):
     layer: int
     at: int
@@ -181,7 +189,7 @@ class Select(NamedTuple):
 
 _KINDS = (
     *(Load, Store, Embed, Normalize, Scale, Round, Add, Activate, Rotate, Append, Route, Combine),
-    *(Project, Attend, Experts, Convolve, DeltaRule, Select),
+    *(Project, Attend, Experts, Prefetch, Convolve, DeltaRule, Select),
 )
 
 

@@ -3,16 +3,17 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <list>
+#include <functional>
+#include <utility>
 
 namespace snugfit {
 namespace {
 
 // benchmarks/routing.py compares these with other policies.
 constexpr float kHalfLife = 16;     // tokens, after which a use counts half
-constexpr int64_t kMostTokens = 8;  // that a pass counts as, so that a prompt does not flush the cache
-constexpr int kParts = 8;           // codes, scales, zero-points and channel scales of two matrices
+constexpr int64_t kMostTokens = 16; // that a pass counts as, so that a prompt does not flush the cache
+constexpr int kGuesses = 1;         // for each token. Further ones are wrong more often, and delay the right reads.
+constexpr int kParts = 8;           // of an expert
 constexpr int kInFlight = 16;       // experts
 
 int64_t staging_bytes(const std::vector<ExpertCache::Size>& layers) {
@@ -44,34 +45,76 @@ int relocate(Need& need, uint8_t* bytes, Read* reads) {
   return next - reads;
 }
 
+// Asks the page cache for it, so that a layer's misses are on their way together.
+void read_ahead(Need need) {
+  Read reads[kParts];
+  for (int i = 0, count = relocate(need, nullptr, reads); i < count; ++i)
+    posix_fadvise(reads[i].range.file, reads[i].range.offset, reads[i].range.nbytes, POSIX_FADV_WILLNEED);
+}
+
+int64_t stored_bytes(Need need) {
+  Read reads[kParts];
+  int64_t nbytes = 0;
+  for (int i = 0, count = relocate(need, nullptr, reads); i < count; ++i) nbytes += reads[i].range.nbytes;
+  return nbytes;
+}
+
+// An expert's heat after a pass of `tokens` tokens, of which `uses` chose it.
+float heated(float heat, int64_t uses, int64_t tokens) {
+  const float kept = std::exp2(-std::min(tokens, kMostTokens) / kHalfLife);
+  return heat * kept + (1 - kept) * uses / tokens;
+}
+
 }  // namespace
 
-struct ExpertCache::Fetch {
-  Need need;
-  Slot* slot;
-  Read reads[kParts];
-  int count;
+bool ExpertCache::Fetch::arrived() const {
+  return std::none_of(reads, reads + count, [](const Read& read) { return read.busy; });
+}
 
-  bool arrived() const { return std::none_of(reads, reads + count, [](const Read& read) { return read.busy; }); }
-};
+ExpertCache::Slot* ExpertCache::Layer::find(int64_t expert) {
+  const auto slot = std::find_if(slots.begin(), slots.end(), [&](Slot& s) { return s.expert == expert; });
+  return slot == slots.end() ? nullptr : &*slot;
+}
+
+// The free slot with the coldest expert, if that is colder than `heat`. Or else a staging slot, or null.
+ExpertCache::Slot* ExpertCache::slot_for(Layer& layer, float heat) {
+  Slot* coldest = nullptr;
+  for (Slot& slot : layer.slots)
+    if (const float own = slot.expert < 0 ? -1 : layer.heat[slot.expert]; !slot.busy && own < heat)
+      coldest = &slot, heat = own;
+  for (Slot& slot : staging_)
+    if (!coldest && !slot.busy) coldest = &slot;
+  return coldest;
+}
+
+void ExpertCache::fetch(const Need& need, Slot& slot) {
+  Fetch& fetch = fetches_.emplace_back(Fetch{need, &slot, {}, 0});
+  fetch.count = relocate(fetch.need, slot.bytes, fetch.reads);
+  slot.expert = -1, slot.busy = true, counts_.read_bytes += stored_bytes(need);
+  if (direct()) queue_.submit(fetch.reads, fetch.count);
+}
+
+// A slot that was being filled stays empty.
+void ExpertCache::abandon() {
+  queue_.drain();
+  fetches_.clear();
+  for (Slot& slot : staging_) slot.busy = false;
+  if (fetching_)
+    for (Slot& slot : fetching_->slots) slot.busy = false;
+  fetching_ = nullptr;
+}
 
 // One layer's experts in one forward pass.
 class ExpertCache::Turn {
  public:
-  Turn(ExpertCache& cache, Layer& layer) : cache_(cache), layer_(layer), direct_(!cache.staging_.empty()) {}
-
-  // After a failure, a slot that was being filled stays empty.
-  ~Turn() {
-    cache_.queue_.drain();
-    for (auto* slots : {&layer_.slots, &cache_.staging_})
-      for (Slot& slot : *slots) slot.busy = false;
-  }
+  Turn(ExpertCache& cache, Layer& layer) : cache_(cache), layer_(layer), fetches_(cache.fetches_) {}
+  ~Turn() { cache_.abandon(); }
 
   int run(Team& team, const std::vector<Need>& needs, Callback<const std::vector<Need>&> compute) {
     for (const Need& need : needs) sort_out(need);
-    // The hottest last, when the hits have been computed and may give up their slots.
-    std::sort(misses_.begin(), misses_.end(), [&](auto& a, auto& b) { return heat(a.expert) > heat(b.expert); });
-    if (!direct_) std::for_each(misses_.rbegin(), misses_.rend(), read_ahead);
+    // They are taken from the back: the hottest last, when the hits have been computed and may give up their slots.
+    std::sort(misses_.begin(), misses_.end(), [&](auto& a, auto& b) { return heat(a) > heat(b); });
+    if (!cache_.direct()) std::for_each(misses_.rbegin(), misses_.rend(), read_ahead);
     while (!(ready_.empty() && fetches_.empty() && misses_.empty())) {
       while (!misses_.empty() && fetches_.size() < kInFlight && request(misses_.back())) misses_.pop_back();
       if (ready_.empty())
@@ -84,52 +127,30 @@ class ExpertCache::Turn {
   }
 
  private:
-  float heat(int64_t expert) const { return expert < 0 ? -1 : layer_.heat[expert]; }
-
-  // Asks the page cache for it, so that a layer's misses are on their way together.
-  static void read_ahead(Need need) {
-    Read reads[kParts];
-    for (int i = 0, count = relocate(need, nullptr, reads); i < count; ++i)
-      posix_fadvise(reads[i].range.file, reads[i].range.offset, reads[i].range.nbytes, POSIX_FADV_WILLNEED);
-  }
+  float heat(const Need& need) const { return layer_.heat[need.expert]; }
 
   void sort_out(Need need) {
-    const auto slot = std::find_if(layer_.slots.begin(), layer_.slots.end(), [&](Slot& s) { return s.expert == need.expert; });
-    if (slot == layer_.slots.end()) return ++cache_.counts_.misses, misses_.push_back(need);
+    Slot* slot = layer_.find(need.expert);
+    ++(slot ? cache_.counts_.hits : cache_.counts_.misses);
+    for (Fetch& guess : fetches_)
+      if (guess.need.expert == need.expert) return void(guess.need.tokens = need.tokens);
+    if (!slot) return misses_.push_back(need);
     Read unused[kParts];
     relocate(need, slot->bytes, unused);
-    ++cache_.counts_.hits, slot->busy = true;
-    ready_.push_back(need), used_.push_back(&*slot);
-  }
-
-  // The free slot with the coldest expert, if that is colder than this one. Or else a staging slot, or null.
-  Slot* slot_for(int64_t expert) {
-    Slot* coldest = nullptr;
-    for (Slot& slot : layer_.slots)
-      if (!slot.busy && heat(slot.expert) < heat(coldest ? coldest->expert : expert)) coldest = &slot;
-    for (Slot& slot : cache_.staging_)
-      if (!coldest && !slot.busy) coldest = &slot;
-    return coldest;
+    slot->busy = true, ready_.push_back(need), used_.push_back(slot);
   }
 
   // False if it must wait for a slot.
   bool request(const Need& need) {
-    Slot* slot = slot_for(need.expert);
-    if (!slot && direct_) return false;
-    Fetch fetch{need, slot, {}, 0};
-    fetch.count = relocate(fetch.need, slot ? slot->bytes : nullptr, fetch.reads);
-    for (int i = 0; i < fetch.count; ++i) cache_.counts_.read_bytes += fetch.reads[i].range.nbytes;
-    if (!slot) return ready_.push_back(need), true;
-    slot->expert = -1, slot->busy = true;
-    fetches_.push_back(fetch);
-    if (direct_) cache_.queue_.submit(fetches_.back().reads, fetch.count);
-    return true;
+    if (Slot* slot = cache_.slot_for(layer_, heat(need))) return cache_.fetch(need, *slot), true;
+    if (cache_.direct()) return false;
+    return cache_.counts_.read_bytes += stored_bytes(need), ready_.push_back(need), true;
   }
 
   // Waits for one fetch at least, and makes ready all that have arrived.
   int receive(Team& team) {
     cache_.queue_.collect(false);
-    while (std::none_of(fetches_.begin(), fetches_.end(), [](Fetch& f) { return f.arrived(); })) cache_.queue_.collect(true);
+    while (std::none_of(fetches_.begin(), fetches_.end(), std::mem_fn(&Fetch::arrived))) cache_.queue_.collect(true);
     std::vector<Read*> unread;
     for (Fetch& fetch : fetches_)
       for (Read* read = fetch.reads; fetch.arrived() && read < fetch.reads + fetch.count; ++read)
@@ -145,10 +166,9 @@ class ExpertCache::Turn {
 
   ExpertCache& cache_;
   Layer& layer_;
-  const bool direct_;
+  std::list<Fetch>& fetches_;
   std::vector<Need> misses_, ready_;
   std::vector<Slot*> used_;  // by those that are ready
-  std::list<Fetch> fetches_;
 };
 
 ExpertCache::ExpertCache(const std::vector<Size>& layers, int64_t staging)
@@ -167,10 +187,30 @@ int ExpertCache::supply(Team& team, int64_t index, const std::vector<Need>& need
                         Callback<const std::vector<Need>&> compute) {
   const std::lock_guard<std::mutex> held(queue_.lock);
   Layer& layer = layers_[index];
-  const float kept = std::exp2(-std::min(tokens, kMostTokens) / kHalfLife);
-  for (float& heat : layer.heat) heat = heat < 1e-30f ? 0 : heat * kept;
-  for (const Need& need : needs) layer.heat[need.expert] += (1 - kept) * need.tokens / tokens;
+  if (fetching_ != &layer) abandon();
+  fetching_ = &layer;
+  const float kept = heated(1, 0, tokens);
+  for (float& heat : layer.heat) heat = heat < 1e-30f ? 0 : heat * kept;  // denormals are slow
+  for (const Need& need : needs) layer.heat[need.expert] += heated(0, need.tokens, tokens);
   return Turn(*this, layer).run(team, needs, compute);
+}
+
+void ExpertCache::prefetch(int64_t index, const std::vector<Need>& guesses, int64_t tokens) {
+  const std::lock_guard<std::mutex> held(queue_.lock);
+  abandon();
+  Layer& layer = *(fetching_ = &layers_[index]);
+  std::vector<Slot*> wanted;  // these must not make room
+  for (const Need& guess : guesses)
+    if (Slot* slot = layer.find(guess.expert)) slot->busy = true, wanted.push_back(slot);
+  int64_t left = std::min<int64_t>(kGuesses * tokens, kInFlight);
+  for (Need guess : guesses) {
+    if (!left || layer.find(guess.expert)) continue;
+    --left;
+    const float heat = heated(layer.heat[guess.expert], std::exchange(guess.tokens, 0), tokens);
+    if (!direct()) read_ahead(guess);
+    if (Slot* slot = direct() ? slot_for(layer, heat) : nullptr) fetch(guess, *slot);
+  }
+  for (Slot* slot : wanted) slot->busy = false;
 }
 
 ExpertCache::Counts ExpertCache::counts() {

@@ -1,6 +1,7 @@
 // Experts on disk. Each layer keeps its busiest in slots of memory, and the others are read when a token needs them.
 #pragma once
 
+#include <list>
 #include <vector>
 
 #include "matmul.h"
@@ -19,7 +20,7 @@ class ExpertCache {
   };
 
   struct Counts {
-    int64_t hits, misses, read_bytes;
+    int64_t hits, misses, read_bytes;  // a right guess counts as a miss, since it was read
   };
 
   // With `staging` slots, the files are open with O_DIRECT, and an expert that is not kept passes through one of those.
@@ -30,6 +31,9 @@ class ExpertCache {
   // while the others are read, and then those as they arrive. Returns 0, or what went wrong.
   int supply(Team& team, int64_t layer, const std::vector<Need>& needs, int64_t tokens,
              Callback<const std::vector<Need>&> compute);
+
+  // Starts reading the first few of `guesses` that are not kept, for that layer's next `supply`.
+  void prefetch(int64_t layer, const std::vector<Need>& guesses, int64_t tokens);
 
   Counts counts();
 
@@ -43,14 +47,31 @@ class ExpertCache {
   struct Layer {
     std::vector<Slot> slots;
     std::vector<float> heat;  // of each expert: its recent share of the tokens
+
+    Slot* find(int64_t expert);
   };
 
-  struct Fetch;
+  struct Fetch {
+    Need need;  // with no tokens while it is only a guess
+    Slot* slot;
+    Read reads[8];  // codes, scales, zero-points and channel scales of two matrices
+    int count;
+
+    bool arrived() const;
+  };
+
   class Turn;
+
+  bool direct() const { return !staging_.empty(); }
+  Slot* slot_for(Layer& layer, float heat);
+  void fetch(const Need& need, Slot& slot);
+  void abandon();
 
   std::vector<Layer> layers_;
   std::vector<Slot> staging_;
   Counts counts_ = {};
+  std::list<Fetch> fetches_;
+  Layer* fetching_ = nullptr;  // the layer that those are for
   Pages pages_;
   ReadQueue queue_;
 };

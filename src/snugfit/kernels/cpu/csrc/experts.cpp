@@ -116,6 +116,18 @@ void route(const Context& c, const Route& op, int64_t token) {
   for (int64_t k = 0; k < op.top_k; ++k) weights[k] = (op.normalized ? weights[k] / sum : weights[k]) * op.factor;
 }
 
+int prefetch_experts(const Context& c, const Prefetch& op) {
+  std::vector<Need> guesses;  // the likeliest first
+  for (int64_t k = 0; k < op.top_k; ++k)
+    for (int64_t token = 0; token < c.tokens; ++token) {
+      const int64_t id = c.batch.at(token, op.choice)[k];
+      const auto known = std::find_if(guesses.begin(), guesses.end(), [&](Need& need) { return need.expert == id; });
+      if (known == guesses.end()) guesses.push_back({id, 1, op.first[id], op.second[id]});
+      else ++known->tokens;
+    }
+  return op.cache->prefetch(op.cache_layer, guesses, c.tokens), 0;
+}
+
 int run_experts(const Context& c, const Experts& op) {
   Mixture mixture(c, op);
   if (!op.cache) return mixture.compute(mixture.needs);

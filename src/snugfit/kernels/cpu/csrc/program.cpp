@@ -135,6 +135,7 @@ int run_together(const Context& c, const Operation& op) {
     case kProject: return project(c, op.as<Project>());
     case kAttend: return attend(c, op.as<Attend>());
     case kExperts: return run_experts(c, op.as<Experts>());
+    case kPrefetch: return prefetch_experts(c, op.as<Prefetch>());
     case kConvolve: return convolve(c, op.as<Convolve>());
     case kDeltaRule: return apply_delta_rule(c, op.as<DeltaRule>());
     default: return select(c.batch, op.as<Select>());
@@ -158,7 +159,8 @@ bool well_formed(const Operation& op) {
   static constexpr int64_t kSizes[kKinds] = {
       sizeof(Load),    sizeof(Store),  sizeof(Embed),    sizeof(Normalize), sizeof(Scale),     sizeof(Round),
       sizeof(Add),     sizeof(Activate), sizeof(Rotate), sizeof(Append),    sizeof(Route),     sizeof(Combine),
-      sizeof(Project), sizeof(Attend), sizeof(Experts),  sizeof(Convolve),  sizeof(DeltaRule), sizeof(Select)};
+      sizeof(Project), sizeof(Attend), sizeof(Experts), sizeof(Prefetch),
+      sizeof(Convolve),  sizeof(DeltaRule), sizeof(Select)};
   if (op.kind < 0 || op.kind >= kKinds) return false;
   const int64_t more = op.kind == kProject ? op.as<Project>().count * sizeof(Projection) : 0;
   return op.nbytes == int64_t{sizeof op} + kSizes[op.kind] + more;

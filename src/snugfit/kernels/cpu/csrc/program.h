@@ -122,6 +122,14 @@ struct Experts {
   int64_t cache_layer;
 };
 
+// Starts reading experts that a later Experts operation will probably need. `choice` is a guess at its choices.
+struct Prefetch {
+  int64_t choice, top_k, count;
+  const Weight *first, *second;
+  ExpertCache* cache;
+  int64_t cache_layer;
+};
+
 // A causal depthwise convolution, in place. The state starts with the last inputs, as [taps - 1, width] floats.
 struct Convolve {
   int64_t layer, at, width, taps;
@@ -145,7 +153,7 @@ struct Select {
 
 enum Kind : int64_t {
   kLoad, kStore, kEmbed, kNormalize, kScale, kRound, kAdd, kActivate, kRotate, kAppend, kRoute, kCombine,
-  kProject, kAttend, kExperts, kConvolve, kDeltaRule, kSelect, kKinds,
+  kProject, kAttend, kExperts, kPrefetch, kConvolve, kDeltaRule, kSelect, kKinds,
 };
 
 struct Operation {  // followed by its fields
@@ -226,6 +234,7 @@ struct Context {
 int run_program(Team& team, const InstructionSet& isa, const Batch& batch, const Operation* first, const Operation* stop);
 int attend(const Context& c, const Attend& op);
 int run_experts(const Context& c, const Experts& op);
+int prefetch_experts(const Context& c, const Prefetch& op);
 int convolve(const Context& c, const Convolve& op);
 int apply_delta_rule(const Context& c, const DeltaRule& op);
 
