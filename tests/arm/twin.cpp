@@ -44,14 +44,37 @@ void products(int bits, int rows, int cols, int group, bool float_zeros) {
   w.codes = codes.data(), w.scales = halves.data(), w.channel_scales = channels.data();
   w.zeros = float_zeros ? static_cast<const void*>(halves.data() + grids) : zeros.data();
   for (int tokens : {1, 2, 3, 4, 5, 6, 7, 20}) {
-    const auto x = normals(tokens * cols);
+    auto x = normals(tokens * cols);
     compare("matmul", bits, cols, tokens, [&](const InstructionSet& isa) {
       std::vector<float> y(tokens * rows);
-      Product product{w, {bias.data(), Dtype::kFloat32}, y.data()};
-      matmul(isa, {x.data(), tokens, cols, rows, Dtype::kFloat32, 1}, &product, 1);
+      const Product product{w, {bias.data(), Dtype::kFloat32}, {x.data(), cols}, {y.data(), rows}, tokens};
+      Team::run(1, [&](Team& team) { return matmul(team, isa, &product, 1); });
       return y;
     });
   }
+}
+
+void dense_products(Dtype dtype, int rows, int cols, int tokens) {
+  std::vector<float> stored(rows * cols), x = normals(tokens * cols);
+  write_floats(dtype, stored.data(), 0, rows * cols, normals(rows * cols).data());
+  Weight w{};
+  w.codes = reinterpret_cast<uint8_t*>(stored.data()), w.rows = rows, w.cols = cols, w.dtype = dtype;
+  compare("dense", int(dtype), cols, tokens, [&](const InstructionSet& isa) {
+    std::vector<float> y(tokens * rows);
+    const Product product{w, {}, {x.data(), cols}, {y.data(), rows}, tokens};
+    Team::run(1, [&](Team& team) { return matmul(team, isa, &product, 1); });
+    return y;
+  });
+}
+
+void delta_rule(int size) {
+  const auto x = normals(3 * size), start = normals(size * size);
+  compare("delta rule", size, 0, 0, [&](const InstructionSet& isa) {
+    std::vector<float> state = start, out(size);
+    const DeltaToken token{&x[0], &x[size], &x[2 * size], out.data(), 0.9f, 0.1f}, tokens[] = {token, token};
+    isa.floats.delta_rule(state.data(), size, size, tokens, 2);
+    return out;
+  });
 }
 
 void attention(Dtype dtype, int size, int count) {
@@ -71,7 +94,7 @@ void attention(Dtype dtype, int size, int count) {
     for (int q = 0; q < count; ++q)
       queries.push_back({&values[q * size], &out[q * size], q % 2 ? mask.data() : nullptr, 3 * q, kLength - 5 * q});
     const Head head{cache.data(), &cache[kLength * stride], stride, stride, size, dtype};
-    isa.floats.attend(head, queries.data(), count, scratch.data());
+    isa.floats.attend(head, count == 3 ? 2 : 0, queries.data(), count, scratch.data());
     return out;
   });
 }
@@ -87,12 +110,16 @@ int main() {
   for (Dtype dtype : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16, Dtype::kInt8})
     for (int size : {8, 40, 128})
       for (int count : {1, 3, 9}) attention(dtype, size, count);
+  for (Dtype dtype : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16})
+    for (int tokens : {1, 8}) dense_products(dtype, 37, 203, tokens);
+  delta_rule(16), delta_rule(64);
   const auto x = normals(200), weight = normals(200);
-  compare("norm and gate", 0, 0, 0, [&](const InstructionSet& isa) {
-    std::vector<float> out(200);
-    isa.floats.normalize(x.data(), weight.data(), 200, 1e-5f, out.data());
-    isa.floats.gate(out.data(), x.data(), 197);
-    return out;
-  });
+  for (auto function : {Activation::kSwish, Activation::kGelu})
+    compare("norm and activation", function, 0, 0, [&](const InstructionSet& isa) {
+      std::vector<float> out(200);
+      isa.floats.normalize({{weight.data(), Dtype::kFloat32}, {}, 1e-5, 1, function == Activation::kGelu}, x.data(), 200, out.data());
+      isa.floats.activate({function, 1.5, 0.1}, out.data(), x.data(), 197, out.data());
+      return out;
+    });
   std::printf("%d of %d cases differ\n", failures, cases);
 }

@@ -83,9 +83,12 @@ def test_a_batch_does_not_wait_for_its_longest_answer(stored):
 
 @pytest.mark.parametrize("family", ["gemma2", "jamba", "gpt2"])
 def test_other_families_share_forward_passes(families, family):
-    engine, passes = snugfit.Engine(families / family, batch=3, context=256), []
+    engine = snugfit.Engine(families / family, batch=3, context=256)
     alone = [uncached(engine, prompt, max_new_tokens=30, **GREEDY) for prompt in PROMPTS]
-    engine.model.register_forward_hook(lambda *_: passes.append(1))
+    passes = steps_of(engine)
+    if not engine.plan.native:  # a step of the native runner is one pass
+        passes = []
+        engine.model.register_forward_hook(lambda *_: passes.append(1))
     assert ids(engine.generate(PROMPTS, max_new_tokens=30, **GREEDY)) == ids(alone)
     assert len(passes) < 80
 

@@ -137,3 +137,13 @@ def test_wrong_shapes_never_reach_the_kernel():
         native.matmul(torch.randn(1, 32), weight, None, "scalar")
     with pytest.raises(ValueError, match="not a contiguous"):
         PackedWeight(Scheme(4), 64, 64, **weight.parts())
+
+
+@pytest.mark.parametrize("dtype", native.DTYPES)
+@pytest.mark.parametrize(("rows", "cols"), [(1, 64), (37, 5), (70, 203), (33, 1100)])
+def test_dense_products_follow_torch_and_equal_the_scalar_twin(dtype, rows, cols):
+    weight, x, bias = torch.randn(rows, cols).to(dtype), torch.randn(11, cols), torch.randn(rows)
+    found = [native.multiply(x, native.dense(weight, name), bias) for name in native.INSTRUCTION_SETS]
+    assert all(torch.equal(each, found[-1]) for each in found)
+    assert relative_error(found[0], x @ weight.float().T + bias) < 1e-5
+    assert torch.equal(native.multiply(x[4], native.dense(weight, native.INSTRUCTION_SETS[0]), bias), found[0][4])

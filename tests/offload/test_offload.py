@@ -71,7 +71,9 @@ def test_all_but_the_embedding_is_read_ahead(stored, reads):
 
 def test_only_the_chosen_experts_are_read(tmp_path, reads):
     save_tiny(tmp_path / "moe", "mixtral")
-    logits(load_with(tmp_path / "moe", tier="streamed", bits=4, method="rtn", page_cache=False), token_ids(length=1))
+    model = load_with(tmp_path / "moe", tier="streamed", bits=4, method="rtn", page_cache=False)
+    reads.clear()  # of the trial at load
+    logits(model, token_ids(length=1))
     assert len({expert for name, expert, _ in reads if name == "model.layers.0.mlp.experts.down_proj"}) == 2
 
 

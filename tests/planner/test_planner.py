@@ -14,6 +14,7 @@ from snugfit.planner.plan import make_plan
 from snugfit.planner.request import Request
 from snugfit.planner.search import search
 from snugfit.spec.hardware import Hardware
+from snugfit.spec.plan import expert_slot_bytes
 from snugfit.spec.settings import Recipe, Workload
 from snugfit.spec.sizes import GIB, MIB, parse_size
 
@@ -91,7 +92,7 @@ def test_every_stack_keeps_a_share_of_its_experts(tmp_path):
     plan = search(ask(source_of(MixtralConfig(num_hidden_layers=4), tmp_path), 2 * GIB))
     stacks = [param for param in plan.anatomy.matrices if param.experts]
     assert max(counts := [plan.kept_experts[param.name] for param in stacks]) - min(counts) <= 1
-    assert 0 <= plan.limit_bytes - plan.memory.total < max(param.nbytes // param.experts for param in stacks)
+    assert 0 <= plan.limit_bytes - plan.memory.total < expert_slot_bytes(plan.cached_pairs[0])
 
 
 def test_offload_uses_the_memory_it_has(seven_billion):
@@ -120,7 +121,8 @@ def test_experts_leave_memory_first(tmp_path):
     streamed = [param for param in plan.anatomy.matrices if param.name in plan.streamed]
     assert plan.fits
     assert all(param.experts or param.role == "embedding" for param in streamed)
-    assert plan.streamed_bytes_per_token == pytest.approx(plan.disk_bytes * 2 / 8, rel=0.02)
+    away = plan.disk_bytes / sum(param.nbytes for param in streamed)  # and the busiest experts are the ones kept
+    assert plan.streamed_bytes_per_token == pytest.approx(plan.disk_bytes * 2 / 8 * away, rel=0.03)
 
 
 @pytest.mark.parametrize("changes", [{"limit": 900 * MIB, "context": 8192}, {"limit": 7 * GIB // 2, "disk": 0}])

@@ -5,22 +5,23 @@ import gc
 
 import pytest
 import torch
-from checks import generated_logits, load_with, logits, relative_error
-from tiny import save_tiny, tiny_config, token_ids
-from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
+from checks import engine_logits, generated_logits, load_with, logits, relative_error
+from tiny import save_tiny, token_ids
+from transformers import DynamicCache, StaticCache
 
 import snugfit
+from snugfit.engine.load import engine_parts
 from snugfit.kernels.cpu import native
-from snugfit.kernels.cpu.block import Call
-from snugfit.modeling.block_spec import block_shape
+from snugfit.modeling import known_parts
 from snugfit.modeling.kv_cache import Int8Layer, decode_rows, encode_rows
-from snugfit.runners import fused_block
+from snugfit.runners.module_state import replacement_of
 
 SHAPES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "head_dim": 40},
     "mistral": {},  # a window of 12
     "qwen2": {"use_sliding_window": True, "max_window_layers": 2},
     "qwen3": {"head_dim": 128, "num_key_value_heads": 1},
+    "gpt_oss": {},  # experts, sinks, and eager attention's masks
 }
 FAST = {"bits": 8, "method": "rtn"}  # at 8 bits, rounding the activations hides no mistake
 
@@ -39,15 +40,17 @@ def wide(llama, tmp_path_factory):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The steps of each call of the compiled block."""
-    log, run = [], Call.run
-    monkeypatch.setattr(Call, "run", lambda self, *steps: log.append(steps) or run(self, *steps))
+    """Each call of a native program."""
+    log, run = [], native._native.run
+    monkeypatch.setattr(native._native, "run", lambda *arguments: log.append(1) or run(*arguments))
     return log
 
 
 def general(model):
-    for block in model.model.layers:
-        del block.forward
+    for module in model.modules():
+        if replacement_of(module):
+            del module.forward
+    engine_parts(model).core.guard.compiled.native = None
     return model
 
 
@@ -56,11 +59,11 @@ def test_each_block_is_one_call_and_follows_the_general_path(folder, calls):
     assert model.snugfit_plan.fused
     calls.clear()
     assert relative_error(logits(model, token_ids(3, 150)), logits(plain, token_ids(3, 150))) < 5e-4
-    assert len(calls) == 2 * 4  # the cache that transformers makes is updated in Python
+    assert len(calls) == 2 * 4 + 1  # the cache that transformers makes is updated in Python, and the norm is one more
     calls.clear()
     assert relative_error(generated_logits(model), generated_logits(plain)) < 5e-4
     sliding = sum(DynamicCache(config=model.config).is_sliding)  # a layer that slides is updated in Python
-    assert len(calls) == 4 * (4 + sliding)
+    assert len(calls) == 4 * (4 + sliding + 1)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -135,7 +138,7 @@ def test_adapters_run_inside_the_fused_block(wide, tier, calls):
             model.model.layers.set_submodule(name, Adapted(model.model.layers.get_submodule(name)))
     calls.clear()
     found = generated_logits(models[0])
-    assert len(calls) == 4 * 4 * 2
+    assert len(calls) == 4 * (4 * 2 + 1)
     assert relative_error(found, generated_logits(models[1])) < 5e-4 < 0.1 < relative_error(found, before)
     assert torch.equal(*(model.generate(token_ids(), max_new_tokens=6, do_sample=False) for model in models))
 
@@ -163,27 +166,36 @@ def test_changed_norms_count_and_a_copy_has_its_own(wide):
     assert torch.equal(twin.generate(token_ids(), max_new_tokens=9), expected)
 
 
-@pytest.mark.parametrize("family", ["gemma", "granite", "olmo", "olmo2", "cohere", "helium", "smollm3", "ministral3"])
-def test_blocks_that_only_look_alike_are_not_fused(family):
-    with torch.device("meta"):
-        assert block_shape(AutoModelForCausalLM.from_config(tiny_config(family)).model.layers[0]) is None
+@pytest.mark.parametrize(
+    ("table", "key", "wrong"),
+    [
+        (known_parts.ATTENTIONS, "llama.LlamaAttention", {"rotary": "interleaved"}),
+        (known_parts.BLOCKS, "llama.LlamaDecoderLayer", {"scale": 0.9}),
+        (known_parts.HEADS, "llama.LlamaForCausalLM", {"logit_factor": 0.9}),
+    ],
+    ids=["rotary", "residual", "logits"],
+)
+def test_a_spec_that_fails_its_trial_is_left_to_transformers(wide, monkeypatch, table, key, wrong):
+    expected = generated_logits(general(snugfit.load(wide)))
+    monkeypatch.setitem(table, key, wrong)
+    with pytest.warns(UserWarning, match="failed its trial"):
+        model = snugfit.load(wide)
+    assert relative_error(generated_logits(model), expected) < 5e-4
+    assert relative_error(engine_logits(model), expected[:, 0]) < 5e-4
 
 
-def test_a_family_with_the_same_code_is_fused(tmp_path):
-    save_tiny(tmp_path, "ministral")
-    assert snugfit.plan(tmp_path, bits=4).fused
-
-
-def test_a_block_that_fails_its_trial_is_left_to_transformers(stored, monkeypatch, calls):
-    shape_of = fused_block.block_shape
-    monkeypatch.setattr(
-        fused_block, "block_shape", lambda block: type(s := shape_of(block))(**vars(s) | {"scaling": 5.0})
-    )
-    with pytest.warns(UserWarning, match="fused block failed"):
-        model = snugfit.load(stored)
+def test_experts_are_fused_in_a_block_of_an_unknown_kind(tmp_path, calls):
+    save_tiny(tmp_path, "deepseek_v3")
+    model, plain = snugfit.load(tmp_path, **FAST), general(snugfit.load(tmp_path, **FAST))
     calls.clear()
-    logits(model)
-    assert not calls
+    assert relative_error(logits(model), logits(plain)) < 5e-4
+    assert len(calls) == 3
+
+
+def test_router_logits_are_still_returned(tmp_path):
+    save_tiny(tmp_path, "mixtral")
+    with torch.no_grad():
+        assert len(snugfit.load(tmp_path, **FAST)(token_ids(), output_router_logits=True).router_logits) == 4
 
 
 @pytest.mark.parametrize("size", [16, 40, 128])

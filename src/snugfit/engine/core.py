@@ -4,6 +4,7 @@ There is no engine thread. A caller that waits for its sequence takes steps for 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from snugfit.engine.scheduler import Scheduler, next_span
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.speculative import Speculator
 from snugfit.runners.guard import Guard
-from snugfit.runners.step import Branch, Runner, Span
+from snugfit.runners.step import Branch, Runner, Span, Step
 from snugfit.spec.errors import SnugfitError
+from snugfit.system.workers import torch_threads
 
 POLL_SECONDS = 0.05  # how soon a waiting caller notices that work outside the engine has let go of the model
+SHORT_STEP = 16  # tokens
 
 
 class EngineCore:
@@ -66,8 +69,8 @@ class EngineCore:
             self._check_model(admitting := self.scheduler.can_admit)
             if work := self._schedule(admitting):
                 step = self.pool.step([(sequence.slot, span) for sequence, span in work if sequence.slot])
-                outputs = self.runner.execute(step)
-                with torch.no_grad():
+                with self._threads(step), torch.no_grad():
+                    outputs = self.runner.execute(step)
                     for (sequence, span), logits in zip(work, outputs, strict=True):
                         self._sample(sequence, span, logits)
             self._check_and_retire()
@@ -80,6 +83,17 @@ class EngineCore:
             raise
         finally:
             self._stepping = False
+
+    def _threads(self, step: Step) -> AbstractContextManager[None]:
+        """Fewer beside a busy process, for a short step of a model whose results do not depend on their count.
+
+        Threads that wait for the disk queue for a core as they wake, which would look the same.
+        """
+        most, tokens = torch.get_num_threads(), sum(len(span.tokens) for span in step.spans)
+        plan = self.guard.plan
+        governed = self.guard.compiled.native and tokens <= SHORT_STEP and (plan.page_cache or not plan.streamed)
+        threads = self.guard.governor.threads(most) if governed else most
+        return nullcontext() if threads == most else torch_threads(threads)
 
     def _check_model(self, due: bool) -> None:
         """Due when a sequence starts or ends. Keys and values are not reused once the model has changed."""

@@ -34,7 +34,8 @@ def pass_seconds(plan: Plan, tokens: int, length: int = EARLY_TOKENS) -> float:
 def decode_threads(plan: Plan) -> int:
     """Enough threads to keep up with the disk. More would only spin, and a virtual machine's disk needs a core too."""
     (compute, _, disk), threads = _busy_seconds(plan, 1, plan.workload.context), plan.hardware.threads
-    return min(ceil(threads * compute / disk), threads) if disk and plan.speed_measured else threads
+    ahead = disk and not plan.cached_pairs  # the disk waits for the routers, so experts need every thread
+    return min(ceil(threads * compute / disk), threads) if ahead and plan.speed_measured else threads
 
 
 def _busy_seconds(plan: Plan, tokens: int, length: int) -> tuple[float, float, float]:

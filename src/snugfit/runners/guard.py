@@ -29,6 +29,7 @@ from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import Memory, Plan
 from snugfit.spec.scheme import ITEM_BYTES
 from snugfit.spec.sizes import format_size
+from snugfit.system.contention import ThreadGovernor
 from snugfit.system.forks import ForkSafeLock
 
 GREEDY_COPIES = 3  # float32 rows of logits that are alive while the largest is picked
@@ -62,6 +63,7 @@ class Guard:
         self.model, self.plan, self.compiled = model, plan, compile_model(model, plan)
         stock: Any = type(model)
         self.decode_threads = decode_threads(plan) if plan.streamed else 0  # 0 for all threads
+        self.governor = ThreadGovernor()
         caches = plan.footprint.block_caches
         sizes = {stage.name: sum(caches[block][1] for block in stage.blocks) for stage in plan.accelerators}
         window = self._full_window = plan.workload.context if plan.anatomy.pools_windows else None

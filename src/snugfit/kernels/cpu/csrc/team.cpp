@@ -1,6 +1,7 @@
 #include "team.h"
 
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -44,8 +45,9 @@ uint32_t Counter::await_change(uint32_t seen) {
   if (value_ != seen) return value_;
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
   do {
-    for (int spin = 0; spin < 32; ++spin, relax())
+    for (int spin = 0; spin < 128; ++spin, relax())
       if (value_ != seen) return value_;
+    sched_yield();  // the thread that it waits for may be queued on this core
   } while (std::chrono::steady_clock::now() < deadline);
   ++sleepers_;
   while (value_ == seen) syscall(SYS_futex, &value_, FUTEX_WAIT_PRIVATE, seen, nullptr, nullptr, 0);
