@@ -3,9 +3,9 @@
 Random weights would route without any locality. Here token t is a one in column t of the residual, the head answers it
 with token t + 1, and each router has the trace's choices for step t in its column t. The experts add next to nothing.
 
-Prefetching routes before attention, and must err as it does in the trace. So each token attends to itself, and attention
-sets a second copy of its one in even blocks and clears it in odd ones. A router's second set of columns then turns
-the trace's guesses into its choices.
+Prefetching routes before attention, and must err as it does in the trace. So each token attends to itself, and
+attention sets a second copy of its one in even blocks and clears it in odd ones. A router's second set of columns then
+turns the trace's guesses into its choices.
 """
 
 import re

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from checks import dequantized, load_with, relative_error
+from checks import dequantized, engine_logits, generated_logits, load_with, relative_error
 from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import save_tiny, tiny_config, tiny_model, token_ids
 from transformers import AutoModelForCausalLM, DynamicCache
@@ -91,6 +91,7 @@ def load(folder, tier=None, **options):
 def check(family, folder):
     original = save(folder, family)
     assert relative_error(native_logits(load(folder, bits=None)), stock_logits(original)) < 2e-5, family
+    return original
 
 
 @pytest.mark.parametrize("family", SHAPES)
@@ -99,21 +100,24 @@ def test_a_spec_follows_transformers_past_its_window_and_its_rotary_switch(famil
 
 
 @pytest.mark.full
-def test_so_does_every_other_family_that_gets_the_native_runner(tmp_path):
+def test_so_does_every_family_that_gets_the_native_runner_and_quantized_too(tmp_path):
     checked = []
-    for family in sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - SHAPES.keys()):
+    for family in sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         try:
             with torch.device("meta"):
                 model = AutoModelForCausalLM.from_config(tiny_config(family))
         except Exception:  # it has no tiny form
             continue
         if not isinstance(model_spec(model), str):
-            check(family, tmp_path / family)
+            original, model = check(family, tmp_path / family), load(tmp_path / family, **FAST)
+            expected = stock_logits(dequantized(original, model), 40)
+            for found in (native_logits(model, 40), stock_logits(model, 40)):
+                assert (found - expected).norm(dim=1).median() < 1e-3 * expected.norm(dim=1).median(), family
             checked.append(family)
-    assert len(checked) >= 30
+    assert len(checked) >= 55
 
 
-@pytest.fixture(scope="module", params=["gpt_oss", "qwen3_5_moe_text"])
+@pytest.fixture(scope="module", params=["gpt_oss", "qwen3_5_moe_text", "ernie4_5_moe"])
 def quantized(request, tmp_path_factory):
     """(original, stored)"""
     root = tmp_path_factory.mktemp(request.param)
@@ -210,10 +214,35 @@ def test_the_plan_names_the_runner_and_the_reason(cli, tmp_path, llama):
     assert cli("plan", llama, "--json").json["runner_reason"] is None
 
 
-@pytest.mark.parametrize("changes", [{"sliding_window": 8}, {"is_causal": False}], ids=str)
-def test_masks_that_the_kernel_would_get_wrong_are_refused(changes):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.model.layers[1].mlp.gate, "top_k", 1),
+        lambda model: setattr(model.model.layers[0].self_attn, "scaling", 2.0),
+        lambda model: setattr(model.config, "num_hidden_layers", 2),
+    ],
+    ids=["top_k", "scaling", "layers"],
+)
+def test_a_setting_that_is_changed_after_loading_counts(tmp_path, change):
+    original, model = save(tmp_path, "qwen3_moe"), load(tmp_path, **FAST)
+    dense, before = dequantized(original, model), engine_logits(model)
+    change(model), change(dense)
+    assert relative_error(stock_logits(model, 20), stock_logits(dense, 20)) < 1e-3
+    assert relative_error(found := engine_logits(model), generated_logits(dense)[:, 0]) < 1e-3
+    assert relative_error(found, before) > 0.01
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"sliding_window": 8}),
+        ("llama", {"is_causal": False}),
+        ("mixtral", {"layer_types": ["sliding_attention", "full_attention"] * 2}),
+    ],
+)
+def test_masks_that_the_kernel_would_get_wrong_are_refused(family, changes):
     with torch.device("meta"):
-        assert "masks" in model_spec(AutoModelForCausalLM.from_config(tiny_config("llama", **changes)))
+        assert "masks" in model_spec(AutoModelForCausalLM.from_config(tiny_config(family, **changes)))
 
 
 @pytest.mark.parametrize(("old", "new", "known"), [("", "", True), ("(-x2, x1)", "(x2, -x1)", False)])

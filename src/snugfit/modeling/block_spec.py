@@ -202,9 +202,12 @@ def _model(part: _Part) -> ModelSpec:
     blocks = tuple(_block(_Part(block, "")) for block in part[LAYERS].module)
     kinds = getattr(config, "layer_types", None) or ()
     windows = tuple(getattr(layer, "sliding_window", 0) for layer in DynamicCache(config=config).layers)
+    window = (config.sliding_window or 0) if body.get("one_window") else 0
     causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
     masked = _LAYER_TYPES.issuperset(kinds) and not getattr(config, "attention_chunk_size", None)
-    part.require(causal and masked and (body.get("slides") or not any(windows)), "has masks with no native form")
+    part.require(
+        causal and masked and (body.get("slides") or set(windows) == {window}), "has masks with no native form"
+    )
     part.require(len(blocks) == len(windows) == config.num_hidden_layers, "does not cache each block once")
     embedding = part[EMBEDDING]
     embedding.require(

@@ -183,19 +183,21 @@ BLOCKS: dict[str, Entry] = {
     },
 }
 
-# The code around the blocks. Only one that `slides` masks by the windows that transformers' cache has.
+# The code around the blocks. One that `slides` masks by the windows that transformers' cache has. One with
+# `one_window` masks every block by the config's `sliding_window`, and any other masks by none.
 _SLIDES: Fields = {"slides": True}
+_ONE_WINDOW: Fields = {"one_window": True}
 _ROTARY_KINDS: Fields = _SLIDES | {"rotary_kinds": True}
 
 BODIES: dict[str, Entry] = {
     **{f"{key}Model": {} for key in ("llama.Llama", "olmoe.Olmoe", "gemma.Gemma", "minimax_m2.MiniMaxM2")},
     **{f"{key}Model": {} for key in ("qwen3_5.Qwen3_5Text", "qwen3_5_moe.Qwen3_5MoeText", "qwen3_next.Qwen3Next")},
-    **{f"{key}Model": _SLIDES for key in ("qwen2.Qwen2", "qwen2_moe.Qwen2Moe", "mistral.Mistral", "mixtral.Mixtral")},
+    **{f"{key}Model": _SLIDES for key in ("qwen2.Qwen2", "qwen2_moe.Qwen2Moe")},
+    **{f"{key}Model": _ONE_WINDOW for key in ("mistral.Mistral", "mixtral.Mixtral", "starcoder2.Starcoder2")},
     **{f"{key}Model": _SLIDES for key in ("gpt_oss.GptOss", "gemma2.Gemma2", "ministral.Ministral", "cwm.Cwm")},
     **{f"{key}Model": _SLIDES for key in ("dots1.Dots1", "cohere2.Cohere2", "exaone4.Exaone4")},
     **{f"{key}Model": _ROTARY_KINDS for key in ("gemma3.Gemma3Text", "olmo3.Olmo3", "mellum.Mellum")},
     **{f"{key}Model": {"norm": "embedding_norm"} for key in ("lfm2.Lfm2", "lfm2_moe.Lfm2Moe")},
-    "starcoder2.Starcoder2Model": _SLIDES,
     "granite.GraniteModel": lambda m: {"embedding_factor": m.embedding_multiplier},
     "granitemoe.GraniteMoeModel": lambda m: {"embedding_factor": m.embedding_multiplier},
 }

@@ -79,6 +79,8 @@ class KVMemory:
 
     def lend(self, cache: DynamicCache, capacity: int) -> None:
         """Gives the cache's plain layers room for `capacity` tokens, unless the memory is still in use."""
+        if not self._sizes:
+            self._reclaim()  # an idle engine's sliding windows and recurrent state
         if not (self._sizes and self._vacate()):
             return
         for index, layer in enumerate(cache.layers):

@@ -17,13 +17,16 @@ def native_facts(model: Any, blocks: Mapping[str, nn.Module], standard_cache: bo
     whole = model_spec(model)
     whole = whole if standard_cache or isinstance(whole, str) else "it has a KV cache of its own kind"
     specs, experts = [block_spec(block) for block in blocks.values()], expert_specs(model)
-    floats = [spec.floats for spec in specs if spec]
-    floats += [each.hidden + each.floats(top_k or MOST_TOP_K) for each in experts]
+    fusable = bool(specs) and all(s and s.fusable and not isinstance(s.feed_forward, Opaque) for s in specs)
+    floats = max((workspace_stride(spec.floats) for spec in specs if spec), default=0)
+    # Experts that run by themselves have a workspace of their own.
+    if not fusable:
+        floats += max((workspace_stride(e.hidden + e.floats(top_k or MOST_TOP_K)) for e in experts), default=0)
     eager = compat.attention_implementation(model.config) == "eager"
     facts = {
-        "fusable": bool(specs) and all(s and s.fusable and not isinstance(s.feed_forward, Opaque) for s in specs),
+        "fusable": fusable,
         "obstacle": whole if isinstance(whole, str) else "",
-        "workspace_floats": workspace_stride(max(floats)) if floats else 0,
+        "workspace_floats": floats,
         "mask_bytes": 3 + 2 * model.config.dtype.itemsize if eager else 1,  # two kinds, and making one boolean
         "expert_pairs": tuple(tuple(f"{each.path}.{name}" for name in STACKS) for each in experts),
     }

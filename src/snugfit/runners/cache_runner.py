@@ -63,8 +63,9 @@ class CacheRunner:
 
     def _run_natively(self, native: NativeRunner, span: Span) -> Tensor:
         if native.slots and self._state is None:
+            length, self._length = self._length, 0  # until all of it has moved
             self._state = native.slots.states[span.slot] = native.new_state()
-            self._state.take_from(self._cache, self._length)
+            self._state.take_from(self._cache, length)
         # Recurrent state cannot be taken back to before a step that raises, so then nothing is left.
         self._length = span.past if self._guard.plan.anatomy.rewinds else 0
         try:

@@ -25,8 +25,13 @@ TRIAL_STRIDE = 7  # between the positions of a trial's tokens, so that the rotat
 @dataclass
 class Compiled:
     space: Workspace = field(default_factory=Workspace)
+    expert_space: Workspace = field(default_factory=Workspace)  # experts may run in the middle of a block's program
     native: NativeModel | None = None
     blocks: list[FusedBlock] = field(default_factory=list)
+
+    def trim(self) -> None:
+        self.space.trim()
+        self.expert_space.trim()
 
 
 class _Trials:
@@ -65,7 +70,7 @@ def compile_model(model: Model, plan: Plan) -> Compiled:
         for found in expert_specs(block) if plan.compiled else ():
             module, experts = block.get_submodule(found.path), replace(found, path="")
             if trials.passes(module, experts, partial(try_experts, module, experts, kernel)):
-                fused.append(FusedExperts(module, experts, kernel, compiled.space))
+                fused.append(FusedExperts(module, experts, kernel, compiled.expert_space))
     dtype = getattr(torch, plan.anatomy.dtype)
     if native and plan.native and sound and trials.passes(model, None, partial(try_outer, native, dtype)):
         compiled.native = native

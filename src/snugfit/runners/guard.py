@@ -148,7 +148,7 @@ class Guard:
                 output = forward(*args, **kwargs)
             finally:
                 self._depth -= 1
-                self.compiled.space.trim()
+                self.compiled.trim()
             values = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
             self._caches.update({value: rows for value in values if rows and isinstance(value, Cache)})
             return output

@@ -44,7 +44,8 @@ class ModelRunner:
 
     def _model_changed(self) -> bool:
         """Whether a weight, module, hook or PEFT adapter is not what it was at the last call."""
-        found: list[object] = []
+        native = self.guard.compiled.native
+        found: list[object] = [native and native.programs.refresh()]
         for path, module in self.guard.model.named_modules():
             own = vars(module)
             found += id(module), module.training, *module._forward_hooks, *module._forward_pre_hooks

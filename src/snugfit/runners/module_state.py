@@ -1,9 +1,11 @@
 """Notices when modules are no longer what a native program was built from."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 from torch import nn
+from torch.nn.modules import module as modules
 
 from snugfit.weights.weight_tensor import WeightTensor
 
@@ -11,6 +13,10 @@ T = TypeVar("T")
 
 # Hooks that neither change nor show a result. transformers leaves the first once hidden states were asked for.
 _IDLE_HOOKS = ("output_capturing_hook", "_inputs_in_rows", "_check_finite")
+# Specs are read from modules' numbers and switches, but for these, and from these settings of their configs.
+_FREE_ATTRIBUTES = ("training", "layer_idx", "gradient_checkpointing", "vocab_size", "padding_idx")
+_SETTINGS = """num_hidden_layers is_causal use_bidirectional_attention sliding_window layer_types rope_parameters clip_qkv
+    final_logit_softcapping logits_scaling"""
 
 
 class Replacement:
@@ -38,7 +44,7 @@ class Programs(Generic[T]):
     """Keeps what is built from a module's weights, until those change.
 
     The kernel does the work of every module under `root`, but for linear layers and those under the paths `called`,
-    which Python can call. So nothing is built while one of the others is replaced, hooked or in training mode.
+    which Python can call. So nothing is built while one of the others is replaced, altered, hooked or in training mode.
     """
 
     def __init__(self, root: nn.Module, called: Iterable[str] = (), exempt: Iterable[nn.Module] = ()) -> None:
@@ -50,7 +56,10 @@ class Programs(Generic[T]):
             if path and not f"{parent}.".startswith(inside):
                 callable_ = type(module) is nn.Linear or f"{path}." in inside
                 self._places.append((root.get_submodule(parent), name, None if callable_ else module))
-        self._root = root
+        self._root, self._settings = (
+            root,
+            _settings([root, *(module for *_, module in self._places if module is not None)]),
+        )
         self._state: list[object] | None = None
         self._built: dict[Hashable, T | None] = {}
 
@@ -59,6 +68,9 @@ class Programs(Generic[T]):
 
     def refresh(self) -> bool:
         """Whether the kernel may run."""
+        altered = any(vars(owner).get(name) != value for owner, name, value in self._settings)
+        if altered or modules._global_forward_hooks or modules._global_forward_pre_hooks:
+            return False
         state: list[object] = []
         _note_tensors(self._root, state)
         for parent, name, fixed in self._places:
@@ -79,6 +91,16 @@ class Programs(Generic[T]):
 
     def _is_usable(self, module: nn.Module, fixed: nn.Module) -> bool:
         return module is fixed and not module.training and (not is_intercepted(module) or module in self._exempt)
+
+
+def _settings(fixed: list[nn.Module]) -> list[tuple[object, str, object]]:
+    """(owner, name, value)"""
+    found: list[tuple[object, str, object]] = []
+    for module in fixed:
+        numbers = ((name, value) for name, value in vars(module).items() if isinstance(value, int | float))
+        found += ((module, name, value) for name, value in numbers if name[0] != "_" and name not in _FREE_ATTRIBUTES)
+    configs = {id(config): config for module in fixed if (config := vars(module).get("config")) is not None}
+    return found + [(c, name, copy.copy(vars(c).get(name))) for c in configs.values() for name in _SETTINGS.split()]
 
 
 def _note_tensors(module: nn.Module, state: list[object]) -> None:

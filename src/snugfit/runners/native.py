@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from snugfit.kernels.cpu.program import Batch, KVLayers, Program, Sequences
-from snugfit.modeling.block_spec import BODY
+from snugfit.modeling.block_spec import BODY, EMBEDDING
 from snugfit.runners.guard import Guard, float16_overflow
 from snugfit.runners.module_state import is_hooked
 from snugfit.runners.native_model import NativeModel, Tables
@@ -36,6 +36,7 @@ class NativeRunner:
         self.pooled = {i: b.mixer for i, b in enumerate(blocks) if isinstance(b.mixer, Attention) and not rings[i]}
         self.new_state = partial(SequenceState, blocks, rings, self.dtype)
         self.slots = SlotStates(self.new_state) if len(self.pooled) < len(blocks) else None
+        self._embedding_rows = len(model.model.get_submodule(EMBEDDING).weight)
         self._ahead: tuple[range, bool, Tables] = range(0), False, []
 
     @classmethod
@@ -72,7 +73,7 @@ class NativeRunner:
             tokens += [*span.tokens, *(branch.token for branch in span.branches)]
             counts.append(span.outputs + len(span.branches))
             wanted += range(len(tokens) - counts[-1], len(tokens))
-        if not 0 <= min(tokens) <= max(tokens) < (size := self._model.embedding_rows):
+        if not 0 <= min(tokens) <= max(tokens) < (size := self._embedding_rows):
             raise IndexError(f"a token is outside the embedding, which has {size:,} rows")
         program, space = self._programs[len(tokens) >= TORCH_DENSE_TOKENS], guard.compiled.space
         batch = Batch(space.take(program, len(tokens)), (1, len(tokens)), self.dtype)
@@ -80,7 +81,7 @@ class NativeRunner:
         batch.use_tables(self._tables(spans), self._model.table_widths)
         batch.use_cache(self._layers, sequences)
         program.run(batch, min(guard.decode_threads, torch.get_num_threads()) if len(tokens) == 1 else 0)
-        space.trim()
+        guard.compiled.trim()
         if self.dtype == torch.float16 and not batch.logits.isfinite().all():
             raise float16_overflow("the model")
         return [batch.logits] if len(spans) == 1 else list(batch.logits.split(counts))

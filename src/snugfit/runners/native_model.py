@@ -26,7 +26,6 @@ class NativeModel:
         opaque = [f"{LAYERS}.{index}.{part.path}" for index, part in parts if isinstance(part, Opaque)]
         self.programs: Programs[Program] = Programs(model, [EMBEDDING, ROTARY, *opaque], [model.get_submodule(BODY)])
         self._embedding = model.get_submodule(EMBEDDING)
-        self.embedding_rows = len(self._embedding.weight)
         self.table_widths = [cos.shape[-1] for cos, _ in self.rotary(range(1), torch.float32)]
 
     def rotary(self, positions: Sequence[int], dtype: torch.dtype) -> Tables:
@@ -68,7 +67,11 @@ class NativeModel:
     def _embed(self, builder: Builder) -> None:
         module, row = self.model.get_submodule(EMBEDDING), op.Runs(RESIDUAL, self.spec.norm.size)
         stock = module is self._embedding and not is_intercepted(module) and module.max_norm is None
-        if stock and builder.embed(builder.matrix(f"{EMBEDDING}.weight"), RESIDUAL):
+        if (
+            stock
+            and module.weight.shape[1] == row.width
+            and builder.embed(builder.matrix(f"{EMBEDDING}.weight"), RESIDUAL)
+        ):
             scale = getattr(module, "embed_scale", None)
             _rescale(builder, row, rounded=False, factor=1.0 if scale is None else float(scale.to(module.weight.dtype)))
         else:

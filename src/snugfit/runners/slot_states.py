@@ -49,13 +49,16 @@ class SequenceState:
         """The reverse. Nothing may use this state afterwards."""
         for index, (block, layer) in enumerate(zip(self._blocks, cache.layers, strict=True)):
             held, self.layers[index] = self.layers[index], None
-            if held is None or not length:
+            if held is None:
                 continue
             if isinstance(block.mixer, Attention):
                 places = torch.arange(max(length - layer.sliding_window + 1, 0), length) % held.shape[2]
                 keys, values = held[:, None, :, places]
                 layer.lazy_initialization(keys, values)
                 layer.keys, layer.values, layer.cumulative_length = keys, values, length
+                continue
+            layer.__init__(number_of_states=layer.number_of_states)
+            if not length:
                 continue
             inputs, recurrent = _parts(block, held)
             layer.update_conv_state(inputs.T[None].to(dtype), conv_kernel_size=block.mixer.taps)

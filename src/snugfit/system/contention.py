@@ -4,7 +4,6 @@ The kernel's threads take work from one another, but one that loses its core in 
 for a time slice, which is as long as a small model's token. So does every parallel operation of torch.
 """
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,9 +18,9 @@ def queued_seconds() -> float:
     """How long this process's threads have been ready to run without a core. 0 if the system does not say."""
     total = 0
     with suppress(OSError):
-        for task in os.listdir("/proc/self/task"):
+        for task in Path("/proc/self/task").iterdir():
             with suppress(OSError, IndexError):
-                total += int(Path(f"/proc/self/task/{task}/schedstat").read_bytes().split()[1])
+                total += int((task / "schedstat").read_bytes().split()[1])
     return total / 1e9
 
 
