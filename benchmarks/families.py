@@ -12,6 +12,7 @@ from pathlib import Path
 
 import llamacpp
 from gguf_peers import granite_q4_0, random_q4_0
+from harness import GRANITE as GRANITE_ID
 from harness import MIB, Scorecard, in_turns
 from shapes import SHAPES
 from synthetic import generator, write_stored
@@ -19,7 +20,7 @@ from trials import CONTEXT, NEW_TOKENS, PROMPT, PROMPT_COUNT, SHORT, Ours, promp
 
 import snugfit
 
-GRANITE, GRANITE_ID = "Granite-3.1-1B-A400M", "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE = "Granite-3.1-1B-A400M"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import argparse
 import json
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,7 @@ class Trace:
     """Conversations, one after another. Experts are listed best first."""
 
     chosen: np.ndarray  # [tokens, layers, top k]
-    guessed: np.ndarray  # the same, by each router from its block's input, before attention
+    guessed: np.ndarray  # the same, by each router from the residual that the block before routes, as prefetching does
     prompt: np.ndarray  # [tokens]: whether the token is in a prompt
     experts: int = EXPERTS
 
@@ -55,6 +56,10 @@ def record(folder: Path, method: str | None = None) -> Trace:
     return Trace(**np.load(path))
 
 
+def _note(inputs: list[torch.Tensor], _: object, arguments: tuple[torch.Tensor]) -> None:
+    inputs.append(arguments[0])
+
+
 def _record(method: str | None) -> dict[str, np.ndarray]:
     model, tokenizer = (
         snugfit.load(GRANITE, bits=4, method=method, context=2048),
@@ -67,9 +72,12 @@ def _record(method: str | None) -> dict[str, np.ndarray]:
         messages = [{"role": "user", "content": json.loads(line)["prompt"]}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         ids = model.generate(**prompt, max_new_tokens=ANSWER_TOKENS, do_sample=True, temperature=0.7)
-        with torch.no_grad():
+        routed: list[torch.Tensor] = []
+        with torch.no_grad(), ExitStack() as hooks:
+            for block in model.model.layers:
+                hooks.enter_context(block.post_attention_layernorm.register_forward_pre_hook(partial(_note, routed)))
             output = model(ids, output_router_logits=True, output_hidden_states=True, logits_to_keep=1, use_cache=False)
-            blocks = zip(model.model.layers, output.hidden_states, strict=False)
+            blocks = zip(model.model.layers, [output.hidden_states[0], *routed], strict=False)
             early = [b.block_sparse_moe.router(b.post_attention_layernorm(x[0]))[0] for b, x in blocks]
         for name, logits in (("chosen", output.router_logits), ("guessed", early)):
             found[name].append(torch.stack([*logits], dim=1).topk(TOP_K).indices)
@@ -135,13 +143,13 @@ def main() -> None:
         granite = record(options.keep or Path(scratch), options.method)
     for trace in (granite, granite.sparser()):
         policies: dict[str, Policy] = {"Least recently used": recent}
-        policies |= {f"Half-life of {life} tokens": partial(decayed, life, 8) for life in (4, 8, 16, 32, 64, 256)}
-        policies |= {f"Half-life 32, a prompt counts as {n}": partial(decayed, 32, n) for n in (1, 4, 16, 32, 1000)}
+        policies |= {f"Half-life of {life} tokens": partial(decayed, life, 16) for life in (4, 16, 64, 256)}
+        policies |= {f"Half-life 16, a prompt counts as {n}": partial(decayed, 16, n) for n in (1, 1000)}
         policies |= {"The best fixed set, in hindsight": fixed(trace), "Belady's bound": clairvoyant(trace)}
         card.header(f"Hits, {TOP_K} of {trace.experts}", *(f"{share:.1%} kept" for share in SHARES))
         for name, policy in policies.items():
             card.row(name, *(f"{replay(trace, policy, share)[0]:.1%}" for share in SHARES))
-        found = [replay(trace, partial(decayed, 32, 8), share) for share in SHARES]
+        found = [replay(trace, partial(decayed, 16, 16), share) for share in SHARES]
         card.row("A prefetched expert is needed", *(f"{right:.0%} of {often:.0%}" for _, right, often in found))
 
 

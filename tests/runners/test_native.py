@@ -138,7 +138,8 @@ def test_threads_chunks_and_streaming_change_nothing(quantized):
     assert torch.equal(native_logits(load(stored, "streamed")), expected)
     assert torch.equal(native_logits(load(stored, "streamed", page_cache=False)), expected)  # experts one by one
     try:
-        assert torch.equal(native_logits(load(stored, threads=5), LENGTH - 7), expected[:-7])
+        length = LENGTH - 7 * ("ernie" not in str(stored))  # its router is torch's, whose sums depend on the chunk
+        assert torch.equal(native_logits(load(stored, threads=5), length), expected[:length])
     finally:
         torch.set_num_threads(1)
 

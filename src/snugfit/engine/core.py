@@ -91,7 +91,7 @@ class EngineCore:
         """
         most, tokens = torch.get_num_threads(), sum(len(span.tokens) for span in step.spans)
         plan = self.guard.plan
-        governed = self.guard.compiled.native and tokens <= SHORT_STEP and (plan.page_cache or not plan.streamed)
+        governed = tokens <= SHORT_STEP and (plan.page_cache or not plan.streamed) and self.runner.all_native
         threads = self.guard.governor.threads(most) if governed else most
         return nullcontext() if threads == most else torch_threads(threads)
 

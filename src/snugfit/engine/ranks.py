@@ -49,6 +49,7 @@ def replies(controller: Controller, engine: Engine, prompts: Iterable[tuple[list
 
 class _OnEveryRank:
     takes_branches = False
+    all_native = False
 
     def __init__(self, controller: Controller, own: Runner) -> None:
         self._controller, self._own = controller, own

@@ -36,6 +36,7 @@ class Builder:
         self.root, self.torch_dense = root, torch_dense
         self.selected = False  # the operations from now on come after Select
         self.calls_modules = False
+        self.prefetched: nn.Module | None = None  # the last block whose experts were guessed
         self._floats, self._rank, self._least_rows, self._instruction_set = floats, 0, 1, instruction_set
         self._steps: list[list[bytes] | Callable[[Batch], None]] = []
         self._held: list[object] = []

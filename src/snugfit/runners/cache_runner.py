@@ -30,6 +30,10 @@ class CacheRunner:
     def takes_branches(self) -> bool:
         return self._native is not None and self._native.slots is None
 
+    @property
+    def all_native(self) -> bool:
+        return self._native is not None and not self._native.calls_modules
+
     def refresh(self, give_back: Callable[[], bool]) -> bool:
         return False
 

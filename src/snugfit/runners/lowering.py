@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
+from torch import nn
+
 from snugfit.kernels.cpu import operations as op
 from snugfit.kernels.cpu.operations import Runs
 from snugfit.kernels.cpu.program import Batch
@@ -42,6 +44,7 @@ class Place:
     window: int = 0
     ring: int = 0  # tokens that each sequence's state has room for, if the keys and values are there
     update: Update | None = None  # if Python adds the keys and values to the cache
+    following: tuple[nn.Module, BlockSpec] | None = None  # the next block, if this one is to prefetch its experts
 
 
 def lower_block(builder: Builder, spec: BlockSpec, place: Place, last: bool = False) -> None:
@@ -61,8 +64,8 @@ class _Block:
 
     def lower(self, last: bool) -> None:
         b, spec, mixer = self.b, self.spec, self.spec.mixer
-        if isinstance(spec.feed_forward, Mixture) and not last:
-            self._prefetch(spec.feed_forward)
+        if b.prefetched is not b.root and not last:
+            self._prefetch(spec, self.own + spec.feed_forward.floats, deferred=False)
         source = self._before(spec.mixer_norms[0])
         if isinstance(mixer, Attention):
             self._attention(mixer, source)
@@ -198,23 +201,35 @@ class _Block:
         _, choice, shared_result, inner, gate = _after(self.own, *widths)
         beside = self._side_by_side(shared.inputs, inner) if shared else []
         beside += [(spec.shared_gate, gate)] if spec.shared_gate else []
-        self._route(router, source, beside)
+        self._route(router, source, beside, choice)
+        if self.place.following and b.cached_experts(experts):
+            own, (b.root, following) = b.root, self.place.following
+            self._prefetch(following, choice, deferred=True)
+            b.root = own
         b.run_experts(experts, router.top_k, source, choice, self.result)
         if shared:
             self._finish_mlp(shared, inner, shared_result)
             b.add(op.Add(shared_result, self.result, experts.hidden, gate if spec.shared_gate else op.NONE))
 
-    def _route(self, router: Router, source: int, beside: list[tuple[Linear, int]]) -> int:
-        """Returns the column of the choices. The projections `beside` it take the same input."""
+    def _route(self, router: Router, source: int, beside: list[tuple[Linear, int]], to: int) -> None:
+        """The projections `beside` the router take the same input."""
         count = router.linear.rows
         self.b.project(source, *beside, router=(router.linear, self.own))
         correction = self.b.vector(router.correction, count) if router.correction else op.NO_VECTOR
         rule = router.sigmoid, correction, router.groups, router.normalized, router.epsilon, router.factor
-        self.b.add(op.Route(self.own, count, choice := self.own + 2 * count, router.top_k, *rule))
-        return choice
+        self.b.add(op.Route(self.own, count, to, router.top_k, *rule))
 
-    def _prefetch(self, spec: Mixture) -> None:
-        """Attention changes the residual little, so routing before it tells the disk what to read meanwhile."""
-        if cached := self.b.cached_experts(spec.experts):
-            choice = self._route(spec.router, self._before(self.spec.feed_forward_norms[0]), [])
-            self.b.add(op.Prefetch(choice, spec.router.top_k, spec.experts.count, *cached))
+    def _prefetch(self, block: BlockSpec, free: int, deferred: bool) -> None:
+        """The residual changes slowly, so routing it early tells the disk what to read meanwhile.
+
+        The guess is written to the result's columns, and routing may use the part's own up to `free`.
+        """
+        b, spec, norm = self.b, block.feed_forward, block.feed_forward_norms[0]
+        if not isinstance(spec, Mixture) or not (cached := b.cached_experts(spec.experts)):
+            return
+        if self.own + 2 * spec.experts.count <= free and 2 * spec.router.top_k <= block.hidden:
+            if norm:
+                b.normalize(norm, Runs(RESIDUAL, block.hidden), self.result)
+            self._route(spec.router, self.result if norm else RESIDUAL, [], self.result)
+            b.add(op.Prefetch(self.result, spec.router.top_k, spec.experts.count, *cached, deferred))
+            b.prefetched = b.root

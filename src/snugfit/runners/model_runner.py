@@ -32,6 +32,10 @@ class ModelRunner:
     def takes_branches(self) -> bool:
         return self._native is not None and self._native.slots is None
 
+    @property
+    def all_native(self) -> bool:
+        return self._native is not None and not self._native.calls_modules
+
     def refresh(self, give_back: Callable[[], bool] = lambda: False) -> bool:
         self._give_back = give_back
         return self.guard.kv_memory.claim(self._let_go) | self._model_changed()

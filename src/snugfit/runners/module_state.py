@@ -15,8 +15,8 @@ T = TypeVar("T")
 _IDLE_HOOKS = ("output_capturing_hook", "_inputs_in_rows", "_check_finite")
 # Specs are read from modules' numbers and switches, but for these, and from these settings of their configs.
 _FREE_ATTRIBUTES = ("training", "layer_idx", "gradient_checkpointing", "vocab_size", "padding_idx")
-_SETTINGS = """num_hidden_layers is_causal use_bidirectional_attention sliding_window layer_types rope_parameters clip_qkv
-    final_logit_softcapping logits_scaling"""
+_SETTINGS = """num_hidden_layers is_causal use_bidirectional_attention sliding_window layer_types rope_parameters
+    clip_qkv final_logit_softcapping logits_scaling"""
 
 
 class Replacement:

@@ -37,6 +37,7 @@ class NativeRunner:
         self.new_state = partial(SequenceState, blocks, rings, self.dtype)
         self.slots = SlotStates(self.new_state) if len(self.pooled) < len(blocks) else None
         self._embedding_rows = len(model.model.get_submodule(EMBEDDING).weight)
+        self.calls_modules = programs[0].calls_modules
         self._ahead: tuple[range, bool, Tables] = range(0), False, []
 
     @classmethod

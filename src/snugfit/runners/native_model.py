@@ -1,6 +1,7 @@
 """A whole model as one native program, from the embedding to the logits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,15 +44,16 @@ class NativeModel:
         return self.programs.get((rings, torch_dense), partial(self._build, rings, torch_dense))
 
     def _build(self, rings: tuple[int, ...], torch_dense: bool) -> Program | None:
-        spec, hidden = self.spec, self.spec.norm.size
+        spec, hidden, blocks = self.spec, self.spec.norm.size, self.model.get_submodule(LAYERS)
         builder = Builder(self.model, max(block.floats for block in spec.blocks), self.instruction_set, torch_dense)
         try:
             self._embed(builder)
             for layer, ring in enumerate(rings):
-                block = builder.root = self.model.get_submodule(LAYERS)[layer]
+                block = builder.root = blocks[layer]
                 # A hook sees every token.
                 last = layer == len(rings) - 1 and all(_is_stock(module) for module in block.modules())
-                lower_block(builder, spec.blocks[layer], self.place(layer, ring), last)
+                following = (blocks[layer + 1], spec.blocks[layer + 1]) if layer + 1 < len(rings) else None
+                lower_block(builder, spec.blocks[layer], replace(self.place(layer, ring), following=following), last)
             builder.add(*[op.Select(hidden)] * (not builder.selected))
             builder.root, builder.selected = self.model, True
             builder.normalize(spec.norm, op.Runs(RESIDUAL, hidden), RESIDUAL)

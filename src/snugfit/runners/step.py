@@ -45,6 +45,10 @@ class Runner(Protocol):
     @property
     def takes_branches(self) -> bool: ...
 
+    @property
+    def all_native(self) -> bool:
+        """Whether no module is called, so that results do not depend on the count of threads."""
+
     def refresh(self, give_back: Callable[[], bool]) -> bool:
         """Call it when a sequence starts or ends. Returns True if whatever was cached can no longer be used.
 

@@ -161,6 +161,7 @@ class Prefetch(NamedTuple):
     experts: int
     weights: tuple[int, int]
     cache: tuple[int, int]
+    deferred: bool
 
 
 class Convolve(NamedTuple):

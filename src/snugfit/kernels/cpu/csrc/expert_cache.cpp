@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <functional>
 #include <utility>
 
 namespace snugfit {
@@ -87,8 +86,8 @@ ExpertCache::Slot* ExpertCache::slot_for(Layer& layer, float heat) {
   return coldest;
 }
 
-void ExpertCache::fetch(const Need& need, Slot& slot) {
-  Fetch& fetch = fetches_.emplace_back(Fetch{need, &slot, {}, 0});
+void ExpertCache::fetch(const Need& need, Layer& layer, Slot& slot) {
+  Fetch& fetch = fetches_.emplace_back(Fetch{need, &layer, &slot, {}, 0});
   fetch.count = relocate(fetch.need, slot.bytes, fetch.reads);
   slot.expert = -1, slot.busy = true, counts_.read_bytes += stored_bytes(need);
   if (direct()) queue_.submit(fetch.reads, fetch.count);
@@ -99,35 +98,42 @@ void ExpertCache::abandon() {
   queue_.drain();
   fetches_.clear();
   for (Slot& slot : staging_) slot.busy = false;
-  if (fetching_)
-    for (Slot& slot : fetching_->slots) slot.busy = false;
-  fetching_ = nullptr;
+  for (Layer& layer : layers_)
+    for (Slot& slot : layer.slots) slot.busy = false;
 }
 
 // One layer's experts in one forward pass.
 class ExpertCache::Turn {
  public:
   Turn(ExpertCache& cache, Layer& layer) : cache_(cache), layer_(layer), fetches_(cache.fetches_) {}
-  ~Turn() { cache_.abandon(); }
+  ~Turn() {
+    if (!finished_) cache_.abandon();
+  }
 
   int run(Team& team, const std::vector<Need>& needs, Callback<const std::vector<Need>&> compute) {
     for (const Need& need : needs) sort_out(need);
     // They are taken from the back: the hottest last, when the hits have been computed and may give up their slots.
     std::sort(misses_.begin(), misses_.end(), [&](auto& a, auto& b) { return heat(a) > heat(b); });
     if (!cache_.direct()) std::for_each(misses_.rbegin(), misses_.rend(), read_ahead);
-    while (!(ready_.empty() && fetches_.empty() && misses_.empty())) {
+    while (!(ready_.empty() && misses_.empty()) || any_own([](Fetch&) { return true; })) {
       while (!misses_.empty() && fetches_.size() < kInFlight && request(misses_.back())) misses_.pop_back();
+      if (misses_.empty()) cache_.fetch_guesses();
       if (ready_.empty())
         if (const int fault = receive(team)) return fault;
       if (const int fault = compute(ready_)) return fault;
       for (Slot* slot : used_) slot->busy = false;
       ready_.clear(), used_.clear();
     }
-    return 0;
+    return finished_ = true, 0;
   }
 
  private:
   float heat(const Need& need) const { return layer_.heat[need.expert]; }
+
+  template <class Test>
+  bool any_own(Test test) {
+    return std::any_of(fetches_.begin(), fetches_.end(), [&](Fetch& f) { return f.layer == &layer_ && test(f); });
+  }
 
   void sort_out(Need need) {
     Slot* slot = layer_.find(need.expert);
@@ -142,7 +148,7 @@ class ExpertCache::Turn {
 
   // False if it must wait for a slot.
   bool request(const Need& need) {
-    if (Slot* slot = cache_.slot_for(layer_, heat(need))) return cache_.fetch(need, *slot), true;
+    if (Slot* slot = cache_.slot_for(layer_, heat(need))) return cache_.fetch(need, layer_, *slot), true;
     if (cache_.direct()) return false;
     return cache_.counts_.read_bytes += stored_bytes(need), ready_.push_back(need), true;
   }
@@ -150,14 +156,15 @@ class ExpertCache::Turn {
   // Waits for one fetch at least, and makes ready all that have arrived.
   int receive(Team& team) {
     cache_.queue_.collect(false);
-    while (std::none_of(fetches_.begin(), fetches_.end(), std::mem_fn(&Fetch::arrived))) cache_.queue_.collect(true);
+    const auto due = [&](Fetch& fetch) { return fetch.layer == &layer_ && fetch.arrived(); };
+    while (!any_own(due)) cache_.queue_.collect(true);
     std::vector<Read*> unread;
     for (Fetch& fetch : fetches_)
-      for (Read* read = fetch.reads; fetch.arrived() && read < fetch.reads + fetch.count; ++read)
+      for (Read* read = fetch.reads; due(fetch) && read < fetch.reads + fetch.count; ++read)
         if (!read->whole()) unread.push_back(read);
     if (const int fault = team.each(unread.size(), [&](int64_t i) { return unread[i]->complete(); })) return fault;
     fetches_.remove_if([&](Fetch& fetch) {
-      if (!fetch.arrived()) return false;
+      if (!due(fetch)) return false;
       fetch.slot->expert = fetch.need.expert;
       return ready_.push_back(fetch.need), used_.push_back(fetch.slot), true;
     });
@@ -169,6 +176,7 @@ class ExpertCache::Turn {
   std::list<Fetch>& fetches_;
   std::vector<Need> misses_, ready_;
   std::vector<Slot*> used_;  // by those that are ready
+  bool finished_ = false;
 };
 
 ExpertCache::ExpertCache(const std::vector<Size>& layers, int64_t staging)
@@ -187,18 +195,27 @@ int ExpertCache::supply(Team& team, int64_t index, const std::vector<Need>& need
                         Callback<const std::vector<Need>&> compute) {
   const std::lock_guard<std::mutex> held(queue_.lock);
   Layer& layer = layers_[index];
-  if (fetching_ != &layer) abandon();
-  fetching_ = &layer;
+  // A pass that was interrupted may have left guesses for other layers.
+  if (!fetches_.empty() && fetches_.front().layer != &layer) abandon();
+  if (guesses_.layer == &layer) guesses_ = {};
   const float kept = heated(1, 0, tokens);
   for (float& heat : layer.heat) heat = heat < 1e-30f ? 0 : heat * kept;  // denormals are slow
   for (const Need& need : needs) layer.heat[need.expert] += heated(0, need.tokens, tokens);
   return Turn(*this, layer).run(team, needs, compute);
 }
 
-void ExpertCache::prefetch(int64_t index, const std::vector<Need>& guesses, int64_t tokens) {
+void ExpertCache::prefetch(int64_t layer, std::vector<Need> guesses, int64_t tokens, bool deferred) {
   const std::lock_guard<std::mutex> held(queue_.lock);
-  abandon();
-  Layer& layer = *(fetching_ = &layers_[index]);
+  guesses_ = {&layers_[layer], std::move(guesses), tokens};
+  if (deferred) return;
+  if (!fetches_.empty()) abandon();
+  fetch_guesses();
+}
+
+void ExpertCache::fetch_guesses() {
+  if (!guesses_.layer) return;
+  const auto [place, guesses, tokens] = std::exchange(guesses_, {});
+  Layer& layer = *place;
   std::vector<Slot*> wanted;  // these must not make room
   for (const Need& guess : guesses)
     if (Slot* slot = layer.find(guess.expert)) slot->busy = true, wanted.push_back(slot);
@@ -208,7 +225,7 @@ void ExpertCache::prefetch(int64_t index, const std::vector<Need>& guesses, int6
     --left;
     const float heat = heated(layer.heat[guess.expert], std::exchange(guess.tokens, 0), tokens);
     if (!direct()) read_ahead(guess);
-    if (Slot* slot = direct() ? slot_for(layer, heat) : nullptr) fetch(guess, *slot);
+    if (Slot* slot = direct() ? slot_for(layer, heat) : nullptr) fetch(guess, layer, *slot);
   }
   for (Slot* slot : wanted) slot->busy = false;
 }

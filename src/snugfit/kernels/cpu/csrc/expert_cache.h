@@ -32,8 +32,9 @@ class ExpertCache {
   int supply(Team& team, int64_t layer, const std::vector<Need>& needs, int64_t tokens,
              Callback<const std::vector<Need>&> compute);
 
-  // Starts reading the first few of `guesses` that are not kept, for that layer's next `supply`.
-  void prefetch(int64_t layer, const std::vector<Need>& guesses, int64_t tokens);
+  // Starts reading the first few of `guesses` that are not kept, for that layer's next `supply`. If they are
+  // `deferred`, it starts within the next `supply`, once that one's own reads are on their way.
+  void prefetch(int64_t layer, std::vector<Need> guesses, int64_t tokens, bool deferred);
 
   Counts counts();
 
@@ -53,6 +54,7 @@ class ExpertCache {
 
   struct Fetch {
     Need need;  // with no tokens while it is only a guess
+    Layer* layer;
     Slot* slot;
     Read reads[8];  // codes, scales, zero-points and channel scales of two matrices
     int count;
@@ -60,18 +62,25 @@ class ExpertCache {
     bool arrived() const;
   };
 
+  struct Guesses {
+    Layer* layer = nullptr;
+    std::vector<Need> needs;
+    int64_t tokens = 0;
+  };
+
   class Turn;
 
   bool direct() const { return !staging_.empty(); }
   Slot* slot_for(Layer& layer, float heat);
-  void fetch(const Need& need, Slot& slot);
+  void fetch(const Need& need, Layer& layer, Slot& slot);
+  void fetch_guesses();
   void abandon();
 
   std::vector<Layer> layers_;
   std::vector<Slot> staging_;
   Counts counts_ = {};
   std::list<Fetch> fetches_;
-  Layer* fetching_ = nullptr;  // the layer that those are for
+  Guesses guesses_;
   Pages pages_;
   ReadQueue queue_;
 };

@@ -125,7 +125,7 @@ int prefetch_experts(const Context& c, const Prefetch& op) {
       if (known == guesses.end()) guesses.push_back({id, 1, op.first[id], op.second[id]});
       else ++known->tokens;
     }
-  return op.cache->prefetch(op.cache_layer, guesses, c.tokens), 0;
+  return op.cache->prefetch(op.cache_layer, std::move(guesses), c.tokens, op.deferred), 0;
 }
 
 int run_experts(const Context& c, const Experts& op) {
