@@ -115,11 +115,12 @@ class ExpertCache::Turn {
     // They are taken from the back: the hottest last, when the hits have been computed and may give up their slots.
     std::sort(misses_.begin(), misses_.end(), [&](auto& a, auto& b) { return heat(a) > heat(b); });
     if (!cache_.direct()) std::for_each(misses_.rbegin(), misses_.rend(), read_ahead);
-    while (!(ready_.empty() && misses_.empty()) || any_own([](Fetch&) { return true; })) {
+    while (!(ready_.empty() && misses_.empty()) || reading()) {
       while (!misses_.empty() && fetches_.size() < kInFlight && request(misses_.back())) misses_.pop_back();
-      if (misses_.empty()) cache_.fetch_guesses();
       if (ready_.empty())
         if (const int fault = receive(team)) return fault;
+      // Just as the disk falls idle. Any earlier, a guess would delay the reads that are certain.
+      if (misses_.empty() && !reading()) cache_.fetch_guesses();
       if (const int fault = compute(ready_)) return fault;
       for (Slot* slot : used_) slot->busy = false;
       ready_.clear(), used_.clear();
@@ -134,6 +135,8 @@ class ExpertCache::Turn {
   bool any_own(Test test) {
     return std::any_of(fetches_.begin(), fetches_.end(), [&](Fetch& f) { return f.layer == &layer_ && test(f); });
   }
+
+  bool reading() { return any_own([](Fetch&) { return true; }); }
 
   void sort_out(Need need) {
     Slot* slot = layer_.find(need.expert);

@@ -33,7 +33,7 @@ class ExpertCache {
              Callback<const std::vector<Need>&> compute);
 
   // Starts reading the first few of `guesses` that are not kept, for that layer's next `supply`. If they are
-  // `deferred`, it starts within the next `supply`, once that one's own reads are on their way.
+  // `deferred`, it starts within the next `supply`, once that one's own reads have arrived.
   void prefetch(int64_t layer, std::vector<Need> guesses, int64_t tokens, bool deferred);
 
   Counts counts();

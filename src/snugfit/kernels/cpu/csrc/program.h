@@ -128,7 +128,7 @@ struct Prefetch {
   const Weight *first, *second;
   ExpertCache* cache;
   int64_t cache_layer;
-  int64_t deferred;  // until another layer's Experts, which comes first, has asked for all that it needs
+  int64_t deferred;  // until another layer's Experts, which comes first, has read all that it needs
 };
 
 // A causal depthwise convolution, in place. The state starts with the last inputs, as [taps - 1, width] floats.
