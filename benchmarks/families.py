@@ -91,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=names, help="may be repeated")
     parser.add_argument("--rounds", type=int, default=5, help="after one that warms up")
-    parser.add_argument("--keep", type=Path, help="a folder to keep the generated models in (24 GB), for the next run")
+    parser.add_argument("--keep", type=Path, help="a folder to keep the generated models in (32 GB), for the next run")
     parser.add_argument("--method", help="to quantize the Granite mixture with")
     parser.add_argument("--layers", type=int, help="another depth for the random models")
     options, card, notes = parser.parse_args(), Scorecard("llama-cpp-python"), []

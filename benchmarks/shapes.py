@@ -12,7 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 class Shape:
     model_type: str
     full_layers: int
-    layers: int  # to benchmark: for a mixture, the whole periods of its layer pattern that make about 3 GB at 4 bits
+    layers: int  # to benchmark: for a mixture, the whole periods of its layer pattern that make 3 to 5 GB at 4 bits
     settings: Mapping[str, Any]
 
     def config(self, layers: int | None = None) -> PreTrainedConfig:
@@ -100,9 +100,9 @@ _QWEN3_5 = _widths(2048, 16, 2, 256, 248_320, 262_144) | {
 }
 
 SHAPES = {
-    "Qwen3-30B-A3B": Shape("qwen3_moe", 48, 7, _QWEN3),
+    "Qwen3-30B-A3B": Shape("qwen3_moe", 48, 14, _QWEN3),
     "gpt-oss-20b": Shape("gpt_oss", 24, 4, _GPT_OSS),
     "Gemma-3-1B": Shape("gemma3_text", 26, 26, _GEMMA3),
     "Phi-4-mini": Shape("phi3", 32, 32, _PHI4),
-    "Qwen3.5-35B-A3B": Shape("qwen3_5_moe_text", 40, 4, _QWEN3_5),
+    "Qwen3.5-35B-A3B": Shape("qwen3_5_moe_text", 40, 8, _QWEN3_5),
 }

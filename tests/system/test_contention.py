@@ -30,3 +30,7 @@ def test_one_thread_is_always_left():
 
 def test_waiting_only_grows():
     assert 0 <= queued_seconds() <= queued_seconds()
+
+
+def test_a_brief_wait_costs_no_thread():
+    assert set(simulate(([8] * 50 + [6] * 3) * 10)) == {8}

@@ -11,6 +11,7 @@ from pathlib import Path
 
 WINDOW_SECONDS = 0.03  # over which waiting is measured
 CONTENDED = 0.3  # threads that wait for a core, on average
+PATIENCE = 3  # contended windows in a row. Threads that have just woken may share a core for one or two.
 LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS = 0.25, 4.0  # until all threads are tried again
 
 
@@ -30,6 +31,7 @@ class ThreadGovernor:
     ) -> None:
         self._clock, self._queued = clock, queued
         self._window: tuple[float, float] | None = None  # its start, and the waiting until then
+        self._contended = 0  # windows in a row
         self._dropped, self._hold, self._until = 0, LEAST_HOLD_SECONDS, 0.0
 
     def threads(self, most: int) -> int:
@@ -45,7 +47,10 @@ class ThreadGovernor:
         if last is None:
             return most
         if (waiting := (self._window[1] - last[1]) / (now - last[0])) < CONTENDED:
-            self._hold = LEAST_HOLD_SECONDS
+            self._hold, self._contended = LEAST_HOLD_SECONDS, 0
+            return most
+        self._contended += 1
+        if self._contended < PATIENCE:
             return most
         self._dropped, self._until, self._window = max(round(waiting), 1), now + self._hold, None
         self._hold = min(2 * self._hold, MOST_HOLD_SECONDS)
