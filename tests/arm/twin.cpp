@@ -117,7 +117,8 @@ int main() {
   for (auto function : {Activation::kSwish, Activation::kGelu})
     compare("norm and activation", function, 0, 0, [&](const InstructionSet& isa) {
       std::vector<float> out(200);
-      isa.floats.normalize({{weight.data(), Dtype::kFloat32}, {}, 1e-5, 1, function == Activation::kGelu}, x.data(), 200, out.data());
+      isa.floats.normalize({{weight.data(), Dtype::kFloat32}, {}, 1e-5, 1, function == Activation::kGelu},
+                           x.data(), 200, out.data());
       isa.floats.activate({function, 1.5, 0.1}, out.data(), x.data(), 197, out.data());
       return out;
     });

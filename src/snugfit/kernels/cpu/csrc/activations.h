@@ -39,7 +39,8 @@ ALWAYS_INLINE Span quantize_wide_span(const float* __restrict x, int8_t* __restr
     std::memcpy(bytes, values, sizeof values);
   } else {
     for (int first = 0; first < Cols; first += kChunkCols, bytes += 2 * kChunkCols)
-      for (int i = 0; i < kChunkCols; ++i) bytes[i] = (values[first + i] + 128) >> 8, bytes[kChunkCols + i] = values[first + i];
+      for (int i = 0; i < kChunkCols; ++i)
+        bytes[i] = (values[first + i] + 128) >> 8, bytes[kChunkCols + i] = values[first + i];
   }
   return {largest / kLargest, static_cast<float>(sum), {}};
 }
@@ -50,9 +51,11 @@ ALWAYS_INLINE void quantize_row(const float* row, int64_t chunks, int bytes, con
     const float* x = row + chunk * kChunkCols;
     int8_t* values = out.values + chunk * kChunkCols * bytes;
     if (out.chunks_per_span == 2 && chunk + 1 < chunks) {
-      out.spans[span] = bytes == 1 ? quantize_span<2 * kChunkCols>(x, values) : quantize_wide_span<2 * kChunkCols, Layout>(x, values);
+      out.spans[span] = bytes == 1 ? quantize_span<2 * kChunkCols>(x, values)
+                                   : quantize_wide_span<2 * kChunkCols, Layout>(x, values);
     } else {
-      out.spans[span] = bytes == 1 ? quantize_span<kChunkCols>(x, values) : quantize_wide_span<kChunkCols, Layout>(x, values);
+      out.spans[span] = bytes == 1 ? quantize_span<kChunkCols>(x, values)
+                                   : quantize_wide_span<kChunkCols, Layout>(x, values);
     }
   }
 }

@@ -95,7 +95,8 @@ template <int Bits, int Halves, int Rows>
 TARGET ALWAYS_INLINE void add_chunk(const Codes& codes, const int8_t* x, int64_t stride,
                                     __m256i (&sums)[Rows][Halves]) {
   UNROLL for (int h = 0; h < Halves; h += 2)
-    UNROLL for (int line = 0; line < Bits; ++line) __builtin_prefetch(codes.half(h) + line * kVectorBytes + codes.ahead);
+    UNROLL for (int line = 0; line < Bits; ++line)
+      __builtin_prefetch(codes.half(h) + line * kVectorBytes + codes.ahead);
   if constexpr (value_bytes(Bits) == 1) add_narrow<Bits>(codes, x, stride, sums);
   if constexpr (value_bytes(Bits) == 2) add_wide<Bits>(codes, x, stride, sums);
 }
@@ -117,7 +118,8 @@ TARGET void block(const Weight& w, int64_t tile, int half, const Activations& x,
       codes.chunk += Bits * kVectorBytes;
     } while (++chunk < stop);
     const int64_t later = (tile + 2) * tile_grids + group * kTileRows * (Halves == 4 ? 2 : 1);
-    __builtin_prefetch(w.scales + later), __builtin_prefetch(static_cast<const uint8_t*>(w.zeros) + (later << w.float_zeros));
+    __builtin_prefetch(w.scales + later);
+    __builtin_prefetch(static_cast<const uint8_t*>(w.zeros) + (later << w.float_zeros));
     UNROLL for (int h = 0; h < Halves; ++h) {
       const int64_t at = (tile + h / 2) * tile_grids + group * kTileRows + (half + h % 2) * kHalfRows;
       const __m256 scale = load_halves(w.scales, at), zero = load_zeros(w, at);

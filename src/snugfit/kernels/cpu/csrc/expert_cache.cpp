@@ -191,7 +191,8 @@ ExpertCache::ExpertCache(const std::vector<Size>& layers, int64_t staging)
     return slots;
   };
   staging_ = carve(staging, staging_bytes(layers));
-  for (const Size& size : layers) layers_.push_back({carve(size.slots, size.slot_bytes), std::vector<float>(size.experts)});
+  for (const Size& size : layers)
+    layers_.push_back({carve(size.slots, size.slot_bytes), std::vector<float>(size.experts)});
 }
 
 int ExpertCache::supply(Team& team, int64_t index, const std::vector<Need>& needs, int64_t tokens,

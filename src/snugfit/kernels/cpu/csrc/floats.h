@@ -37,7 +37,8 @@ TARGET ALWAYS_INLINE float sigmoid(float x) { return 1.0f / (1.0f + exponential(
 // To 2e-7, by Abramowitz and Stegun's formula 7.1.26.
 TARGET ALWAYS_INLINE float gelu(float x) {
   const float z = std::fabs(x) * 0.707106781f, t = 1.0f / (1.0f + 0.3275911f * z);
-  const float series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const float series =
+      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   const float tail = 0.5f * series * exponential(-z * z);
   return x * (x < 0 ? tail : 1.0f - tail);
 }
@@ -88,7 +89,8 @@ TARGET ALWAYS_INLINE void apply(const Activation& a, float* x, int count) {
 }
 
 template <int Step>
-TARGET ALWAYS_INLINE void activate_by(const Activation& a, const float* gate, const float* up, int64_t count, float* out) {
+TARGET ALWAYS_INLINE void activate_by(const Activation& a, const float* gate, const float* up, int64_t count,
+                                      float* out) {
   constexpr int kPiece = 256;
   const float limit = a.limit ? a.limit : INFINITY, offset = a.up_offset;
   float x[kPiece];

@@ -165,7 +165,8 @@ class Wave {
 
   // In passes of equal size and whole strips.
   int add(const Product& p) {
-    const int64_t most = std::max<int64_t>(kPassBytes / row_bytes(p.w) / kStripRows, 8 / value_bytes(p.w.bits)) * kStripRows;
+    const int64_t most =
+        std::max<int64_t>(kPassBytes / row_bytes(p.w) / kStripRows, 8 / value_bytes(p.w.bits)) * kStripRows;
     const int64_t even = p.tokens ? ceil_div(p.tokens, ceil_div(p.tokens, most)) : 0;
     const int64_t step = std::min(ceil_div(even, kStripRows) * kStripRows, most);
     for (int64_t first = 0; first < p.tokens; first += step) {

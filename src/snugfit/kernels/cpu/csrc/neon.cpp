@@ -81,7 +81,8 @@ TARGET void block(const Weight& w, int64_t tile, int part, const Activations& x,
       if (byte)
         UNROLL for (int r = 0; r < Rows; ++r) {
           const int32_t centre = Bits == 8 ? 128 * static_cast<int32_t>(x.spans[r * x.span_count + span].sum) : 0;
-          UNROLL for (int p = 0; p < Parts; ++p) sums[r][p] = vaddq_s32(vshlq_n_s32(sums[r][p], 8), vdupq_n_s32(centre));
+          UNROLL for (int p = 0; p < Parts; ++p)
+            sums[r][p] = vaddq_s32(vshlq_n_s32(sums[r][p], 8), vdupq_n_s32(centre));
         }
       int64_t at = chunk;
       do {

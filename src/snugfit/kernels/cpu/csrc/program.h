@@ -232,7 +232,8 @@ struct Context {
 };
 
 // Each returns 0, or what went wrong.
-int run_program(Team& team, const InstructionSet& isa, const Batch& batch, const Operation* first, const Operation* stop);
+int run_program(Team& team, const InstructionSet& isa, const Batch& batch, const Operation* first,
+                const Operation* stop);
 int attend(const Context& c, const Attend& op);
 int run_experts(const Context& c, const Experts& op);
 int prefetch_experts(const Context& c, const Prefetch& op);

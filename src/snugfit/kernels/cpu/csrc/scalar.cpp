@@ -104,7 +104,8 @@ void look_up(const Weight& w, int64_t id, float* out) {
   for (int64_t chunk = 0; chunk < w.chunks; ++chunk) {
     const Grid grid = grid_at(w, tile, lane, chunk);
     for (int64_t col = chunk * kChunkCols; col < std::min((chunk + 1) * kChunkCols, w.cols); ++col)
-      out[col] = (code_at(w, tile, lane, col) - grid.zero) * grid.scale * (w.channel_scales ? w.channel_scales[col] : 1);
+      out[col] =
+          (code_at(w, tile, lane, col) - grid.zero) * grid.scale * (w.channel_scales ? w.channel_scales[col] : 1);
   }
 }
 
