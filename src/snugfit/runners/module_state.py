@@ -56,10 +56,8 @@ class Programs(Generic[T]):
             if path and not f"{parent}.".startswith(inside):
                 callable_ = type(module) is nn.Linear or f"{path}." in inside
                 self._places.append((root.get_submodule(parent), name, None if callable_ else module))
-        self._root, self._settings = (
-            root,
-            _settings([root, *(module for *_, module in self._places if module is not None)]),
-        )
+        self._root = root
+        self._settings = _settings([root, *(module for *_, module in self._places if module is not None)])
         self._state: list[object] | None = None
         self._built: dict[Hashable, T | None] = {}
 

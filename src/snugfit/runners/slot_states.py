@@ -16,10 +16,8 @@ class SequenceState:
     """For each layer: a ring of [2, kv heads, tokens, head size], floats as csrc/program.h has them, or None."""
 
     def __init__(self, blocks: Sequence[BlockSpec], rings: Sequence[int], dtype: torch.dtype) -> None:
-        self._blocks, self.layers = (
-            blocks,
-            [_zeros(block, ring, dtype) for block, ring in zip(blocks, rings, strict=True)],
-        )
+        self._blocks = blocks
+        self.layers = [_zeros(block, ring, dtype) for block, ring in zip(blocks, rings, strict=True)]
         self._addresses = array("q", [0 if each is None else each.data_ptr() for each in self.layers])
         self.address = self._addresses.buffer_info()[0]
 

@@ -49,7 +49,7 @@ def _fast(root: Path, cpus: Set[int]) -> Set[int]:
     """The performance cores' CPUs among these, or all of them if they are of one kind."""
     if fast := _cpu_list(root / _INTEL_FAST) & cpus:
         return fast
-    capacities = {cpu: _read(root / _CPUS / f"cpu{cpu}/cpu_capacity").strip() for cpu in cpus}
+    capacities = {cpu: cgroup.read_setting(root / _CPUS / f"cpu{cpu}/cpu_capacity").strip() for cpu in cpus}
     if not all(map(str.isdecimal, capacities.values())):
         return cpus
     least = FAST_SHARE * max(map(int, capacities.values()))
@@ -64,12 +64,5 @@ def _siblings(root: Path, cpu: int) -> frozenset[int]:
 
 def _cpu_list(path: Path) -> frozenset[int]:
     """From text like 0-3,8."""
-    runs = re.findall(r"(\d+)(?:-(\d+))?", _read(path))
+    runs = re.findall(r"(\d+)(?:-(\d+))?", cgroup.read_setting(path))
     return frozenset(cpu for first, last in runs for cpu in range(int(first), int(last or first) + 1))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
