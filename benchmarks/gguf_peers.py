@@ -83,15 +83,20 @@ def random_q4_0(stored: Path, path: Path) -> Path:
     return path
 
 
+def granite_dense(name: str, path: Path) -> None:
+    """The real weights of a Granite mixture."""
+    config = AutoConfig.from_pretrained(name)
+    tensors: list[Stored] = []
+    with safe_open(hf_hub_download(name, "model.safetensors"), "pt") as checkpoint:
+        for key in checkpoint.keys():  # noqa: SIM118, it is no dict
+            tensors += _converted(key, checkpoint.get_tensor(key), config)
+        _write(path, config, tensors)
+
+
 def granite_q4_0(name: str, path: Path) -> Path:
-    """The real weights of a Granite mixture, through llama.cpp's own quantizer. Keeps an existing file."""
+    """Those through llama.cpp's own quantizer. Keeps an existing file."""
     if not path.exists():
-        config = AutoConfig.from_pretrained(name)
-        tensors: list[Stored] = []
-        with safe_open(hf_hub_download(name, "model.safetensors"), "pt") as checkpoint:
-            for key in checkpoint.keys():  # noqa: SIM118, it is no dict
-                tensors += _converted(key, checkpoint.get_tensor(key), config)
-            _write(dense := path.with_name("dense.gguf"), config, tensors)
+        granite_dense(name, dense := path.with_name("dense.gguf"))
         llamacpp.quantize(dense, path)
         dense.unlink()
     return path

@@ -4,7 +4,6 @@ import argparse
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from math import log, sqrt
 from pathlib import Path
@@ -19,9 +18,9 @@ from snugfit.formats.stored.manifest import Entry, Manifest
 from snugfit.formats.stored.writer import complete, unit_files, write_file
 from snugfit.hub.model_files import CONFIG_FILE
 from snugfit.io.text import read_json
+from snugfit.kernels.cpu.quantizing import round_stage
 from snugfit.modeling.source import open_source
-from snugfit.quant.packed import pack
-from snugfit.quant.rtn import round_to_nearest
+from snugfit.quant.solver import Solver
 from snugfit.quantizing.job import Job
 from snugfit.spec.anatomy import Param
 from snugfit.spec.settings import Recipe
@@ -70,7 +69,7 @@ def write_stored(config: PreTrainedConfig, folder: Path, supply: Supply = lambda
     `supply` is asked about each tensor, and may answer with:
     - None, for the usual random weights;
     - a number, for random weights of that standard deviation, which may be 0;
-    - a tensor of its values. A quantized matrix is [out, in], or a stack of those, and is rounded to nearest;
+    - a tensor of its values. A quantized matrix is [out, in], or a stack of those, and is not calibrated;
     - for a quantized matrix, a function that gives a run of its rows. A stack's experts lie one above another.
     """
     if folder.exists():
@@ -113,23 +112,19 @@ def _random(param: Param, size: float, random: np.random.Generator) -> Iterator[
     scheme = param.scheme
     assert scheme is not None
     yield "channel_scales", torch.from_numpy((random.uniform(0.8, 1.2, param.cols) * (size or 1)).astype(np.float32))
-    step = sqrt(12) / 2**scheme.bits if size else 0.0  # gives uniform codes a standard deviation of 1
-    steps = (np.linspace(0.8, 1.2, 256) * step).astype(np.float16)
+    levels = np.array(scheme.table or range(-scheme.middle_code, scheme.middle_code))
+    unit = 1 / sqrt(np.mean(np.square(levels))) / 3.1 if size else 0.0  # gives uniform codes a deviation of about 1
     for start, stop in param.slabs():
         layouts = scheme.layouts(stop - start, param.cols)
-        groups = layouts["zeros"].nbytes
         yield "codes", torch.from_numpy(random_bytes(random, layouts["codes"].nbytes))
-        yield "scales", torch.from_numpy(steps[random_bytes(random, groups)])
-        # The codes' mean lies between two zero-points. Either alone would add the same direction to every output.
-        yield "zeros", torch.from_numpy(scheme.middle_code - (random_bytes(random, groups) & 1))
+        # E3M4 scales from 2 to 4, of either sign.
+        yield "scales", torch.from_numpy(random_bytes(random, layouts["scales"].nbytes) & 0x8F | 0x40)
+        yield "block_scales", torch.full(layouts["block_scales"].shape, unit, dtype=torch.float16)
 
 
 def _rounded(param: Param, rows: Rows, first: int) -> Iterator[tuple[str, Tensor]]:
-    assert param.scheme is not None
-    scheme = replace(param.scheme, channel_scales=False)
-    yield "channel_scales", torch.ones(param.cols)
-    for start, stop in param.slabs():
-        yield from pack(round_to_nearest(rows(first + start, first + stop).float(), scheme), scheme).parts().items()
+    solver = Solver(param, "default", torch.device("cpu"), round_stage=round_stage)
+    yield from solver.solve(lambda start, stop: rows(first + start, first + stop), None)
 
 
 def main() -> None:

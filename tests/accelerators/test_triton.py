@@ -12,7 +12,7 @@ from snugfit.backends.registry import backend_for
 from snugfit.kernels import reference
 from snugfit.kernels.verification import random_inputs, random_weight
 from snugfit.offload.device_loader import DeviceLoader
-from snugfit.spec.scheme import WIDTHS, Scheme
+from snugfit.spec.scheme import WIDTHS, Scheme, compact
 
 triton = pytest.importorskip("triton")
 
@@ -31,9 +31,9 @@ def test_it_agrees_with_the_portable_path(bits, dtype, tolerance):
     from snugfit.kernels.triton_matmul import matmul
 
     for index, (tokens, rows, cols, group) in enumerate(SHAPES):
-        stored = random_weight(Scheme(bits, group, float_zeros=index == 1, channel_scales=index != 1), rows, cols)
-        x = random_inputs(tokens, cols).to(dtype)
-        assert relative_error(matmul(x, on_host(stored)), reference.matmul(x, stored, None)) < tolerance
+        affine, x = Scheme(bits, group, index == 1, index != 1), random_inputs(tokens, cols).to(dtype)
+        for stored in (random_weight(scheme, rows, cols) for scheme in (affine, compact(bits, group))):
+            assert relative_error(matmul(x, on_host(stored)), reference.matmul(x, stored, None)) < tolerance
 
 
 def compile_for_chips():
@@ -42,9 +42,14 @@ def compile_for_chips():
 
     from snugfit.kernels.triton_matmul import constants, packed_matmul
 
-    for chip, bits, x in [(90, 5, "*bf16"), (75, 8, "*fp16")]:
-        fixed = constants(on_host(random_weight(Scheme(bits, channel_scales=True), 16, 576)))
-        kinds = [x, x, "*i32", "*fp16", "*u8", "*fp32", "i32", "i32", *["constexpr"] * len(fixed)]
+    for chip, scheme, x in [
+        (90, Scheme(5), "*bf16"),
+        (75, Scheme(8, channel_scales=True), "*fp16"),
+        (90, compact(4), "*bf16"),
+    ]:
+        fixed = constants(on_host(random_weight(scheme, 16, 576)))
+        grids = ["*fp16", "*u8", "*fp16"] if scheme.affine else ["*u8", "*fp16", "*fp32"]
+        kinds = [x, x, "*i32", *grids, "*fp32", "i32", "i32", *["constexpr"] * len(fixed)]
         source = ASTSource(packed_matmul, dict(zip(packed_matmul.arg_names, kinds, strict=True)), fixed)
         print(len(triton.compile(source, GPUTarget("cuda", chip, 32)).asm["cubin"]))
 
@@ -54,7 +59,7 @@ def test_it_compiles_for_hopper_and_turing(tmp_path):
     paths = os.pathsep.join(sys.path)
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": paths}
     sizes = subprocess.check_output([sys.executable, __file__], env=environment).split()
-    assert [int(size) > 0 for size in sizes] == [True, True]
+    assert [int(size) > 0 for size in sizes] == [True] * 3
 
 
 if __name__ == "__main__":

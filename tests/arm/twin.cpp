@@ -32,17 +32,19 @@ void compare(const char* name, int a, int b, int c, Work work) {
     ++failures, std::printf("%s %d %d %d differs\n", name, a, b, c);
 }
 
-void products(int bits, int rows, int cols, int group, bool float_zeros) {
-  Weight w{};
-  w.rows = rows, w.cols = cols, w.bits = bits, w.float_zeros = float_zeros;
-  w.chunks = ceil_div(cols, kChunkCols), w.groups = ceil_div(cols, group), w.chunks_per_group = group / kChunkCols;
+// `w` has its width, its types and its table.
+void products(Weight w, int rows, int cols, int group) {
+  const int bits = w.bits;
+  w.rows = rows, w.cols = cols, w.divide(group, 2 * std::max(group, kChunkCols));
   const int64_t grids = w.tiles() * w.groups * kTileRows;
   const auto codes = filled<uint8_t>(w.tiles() * w.tile_bytes(), [] { return source(); });
   const auto halves = filled<uint16_t>(2 * grids, [] { return to_half(normal()); });
   const auto zeros = filled<uint8_t>(grids, [&] { return source() % (1 << bits); });
   const auto channels = normals(cols), bias = normals(rows);
-  w.codes = codes.data(), w.scales = halves.data(), w.channel_scales = channels.data();
-  w.zeros = float_zeros ? static_cast<const void*>(halves.data() + grids) : zeros.data();
+  const auto* floats = reinterpret_cast<const uint8_t*>(halves.data());
+  w.codes = codes.data(), w.block_scales = floats, w.channel_scales = channels.data();
+  w.scales = w.scale_type == Scales::kFloat16 ? floats : codes.data();
+  w.zeros = w.zero_type == Zeros::kHalves ? floats + 2 * grids : zeros.data();
   for (int tokens : {1, 2, 3, 4, 5, 6, 7, 20}) {
     auto x = normals(tokens * cols);
     compare("matmul", bits, cols, tokens, [&](const InstructionSet& isa) {
@@ -52,6 +54,13 @@ void products(int bits, int rows, int cols, int group, bool float_zeros) {
       return y;
     });
   }
+}
+
+void shapes(int bits, Scales scales, Zeros zeros, const LevelTable* table) {
+  Weight w{};
+  w.bits = bits, w.scale_type = scales, w.zero_type = zeros, w.table = table, w.rotated = zeros == Zeros::kNone;
+  products(w, 16, 32, 32), products(w, 50, 200, 96), products(w, 35, 330, 64);
+  if (table ? bits == 4 && table->narrow : scales != Scales::kFloat16 && (bits < 4 || bits == 6)) products(w, 35, 200, 16);
 }
 
 void dense_products(Dtype dtype, int rows, int cols, int tokens) {
@@ -103,10 +112,14 @@ void attention(Dtype dtype, int size, int count) {
 
 int main() {
   if (!kNeon.supported()) return std::puts("unsupported"), 0;
-  for (int bits : {2, 3, 4, 5, 6, 8})
-    for (bool float_zeros : {false, true})
-      products(bits, 16, 32, 32, float_zeros), products(bits, 50, 200, 96, float_zeros),
-          products(bits, 35, 330, 64, float_zeros);
+  const float narrow[] = {-32, 28, -6, 3, 22, -21, 9, 0, -3, 6, -9, 13, -12, 17, -16, -26}, wide[] = {-127, 113, -10, 38};
+  const LevelTable tables[] = {{narrow, 4}, {narrow, 8}, {narrow, 16}, {wide, 4}};
+  for (int bits : {2, 3, 4, 5, 6, 8}) {
+    for (Zeros zeros : {Zeros::kBytes, Zeros::kHalves}) shapes(bits, Scales::kFloat16, zeros, nullptr);
+    shapes(bits, Scales::kInt8, Zeros::kMins, nullptr), shapes(bits, Scales::kE3M4, Zeros::kNone, nullptr);
+    if (bits <= 4) shapes(bits, Scales::kE4M3, Zeros::kNone, tables + bits - 2);
+  }
+  shapes(4, Scales::kInt8, Zeros::kNone, tables + 3);
   for (Dtype dtype : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16, Dtype::kInt8})
     for (int size : {8, 40, 128})
       for (int count : {1, 3, 9}) attention(dtype, size, count);

@@ -49,7 +49,7 @@ def error_in_llama_cpp(path, model):
     st.sampled_from(WIDTHS),
     st.sampled_from([0, 32, 64, 96]),
     st.sampled_from(["none", "signed", "strict"]),
-    st.sampled_from(gguf_blocks.FORMS),
+    st.sampled_from(gguf_blocks.AFFINE_FORMS),
     st.integers(1, 20),
     st.integers(1, 5),
 )
@@ -61,7 +61,7 @@ def test_blocks_decode_to_the_grid_that_was_stored(bits, group_size, symmetry, f
         found = gguf.dequantize(gguf_blocks.encode(moved, form.scheme).numpy(), gguf.GGMLQuantizationType[form.name])
         torch.testing.assert_close(torch.tensor(found), form.decode(moved), rtol=0, atol=1e-6)
         slack = 4e-3 * form.scheme.float_zeros  # offsets are rounded to float16
-        torch.testing.assert_close(torch.tensor(found), grid.dequantize(stored.group_cols(cols)), rtol=0, atol=slack)
+        torch.testing.assert_close(torch.tensor(found), grid.dequantize(stored), rtol=0, atol=slack)
     else:
         assert bits >= form.scheme.bits
 

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import logits, relative_error
+from checks import contents, logits, relative_error
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import snugfit
+from snugfit.formats.stored.manifest import read_manifest
 
 V1 = Path(__file__).parents[1] / "fixtures" / "v1"
 EXPECTED = load_file(V1 / "expected.safetensors")
@@ -65,3 +66,37 @@ def test_a_run_whose_labels_were_wrong_says_so_and_leaves_its_adapter(tmp_path):
         snugfit.train(base, RELEASED / "spelled.jsonl", run, steps=9, **RUN)
     merged = snugfit.export(base, tmp_path / "merged", "hf", adapter=run).path
     assert snugfit.train(merged, RELEASED / "spelled.jsonl", tmp_path / "next", steps=1, **RUN).steps == 1
+
+
+def test_a_model_of_format_1_keeps_its_checksum():
+    """Adapters name their base by it."""
+    assert read_manifest(V1 / "mixed").checksum == "84960921b95e5d38"
+
+
+def test_a_run_and_an_adapter_that_name_no_layout_keep_their_affine_base(llama, pairs, tmp_path, cache):
+    run, options = tmp_path / "run", RUN | {"bits": 4}
+    snugfit.train(llama, pairs, run, steps=1, layout="affine", **options)
+    (folder,) = cache.glob("*--*")
+    # The cache is keyed by these settings, so the base that format 1's release left there is found.
+    assert [*sorted(read_manifest(folder).settings)] == [
+        "bits",
+        "calibration",
+        "dtype",
+        "group_size",
+        "method",
+        "mixed",
+        "size_bytes",
+    ]
+    assert "layout" not in (run / "training.json").read_text()
+    assert snugfit.train(llama, pairs, run, steps=2, **options).steps == 2
+    assert all(p.scheme.affine for p in snugfit.load(llama, adapter=run).snugfit_plan.anatomy.matrices)
+    assert [*cache.glob("*--*")] == [folder]
+    with pytest.raises(snugfit.InputError, match="layout"):
+        snugfit.train(llama, pairs, run, steps=3, layout="compact", **options)
+
+
+def test_the_command_that_made_an_affine_model_still_finds_it_finished(llama, tmp_path):
+    before = contents(snugfit.quantize(llama, tmp_path / "out", layout="affine").path)
+    assert contents(snugfit.quantize(llama, tmp_path / "out").path) == before
+    with pytest.raises(snugfit.InputError, match="other settings"):
+        snugfit.quantize(llama, tmp_path / "out", layout="compact")

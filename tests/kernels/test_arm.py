@@ -27,7 +27,7 @@ def twin(tmp_path_factory):
 
 
 def test_neon_equals_the_scalar_twin(twin):
-    assert twin("neoverse-n1") == "0 of 334 cases differ\n"
+    assert twin("neoverse-n1") == "0 of 774 cases differ\n"
 
 
 def test_a_processor_without_dot_products_is_told_apart(twin):

@@ -33,7 +33,7 @@ def random_weight(scheme, rows, cols):
 @given(schemes, st.integers(1, 70), st.integers(1, 300))
 def test_packing_loses_nothing(scheme, rows, cols):
     grid, weight = random_weight(scheme, rows, cols)
-    expected = grid.dequantize(scheme.group_cols(cols)) * (weight.channel_scales if scheme.channel_scales else 1)
+    expected = grid.dequantize(scheme) * (weight.channel_scales if scheme.channel_scales else 1)
     assert torch.equal(weight.dequantize(), expected)
     ids = torch.tensor([rows - 1, 0, rows // 2])
     assert torch.equal(weight.dequantize(ids), expected[ids])

@@ -3,42 +3,54 @@
 import pytest
 import torch
 from checks import relative_error
+from layouts import LAYOUTS
 
 from snugfit.kernels.cpu import native, quantizing
-from snugfit.quant import ranges
+from snugfit.quant import stage
+from snugfit.quant.gptq import round_gptq
+from snugfit.quant.hessian import low_rank_panels
+from snugfit.quant.statistics import Moments
 from snugfit.spec.scheme import WIDTHS, Scheme
 
 compiled = pytest.mark.skipif(len(native.INSTRUCTION_SETS) < 2, reason="needs the compiled kernel")
 avx2 = pytest.mark.skipif("avx2" not in native.INSTRUCTION_SETS, reason="needs AVX2")
 
 
+SOLVED = LAYOUTS | {f"affine-{bits}": Scheme(bits) for bits in WIDTHS}
+SOLVED |= {"signed": Scheme(4, 32, symmetry="signed"), "strict": Scheme(8, 0, symmetry="strict", short_scales=True)}
+
+
+def rounded(weight, scheme, round_stage):
+    torch.manual_seed(1)
+    moments = Moments(torch.randn(cols := weight.shape[1]).exp(), torch.randn(5, cols))
+    return round_gptq(weight, low_rank_panels(moments, scheme), scheme, round_stage)
+
+
 @compiled
-@pytest.mark.parametrize("bits", WIDTHS)
-@pytest.mark.parametrize(("cols", "group_size"), [(192, 64), (100, 64), (7, 32), (200, 0)])
-def test_the_clipping_search_picks_what_torch_picks(bits, cols, group_size):
+@pytest.mark.parametrize("scheme", SOLVED.values(), ids=SOLVED)
+@pytest.mark.parametrize("cols", [7, 300])
+def test_a_stage_rounds_as_torch_does(scheme, cols):
     torch.manual_seed(0)
-    weight, importance, scheme = torch.randn(203, cols), torch.randn(cols).exp(), Scheme(bits, group_size)
-    weight[0], weight[1], weight[2], weight[3], weight[4] = 0, 0.3, -1e-12, weight[3] * 1e-4, weight[4].abs()
-    expected, expected_values = ranges.round_groups(weight, importance, scheme)
-    found, values = quantizing.round_groups(weight.clone(), importance, scheme)
-    assert torch.equal(values, found.dequantize(scheme.group_cols(cols)))
-    # Sums in another order may tip a tie.
-    for part in ("codes", "scales", "zeros"):
-        assert (getattr(found, part) != getattr(expected, part)).float().mean() < 0.03
-    costs = [(each - weight).square() @ importance for each in (values, expected_values)]
-    assert torch.allclose(costs[0][2:], costs[1][2:], rtol=0.05, atol=1e-20)
-    assert torch.allclose(values[:2], weight[:2], rtol=2e-3)
-    assert torch.isclose(costs[0].sum(), costs[1].sum(), rtol=1e-3)
+    weight = torch.randn(75, cols)
+    weight[0], weight[1], weight[2], weight[3], weight[4] = 0, 0.3, -1e-12, weight[3] * 1e-3, weight[4].abs()
+    (expected, expected_cost), (found, cost) = (
+        rounded(weight, scheme, each.round_stage) for each in (stage, quantizing)
+    )
+    # Sums in another order may tip a tie, after which the rest of that row differs.
+    assert (found.dequantize(scheme) != expected.dequantize(scheme)).any(1).float().mean() < 0.2
+    assert cost == pytest.approx(expected_cost, rel=0.05)
+    assert not found.dequantize(scheme)[0].any()
 
 
 @compiled
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("name", ["affine-4", "affine-8", "compact-4", "Q4_K"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
-def test_a_broken_weight_leaves_a_scale_that_is_not_finite(bits, value):
+def test_a_broken_weight_leaves_a_scale_that_is_not_finite(name, value):
     weight = torch.randn(9, 128)
     weight[8, 70] = value
-    scales = quantizing.round_groups(weight, torch.ones(128), Scheme(bits))[0].scales
-    assert (~scales.isfinite()).nonzero().tolist() == [[8, 1]]
+    grid = rounded(weight, SOLVED[name], quantizing.round_stage)[0]
+    scales = grid.scales if grid.block_scales is None else torch.cat([grid.scales, grid.block_scales.flatten(1)], 1)
+    assert scales.isfinite().all(1).tolist() == [True] * 8 + [False]
 
 
 @avx2

@@ -78,7 +78,7 @@ def test_the_result_is_the_same_for_any_thread_count(tmp_path, monkeypatch, fami
     monkeypatch.setattr(host_products, "uses_int16", lambda: int16)
     monkeypatch.setattr(host_products, "FEWEST_WEIGHTS", 1)
     monkeypatch.setattr(memory, "WHOLE_MATRIX_WEIGHTS", 64 * 64)
-    monkeypatch.setattr(solver, "STAGED_RUN_WEIGHTS", 1)
+    monkeypatch.setattr(solver, "GPTQ_RUN_WEIGHTS", 1)
     save_tiny(tmp_path / "in", family, num_hidden_layers=2)
     one, three = (snugfit.quantize(tmp_path / "in", tmp_path / str(n), size="1GiB", threads=n) for n in (1, 3))
     assert contents(one.path) == contents(three.path)
@@ -161,6 +161,9 @@ def test_calibration_text_matters_and_its_encoding_does_not(llama, stored, tmp_p
         ({"size": "1KB"}, "needs --size 1MiB"),
         ({"threads": 0}, "threads must be a whole number"),
         ({"group_size": 48}, "multiple of 32"),
+        ({"layout": "dense"}, "layout"),
+        ({"layout": "compact", "method": "rtn"}, "only the affine layout"),
+        ({"layout": "compact", "target": "gguf"}, "cannot hold the compact"),
         ({"method": "awq"}, "Unknown method"),
         ({"calibration": "absent.txt"}, "absent.txt"),
         ({"calibration": "generated", "method": "rtn"}, "no calibration"),
@@ -261,3 +264,36 @@ def test_hqq_spares_the_heads_loud_inputs(tmp_path, options):
     head = snugfit.load(tmp_path / "out").lm_head.weight.dequantize()
     errors = (head - model.lm_head.weight).square().mean(0).sqrt()
     assert errors[5] < 0.6 * errors.median()
+
+
+def test_what_every_token_uses_gets_more_bits_than_many_experts(tmp_path):
+    save_tiny(tmp_path / "in", "qwen2_moe", num_experts=32, num_hidden_layers=1)
+    report = snugfit.quantize(tmp_path / "in", tmp_path / "out", bits=4)
+    widths = {
+        param.name.removesuffix(".weight").split(".", 4)[-1]: param.scheme.bits
+        for param in report.params
+        if param.scheme
+    }
+    assert [widths[name] for name in ("experts.down_proj", "q_proj", "shared_expert.up_proj", "lm_head")] == [
+        4,
+        5,
+        5,
+        6,
+    ]
+    assert snugfit.load(report.path, bits=4).snugfit_plan.bits > 4
+    with pytest.raises(InputError, match="not 5"):
+        snugfit.load(report.path, bits=5)
+
+
+def test_an_expert_that_calibration_never_reaches_gets_the_shared_statistics(tmp_path):
+    save_tiny(tmp_path, "qwen3_moe", num_experts=16, num_hidden_layers=1)
+    source = open_source(tmp_path)
+    checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, QUIET)
+    unit, backing = source.anatomy.units[0], Backing(checkpoint, torch.device("cpu"), CALLER)
+    calibration = SequentialCalibration(source, backing, [[5, 6, 7, 8, 9]], {unit}, None)
+    found = calibration.run_through(unit)
+    calibration.close()
+    first = [found[f"{unit}.mlp.experts.gate_up_proj", expert] for expert in range(16)]
+    assert min(each.tokens for each in first) == 0
+    assert all(len(each.moments().directions) >= 16 for each in first)
+    assert not any(each.pool for (name, _), each in found.items() if "gate_up_proj" not in name)

@@ -14,6 +14,7 @@ from snugfit.data.examples import DataOptions
 from snugfit.data.locate import open_data
 from snugfit.distributed.controller import Controller
 from snugfit.exporting.report import Exported
+from snugfit.formats.stored.manifest import MANIFEST_FILE, read_manifest
 from snugfit.io.paths import output_path
 from snugfit.jobs.generated_calibration import generated
 from snugfit.jobs.quantization import quantize_within, quantizing_devices
@@ -32,7 +33,7 @@ from snugfit.spec.options import parse_options
 from snugfit.spec.progress import QUIET, Progress, check_listener
 from snugfit.spec.settings import Recipe, parse_threads, parse_width
 from snugfit.spec.sizes import parse_size
-from snugfit.spec.targets import FORMATS, GGUF, parse_target
+from snugfit.spec.targets import FORMATS, GGUF, parse_target, parse_type
 from snugfit.system.cores import restoring_threads, use_threads
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -46,6 +47,7 @@ def quantize(
     bits: int | str | None = None,
     size: str | int | None = None,
     group_size: int | None = None,
+    layout: str | None = None,
     method: str = "default",
     target: str | None = None,
     calibration: PathLike | None = None,
@@ -72,9 +74,9 @@ def quantize(
     usual = runtime.widths[0] if runtime else 4
     width = None if size is not None else parse_width(usual if bits is None else bits)
     size_bytes = None if size is None else parse_size(size)
-    recipe = Recipe(method, group_size or 0)
+    recipe = Recipe(method, group_size or 0, layout or Recipe.layout)
     if runtime:
-        runtime.check_options(width, method, group_size)
+        runtime.check_options(width, method, group_size, layout)
     if calibration is not None and not recipe.calibrated and size is None:
         raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
     fit = parse_options(**locals())
@@ -90,7 +92,10 @@ def quantize(
         source, _ = open_model(model, fit, common_dtypes(devices))
         hardware = cluster_hardware(controller, limits, devices, source.anatomy.dtype, fit.threads)
         text = text or generated(replace(hardware, accelerators=hardware.accelerators[:1], hosts=1, ranks=None))
-        job = Job(source, recipe_for(source, runtime, method, group_size), text.name, width, False, size_bytes, runtime)
+        settled = recipe_for(source, runtime, recipe, group_size)
+        if (folder / MANIFEST_FILE).is_file():  # the same command finds its result, wherever that was made
+            settled = settled.like(read_manifest(folder).settings)
+        job = Job(source, settled.on(bool(devices)), text.name, width, False, size_bytes, runtime)
         count = controller.size if controller.size > 1 else ranks or max(len(devices), 1)
         return quantize_within(job, text, folder, hardware, count, controller)
 
@@ -101,8 +106,10 @@ def quantize(
 def export(
     model: PathLike,
     output: PathLike,
-    format: str,
+    format: str | None = None,
     *,
+    type: str | None = None,
+    method: str | None = None,
     adapter: PathLike | None = None,
     force_adapter: bool = False,
     target: str | None = None,
@@ -118,15 +125,20 @@ def export(
     """Writes the model as `hf`, `gguf` or `compressed-tensors`, within `memory`, with any `adapter` merged.
 
     The result's `changes` say what was not written exactly, and what that cost. Each of those and of its `notes`
-    is also a warning. `target` is the command's `--for`.
+    is also a warning. `target` is the command's `--for`. `type` is one of llama.cpp's, such as Q4_K_M, which `method`
+    solves. With that, or an `output` that ends in .gguf, `format` may be left out.
     """
     from snugfit.exporting.export import export_within, open_job  # no other verb's limit should pay for gguf
 
     check_listener(progress)
-    check_choice("format", format, FORMATS)
+    if type is not None and target is not None:
+        raise InputError("Give either --type or --for, not both.")
+    if format is None and type is None and not str(output).lower().endswith(".gguf"):
+        raise InputError(f"Give --format: {', '.join(FORMATS)}.")
+    check_choice("format", format := GGUF if format is None else format, FORMATS)
     width, bits = None if bits is None else parse_width(bits), base_bits
-    path, fit = output_path(output, format == GGUF), parse_options(**locals())
-    job = open_job(model, format, parse_target(target), width, fit)
+    path, fit = output_path(output, format == GGUF), parse_options(**locals() | {"method": None})
+    job = open_job(model, format, parse_type(type) or parse_target(target), width, method, fit)
     result = export_within(job, format, path, fit, progress)
     for message in (*map(str, result.changes), *result.notes):
         warnings.warn(message, ResultWarning, stacklevel=3)
@@ -141,6 +153,7 @@ def quantize_module(
     *,
     method: str = "default",
     group_size: int = Recipe.group_size,
+    layout: str = Recipe.layout,
     calibrate: Calibrate | None = None,
     threads: int | None = None,
     progress: Progress = QUIET,
@@ -153,11 +166,12 @@ def quantize_module(
     check_listener(progress)
     if not isinstance(module, nn.Module):
         raise InputError(f"quantize_module takes an nn.Module, not a {type(module).__name__}.")
-    width, recipe = parse_width(bits), Recipe(method, group_size)
+    width, recipe = parse_width(bits), Recipe(method, group_size, layout)
     names = parse_devices(device or CPU)
     if len(names or ()) > 1:
         raise InputError(f"Quantizing uses one device, not {', '.join(names or ())}.")
     (compute,) = open_devices(names, Limits(), most=1) or (CPU,)
     use_threads(parse_threads(threads))
+    recipe = recipe.on(compute != CPU or any(not (tensor.is_cpu or tensor.is_meta) for tensor in module.parameters()))
     vars(module)["snugfit_report"] = quantize_in_place(module, width, recipe, compute, calibrate, progress)
     return module

@@ -73,6 +73,7 @@ def train(
     page_cache: bool | None = None,
     method: str | None = None,
     group_size: int | None = None,
+    layout: str | None = None,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
     revision: str | None = None,

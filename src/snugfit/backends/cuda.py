@@ -11,7 +11,7 @@ from torch import Tensor
 from snugfit.backends.backend import Backend
 from snugfit.kernels.device import DeviceWeight, Kernel, channel_layouts, scale_channels, split_channels
 from snugfit.quant.packed import PackedWeight
-from snugfit.spec.scheme import TILE_ROWS, Layout, Scheme
+from snugfit.spec.scheme import HALF_CHUNK, TILE_ROWS, Layout, Scheme
 from snugfit.spec.sizes import MIB, round_up
 
 AMPERE = (8, 0)  # the first with bfloat16 and tinygemm
@@ -61,6 +61,11 @@ class Triton(Kernel):
     name = "Triton"
     most_tokens = 64
 
+    def accepts(self, scheme: Scheme, cols: int, dtype: torch.dtype) -> bool:
+        return scheme.affine or (
+            scheme.scale_type == "e3m4" and not scheme.block_size and scheme.group_size != HALF_CHUNK
+        )
+
     def multiply(self, x: Tensor, weight: DeviceWeight) -> Tensor:
         from snugfit.kernels.triton_matmul import matmul
 
@@ -78,7 +83,8 @@ class Tinygemm(Kernel):
 
     def accepts(self, scheme: Scheme, cols: int, dtype: torch.dtype) -> bool:
         group = scheme.group_cols(cols)
-        return scheme.bits == 4 and dtype == torch.bfloat16 and group in (32, 64, 128, 256) and not cols % group
+        whole = group in (32, 64, 128, 256) and not cols % group
+        return scheme.affine and scheme.bits == 4 and dtype == torch.bfloat16 and whole
 
     def layouts(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> dict[str, Layout]:
         rows, inner = round_up(rows, TILE_ROWS), _inner_tiles(cols)

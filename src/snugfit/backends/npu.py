@@ -123,7 +123,9 @@ class WeightQuantMatmul(Kernel):
 
     def accepts(self, scheme: Scheme, cols: int, dtype: torch.dtype) -> bool:
         sixteen = dtype in (torch.float16, torch.bfloat16)
-        return sixteen and scheme.bits in VENDOR_WIDTHS and cols <= MOST_COLS and not cols % CHUNK_COLS
+        return (
+            sixteen and scheme.affine and scheme.bits in VENDOR_WIDTHS and cols <= MOST_COLS and not cols % CHUNK_COLS
+        )
 
     def layouts(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> dict[str, Layout]:
         rows = round_up(rows, TILE_ROWS)

@@ -9,7 +9,7 @@ import snugfit
 from snugfit.cli import options, terminal
 from snugfit.cli.summary import describe_peaks
 from snugfit.spec.sizes import format_size
-from snugfit.spec.targets import TARGETS
+from snugfit.spec.targets import parse_target
 
 if TYPE_CHECKING:
     from snugfit.quantizing.report import Report
@@ -22,8 +22,8 @@ def quantize(keywords: options.Keywords, json: bool) -> None:
         terminal.show_json(report.to_dict())
     else:
         terminal.show(*describe(report))
-    if target := keywords["target"]:
-        path, format = shlex.quote(str(report.path)), TARGETS[target].format
+    if target := parse_target(keywords["target"]):
+        path, format = shlex.quote(str(report.path)), target.format
         terminal.tell(f"Next: snugfit export {path} --format {format} -o OUTPUT")
 
 

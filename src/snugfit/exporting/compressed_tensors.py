@@ -94,7 +94,7 @@ class Compression:
     def _decode(self, grid: Grid) -> Tensor:
         """Every runtime casts the scales to the model's dtype."""
         scales = grid.scales.to(getattr(torch, self._dtype)).float()
-        return replace(grid, scales=scales).dequantize(self._scheme.group_cols(grid.codes.shape[1]))
+        return replace(grid, scales=scales).dequantize(self._scheme)
 
 
 def _choose(job: Job, target: Target, anatomy: Anatomy) -> Scheme:

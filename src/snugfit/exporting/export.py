@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from snugfit.distributed.controller import Controller
 from snugfit.exporting import gguf_file, hf_folder
 from snugfit.exporting.job import Job, QuantizedBase, Writer
 from snugfit.exporting.merged_weights import Weights
+from snugfit.exporting.mixes import solve_mix
 from snugfit.exporting.report import Change, Exported, summed
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.peft.adapter import open_adapter
@@ -27,6 +29,7 @@ from snugfit.modeling.source import Source, open_source
 from snugfit.planner.advice import memory_option
 from snugfit.planner.memory import export_peak
 from snugfit.quantizing.calibration import built_in
+from snugfit.spec.checks import check_choice
 from snugfit.spec.errors import DoesNotFitError, InputError
 from snugfit.spec.hardware import HOST
 from snugfit.spec.options import Options
@@ -37,19 +40,39 @@ from snugfit.spec.targets import GGUF, HF, TARGETS, Target
 from snugfit.system import host
 
 
-def open_job(model: str | os.PathLike[str], format: str, target: Target | None, bits: int | None, fit: Options) -> Job:
+def open_job(
+    model: str | os.PathLike[str],
+    format: str,
+    target: Target | None,
+    bits: int | None,
+    method: str | None,
+    fit: Options,
+) -> Job:
     """The bits of `fit` are those of the base that its adapter is merged into."""
     if fit.bits != "auto" and fit.adapter is None:
         raise InputError("--base-bits needs --adapter.")
     if target and target.format != format:
         raise InputError(f"{target.name} takes --format {target.format}, not {format}.")
+    mix = target if target and target.is_mix else None
+    if mix and bits:
+        raise InputError(f"{mix.name} sets its own widths. Leave out --bits.")
+    if method is not None:
+        if mix is None:
+            raise InputError("--method needs --type.")
+        check_choice("method", method, ("best", "default"))
     if format == HF and bits:
         raise InputError("The hf format is dense. Leave out --bits, or choose gguf or compressed-tensors.")
     source, base = _open_base(model, fit)
     manifest = fetch_manifest(source.origin) if source.stored else None
-    if manifest and isinstance(fit.bits, int) and fit.bits != manifest.apply(source.anatomy, source.name).bits:
+    if (
+        manifest
+        and isinstance(fit.bits, int)
+        and not manifest.has_width(fit.bits, manifest.apply(source.anatomy, source.name))
+    ):
         raise InputError(f"{source.name} is quantized already. Leave out --base-bits.")
     made_for = TARGETS.get(str(manifest.settings.get("target"))) if manifest else None
+    if made_for and made_for.is_mix:
+        mix, made_for = mix or (made_for if format == GGUF and not (target or bits or fit.adapter) else None), None
     target = next((each for each in (target, made_for, *TARGETS.values()) if each and each.format == format), None)
     if target and bits:
         target.check_bits(bits)
@@ -60,7 +83,10 @@ def open_job(model: str | os.PathLike[str], format: str, target: Target | None, 
         and any(p.role == "head" and p.name in merged.layers for p in source.anatomy.params)
     ):
         raise InputError(f"{fit.adapter} adapts the head, which is the embedding too, so it cannot be merged.")
-    return Job(source, manifest, merged, target, bits, base)
+    job = Job(source, manifest, merged, target, bits, base, mix, method)
+    if method and not job.solves:
+        raise InputError(f"{source.name} is quantized to that type already. Leave out --method.")
+    return job
 
 
 def _open_base(model: str | os.PathLike[str], fit: Options) -> tuple[Source, QuantizedBase | None]:
@@ -69,7 +95,7 @@ def _open_base(model: str | os.PathLike[str], fit: Options) -> tuple[Source, Qua
     bits, base = trained.bits, None
     if not source.stored and isinstance(bits, int | Mixed):
         mean, mixed = (bits.mean, True) if isinstance(bits, Mixed) else (bits, False)
-        base = QuantizedBase(*cache_job(source, trained, mean, mixed), trained)
+        base = QuantizedBase(*cache_job(source, trained.recipe, mean, mixed), trained)
     return open_source(source.origin, fit.dtype, fit.trust_remote_code) if fit.adapter else source, base
 
 
@@ -86,7 +112,7 @@ def export_within(job: Job, format: str, output: Path, fit: Options, progress: P
 
     is_finished()  # an output that is taken is refused before any planning
     peak, spare_bytes = _plan(job, format, fit)
-    writer = new_writer(job)
+    writer, solving_notes = new_writer(job), list[str]()
     with atomic_write(output, identities[0], is_finished, progress) as pending:
         if pending is None:
             record = kind.read_record(output) or {}
@@ -95,15 +121,24 @@ def export_within(job: Job, format: str, output: Path, fit: Options, progress: P
             changes = _recorded_changes(record, output)
             progress.note(f"{output} holds this export already.")
         else:
-            if job.base:
+            solved, nbytes = None, writer.nbytes
+            if job.base or job.solves:
                 del writer  # with its tokenizer, as calibration loads its own
-                peak = max(peak, _quantize_base(job.base, fit, progress))
-                writer = new_writer(job := replace(job, manifest=read_manifest(job.base.folder)))
+                if job.base:
+                    peak = max(peak, _quantize_base(job.base, fit, progress))
+                    job = replace(job, manifest=read_manifest(job.base.folder))
+                if job.solves:
+                    if not any(pending.folder.glob("*/")):
+                        pending.require_room("The export and its working copy", 2 * nbytes)
+                    dense = partial(export_within, replace(job, target=None, mix=None), HF, fit=fit, progress=progress)
+                    solved, own_peak, solving_notes = solve_mix(job, pending.folder, fit, dense, progress)
+                    peak = max(peak, own_peak)
+                writer = new_writer(job)
             pending.require_room("The export", writer.nbytes)
-            changes = _write(job, writer, pending, spare_bytes, progress)
+            changes = _write(job, writer, pending, solved, spare_bytes, progress)
             writer.commit(pending, identities[0] | {"changes": [asdict(change) for change in changes]})
     nbytes = sum(path.stat().st_size for path in (output, *output.rglob("*")) if path.is_file())
-    notes = (*writer.notes, *_notes(job, changes))
+    notes = (*writer.notes, *solving_notes, *_notes(job, changes))
     return Exported(output, format, nbytes, changes, notes, {HOST: peak}, {HOST: host.peak_bytes()})
 
 
@@ -138,12 +173,14 @@ def _plan(job: Job, format: str, fit: Options) -> tuple[int, int]:
     return peak, limit - peak
 
 
-def _write(job: Job, writer: Writer, pending: AtomicWrite, spare_bytes: int, progress: Progress) -> tuple[Change, ...]:
+def _write(
+    job: Job, writer: Writer, pending: AtomicWrite, solved: Store | None, spare_bytes: int, progress: Progress
+) -> tuple[Change, ...]:
     reader = _open_reader(job, spare_bytes, progress)
     if job.adapter:
         check_head_copy(job.adapter, replace(job.source.anatomy, params=job.params), reader)
     with progress.task("Exporting", sum(param.count for param in job.params)) as advance:
-        weights = Weights(reader, job.adapter, advance)
+        weights = Weights(reader, job.adapter, advance, solved)
         steps, done = writer.steps(pending, weights), pending.recall("steps") or {}
         checksums = done.get("checksums", [])
         if checksums and checksums == [step.checksum() for step in steps[: len(checksums)]]:
@@ -175,11 +212,13 @@ def _open_reader(job: Job, spare_bytes: int, progress: Progress) -> Store | Chec
 
 def _notes(job: Job, changes: tuple[Change, ...]) -> list[str]:
     notes = []
-    if job.target and any(change.action != "rounded" for change in changes):
+    if job.solves and job.manifest and not job.adapter:
+        notes.append("This rounds the stored model's weights a second time. The original model would lose less.")
+    elif job.target and not job.mix and any(change.action != "rounded" for change in changes):
         start = "export it as hf with the adapter, then" if job.adapter else "take the original model, and"
         notes.append(
             f"For the least error at a size, {start} run `snugfit quantize --for {job.target.name}`. "
-            "That calibrates, and its result exports exactly."
+            "That calibrates, and its result exports exactly." + " Or give --type." * (job.target.format == GGUF)
         )
     if job.tokenizer_origin != job.source.origin:
         notes.append("The tokenizer and chat template are those that were saved with the adapter.")

@@ -17,7 +17,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from snugfit.data.chat_template import tokenizer_stops
-from snugfit.exporting.gguf_blocks import BLOCK_COLS, FORMS, encode
+from snugfit.exporting.gguf_blocks import AFFINE_FORMS, BLOCK_COLS, FORMS, encode
 from snugfit.exporting.job import Job, Step
 from snugfit.exporting.merged_weights import Form, Weights
 from snugfit.formats.gguf.families import Architecture
@@ -28,6 +28,7 @@ from snugfit.modeling.generation_config import adopt_generation_config, stop_str
 from snugfit.planner.bit_allocation import OUTER_BITS
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
+from snugfit.spec.gguf_types import mixed_types
 from snugfit.spec.sizes import MIB, round_up
 from snugfit.system.host import release_memory
 
@@ -100,6 +101,7 @@ class GgufWriter:
         self._job, source = job, job.source
         self._architecture = Architecture(source)
         self._names = gguf.get_tensor_name_map(self._architecture.family.arch, self._architecture.layers)
+        self._kinds = mixed_types(job.mix.name, source.anatomy) if job.mix else {}
         self._tensors = [tensor for param in job.params for tensor in self._place(param)]
         self.nbytes = sum(tensor.room for tensor in self._tensors)
         if (tokenizer := source.tokenizer(job.adapter)) is None:
@@ -151,11 +153,13 @@ class GgufWriter:
 
     def _form(self, param: Param) -> Form | None:
         """Picks the smallest GGUF type that keeps the codes, or else the most precise. `job.bits` fixes the width."""
+        if self._job.mix:
+            return FORMS[self._kinds[param.name]] if param.name in self._kinds else None
         bits = self._job.bits
         if not param.is_matrix or param.cols % BLOCK_COLS or not (bits or param.scheme):
             return None
         bits = bits and (OUTER_BITS if param.role == "head" else bits)
-        forms = [form for form in FORMS if bits in (None, form.scheme.bits)]
+        forms = [form for form in AFFINE_FORMS if bits in (None, form.scheme.bits)]
         return next((form for form in forms if self._job.keeps(param, form.scheme)), forms[0 if bits else -1])
 
     def _write_header(self, path: Path) -> None:
@@ -186,7 +190,7 @@ class GgufWriter:
         job, counts = self._job, Counter[str]()
         for tensor in self._tensors:
             counts[tensor.kind.name] += prod(tensor.shape) * (tensor.param.role == "linear")
-        usual = counts.most_common(1)[0][0]
+        usual = job.mix.name if job.mix else counts.most_common(1)[0][0]
         writer.add_name(Path(str(job.manifest.source.get("model")) if job.manifest else job.source.name).name)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if usual == "F32" else f"MOSTLY_{usual}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

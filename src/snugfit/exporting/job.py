@@ -44,6 +44,14 @@ class Job:
     target: Target | None  # None for a dense checkpoint
     bits: int | None  # None keeps the model's precision
     base: QuantizedBase | None = None  # `manifest` is that of its folder, once that has been written
+    mix: Target | None = None  # of llama.cpp's types
+    method: str | None = None  # that solves those. None is the best that fits.
+
+    @property
+    def solves(self) -> bool:
+        """Whether the mix must be quantized first, since the model does not hold it."""
+        made_for = self.manifest.settings.get("target") if self.manifest else None
+        return bool(self.mix and (self.adapter or made_for != self.mix.name))
 
     @cached_property
     def params(self) -> tuple[Param, ...]:
@@ -71,6 +79,7 @@ class Job:
         source, target, other = self.source, self.target and self.target.name, self.tokenizer_origin
         adapter = self.adapter and fingerprint(self.adapter)
         base = [self.base.job.settings] if self.base else []
+        base += [{"type": self.mix.name, "method": self.method}] if self.mix else []
         for revision in revisions(source):
             inputs = source.name, revision, revision if other == source.origin else other.revision(), adapter
             digest = hashlib.sha256(json.dumps([*inputs, target, self.bits, source.anatomy.dtype, *base]).encode())

@@ -15,9 +15,8 @@ from snugfit.formats.peft.adapter import AdapterReader
 from snugfit.formats.stored.reader import Store
 from snugfit.planner.memory import EXPORT_RUN_WEIGHTS
 from snugfit.quant.packed import Grid
-from snugfit.quant.ranges import search_ranges
+from snugfit.quant.ranges import search_grid
 from snugfit.quant.regrid import holds, regrid
-from snugfit.quant.rtn import grouped, snap
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import CHUNK_COLS, Scheme
@@ -48,7 +47,11 @@ class _Run:
 class Weights:
     """Takes params with their stored schemes. `losses` has the error of each tensor that has been read."""
 
-    def __init__(self, reader: Store | Checkpoint, adapter: Adapter | None, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self, reader: Store | Checkpoint, adapter: Adapter | None, advance: Callable[[int], None], solved: Store | None
+    ) -> None:
+        """`solved` has the same matrices, quantized already to the forms that will be asked for."""
+        self._solved = solved
         self._reader, self._advance, self._merged = reader, advance, adapter.layers if adapter else {}
         self._verified: set[str] = set()
         self._untrimmed = 0  # weights
@@ -77,11 +80,19 @@ class Weights:
             yield written
 
     def grids(self, param: Param, expert: int | None, rows: range, form: Form, multiple: int = 1) -> Iterator[Grid]:
-        """Yields the stored codes if `form` can hold them, and else quantizes the values by RTN."""
-        kept = param.scheme if keeps(param, form.scheme, param.name in self._merged) else None
+        """Yields the solved codes, or the stored ones if `form` can hold them, or else quantizes uncalibrated."""
+        kept = param.scheme if not self._solved and keeps(param, form.scheme, param.name in self._merged) else None
         loss = self.losses.setdefault(param.name, self._loss(param, form, bool(kept)))
+        start, as_solved = rows.start, replace(param, scheme=form.scheme)
+        if self._solved and param.name not in self._verified:
+            self._solved.verify(as_solved)
         for run in self._runs(param, expert, rows, multiple):
-            grid = regrid(run.grid, kept, form.scheme) if kept and run.grid else _quantized(run.values, form.scheme)
+            if self._solved:
+                grid = self._solved.read_grid(as_solved, expert, start, start := start + len(run.values))[0]
+            elif kept and run.grid:
+                grid = regrid(run.grid, kept, form.scheme)
+            else:
+                grid = search_grid(run.values, torch.ones(param.cols), form.scheme)
             if not grid.scales.isfinite().all():
                 raise InputError(f"{param.name} holds values too large to quantize.")
             loss.add(run.values, form.decode(grid), run.update)
@@ -100,7 +111,7 @@ class Weights:
     def _runs(self, param: Param, expert: int | None, rows: range, multiple: int) -> Iterator[_Run]:
         if isinstance(self._reader, Store) and param.name not in self._verified:
             self._reader.verify(param)
-            self._verified.add(param.name)
+        self._verified.add(param.name)
         if len(param.shape) not in (2, 3) or "float" not in param.dtype or not param.count:
             yield self._checked(param, _Run(self._reader.read(_widened(param))))
             return
@@ -146,8 +157,3 @@ def keeps(param: Param, scheme: Scheme, merged: bool) -> bool:
 def _widened(param: Param) -> Param:
     """Reading in float32 means that nothing is rounded before the error is measured."""
     return replace(param, dtype="float32") if "float" in param.dtype else param
-
-
-def _quantized(values: Tensor, scheme: Scheme) -> Grid:
-    groups = grouped(values, scheme)
-    return snap(groups, *search_ranges(groups, torch.ones(groups.shape[1:]), scheme), scheme, values.shape[1])

@@ -126,7 +126,7 @@ def _check_tiling(file: OpenFile, position: int, tensors: Iterable[FileTensor]) 
 
 
 class SafetensorsWriter:
-    """Writes tensors of known shapes a piece at a time. Each tensor's pieces come in order."""
+    """Writes tensors of known shapes a piece at a time. Each tensor's pieces come in order, and can be read at once."""
 
     def __init__(self, path: Path, layouts: Mapping[str, Layout], metadata: Mapping[str, str] | None = None) -> None:
         entries, size = {}, 0
@@ -148,6 +148,7 @@ class SafetensorsWriter:
         self._hashes = {name: xxhash.xxh3_64() for name in layouts}
         self._path, self._file = path, path.open("wb")
         self._file.write(len(header).to_bytes(8, "little") + header)
+        self._file.truncate(8 + len(header) + size)
 
     def __enter__(self) -> "SafetensorsWriter":
         return self
@@ -159,6 +160,7 @@ class SafetensorsWriter:
         piece = piece.cpu().contiguous()
         self._file.seek(self._cursors[name])
         self._cursors[name] += self._file.write(raw_bytes(piece))
+        self._file.flush()
         self._hashes[name].update(raw_bytes(piece))
 
     def append_transposed(self, name: str, runs: Iterable[Tensor]) -> None:

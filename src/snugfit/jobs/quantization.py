@@ -14,6 +14,7 @@ from snugfit.formats.stored.manifest import read_manifest
 from snugfit.formats.stored.reader import verify_store
 from snugfit.loading.launch import own_peaks
 from snugfit.loading.speed_probe import known_speeds
+from snugfit.modeling.source import Source
 from snugfit.planner.advice import memory_option
 from snugfit.planner.cluster import rank_hardware, ranks_per_host
 from snugfit.planner.memory import solver_bytes
@@ -50,11 +51,11 @@ def quantize_within(
     """Each rank works on its own accelerator, if there are any."""
     job, mesh = replace(job, speeds=known_speeds()), Mesh(dp=ranks)
     hardware, count = (rank_hardware(whole, mesh), ranks_per_host(whole, mesh)) if ranks > 1 else (whole, 1)
-    peak = _peak(job, job.recipe, hardware)
+    peak = quantize_peak(job.source, job.recipe, hardware, job.measures_sensitivity)
     if peak > hardware.limit_bytes:
         remedies = [f"{memory_option(count * peak, named=bool(hardware.accelerators))} would fit."]
-        for method in ("default", "rtn"):
-            if _peak(job, Recipe(method), hardware) <= hardware.limit_bytes:
+        for method in ("default",) if job.target and job.target.is_mix else ("default", "rtn"):
+            if quantize_peak(job.source, Recipe(method), hardware, job.measures_sensitivity) <= hardware.limit_bytes:
                 remedies.append(f"--method {method} would fit, at a cost in quality.")
                 break
         raise DoesNotFitError("\n".join([_overrun(job, count * peak, whole.limit_bytes), *remedies]))
@@ -98,9 +99,8 @@ def _convert(
         verify_store(output)  # here and not in convert, since loading checks each weight as it reads it
 
 
-def _peak(job: Job, recipe: Recipe, hardware: Hardware) -> int:
-    request = Request(job.source.anatomy, job.source.measure, hardware, Workload(2), recipe=recipe)
-    return plan_quantize(request, job.measures_sensitivity)
+def quantize_peak(source: Source, recipe: Recipe, hardware: Hardware, mixed: bool) -> int:
+    return plan_quantize(Request(source.anatomy, source.measure, hardware, Workload(2), recipe=recipe), mixed)
 
 
 def _overrun(job: Job, needed: int, limit: int) -> str:

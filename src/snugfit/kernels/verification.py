@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from snugfit.quant.packed import Grid, PackedWeight, pack
+from snugfit.quant.rotation import random_signs
+from snugfit.quant.scales import scale_range, storable
 from snugfit.spec.scheme import Scheme
 from snugfit.spec.sizes import ceil_div
 
@@ -21,11 +23,19 @@ def random_weight(scheme: Scheme, rows: int, cols: int) -> PackedWeight:
     def uniform(*shape: int) -> Tensor:
         return torch.rand(shape, generator=source, dtype=torch.float32, device="cpu")
 
-    groups = ceil_div(cols, scheme.group_cols(cols))
+    groups, signed = scheme.group_count(cols), bool(scheme.levels)
     codes = torch.randint(scheme.max_code + 1, (rows, cols), generator=source, dtype=torch.uint8, device="cpu")
     zeros = (uniform(rows, groups) + 0.5) * scheme.max_code / 2
-    grid = Grid(codes, (uniform(rows, groups) + 0.5) / scheme.max_code, zeros if scheme.float_zeros else zeros.round())
-    return pack(grid, scheme, (uniform(cols) + 0.5) / 16 if scheme.channel_scales else None)
+    scales, blocks = (uniform(rows, groups) + 0.5) / (2 * max(scheme.table, default=0) or scheme.max_code), None
+    if scheme.scale_type != "float16":
+        most, count = scale_range(scheme)[1], ceil_div(cols, scheme.block_cols(cols))
+        blocks = (uniform(rows, count, 1 + scheme.mins) + 0.5) * scales.mean() * 2 / most
+        blocks[..., 1:] *= scheme.middle_code
+        scales, zeros = (storable(uniform(rows, groups) * most, scheme) for _ in range(2))
+    scales = torch.where(uniform(rows, groups) < 0.5, -scales, scales) if signed else scales
+    grid = Grid(codes, scales, zeros if scheme.float_zeros else zeros.round(), blocks)
+    channels = (uniform(cols) + 0.5) / 16 * (random_signs(cols) if scheme.rotated else 1)
+    return pack(grid, scheme, channels if scheme.channel_scales else None)
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:

@@ -125,7 +125,7 @@ def _obtain_weights(
         checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
         checkpoint.check_room(source.anatomy, spare_bytes)
         return checkpoint, plan
-    job, folder = cache_job(source, fit, plan.bits, plan.mixed)
+    job, folder = cache_job(source, fit.recipe.on(bool(plan.hardware.accelerators)), plan.bits, plan.mixed)
     device = torch.device(next((stage.name for stage in plan.accelerators if stage.quantize_peak_bytes), HOST))
     if plan.shares and device.type != HOST:
         device = groups.device

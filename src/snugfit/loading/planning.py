@@ -34,7 +34,7 @@ from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.mesh import Degrees
 from snugfit.spec.options import Options
 from snugfit.spec.plan import Plan
-from snugfit.spec.settings import DTYPES, MAX_CONTEXT, Bits, Recipe
+from snugfit.spec.settings import AFFINE, DTYPES, MAX_CONTEXT, Bits, Recipe
 from snugfit.system import host
 
 DRAFT_BITS, DRAFT_CHUNK = 4, 64  # a draft should take little from the model
@@ -179,7 +179,8 @@ def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
 def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: bool = True) -> Request:
     adapter = open_adapter(fit.adapter, source) if fit.adapter else None
     workload = replace(fit.workload(source.anatomy), adapter=adapter)
-    request = Request(source.anatomy, source.measure, hardware, workload, fit.bits, fit.recipe)
+    recipe = fit.recipe.on(bool(hardware.accelerators))
+    request = Request(source.anatomy, source.measure, hardware, workload, fit.bits, recipe)
     request = replace(
         request,
         cache_bits=fit.cache_bits,
@@ -188,24 +189,23 @@ def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: boo
         degrees=fit.degrees,
     )
     if not source.stored:
-        return replace(request, cached=_cached(source, fit)) if use_cache else request
+        return replace(request, cached=_cached(source, recipe)) if use_cache else request
     manifest = fetch_manifest(source.origin)
     anatomy = manifest.apply(source.anatomy, source.name)
-    if isinstance(fit.bits, int) and fit.bits != anatomy.bits:
+    if isinstance(fit.bits, int) and not manifest.has_width(fit.bits, anatomy):
         raise InputError(
             f"{source.name} is stored at {anatomy.bits} bits, not {fit.bits}. "
             "Leave out --bits, or name the model that it was made from."
         )
-    if any(
-        value not in (getattr(Recipe(), key), manifest.settings.get(key)) for key, value in vars(fit.recipe).items()
-    ):
-        raise InputError(f"{source.name} is quantized already. Leave out --method and --group-size.")
+    made = {"layout": AFFINE, **manifest.settings}
+    if any(value not in (getattr(Recipe(), key), made.get(key)) for key, value in vars(fit.recipe).items()):
+        raise InputError(f"{source.name} is quantized already. Leave out --method, --group-size and --layout.")
     return replace(request, anatomy=anatomy)
 
 
-def cache_job(source: Source, fit: Options, bits: float, mixed: bool) -> tuple[Job, Path]:
+def cache_job(source: Source, recipe: Recipe, bits: float, mixed: bool) -> tuple[Job, Path]:
     """The quantizing that a plan calls for, and where in the cache its result goes."""
-    job = Job(source, fit.recipe, built_in().name, bits, mixed, cached=True, speeds=known_speeds())
+    job = Job(source, recipe, built_in().name, bits, mixed, cached=True, speeds=known_speeds())
     folders = [cache_path({"model": source.name, "revision": each}, job.settings) for each in revisions(source)]
     return job, next(filter(Path.exists, folders), folders[0])
 
@@ -216,13 +216,13 @@ def require_fit(name: str, plan: Plan) -> Plan:
     return plan
 
 
-def _cached(source: Source, fit: Options) -> dict[tuple[float, bool], Anatomy]:
+def _cached(source: Source, recipe: Recipe) -> dict[tuple[float, bool], Anatomy]:
     found = {}
     variants = (cached_variants({"model": source.name, "revision": each}) for each in revisions(source))
     for folder in chain.from_iterable(variants):
         with suppress(InputError, KeyError):  # a damaged entry is reported if a plan comes to need it
             manifest = read_manifest(folder)
             key = manifest.settings["bits"], manifest.settings["mixed"]
-            if cache_job(source, fit, *key)[1] == folder:
+            if cache_job(source, recipe, *key)[1] == folder:
                 found[key] = manifest.apply(source.anatomy, source.name)
     return found

@@ -18,7 +18,7 @@ from snugfit.modeling.skeleton import read_config
 from snugfit.modeling.source import Source, open_source
 from snugfit.spec.errors import InputError
 from snugfit.spec.options import Options
-from snugfit.spec.settings import DTYPES, Recipe
+from snugfit.spec.settings import DTYPES
 
 Name = str | os.PathLike[str]
 OTHER_SHARDS = "Weights are compared file by file, so the same tensors saved again in other shards count as different."
@@ -116,9 +116,9 @@ def _as_trained(fit: Options, base: Base, folder: Path, dtypes: Collection[str])
         fit = replace(fit, bits=base.bits, base_checksum=None if fit.chosen else base.quantized)
     if fit.bits == "none" or not settings or base.bits is None:
         return fit
-    recipe = {key: value if key in fit.chosen else settings[key] for key, value in vars(fit.recipe).items()}
+    recipe = {key: settings[key] for key in ("method", "group_size") if key not in fit.chosen}
     dtype = settings["dtype"] if fit.dtype == "auto" and settings.get("dtype") in dtypes else fit.dtype
-    return replace(fit, recipe=Recipe(**recipe), dtype=dtype)
+    return replace(fit, recipe=replace(fit.recipe, **recipe).like(settings), dtype=dtype)
 
 
 def _refuse_or_warn(problem: str, remedy: str, forced: bool) -> None:

@@ -28,7 +28,7 @@ from snugfit.spec.anatomy import SLAB_BYTES
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Speeds
 from snugfit.spec.plan import Plan
-from snugfit.spec.scheme import TILE_ROWS, WIDTHS, Scheme
+from snugfit.spec.scheme import TILE_ROWS, WIDTHS, compact
 from snugfit.spec.sizes import MIB
 from snugfit.system import host
 
@@ -91,7 +91,7 @@ def _median_seconds(work: Callable[[], object], runs: int = 3) -> float:
 
 
 def _packed(buffer: Tensor, bits: int) -> PackedWeight:
-    scheme = Scheme(bits)
+    scheme = replace(compact(bits), channel_scales=False)
     rows = (len(buffer) // sum(part.nbytes for part in scheme.layouts(TILE_ROWS, COLS).values()) - 1) * TILE_ROWS
     return PackedWeight(scheme, rows, COLS, **carve(buffer, scheme.layouts(rows, COLS)))
 

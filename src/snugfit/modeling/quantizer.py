@@ -33,10 +33,11 @@ class SnugfitConfig(QuantizationConfigMixin):
         page_cache: bool | None = None,
         method: str | None = None,
         group_size: int | None = None,
+        layout: str | None = None,
         threads: int | None = None,
     ) -> None:
         self.quant_method = METHOD  # type: ignore[assignment]
-        self.bits, self.method, self.group_size = bits, method, group_size
+        self.bits, self.method, self.group_size, self.layout = bits, method, group_size, layout
         self.memory, self.cache_bits, self.page_cache, self.threads = memory, cache_bits, page_cache, threads
         self.context, self.batch, self.forward_tokens = context, batch, forward_tokens
         parse_options(**self.keywords(stored=False))

@@ -10,6 +10,10 @@ from snugfit.spec.scheme import WIDTHS, Scheme
 from snugfit.spec.settings import Recipe
 
 OUTER_BITS = 8  # for the embedding and the head: their errors reach the logits undiluted
+WIDER = {2: 4, 3: 5, 4: 6, 5: 6, 6: 8, 8: 8}  # the same in the compact layout, by the width of the rest
+# In a mixture whose experts are this share of the linears, these are the widths of attention and the shared experts.
+EXPERTS_SHARE, SHARED_BITS = 0.8, {2: 4, 3: 5, 4: 5, 5: 6, 6: 8, 8: 8}
+TABLE_NOISE = 0.85  # of uneven levels, against as many even ones. It was measured at 2 to 5 bits.
 AUTO_FLOOR = 4
 AUTO_WIDTHS = tuple(bits for bits in WIDTHS if bits >= AUTO_FLOOR)
 # Coarse, so that a little more or less free memory finds the same model in the model cache.
@@ -22,10 +26,18 @@ def scheme_for(param: Param, bits: int, recipe: Recipe) -> Scheme:
     return replace(scheme, channel_scales=True) if recipe.method == "hqq" and param.role == "head" else scheme
 
 
+def widths_by_role(params: Sequence[Param], bits: int, recipe: Recipe) -> dict[str, int]:
+    """Of each matrix, for `--bits`. What every token depends on, and is small beside the rest, gets more."""
+    linears = [param for param in params if param.role == "linear"]
+    stacked = sum(param.count for param in linears if param.experts)
+    sparse = recipe.compact and stacked >= EXPERTS_SHARE * sum(param.count for param in linears)
+    outer, shared = WIDER[bits] if recipe.compact else OUTER_BITS, SHARED_BITS[bits] if sparse else bits
+    return {p.name: outer if p.role != "linear" else bits if p.experts else shared for p in params if p.is_matrix}
+
+
 def uniform(anatomy: Anatomy, bits: int, recipe: Recipe) -> Anatomy:
-    return anatomy.with_schemes(
-        {p.name: scheme_for(p, bits if p.role == "linear" else OUTER_BITS, recipe) for p in anatomy.matrices}
-    )
+    widths = widths_by_role(anatomy.params, bits, recipe)
+    return anatomy.with_schemes({p.name: scheme_for(p, widths[p.name], recipe) for p in anatomy.matrices})
 
 
 def size_at(anatomy: Anatomy, bits: float, recipe: Recipe) -> int:
@@ -41,7 +53,7 @@ def allocate(
 ) -> Anatomy:
     """The widths that lose least within `size_bytes`, which must hold the narrowest.
 
-    A matrix loses its sensitivity times `noise(bits)`. Each upgrade gains less per byte than the one before,
+    A matrix loses its sensitivity times its scheme's `noise`. Each upgrade gains less per byte than the one before,
     so taking the best one first is optimal up to the last few that no longer fit.
     """
 
@@ -50,7 +62,7 @@ def allocate(
 
     def upgrade(index: int, bits: int) -> tuple[float, int, int]:
         param = matrices[index]
-        gain = sensitivity[param.name] * (noise(bits) - noise(wider[bits]))
+        gain = sensitivity[param.name] * (noise(recipe.scheme(bits)) - noise(recipe.scheme(wider[bits])))
         cost = nbytes(param, wider[bits]) - nbytes(param, bits)
         return -gain / cost, index, cost
 
@@ -73,6 +85,6 @@ def smallest_size(anatomy: Anatomy, bits: int, recipe: Recipe) -> int:
     return anatomy.with_schemes({p.name: scheme_for(p, bits, recipe) for p in anatomy.matrices}).weight_bytes
 
 
-def noise(bits: int) -> float:
+def noise(scheme: Scheme) -> float:
     """The variance of the rounding error, which goes with the square of the grid's step."""
-    return 1 / ((1 << bits) - 1) ** 2
+    return TABLE_NOISE / 4**scheme.bits if scheme.table else 1 / scheme.max_code**2

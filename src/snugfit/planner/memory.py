@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from snugfit.spec.anatomy import Anatomy, Footprint, Param
+from snugfit.spec.anatomy import POOL_RANK, Anatomy, Footprint, Param
 from snugfit.spec.blocks import ring_tokens
 from snugfit.spec.hardware import Accelerator, Hardware
 from snugfit.spec.plan import Memory, Plan, longest_span
@@ -35,7 +35,7 @@ SIDE_BY_SIDE = 4  # projections of one input, whose adapters' products are alive
 SLAB_SCRATCH_BYTES = 24 * MIB  # one slab in float32, with the steps that unpack or convert it
 SOLVER_BYTES = {"rtn": 40 * MIB, "hqq": 40 * MIB, "default": 48 * MIB, "best": 128 * MIB}
 WHOLE_MATRIX_WEIGHTS = 2**22  # a matrix of up to so many is solved by one thread, which reads it whole
-SOLVER_RUN_BYTES = 7 * MIB  # for each thread that is solving a run of rows
+SOLVER_RUN_BYTES = {"rtn": 7 * MIB, "hqq": 7 * MIB, "default": 9 * MIB, "best": 16 * MIB}  # for each thread
 BATCH_BYTES = 32 * MIB  # of SOLVER_BYTES, that larger batches may take while the solver is idle
 MAX_CALIBRATION_BATCH = 4
 QUANTIZER_RESIDUE_BYTES = 16 * MIB  # of heap that stays after quantizing
@@ -244,13 +244,21 @@ def calibration_batch(window: Footprint) -> int:
 
 def solver_workers(params: Iterable[Param], method: str, threads: int) -> int:
     """How many threads may solve these matrices at once, within what the plan has for the solver and for threads."""
-    sizes = (p.slab_bytes(p.rows) + p.dense_bytes // (p.experts or 1) for p in params if solved_whole(p))
-    each = SOLVER_RUN_BYTES + max(sizes, default=0)
+    each = SOLVER_RUN_BYTES[method] + max(
+        (_whole_bytes(p, method) for p in params if solved_whole(p, method)), default=0
+    )
     return max(min((SOLVER_BYTES[method] + threads * THREAD_BYTES // 2) // each, threads), 1)
 
 
-def solved_whole(param: Param) -> bool:
-    return param.scheme is not None and param.rows * param.cols <= WHOLE_MATRIX_WEIGHTS
+def solved_whole(param: Param, method: str) -> bool:
+    if param.scheme is None or param.rows * param.cols > WHOLE_MATRIX_WEIGHTS:
+        return False
+    return method != "best" or bool(param.experts and _whole_bytes(param, method) <= SOLVER_BYTES[method] // 2)
+
+
+def _whole_bytes(param: Param, method: str) -> int:
+    factors = {"default": _factor_bytes(param), "best": _factor_bytes(param) + _panel_bytes(param)}.get(method, 0)
+    return param.slab_bytes(param.rows) + param.dense_bytes // (param.experts or 1) + factors
 
 
 def _solving_bytes(anatomy: Anatomy, window: Footprint, recipe: Recipe) -> int:
@@ -259,30 +267,34 @@ def _solving_bytes(anatomy: Anatomy, window: Footprint, recipe: Recipe) -> int:
     total = SOLVER_BYTES[recipe.method] + HEAP_SLACK * (
         window.activation_bytes + recipe.window_count * window.carry_bytes
     )
-    return total + _statistics_bytes(anatomy) + (_panel_bytes(anatomy) if recipe.method == "best" else 0)
+    panels = max(map(_panel_bytes, anatomy.matrices), default=0) if recipe.method == "best" else 0
+    return total + _statistics_bytes(anatomy) + panels
 
 
 def _statistics_bytes(anatomy: Anatomy) -> int:
-    """The sums of the largest block, and the float64 copies that reading one matrix's takes."""
+    """The sums of the largest block, and what is made from one matrix's."""
     sums: Counter[str] = Counter()
     for param in anatomy.matrices:
         sums[param.unit] += (param.experts or 1) * param.cols * (8 + 4 * param.sketch_rank)
-    return max(sums.values(), default=0) + max((40 * p.cols * p.sketch_rank for p in anatomy.matrices), default=0)
+    return max(sums.values(), default=0) + max(map(_factor_bytes, anatomy.matrices), default=0)
 
 
-def _panel_bytes(anatomy: Anatomy) -> int:
-    """The factors of one matrix's error feedback, and the copies that making one of them takes."""
-    cols = max((param.cols for param in anatomy.matrices), default=0)
-    panel = min(cols, GPTQ_PANEL_COLS)
-    return 4 * panel * (2 * cols + 2 * panel)
+def _factor_bytes(param: Param) -> int:
+    """The principal directions in their several forms, and the stages of error feedback."""
+    return 4 * param.cols * (4 * (param.sketch_rank + bool(param.experts) * POOL_RANK) + 64)
+
+
+def _panel_bytes(param: Param) -> int:
+    """The factors of one matrix's Hessian, and the copies that making one of them takes."""
+    panel = min(param.cols, GPTQ_PANEL_COLS)
+    return 4 * panel * (param.cols + 3 * panel)
 
 
 def solver_bytes(anatomy: Anatomy, recipe: Recipe) -> int:
     """On an accelerator that quantizes: the solver's work, or one window's product with one matrix."""
     tokens = recipe.window_tokens(anatomy.max_context)
     product = max((8 * tokens * (param.rows + param.cols) for param in anatomy.matrices), default=0)
-    solving = SOLVER_BYTES[recipe.method] + (_panel_bytes(anatomy) if recipe.method == "best" else 0)
-    return max(solving, product + SLAB_SCRATCH_BYTES)
+    return max(SOLVER_BYTES["rtn"], product + SLAB_SCRATCH_BYTES)
 
 
 def _sensitivity_bytes(anatomy: Anatomy, window: Footprint) -> int:

@@ -9,7 +9,7 @@ from snugfit.planner.partition import Bin, partition
 from snugfit.spec.anatomy import OUTER, Anatomy, Footprint, Param
 from snugfit.spec.mesh import Cut, Mesh, Place, Region
 from snugfit.spec.plan import Plan
-from snugfit.spec.scheme import CHUNK_COLS, TILE_ROWS
+from snugfit.spec.scheme import TILE_ROWS
 from snugfit.spec.sizes import ceil_div
 
 
@@ -79,7 +79,7 @@ def region_bounds(region: Region, params: Mapping[str, Param], parts: int) -> tu
         return None
     closing = params[region.closing]
     needs = [(TILE_ROWS, params[name].rows) for name in region.opening if params[name].scheme]
-    needs += [(closing.scheme.group_size or CHUNK_COLS, closing.cols)] if closing.scheme else []
+    needs += [(closing.scheme.cut_cols, closing.cols)] if closing.scheme else []
     return _bounds(region.units, lcm(*(step // gcd(step, size // region.units) for step, size in needs)), parts)
 
 

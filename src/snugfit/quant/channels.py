@@ -12,7 +12,7 @@ WEIGHT_POWER = 0.25
 
 
 def column_squares(rows: Tensor) -> Tensor:
-    return rows.square().sum(0).cpu().double()
+    return sum((some.square().sum(0) for some in rows.split(32)), rows.new_zeros(())).cpu().double()
 
 
 def channel_scales(weights: Tensor, inputs: Tensor) -> Tensor:
@@ -21,4 +21,4 @@ def channel_scales(weights: Tensor, inputs: Tensor) -> Tensor:
     if not level:
         return torch.ones(len(weights))
     by_weight = (weights / level + 1e-4) ** WEIGHT_POWER
-    return (level.sqrt() * by_weight / (inputs / inputs.mean() + 1e-3) ** INPUT_POWER).float()
+    return (level.sqrt() * by_weight / (inputs / inputs.median() + 1e-3) ** INPUT_POWER).float()

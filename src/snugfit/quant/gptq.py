@@ -1,117 +1,128 @@
-"""GPTQ, the `best` method: columns are rounded in turn, and each compensates for the errors of those before it.
+"""GPTQ (arXiv 2210.17323): columns are rounded in turn, and each compensates for the errors of those before it.
 
-It is arXiv 2210.17323 in the LDL form of QuIP (arXiv 2307.13304), which needs no matrix inverse.
+The Hessian is modelled as a few principal directions, which join all columns, plus a block for each panel of columns.
+The default method's panels are single stages, and their blocks only the inputs' spread. Those of `best` are wide, and
+hold the inputs' whole covariance. Within a panel this is the LDL form of QuIP (arXiv 2307.13304). Between panels only
+the drift along the principal directions is handed on.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from math import lcm
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from snugfit.quant.packed import Grid
-from snugfit.quant.polish import descend, refit_scales
-from snugfit.quant.ranges import search_ranges
-from snugfit.quant.rtn import grouped
-from snugfit.quant.statistics import Moments, Statistics
-from snugfit.spec.scheme import Scheme
-from snugfit.spec.settings import GPTQ_PANEL_COLS
+from snugfit.quant.ranges import empty_grid, search_grid
+from snugfit.quant.stage import RoundStage, Stage
+from snugfit.spec.scheme import ROTATED_COLS, Scheme
 from snugfit.spec.sizes import ceil_div, round_up
 
-BLOCK_COLS = 64  # rounded one by one between two matrix products
-RANGES = 3  # only the widest clipping ranges: compensation pushes weights outwards, where they would clip
-DAMPING = 0.5  # times the energy off the principal directions: calibration text is short, and unlike most text
-DAMPING_FLOOR = 0.005
+STAGE_COLS = 64  # rounded one by one between two matrix products, unless a group is wider
+WIDEST_STAGE = 256  # the scales of wider groups are chosen beforehand
+
+Block = Callable[[Tensor], Tensor]  # what the directions leave of the Hessian between those columns
 
 
 @dataclass(frozen=True)
 class Panel:
-    """A diagonal block of the Hessian: columns that compensate for each other's errors."""
+    """Its Hessian, given that later panels will undo what they can of its drift, is carry.T @ diag(costs) @ carry."""
 
-    cols: slice  # whole groups, unless a group is wider than a panel
-    gram: Tensor  # [n, n]; the damped Hessian X.T @ X, in the columns' own order
-    order: Tensor  # column numbers, in the order of rounding
-    carry: Tensor  # [n, n]; carry[j, i] is the share of column i's error that column j takes, for i < j
-    costs: Tensor  # [n]; of each column's own error, which no later column can make up for
-
-
-def factor(
-    statistics: Statistics, moments: Moments, channel_scales: Tensor, scheme: Scheme, device: torch.device
-) -> list[Panel]:
-    """Cholesky-factors each panel's Hessian. `moments` already includes the channel scales."""
-    cols = len(channel_scales)
-    width = ceil_div(cols, ceil_div(cols, GPTQ_PANEL_COLS))
-    if (group_cols := scheme.group_cols(cols)) <= GPTQ_PANEL_COLS:
-        width = min(round_up(width, group_cols), GPTQ_PANEL_COLS // group_cols * group_cols)
-    return [_panel(statistics, moments, channel_scales, slice(at, at + width), device) for at in range(0, cols, width)]
+    columns: Tensor  # [n], in the order of rounding
+    directions: Tensor  # [rank, n]
+    gain: Tensor  # [n, rank]: how far each weight moves for each unit of drift
+    carry: Tensor  # [n, n], unit lower triangular
+    costs: Tensor  # [n]
+    stages: list[Stage]
 
 
-def _panel(statistics: Statistics, moments: Moments, scales: Tensor, cols: slice, device: torch.device) -> Panel:
-    order = cols.start + moments.spread[cols].argsort(stable=True)  # reversed below
-    gram = torch.zeros(len(order), len(order), device=device)
-    units = (scales[order] / (statistics.level * statistics.tokens) ** 0.5).to(device)
-    for inputs in statistics.inputs:
-        x = inputs()[:, order].to(device) * units
-        gram.addmm_(x.T, x)
-    gram = gram.cpu()  # not every accelerator can factor
-    spread = moments.spread[order]
-    gram.diagonal().add_(DAMPING * spread + DAMPING_FLOOR * spread.mean())
-    while (cholesky := torch.linalg.cholesky_ex(gram))[1]:  # float32 error made it indefinite
-        gram.diagonal().mul_(1.1)
-    lower = cholesky[0]
-    back = order.argsort()
-    gram = gram[back[:, None], back].to(device)
-    del cholesky
-    pivots = lower.diagonal().clone()
-    carry = lower.div_(pivots).T.flip(0, 1).contiguous()
-    return Panel(cols, gram, order.flip(0).to(device), carry.to(device), pivots.square().flip(0).to(device))
+def factor(energy: Tensor, directions: Tensor, block: Block, panel_cols: int, scheme: Scheme) -> list[Panel]:
+    """Panels of at most `panel_cols`, or of one stage. Columns with more `energy` are rounded earlier."""
+    width = scheme.group_cols(len(energy))
+    searches = width <= WIDEST_STAGE
+    step = max(STAGE_COLS // width, 1) * width if searches else STAGE_COLS
+    unit = lcm(step, ROTATED_COLS) if scheme.rotated else step  # a panel holds whole ones
+    order = _order(energy, unit if scheme.rotated else width if searches else 1, width)
+    count = ceil_div(len(order), max(panel_cols // unit, 1) * unit)
+    weights, panels = torch.eye(len(directions), dtype=torch.float64), []  # of drift, in the cost of what follows
+    for columns in reversed(order.split(round_up(ceil_div(len(order), count), unit))):
+        own = directions[:, columns]
+        weighted = weights @ own.double()
+        carry, costs = _decompose(block(columns).addmm_(own.T, weighted.float()))
+        whitened = _whiten(carry, costs, weighted.T.float())
+        weights -= whitened.double().T @ whitened.double()
+        spans = (slice(start, start + step) for start in range(0, len(columns), step))
+        stages = [Stage(columns[at], carry[at, at].contiguous(), costs[at], searches) for at in spans]
+        panels.append(Panel(columns, own, _unwhiten(carry, costs, whitened), carry, costs, stages))
+    return panels[::-1]
 
 
-def round_gptq(weight: Tensor, panels: list[Panel], scheme: Scheme) -> tuple[Grid, float]:
+def _order(energy: Tensor, run: int, width: int) -> Tensor:
+    """Runs of columns stay together, and so do the groups in them. A short last run stays last."""
+    cols = torch.arange(len(energy))
+    totals = torch.zeros(ceil_div(len(energy), run)).index_add_(0, cols // run, energy)
+    totals[len(energy) // run :] = -1
+    order = energy.argsort(descending=True, stable=True)
+    order = order[(order // min(width, run)).argsort(stable=True)]
+    return order[totals[order // run].argsort(descending=True, stable=True)]
+
+
+def _decompose(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    hessian = hessian.flip(0, 1)
+    while (cholesky := torch.linalg.cholesky_ex(hessian))[1]:  # float32 error made it indefinite
+        hessian.diagonal().abs_().add_(1e-30).mul_(1.1)
+    del hessian
+    pivots = cholesky[0].diagonal().clone()
+    return cholesky[0].div_(pivots).T.flip(0, 1).contiguous(), pivots.square().flip(0)
+
+
+def _whiten(carry: Tensor, costs: Tensor, values: Tensor) -> Tensor:
+    """With `_unwhiten` after it, this divides by the panel's Hessian."""
+    whitened: Tensor = solve_triangular(carry.T, values, upper=True, unitriangular=True)
+    return whitened.mul_(costs.rsqrt()[:, None])
+
+
+def _unwhiten(carry: Tensor, costs: Tensor, values: Tensor) -> Tensor:
+    solved: Tensor = solve_triangular(carry, values * costs.rsqrt()[:, None], upper=False, unitriangular=True)
+    return solved
+
+
+def divide(panels: list[Panel], rows: Tensor) -> None:
+    """Multiplies [rows, cols] by the inverse of the Hessian, in place."""
+    pull = rows.new_zeros(len(panels[0].directions), len(rows))
+    for panel in reversed(panels):
+        wanted = torch.addmm(rows.T[panel.columns], panel.directions.T, pull)
+        pull.addmm_(panel.gain.T, wanted, alpha=-1)
+        rows.T[panel.columns] = _unwhiten(panel.carry, panel.costs, _whiten(panel.carry, panel.costs, wanted))
+    drift = pull.zero_()
+    for panel in panels:
+        rows.T[panel.columns] = moved = torch.addmm(rows.T[panel.columns], panel.gain, drift, alpha=-1)
+        drift.addmm_(panel.directions, moved)
+
+
+def round_gptq(weight: Tensor, panels: list[Panel], scheme: Scheme, round_stage: RoundStage) -> tuple[Grid, float]:
     """Returns the grid, and its squared output error."""
-    cols, importance = weight.shape[1], weight.new_empty(weight.shape[1])
+    if panels[0].stages[0].searches:
+        grid = empty_grid(weight, scheme)
+    else:
+        order, costs = torch.cat([each.columns for each in panels]), torch.cat([each.costs for each in panels])
+        grid = search_grid(weight, costs[order.argsort()], scheme)
+    drift, cost = weight.new_zeros(len(panels[0].directions), len(weight)), 0.0
     for panel in panels:
-        importance[panel.order] = panel.costs
-    found = [
-        search_ranges(grouped(rows, scheme), grouped(importance, scheme), scheme, RANGES)
-        for rows in weight.split(max(2**18 // cols, 1))
-    ]
-    scales, zeros = (torch.cat(column).squeeze(-1) for column in zip(*found, strict=True))
-    codes, cost = torch.empty(cols, len(weight), dtype=torch.uint8, device=weight.device), 0.0
-    for panel in panels:
-        _round_panel(weight.T[panel.order], panel, scales.T.contiguous(), zeros.T.contiguous(), codes, scheme)
-        cost += _polish_panel(weight, panel, Grid(codes.T, scales, zeros), scheme)
-    return Grid(codes.T, scales, zeros), cost
-
-
-def _polish_panel(weight: Tensor, panel: Panel, grid: Grid, scheme: Scheme) -> float:
-    """Refines `grid` in place, and returns the panel's squared output error."""
-    width = scheme.group_cols(weight.shape[1])
-    group_of = torch.arange(weight.shape[1], device=weight.device)[panel.cols] // width
-    groups, own = slice(int(group_of[0]), int(group_of[-1]) + 1), weight[:, panel.cols]
-    zeros = grid.zeros.T[group_of]
-    steps = grid.codes.T[panel.cols] - zeros
-    for last in (False, True):
-        if width <= GPTQ_PANEL_COLS:
-            grid.scales[:, groups] = refit_scales(own, steps.T, grid.scales[:, groups], panel.gram, width, scheme)
-        if not last:
-            descend(own.T, steps, grid.scales.T[group_of], zeros, panel.gram, scheme.max_code)
-    grid.codes.T[panel.cols] = (steps + zeros).to(torch.uint8)
-    errors = steps.mul_(grid.scales.T[group_of]).sub_(own.T)
-    return float((panel.gram @ errors).mul_(errors).sum())
-
-
-def _round_panel(errors: Tensor, panel: Panel, scales: Tensor, zeros: Tensor, codes: Tensor, scheme: Scheme) -> None:
-    """`errors` is [n, rows]. Each of its lines holds a column's weights until that column has been rounded."""
-    for start in range(0, len(errors), BLOCK_COLS):
-        block = slice(start, start + BLOCK_COLS)
-        groups = panel.order[block] // scheme.group_cols(len(codes))
-        scale, zero, own, carry = scales[groups], zeros[groups], errors[block], panel.carry[block, block]
-        wanted = torch.addmm(own, panel.carry[block, :start], errors[:start])
-        steps, lowest, highest = torch.empty_like(wanted), -zero, scheme.max_code - zero
-        lines = zip(wanted, own, steps, scale, lowest, highest, carry, strict=True)
-        for index, (want, error, step, size, low, high, shares) in enumerate(lines):
-            if index:
-                want.addmv_(own[:index].T, shares[:index])
-            torch.div(want, size, out=step).round_().clamp_(low, high)
-            error.addcmul_(step, size, value=-1)
-        codes[panel.order[block]] = steps.add_(zero).to(torch.uint8)
+        shifts, start = panel.gain @ drift, 0
+        # Of the panel's targets, which are the weights plus those shifts.
+        errors = shifts.clone() if len(panel.stages) > 1 else None
+        for stage in panel.stages:
+            lines = slice(start, start + len(stage.columns))
+            if start:
+                assert errors is not None
+                earlier = panel.carry[lines, :start] @ errors[:start]
+                shifts[lines] += solve_triangular(stage.carry, earlier, upper=False, unitriangular=True)
+            cost += round_stage(weight, shifts[lines], stage, grid, scheme)
+            if errors is not None:
+                errors[lines] += shifts[lines]
+            start = lines.stop
+        drift.addmm_(panel.directions, shifts)
+    return grid, cost

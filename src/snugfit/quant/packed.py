@@ -7,27 +7,55 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from snugfit.quant.rotation import rotate
+from snugfit.quant.scales import decode_scales, encode_scales
 from snugfit.spec.scheme import CHUNK_COLS, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
 from snugfit.spec.sizes import ceil_div, round_up
 
+PARTS = ("codes", "scales", "zeros", "block_scales", "channel_scales")
 _QUADS = CHUNK_COLS // 4
 _PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # widths, low bits first
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A quantized matrix before packing."""
+    """A quantized matrix before packing. Each float32 part is exact in the type that its scheme stores it in."""
 
     codes: Tensor  # [rows, cols] uint8
-    scales: Tensor  # [rows, groups] float32, exact in float16
-    zeros: Tensor  # [rows, groups] float32, exact in the scheme's zero-point type
+    scales: Tensor  # [rows, groups]
+    zeros: Tensor  # [rows, groups]: zero-points, or mins. A scheme with levels does not store them.
+    block_scales: Tensor | None = None  # [rows, blocks, 1], or with mins [rows, blocks, 2]
 
-    def dequantize(self, group_cols: int) -> Tensor:
-        """[rows, cols] float32."""
+    def dequantize(self, scheme: Scheme) -> Tensor:
+        """[rows, cols] float32, without the channel scales."""
         (rows, cols), groups = self.codes.shape, self.scales.shape[1]
-        values = pad(self.codes, (0, groups * group_cols - cols)).float().view(rows, groups, group_cols)
-        values.sub_(self.zeros[..., None]).mul_(self.scales[..., None])
-        return values.flatten(1)[:, :cols]
+        codes, scales, zeros = pad(self.codes, (0, groups * scheme.group_cols(cols) - cols)), self.scales, self.zeros
+        if self.block_scales is not None:
+            units = group_units(self.block_scales, scheme, cols)
+            scales, zeros = scales * units[..., 0], zeros * units[..., 1] if scheme.mins else zeros
+        values = levels_of(codes, scheme).view(rows, groups, -1)
+        if not scheme.levels and not scheme.mins:
+            values.sub_(zeros[..., None])
+        values.mul_(scales[..., None])
+        values = (values.sub_(zeros[..., None]) if scheme.mins else values).flatten(1)[:, :cols]
+        return rotate(values) if scheme.rotated else values
+
+    def rows_from(self, start: int) -> "Grid":
+        return Grid(**{name: part[start:] for name, part in vars(self).items() if part is not None})
+
+
+def levels_of(codes: Tensor, scheme: Scheme) -> Tensor:
+    """What each code stands for, in float32."""
+    if not scheme.table:
+        return codes.float().sub_(scheme.middle_code) if scheme.levels else codes.float()
+    table = torch.tensor(scheme.table, dtype=torch.float32, device=codes.device)
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def group_units(block_scales: Tensor, scheme: Scheme, cols: int) -> Tensor:
+    """The block scales of each group, [rows, groups, 1 or 2]."""
+    (rows, blocks, kinds), each = block_scales.shape, scheme.block_cols(cols) // scheme.group_cols(cols)
+    return block_scales[:, :, None].expand(rows, blocks, each, kinds).flatten(1, 2)[:, : scheme.group_count(cols)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +67,8 @@ class PackedWeight:
     cols: int
     codes: Tensor
     scales: Tensor
-    zeros: Tensor
+    zeros: Tensor | None = None
+    block_scales: Tensor | None = None
     channel_scales: Tensor | None = None
 
     def __post_init__(self) -> None:
@@ -54,8 +83,7 @@ class PackedWeight:
         return self.rows, self.cols
 
     def parts(self) -> dict[str, Tensor]:
-        parts = {"codes": self.codes, "scales": self.scales, "zeros": self.zeros}
-        return parts if self.channel_scales is None else {**parts, "channel_scales": self.channel_scales}
+        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
 
     def to(self, device: torch.device | str) -> "PackedWeight":
         parts = {name: part.to(device) for name, part in self.parts().items()}
@@ -65,8 +93,8 @@ class PackedWeight:
         """A view of rows start to stop. `start` is a multiple of TILE_ROWS."""
         stop = min(stop, self.rows)
         tiles = slice(start // TILE_ROWS, ceil_div(stop, TILE_ROWS))
-        tiled = self.codes[tiles], self.scales[tiles], self.zeros[tiles]
-        return PackedWeight(self.scheme, stop - start, self.cols, *tiled, self.channel_scales)
+        parts = {name: part if name == "channel_scales" else part[tiles] for name, part in self.parts().items()}
+        return PackedWeight(self.scheme, stop - start, self.cols, **parts)
 
     def unpack(self, ids: Tensor | None = None) -> Grid:
         """Every row, or the rows `ids`, without the channel scales."""
@@ -77,11 +105,14 @@ class PackedWeight:
 
         # The four bytes of a quad move and shift as one word, which is several times faster.
         codes = _join_planes(by_row(self.codes.view(torch.int32), 3), self.scheme.bits)
-        return Grid(codes[:, : self.cols], by_row(self.scales, 2).float(), by_row(self.zeros, 2).float())
+        scales = decode_scales(by_row(self.scales, 2), self.scheme)
+        zeros = torch.zeros_like(scales) if self.zeros is None else by_row(self.zeros, 2).float()
+        blocks = None if self.block_scales is None else by_row(self.block_scales, 3).float()
+        return Grid(codes[:, : self.cols], scales, zeros, blocks)
 
     def dequantize(self, ids: Tensor | None = None) -> Tensor:
         """Every row, or the rows `ids`, in float32."""
-        values = self.unpack(ids).dequantize(self.scheme.group_cols(self.cols))
+        values = self.unpack(ids).dequantize(self.scheme)
         return values if self.channel_scales is None else values.mul_(self.channel_scales)
 
 
@@ -94,16 +125,17 @@ def pack(grid: Grid, scheme: Scheme, channel_scales: Tensor | None = None) -> Pa
     codes = tiled(pad(grid.codes, (0, -cols % CHUNK_COLS))).contiguous()
     words = codes.view(torch.int32).mT.contiguous()  # the four bytes of a quad move as one
     quads = words.view(torch.uint8).view(len(codes), -1, _QUADS, VECTOR_BYTES)
-    zeros = grid.zeros.to(torch.float16 if scheme.float_zeros else torch.uint8)
-    return PackedWeight(
-        scheme,
-        rows,
-        cols,
-        _split_planes(quads, scheme.bits),
-        tiled(grid.scales.half()).mT.contiguous(),
-        tiled(zeros).mT.contiguous(),
-        channel_scales,
-    )
+    parts = {"scales": encode_scales(grid.scales, scheme)}
+    if not scheme.levels:
+        parts["zeros"] = grid.zeros.to(torch.float16 if scheme.float_zeros else torch.uint8)
+    if grid.block_scales is not None:
+        parts["block_scales"] = grid.block_scales.half()
+    lanes_last = {
+        name: tiled(part.flatten(1)).mT.contiguous().view(len(codes), *part.shape[1:], TILE_ROWS)
+        for name, part in parts.items()
+    }
+    planes = _split_planes(quads, scheme.bits)
+    return PackedWeight(scheme, rows, cols, planes, **lanes_last, channel_scales=channel_scales)
 
 
 def expert_parts(parts: Mapping[str, Tensor], expert: int | None) -> dict[str, Tensor]:

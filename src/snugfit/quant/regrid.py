@@ -9,6 +9,8 @@ from snugfit.spec.sizes import ceil_div
 
 def holds(wanted: Scheme, stored: Scheme, cols: int) -> bool:
     """Whether `wanted` represents every value of `stored`, apart from the precision of scales."""
+    if not (wanted.affine and stored.affine):
+        return wanted == stored
     whole_groups = stored.group_cols(cols) >= cols or not stored.group_cols(cols) % wanted.group_cols(cols)
     if stored.channel_scales or not whole_groups or (stored.float_zeros and not wanted.float_zeros):
         return False
@@ -19,6 +21,8 @@ def holds(wanted: Scheme, stored: Scheme, cols: int) -> bool:
 
 def regrid(grid: Grid, stored: Scheme, wanted: Scheme) -> Grid:
     """For a scheme that `holds` the stored one."""
+    if stored == wanted:
+        return grid
     cols = grid.codes.shape[1]
     width = wanted.group_cols(cols)
     groups = torch.arange(ceil_div(cols, width)) * width // stored.group_cols(cols)

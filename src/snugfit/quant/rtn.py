@@ -5,27 +5,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from snugfit.quant.packed import Grid
+from snugfit.quant.scales import storable
 from snugfit.spec.scheme import Scheme
-
-SMALLEST_SCALE = 2.0**-24  # float16's smallest subnormal
 
 
 def grouped(matrix: Tensor, scheme: Scheme) -> Tensor:
-    """[..., cols] to [..., groups, group_cols]. Zeros fill the last group: every grid holds zero."""
-    width = scheme.group_cols(matrix.shape[-1])
-    missing = -matrix.shape[-1] % width
+    """[..., cols] to [..., groups, group_cols]. Zeros fill the last group."""
+    cols, width = matrix.shape[-1], scheme.group_cols(matrix.shape[-1])
+    missing = scheme.group_count(cols) * width - cols
     return torch.unflatten(pad(matrix, (0, missing)) if missing else matrix, -1, (-1, width))
 
 
 def extent(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Each group's lowest and highest value, widened to include zero. [..., 1] each."""
     return groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
-
-
-def storable(scales: Tensor, scheme: Scheme) -> Tensor:
-    """Rounded as the store will round them, so that codes are chosen for the scales that will be used."""
-    scales = scales.clamp(min=SMALLEST_SCALE)
-    return (scales.bfloat16() if scheme.short_scales else scales).half().float()
 
 
 def cover(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

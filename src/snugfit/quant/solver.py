@@ -10,31 +10,33 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from snugfit.quant import gptq, ranges
-from snugfit.quant.cancel import plan_stages, round_in_stages
+from snugfit.quant import gptq, stage
 from snugfit.quant.channels import channel_scales, column_squares
+from snugfit.quant.hessian import Grams, low_rank_panels
 from snugfit.quant.hqq import half_quadratic
 from snugfit.quant.packed import Grid, pack
+from snugfit.quant.rotation import random_signs, rotate
 from snugfit.quant.rtn import round_to_nearest
 from snugfit.quant.statistics import Moments, Statistics, white_noise
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
-from snugfit.spec.scheme import TILE_ROWS, Scheme
+from snugfit.spec.scheme import TILE_ROWS
 from snugfit.system.workers import CALLER, Workers
 
 RUN_WEIGHTS = 2**18  # small enough for the processor's cache
-STAGED_RUN_WEIGHTS = 2**19  # each stage takes a part of them
-DEVICE_RUN_WEIGHTS = 2**20  # the same on an accelerator, where launches cost more
-GPTQ_RUN_WEIGHTS = 2**21  # GPTQ goes column by column, so it needs many rows to be fast
-GPTQ_MIN_TOKENS = 64  # an expert that saw fewer tokens gets the default solver
+GPTQ_RUN_WEIGHTS, GPTQ_RUN_ROWS = 3 * 2**18, 384  # at most. Each stage takes a few columns of them.
+GPTQ_MIN_TOKENS = 64  # an expert that saw fewer tokens gets the default method
+CORRECTED_SHARE = 0.5  # of the least-squares correction, since part of that fits only the calibration text
 
 T = TypeVar("T")
 Read = Callable[[int, int], Tensor]  # rows from start to stop
-Round = Callable[[Tensor], tuple[Grid, float]]  # also gives the squared output error
 
 
 class Solver:
-    """Each run of rows is a job for `workers`. `round_groups` may be a faster twin of the one in torch."""
+    """Each run of rows is a job for `workers`. `round_stage` may be a faster twin of the one in torch.
+
+    hqq and rtn work on `device`. The others go column by column, which suits the host.
+    """
 
     def __init__(
         self,
@@ -42,11 +44,14 @@ class Solver:
         method: str,
         device: torch.device,
         workers: Workers = CALLER,
-        round_groups: ranges.RoundGroups = ranges.round_groups,
+        round_stage: stage.RoundStage = stage.round_stage,
+        grams: Grams | None = None,
     ) -> None:
         assert param.scheme is not None
-        self._param, self._scheme, self._method, self._device = param, param.scheme, method, device
-        self._workers, self._round_groups = workers, round_groups
+        self._param, self._scheme, self._method = param, param.scheme, method
+        self._plain = method in ("hqq", "rtn")
+        self._device = device if self._plain else torch.device("cpu")
+        self._workers, self._round_stage, self._grams = workers, round_stage, grams or Grams(workers)
         self._error_sq = self._output_sq = 0.0
 
     @property
@@ -58,60 +63,74 @@ class Solver:
         """Counts what `other` has solved in `error`."""
         self._error_sq, self._output_sq = self._error_sq + other._error_sq, self._output_sq + other._output_sq
 
-    def solve(self, read: Read, statistics: Statistics | None) -> Iterator[tuple[str, Tensor]]:
-        """Pieces of each part of the packed matrix, in order. Call it once for each expert."""
+    def solve(
+        self, read: Read, statistics: Statistics | None, shortfall: Read | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Pieces of each part of the packed matrix, in order. Call it once for each expert.
+
+        `shortfall` gives rows of R.T @ X, where R is what the matrix's outputs should add for the inputs X.
+        """
         if statistics and not statistics.finite:
             raise InputError(f"The inputs of {self._param.name} are not finite, so the weights before it are broken.")
         moments = statistics.moments() if statistics else white_noise(self._param.cols)
         scales = torch.ones(self._param.cols)
         if self._scheme.channel_scales:
-            squares = sum(self._each_run(column_squares, read, RUN_WEIGHTS), torch.zeros((), dtype=torch.float64))
-            scales = channel_scales(self._finite(squares / self._param.rows), moments.spread)
-            yield "channel_scales", scales
+            runs = self._each_run(lambda *rows: column_squares(self._read(read, *rows)), RUN_WEIGHTS)
+            squares = self._finite(sum(runs, torch.zeros((), dtype=torch.float64)) / self._param.rows)
+            scales = channel_scales(squares, moments.spread)
+            yield "channel_scales", (scales := scales * random_signs(len(scales)) if self._scheme.rotated else scales)
         # Unit-free from here on, so that very small or large weights neither underflow nor overflow.
-        units = scales / scales.mean()
-        moments = moments.scaled(units)
-        round_rows, run_weights = self._rounder(statistics, moments, units)
-        moments, scales = moments.to(self._device), scales.to(self._device)
+        size = float(scales.abs().median())
+        moments = moments.scaled(units := scales / size)
+        panels = [] if self._plain else self._panels(statistics, moments, units)
+        pulls = units * (statistics.unit / size) if statistics and shortfall else None
+        moments, scales, statistics = moments.to(self._device), scales.to(self._device), None  # which frees its sketch
 
-        def solve_run(rows: Tensor) -> tuple[dict[str, Tensor], float, float]:
-            rows = rows / scales if self._scheme.channel_scales else rows
-            grid, error_sq = round_rows(rows)
-            host = Grid(grid.codes.cpu(), self._finite(grid.scales.cpu()), grid.zeros.cpu())
-            return pack(host, self._unscaled).parts(), error_sq, moments.cost(rows)
+        def solve_run(start: int, stop: int) -> tuple[dict[str, Tensor], float, float]:
+            rows = self._read(read, start, stop).div_(scales)
+            output_sq, rows = moments.cost(rows), self._rotated(rows)
+            if shortfall and pulls is not None:
+                gptq.divide(panels, moves := self._rotated(shortfall(start, stop) * pulls))
+                rows.add_(moves, alpha=CORRECTED_SHARE)
+                del moves
+            if panels:
+                grid, error_sq = gptq.round_gptq(rows, panels, self._scheme, self._round_stage)
+            else:
+                grid, error_sq = self._round_plainly(moments, rows)
+            del rows
+            host = Grid(**{name: self._finite(part.cpu()) for name, part in vars(grid).items() if part is not None})
+            return pack(host, replace(self._scheme, channel_scales=False)).parts(), error_sq, output_sq
 
-        with closing(self._each_run(solve_run, read, run_weights)) as runs:
-            for parts, error_sq, output_sq in runs:
+        weights = min(GPTQ_RUN_WEIGHTS, GPTQ_RUN_ROWS * self._param.cols) if panels else RUN_WEIGHTS
+        with closing(self._each_run(solve_run, weights)) as solved:
+            for parts, error_sq, output_sq in solved:
                 self._error_sq, self._output_sq = self._error_sq + error_sq, self._output_sq + output_sq
                 yield from parts.items()
 
-    @property
-    def _unscaled(self) -> Scheme:
-        return replace(self._scheme, channel_scales=False)
+    def _read(self, read: Read, start: int, stop: int) -> Tensor:
+        """A copy, in float32."""
+        return read(start, stop).to(self._device).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
-    def _each_run(self, work: Callable[[Tensor], T], read: Read, weights: int) -> Generator[T, None, None]:
-        def job(start: int, stop: int) -> T:
-            return work(read(start, stop).to(self._device).float().contiguous())
+    def _rotated(self, rows: Tensor) -> Tensor:
+        """In place."""
+        for some in rows.split(max(RUN_WEIGHTS // 4 // rows.shape[1], 1)) if self._scheme.rotated else ():
+            some.copy_(rotate(some))
+        return rows
 
+    def _each_run(self, job: Callable[[int, int], T], weights: int) -> Generator[T, None, None]:
         step = max(weights // self._param.cols // TILE_ROWS, 1) * TILE_ROWS
         return self._workers.results(partial(job, *rows) for rows in self._param.slabs(step))
 
-    def _rounder(self, statistics: Statistics | None, moments: Moments, units: Tensor) -> tuple[Round, int]:
-        """The method, and how many weights to give it at a time."""
-        if self._method in ("hqq", "rtn"):
-            return partial(self._round_plainly, moments.to(self._device)), RUN_WEIGHTS
-        if statistics and statistics.inputs and statistics.level and statistics.tokens >= GPTQ_MIN_TOKENS:
-            panels = gptq.factor(statistics, moments, units, self._scheme, self._device)
-            return partial(gptq.round_gptq, panels=panels, scheme=self._scheme), GPTQ_RUN_WEIGHTS
-        stages = plan_stages(moments, self._scheme, self._device)
-        staged = partial(round_in_stages, stages=stages, scheme=self._scheme, round_groups=self._round_groups)
-        return staged, STAGED_RUN_WEIGHTS if self._device.type == "cpu" else DEVICE_RUN_WEIGHTS
+    def _panels(self, statistics: Statistics | None, moments: Moments, units: Tensor) -> list[gptq.Panel]:
+        if statistics and statistics.inputs and statistics.unit and statistics.tokens >= GPTQ_MIN_TOKENS:
+            return self._grams.panels(statistics, moments, units, self._scheme)
+        return low_rank_panels(moments, self._scheme)
 
     def _round_plainly(self, moments: Moments, weight: Tensor) -> tuple[Grid, float]:
         grid = (half_quadratic if self._method == "hqq" else round_to_nearest)(weight, self._scheme)
-        return grid, moments.cost(grid.dequantize(self._scheme.group_cols(self._param.cols)).sub_(weight))
+        return grid, moments.cost(grid.dequantize(self._scheme).sub_(weight))
 
     def _finite(self, values: Tensor) -> Tensor:
-        if not values.isfinite().all():
+        if values.is_floating_point() and not values.isfinite().all():
             raise InputError(f"{self._param.name} holds NaN, infinity or values too large to quantize.")
         return values

@@ -7,9 +7,15 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from snugfit.quant.channels import column_squares
+
 PRIOR_TOKENS = 4  # of white noise as a prior: a channel that was zero in a few tokens may not be in others
+POOL_TOKENS = 64  # that the inputs of all the experts together count for, in each one's
 TRUSTED_SHARE = 0.9  # of the energy along the principal directions, that is assumed to recur in other text
 PIECE_VALUES = 2**19  # of inputs, widened at a time
+# Every later token attends to a window's first, the attention sink, whose errors therefore count for more. One that has
+# massive activations counts for enough already.
+SINK_WEIGHT, SINK_MOST_TOKENS = 64, 256
 
 Keep = Callable[[Tensor], Callable[[], Tensor]]  # stores a tensor, and returns a function that loads it
 
@@ -22,7 +28,7 @@ class Moments:
     directions: Tensor  # [rank, cols]
 
     def cost(self, rows: Tensor) -> float:
-        return float((rows.square() @ self.spread).sum() + (rows @ self.directions.T).square().sum())
+        return float(column_squares(rows).to(self.spread) @ self.spread + (rows @ self.directions.T).square().sum())
 
     def scaled(self, factors: Tensor) -> "Moments":
         return Moments(self.spread * factors.square(), self.directions * factors)
@@ -42,60 +48,76 @@ class Sample:
     tokens: int
     squares: Tensor  # [cols]
     sketch: Tensor  # [cols, rank]: X.T @ X @ probes
-    inputs: Callable[[], Tensor] | None  # loads X itself, for GPTQ
+    inputs: Callable[[], Tensor] | None  # loads X itself
+
+
+def token_weights(x: Tensor) -> Tensor:
+    """[tokens, 1] factors for x of [windows, tokens, cols]. In any other shape all tokens count alike."""
+    weights = torch.ones(*x.shape[:-1], 1, dtype=torch.float32, device=x.device)
+    if x.dim() == 3 and x.shape[1] > 1:
+        first, others = (part.float().square().sum(-1) for part in (x[:, :1], x[:, 1 :: max(x.shape[1] // 16, 1)]))
+        share = SINK_MOST_TOKENS * others.cpu().median().item() / first.clamp(min=1e-30)
+        weights[:, 0] = share.clamp(1, min(SINK_WEIGHT, max(x.shape[1] / 4, 1))).sqrt()
+    return weights.view(-1, 1)
 
 
 def take_sample(x: Tensor, rank: int, keep: Keep | None = None) -> Sample:
-    x = x.detach().reshape(-1, x.shape[-1])
-    probes = _probes(x.shape[1], rank).to(x.device)
+    weights, x = token_weights(x.detach()), x.detach().reshape(-1, x.shape[-1])
+    probes, step = _probes(x.shape[1], rank).to(x.device), max(PIECE_VALUES // x.shape[1], 1)
     squares, sketch = probes.new_zeros(len(probes)), probes.new_zeros(rank, len(probes))
-    for tokens in x.split(max(PIECE_VALUES // x.shape[1], 1)):
-        wide = tokens.to(torch.float32, copy=True)
+    kept = torch.empty(x.shape if keep else 0, dtype=torch.bfloat16, device="cpu")
+    for start in range(0, len(x), step):
+        wide = x[start : start + step].to(torch.float32, copy=True).mul_(weights[start : start + step])
         sketch.addmm_((wide @ probes).float().T, wide)  # autocast may have narrowed it
+        if keep:
+            kept[start : start + step] = wide
         squares += wide.square_().sum(0)
-    inputs = keep(x.to("cpu", torch.bfloat16, copy=True)) if keep else None
-    return Sample(len(x), squares.cpu(), sketch.cpu().T, inputs)
+    return Sample(len(x), squares.cpu(), sketch.cpu().T, keep(kept) if keep else None)
 
 
 class Statistics:
     """Sums over the tokens that went into one matrix, on the host."""
 
     def __init__(self, cols: int, rank: int) -> None:
-        self.tokens = 0
+        self.tokens, self.rank = 0, rank
         self.inputs: list[Callable[[], Tensor]] = []
-        self._squares = torch.zeros(cols, dtype=torch.float64)
+        self.squares = torch.zeros(cols, dtype=torch.float64)
+        self.pool: Moments | None = None  # of an expert: those of the inputs that all experts share
         self._sketch = torch.zeros(cols, rank)
 
     def add(self, sample: Sample) -> None:
         self.tokens += sample.tokens
-        self._squares += sample.squares
+        self.squares += sample.squares
         self._sketch += sample.sketch
         if sample.inputs:
             self.inputs.append(sample.inputs)
 
     @property
     def finite(self) -> bool:
-        return bool(self._squares.isfinite().all() and self._sketch.isfinite().all())
+        return bool(self.squares.isfinite().all() and self._sketch.isfinite().all())
 
     @property
-    def level(self) -> float:
-        """The mean square of an input value."""
-        return float(self._squares.mean()) / max(self.tokens, 1)
+    def unit(self) -> float:
+        """Takes sums over the tokens to `moments`, in which a typical channel's energy is about 1. 0 if all are 0."""
+        # A few channels may have thousands of times the energy of all the others.
+        typical = self.squares.clamp(max=self.squares.quantile(0.95)).mean() or self.squares.mean()
+        prior = POOL_TOKENS if self.pool else PRIOR_TOKENS
+        return self.tokens / (self.tokens + prior) / float(typical) if typical else 0.0
 
     def moments(self) -> Moments:
-        """In units of `level`. The directions are a Nystrom approximation, which never exceeds X.T @ X."""
-        if not self.level:
-            return white_noise(len(self._squares))
-        count = self.tokens + PRIOR_TOKENS
-        sketch = self._sketch.double() / self.level / count
-        probes = _probes(*sketch.shape).double()
-        values, vectors = torch.linalg.eigh(probes.T @ sketch)
+        """The first `rank` directions are a Nystrom approximation, which never exceeds X.T @ X."""
+        if not (unit := self.unit):
+            return self.pool or white_noise(len(self.squares))
+        sketch = self._sketch * unit
+        values, vectors = torch.linalg.eigh((_probes(*sketch.shape).T @ sketch).double())
         # Weak directions are float32 noise, and those seen in few tokens may be chance.
         shares = TRUSTED_SHARE * self.tokens / (self.tokens + len(values)) / (values.abs() + 1e-5 * values.max())
-        directions = (sketch @ vectors * shares.nan_to_num(posinf=0).sqrt()).T
-        energy = self._squares / self.level / count
-        spread = (energy - directions.square().sum(0)).clamp_(min=0) + PRIOR_TOKENS / count
-        return Moments(spread.float(), directions.float().contiguous())
+        directions = (vectors * shares.nan_to_num(posinf=0).sqrt()).T.float() @ sketch.T
+        spread = ((self.squares * unit).float() - directions.square().sum(0)).clamp_(min=0)
+        if self.pool is None:
+            return Moments(spread + PRIOR_TOKENS / (self.tokens + PRIOR_TOKENS), directions)
+        spread += self.pool.spread * POOL_TOKENS / (self.tokens + POOL_TOKENS)
+        return Moments(spread, torch.cat([directions, self.pool.directions]))
 
 
 @lru_cache(4)

@@ -56,6 +56,14 @@ def multiply_reversed(x: Tensor, param: Param, read: Read, workers: Workers) -> 
     return total.to(x.dtype).view(*x.shape[:-1], param.cols)
 
 
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a.T @ b, as one job."""
+    if uses_int16():
+        Int16Inputs(a.T).add_reversed(b, total)
+    else:
+        total += a.float().T @ b.float()
+
+
 def _each_slab(
     param: Param, read: Read, workers: Workers, jobs_on: Callable[[Tensor, slice], list[Job]], beside: list[Job]
 ) -> None:

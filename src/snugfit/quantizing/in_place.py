@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.kernels.cpu.quantizing import round_groups
+from snugfit.kernels.cpu.quantizing import round_stage
 from snugfit.offload.device_loader import DeviceLoader
-from snugfit.planner.bit_allocation import OUTER_BITS
+from snugfit.planner.bit_allocation import widths_by_role
 from snugfit.quant.solver import Solver
 from snugfit.quant.statistics import Statistics, take_sample
 from snugfit.quantizing.report import Report
@@ -37,8 +37,8 @@ def quantize_in_place(
     if recipe.method == "best" and calibrate is None:
         raise InputError("The best method needs calibrate, a function that runs typical inputs through the module.")
     names = aliases(module)
-    schemes = {"linear": recipe.scheme(bits), "embedding": recipe.scheme(OUTER_BITS), "head": recipe.scheme(OUTER_BITS)}
-    params = [replace(param, scheme=schemes.get(param.role)) for param in _describe(module, names)]
+    widths = widths_by_role(params := _describe(module, names), bits, recipe)
+    params = [replace(p, scheme=recipe.scheme(widths[p.name])) if p.is_matrix else p for p in params]
     matrices = [param for param in params if param.scheme]
     _check(module, matrices)
     seen = _observe(module, matrices, names, recipe, calibrate) if calibrate and recipe.calibrated else {}
@@ -49,7 +49,7 @@ def quantize_in_place(
     with progress.task("Quantizing", len(matrices)) as advance, torch.no_grad():
         for param in matrices:
             weight = module.get_parameter(param.name)
-            solver = Solver(param, recipe.method, device, round_groups=round_groups)
+            solver = Solver(param, recipe.method, device, round_stage=round_stage)
             parts = _solve(param, weight, solver, seen.pop(param.name, None))
             install(
                 module,
@@ -114,7 +114,7 @@ def _observe(
 ) -> dict[str, Statistics]:
     def record(param: Param, owner: nn.Module, args: tuple[Any, ...]) -> None:
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point() and args[0].shape[-1] == param.cols:
-            keep = _in_memory if recipe.method == "best" and param.role == "linear" else None
+            keep = _in_memory if recipe.method == "best" else None
             seen[param.name].add(take_sample(args[0], param.sketch_rank, keep))
 
     seen = {param.name: Statistics(param.cols, param.sketch_rank) for param in matrices if not param.experts}

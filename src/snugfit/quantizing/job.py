@@ -10,6 +10,7 @@ from snugfit.planner.quantize_time import QUICK, notice, quantize_seconds
 from snugfit.quantizing.targets import restrict
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
+from snugfit.spec.gguf_types import TYPES, mixed_types
 from snugfit.spec.hardware import Speeds
 from snugfit.spec.scheme import WIDTHS
 from snugfit.spec.settings import Recipe
@@ -53,17 +54,18 @@ class Job:
     def settings(self) -> dict[str, Any]:
         """The settings as the manifest stores them."""
         return {
-            "method": self.recipe.method,
+            **self.recipe.settings,
             "bits": self.bits,
             "mixed": self.measures_sensitivity,
             "size_bytes": self.size_bytes,
-            "group_size": self.recipe.group_size,
             "dtype": self.source.anatomy.dtype,
             "calibration": self.calibration if self.recipe.calibrated or self.measures_sensitivity else None,
         } | ({"target": self.target.name} if self.target else {})
 
     def weight_bytes(self) -> int:
         """An upper bound on the weights' size."""
+        if self.target and self.target.is_mix:
+            return self.anatomy({}).weight_bytes
         if self.size_bytes is None:
             assert self.bits is not None
             return bit_allocation.size_at(self._unquantized, self.bits, self.recipe)
@@ -77,10 +79,15 @@ class Job:
         # A size needs the sensitivity whatever the method, but a plan's mixed widths have a whole one below them.
         width = f" --bits {max(each for each in WIDTHS if each <= self.bits)}" if self.mixed and self.bits else ""
         quick_seconds = quantize_seconds(anatomy, QUICK, self.size_bytes is not None, *machine)
+        if self.target and self.target.is_mix:
+            return notice(seconds, "--method default", quantize_seconds(anatomy, Recipe(), False, *machine))
         return notice(seconds, f"--method {QUICK.method}{width}", quick_seconds)
 
     def anatomy(self, sensitivity: dict[str, float]) -> Anatomy:
         """The model's anatomy, with a scheme for every matrix."""
+        if self.target and self.target.is_mix:
+            kinds = mixed_types(self.target.name, self._unquantized)
+            return self._unquantized.with_schemes({name: TYPES[kind] for name, kind in kinds.items()})
         if self.measures_sensitivity:
             choices = bit_allocation.AUTO_WIDTHS if self.size_bytes is None else self._widths
             anatomy = bit_allocation.allocate(self._unquantized, sensitivity, self.weight_bytes(), choices, self.recipe)

@@ -1,7 +1,7 @@
 """Quantizes a checkpoint into a stored model: one file for each block, one slab in memory at a time."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,16 +20,17 @@ from snugfit.io.spill import Spill
 from snugfit.io.text import read_json
 from snugfit.quant.statistics import Sample, Statistics
 from snugfit.quantizing.calibration import Calibration, Windows
+from snugfit.quantizing.correction import ErrorCorrection
 from snugfit.quantizing.host_products import uses_int16
 from snugfit.quantizing.job import Job
 from snugfit.quantizing.observed import Backing, read_dense
 from snugfit.quantizing.sensitivity import measure_sensitivity
 from snugfit.quantizing.sequential_calibration import Key, SequentialCalibration
 from snugfit.quantizing.solving import write_unit
-from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.progress import Progress
 from snugfit.system.host import release_memory, unmap_library_code
-from snugfit.system.workers import CALLER, single_threaded_workers, torch_threads
+from snugfit.system.workers import CALLER, Workers, single_threaded_workers
 
 
 def convert(
@@ -80,6 +81,7 @@ def _convert_on_first_rank(
         checkpoint.check_room(source.anatomy, spare_bytes)
         anatomy = job.anatomy(_sensitivity(job, checkpoint, windows, pending, device, progress))
         release_memory(collect=True)
+        unmap_library_code()
         files = unit_files(anatomy)
         left = {unit: filename for unit, filename in files.items() if not _reusable(pending, filename, anatomy)}
         if len(left) < len(files):
@@ -126,7 +128,8 @@ def _sensitivity(
         return {}
     if (saved := pending.recall("sensitivity")) is None:
         scheme = job.recipe.scheme(4)
-        with _backing(checkpoint, device) as backing:
+        with _workers(device == CPU) as workers:
+            backing = Backing(checkpoint, device, workers)
             saved = measure_sensitivity(job.source, backing, windows, scheme, pending.folder, progress)
         pending.remember("sensitivity", saved)
     return saved
@@ -144,55 +147,41 @@ def _write_units(
     host_group: HostGroup,
 ) -> None:
     """Writes this rank's share of the files that are `left`, which maps units to file names."""
-    own = [*left][
-        len(left) * host_group.index // host_group.count : len(left) * (host_group.index + 1) // host_group.count
-    ]
-    units = anatomy.units[: anatomy.units.index(own[-1]) + 1] if own else ()
-    with (
-        Spill(pending.folder) as spill,
-        _backing(checkpoint, device) as backing,
-        _calibrating(job, backing, windows, spill, set(own)) as calibrator,
-        progress.task("Quantizing", len(units)) as advance,
-    ):
+    correcting = job.recipe.corrects(anatomy.bits)
+    count = 1 if correcting else host_group.count  # each block then needs the result of the one before
+    own = [*left][len(left) * host_group.index // count : len(left) * (host_group.index + 1) // count]
+    units, files = anatomy.units[: anatomy.units.index(own[-1]) + 1] if own else (), unit_files(anatomy)
+    with ExitStack() as stack:
+        spill, carried = (stack.enter_context(Spill(pending.folder)) for _ in range(2))
+        workers = stack.enter_context(_workers(device == CPU or job.recipe.calibrated))
+        backing, calibrator = Backing(checkpoint, device, workers if device == CPU else CALLER), None
+        correction = ErrorCorrection(anatomy, workers, spill, carried) if correcting else None
+        if job.recipe.calibrated and own:
+            keep = spill.keep if job.recipe.method == "best" else None
+            calibrator = SequentialCalibration(job.source, backing, windows, set(own), keep, correction)
+            stack.callback(calibrator.close)
+        advance = stack.enter_context(progress.task("Quantizing", len(units)))
         for unit in units:
             # Other blocks run too: the next ones need their outputs.
             observed = calibrator.run_through(unit) if calibrator else _from_last_norm(anatomy, unit, checkpoint)
+            path, params = pending.folder / files[unit], [param for param in anatomy.params if param.unit == unit]
+            if correction:
+                correction.find_layers(unit)
             if unit in own:
-                params = [param for param in anatomy.params if param.unit == unit]
-                written = _solve(pending.folder / left[unit], params, backing, observed, job.recipe.method)
-                pending.remember(left[unit], {entry.param.name: entry.to_dict() for entry in written})
+                solving = replace(backing, workers=workers)
+                written = write_unit(path, params, solving, observed, job.recipe.method, correction)
+                pending.remember(files[unit], {entry.param.name: entry.to_dict() for entry in written})
             del observed
+            if correction:
+                correction.finish(unit, path)
             if calibrator and not calibrator.pending:
                 spill.clear()
             release_memory()
             advance(1)
 
 
-@contextmanager
-def _backing(checkpoint: Checkpoint, device: torch.device) -> Iterator[Backing]:
-    with single_threaded_workers() if device == CPU else nullcontext(CALLER) as workers:
-        yield Backing(checkpoint, device, workers)
-
-
-def _solve(
-    path: Path, params: list[Param], backing: Backing, observed: Mapping[Key, Statistics], method: str
-) -> list[Entry]:
-    if method == "best" and backing.device == CPU:  # the plan has room for one run of GPTQ, so all threads share it
-        with torch_threads(backing.workers.count):
-            return write_unit(path, params, replace(backing, workers=CALLER), observed, method)
-    return write_unit(path, params, backing, observed, method)
-
-
-@contextmanager
-def _calibrating(
-    job: Job, backing: Backing, windows: Windows, spill: Spill, units: set[str]
-) -> Iterator[SequentialCalibration | None]:
-    if not job.recipe.calibrated or not units:
-        yield None
-        return
-    keep = spill.keep if job.recipe.method == "best" else None
-    with closing(SequentialCalibration(job.source, backing, windows, units, keep)) as calibrator:
-        yield calibrator
+def _workers(on_host: bool) -> AbstractContextManager[Workers]:
+    return single_threaded_workers() if on_host else nullcontext(CALLER)
 
 
 def _from_last_norm(anatomy: Anatomy, unit: str, checkpoint: Checkpoint) -> dict[Key, Statistics]:

@@ -1,6 +1,6 @@
 """Solves the matrices of one block on the workers, and writes its file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -12,30 +12,44 @@ from torch import Tensor
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.stored.manifest import Entry
 from snugfit.formats.stored.writer import write_file
-from snugfit.kernels.cpu.quantizing import round_groups
+from snugfit.kernels.cpu.quantizing import round_stage
 from snugfit.planner.memory import solved_whole, solver_workers
+from snugfit.quant.hessian import Grams
 from snugfit.quant.solver import Read, Solver
 from snugfit.quant.statistics import Statistics
+from snugfit.quantizing.correction import ErrorCorrection
+from snugfit.quantizing.host_products import add_product
 from snugfit.quantizing.observed import Backing, dense_pieces
 from snugfit.quantizing.sequential_calibration import Key
 from snugfit.spec.anatomy import Param
+from snugfit.system.host import release_memory
 from snugfit.system.workers import CALLER
 
 Pieces = list[tuple[str, Tensor]]
 
 
 def write_unit(
-    path: Path, params: list[Param], backing: Backing, observed: Mapping[Key, Statistics], method: str
+    path: Path,
+    params: list[Param],
+    backing: Backing,
+    observed: dict[Key, Statistics],
+    method: str,
+    correction: ErrorCorrection | None = None,
 ) -> list[Entry]:
-    """A small matrix or expert is one job. A large one is a job for each run of its rows."""
+    """A small matrix or expert is one job. A large one is a job for each run of its rows. It uses up `observed`."""
     checkpoint, device = backing.checkpoint, backing.device
     workers = backing.workers.at_most(solver_workers(params, method, backing.workers.count))
-    solvers = {p.name: Solver(p, method, device, workers, round_groups) for p in params if p.scheme}
-    small = {p.name: p for p in params if solved_whole(p)}
+    grams = Grams(workers, add_product)
+    solvers = {p.name: Solver(p, method, device, workers, round_stage, grams) for p in params if p.scheme}
+    small = {p.name: p for p in params if solved_whole(p, method)}
 
     def solve_whole(param: Param, expert: int | None) -> tuple[Solver, Pieces]:
-        solver, read = Solver(param, method, device, CALLER, round_groups), _reader(checkpoint, param, expert)
-        return solver, list(solver.solve(read, observed.get((param.name, expert))))
+        solver = Solver(param, method, device, CALLER, round_stage, Grams(CALLER, add_product))
+        return solver, list(solver.solve(_reader(checkpoint, param, expert), observed.pop((param.name, expert), None)))
+
+    def inputs_of(param: Param, expert: int | None) -> tuple[Statistics | None, Read | None]:
+        statistics = observed.pop((param.name, expert), None)
+        return correction.observe(param, path) if correction and correction.corrects(param) else (statistics, None)
 
     def pieces(param: Param) -> Iterator[tuple[str, Tensor]]:
         if param.scheme is None:
@@ -47,8 +61,9 @@ def write_unit(
                 solvers[param.name].include(solver)
                 yield from found
             else:
+                release_memory()
                 read = partial(checkpoint.read_rows, param, expert)
-                yield from solvers[param.name].solve(read, observed.get((param.name, expert)))
+                yield from solvers[param.name].solve(read, *inputs_of(param, expert))
 
     jobs = (partial(solve_whole, param, expert) for param in small.values() for expert in param.each_expert())
     with torch.no_grad(), closing(workers.results(jobs)) as solved:

@@ -7,7 +7,7 @@ from snugfit.modeling.source import Source
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.scheme import CHUNK_COLS
-from snugfit.spec.settings import Recipe
+from snugfit.spec.settings import AFFINE, Recipe
 from snugfit.spec.targets import GGUF, Target
 
 
@@ -47,10 +47,10 @@ def group_sizes_for(anatomy: Anatomy, target: Target) -> list[int]:
     return [size for size in target.group_sizes if not any(p.cols % (size or 1) for p in anatomy.matrices)]
 
 
-def recipe_for(source: Source, target: Target | None, method: str, group_size: int | None) -> Recipe:
+def recipe_for(source: Source, target: Target | None, recipe: Recipe, group_size: int | None) -> Recipe:
     """With no `group_size`, takes the target's first choice that fits the model."""
     if target is None:
-        return Recipe(method) if group_size is None else Recipe(method, group_size)
+        return replace(recipe, group_size=Recipe.group_size if group_size is None else group_size)
     anatomy = restrict(source, target)
     sizes = group_sizes_for(anatomy, target)
     if group_size is not None and group_size not in sizes:
@@ -58,4 +58,4 @@ def recipe_for(source: Source, target: Target | None, method: str, group_size: i
         raise InputError(
             f"{target.name} needs whole groups, but {odd.name} has {odd.cols} inputs. Use --group-size {sizes[0]}."
         )
-    return Recipe(method, sizes[0] if group_size is None else group_size)
+    return Recipe(recipe.method, sizes[0] if group_size is None else group_size, AFFINE)

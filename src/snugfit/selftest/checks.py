@@ -23,7 +23,7 @@ from snugfit.selftest.model_checks import model_checks
 from snugfit.selftest.verdict import Check, WrongError, require
 from snugfit.spec.errors import summarize
 from snugfit.spec.progress import Progress
-from snugfit.spec.scheme import WIDTHS, Scheme
+from snugfit.spec.scheme import WIDTHS, Scheme, compact
 from snugfit.spec.sizes import MIB
 
 TIMED_SECONDS = 0.2
@@ -80,8 +80,8 @@ def _host_checks() -> Iterator[tuple[str, str, Check]]:
 
 
 def _host_kernel(kernel: str) -> str:
-    for bits in WIDTHS:
-        weight, x = random_weight(Scheme(bits, channel_scales=True), 40, 448), random_inputs(19, 448)
+    for scheme in (*(Scheme(bits, channel_scales=True) for bits in WIDTHS), *map(compact, WIDTHS)):
+        weight, x = random_weight(scheme, 40, 448), random_inputs(19, 448)
         require(disagreement(native.matmul(x, weight, None, kernel), reference.matmul(x, weight, None)))
     weight, x = random_weight(Scheme(4), 4096, 4096), random_inputs(1, 4096)
     return f"every width; {1e6 / _rate(lambda: native.matmul(x, weight, None, kernel), CPU):,.0f} us for 4096 x 4096"
@@ -102,6 +102,7 @@ def _kernel(device: torch.device, kernel: Kernel, thorough: bool) -> str:
     loader = DeviceLoader(device, 2**20)
     dtypes = [getattr(torch, name) for name in loader.backend.dtypes(device) if name != "float32"]
     schemes = [Scheme(bits, channel_scales=True) for bits in sorted(WIDTHS, key=lambda bits: bits != 4)]
+    schemes += [compact(4), compact(6)]  # with a table of levels, and without
     cases = [(scheme, dtype) for scheme, dtype in product(schemes, dtypes) if kernel.accepts(scheme, 2048, dtype)]
     cases = cases if thorough else cases[:1]
     for scheme, dtype in cases:

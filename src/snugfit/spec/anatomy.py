@@ -10,6 +10,8 @@ from snugfit.spec.scheme import DEVICE_ALIGNMENT, DEVICE_RUN_ROWS, ITEM_BYTES, T
 from snugfit.spec.sizes import MIB, ceil_div, round_up
 
 OUTER = "outer"  # the unit of every tensor outside the repeated blocks
+SKETCH_RANK, EXPERT_SKETCH_RANK = 128, 8
+POOL_RANK = 64  # of the inputs that a stack's experts share
 SLAB_BYTES = 4 * MIB  # a matrix on disk is read in runs of rows about this large
 
 # linear: multiplied by. embedding: rows are looked up. head: gives the logits, and may be the embedding too.
@@ -75,7 +77,7 @@ class Param:
     @property
     def sketch_rank(self) -> int:
         """How many main directions of its inputs calibration keeps. Experts are many, and see few tokens each."""
-        return 8 if self.experts else min(64, self.cols // 4)
+        return EXPERT_SKETCH_RANK if self.experts else min(SKETCH_RANK, self.cols // 4)
 
     def resized(self, size: int, columns: bool, cut: Cut | None) -> "Param":
         """With that many rows or columns. A vector has only rows."""

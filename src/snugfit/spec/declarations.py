@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from snugfit.spec.errors import InputError
+from snugfit.spec.gguf_types import MIXES
 from snugfit.spec.hardware import parse_devices, parse_limits
 from snugfit.spec.settings import DEFAULT_CONTEXT, Recipe, parse_bits, parse_cache_bits, parse_threads
 from snugfit.spec.targets import TARGETS
@@ -95,10 +96,13 @@ MODEL_OPTIONS = (
     Option("pp", (LOAD, RUN, *_TUNING), int, None, "N", "Pipeline parallelism: stages that share the blocks."),
     Option("dp", (RUN, *_TUNING), int, None, "N", "Data parallelism: replicas that share the examples or prompts."),
     _flag("shard", _TUNING, "Shard the weights among replicas, as in FSDP or ZeRO-3. Default: if need be.", None),
-    Option("method", (*_PLANNED, QUANTIZE), str, None, "M", "How to quantize: default, best, hqq or rtn.",
+    Option("method", (*_PLANNED, QUANTIZE, EXPORT), str, None, "M", "How to quantize: default, best, hqq or rtn.",
+           helps={EXPORT: "How to solve --type: best, or the quicker default. Default: best if it fits."},
            defaults={QUANTIZE: Recipe.method}),
     Option("group_size", (*_PLANNED, QUANTIZE), int, None, "G",
            f"Weights that share a scale: a multiple of 32, or 0 for a whole row. Default: {Recipe.group_size}."),
+    Option("layout", (*_PLANNED, QUANTIZE), str, None, "L",
+           "compact loses least for its bytes, and affine suits accelerators' kernels. Default: by the device."),
     Option("dtype", _ALL, str, "auto", "T", "Activation dtype: auto (the checkpoint's), float32, bfloat16 or float16.",
            str, helps={TRAIN: "Activation dtype: auto (the fastest that is safe), float32, bfloat16 or float16.",
                        EXPORT: "Dtype of unquantized weights: auto (the checkpoint's), float32, bfloat16 or float16."}),
@@ -124,7 +128,8 @@ _INPUTS = (
     Option("output", (QUANTIZE, TRAIN, EXPORT), str, REQUIRED, "PATH", "A new or empty folder.", flags=_OUTPUT,
            helps={TRAIN: "The folder for the result. A run in it is resumed.",
                   EXPORT: "A new file for gguf, and else a new or empty folder."}, defaults={TRAIN: None}),
-    Option("format", (EXPORT,), str, REQUIRED, "F", "hf, gguf or compressed-tensors."),
+    Option("format", (EXPORT,), str, None, "F", "hf, gguf or compressed-tensors. Default: gguf for a .gguf file."),
+    Option("type", (EXPORT,), str, None, "TYPE", f"Quantize for llama.cpp, with calibration: {', '.join(MIXES)}."),
     Option("task", _TUNING, str, Tuning.task, "T", "lora, or full for every weight.",
            helps={PLAN: "What to plan for: infer, lora or full."}, defaults={PLAN: "infer"}),
     Option("hardware", (PLAN,), str, None, "SPEC|FILE",

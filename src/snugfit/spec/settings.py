@@ -1,15 +1,18 @@
 """What the user asks for: the work to plan, and how to quantize. Each is checked once, here."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from snugfit.spec.checks import check_count
+from snugfit.spec.checks import check_choice, check_count
 from snugfit.spec.errors import InputError
 from snugfit.spec.mesh import Mesh, Place
-from snugfit.spec.scheme import WIDTHS, Scheme
+from snugfit.spec.scheme import WIDTHS, Scheme, compact
 from snugfit.spec.tuning import Adapter, Tuning
 
 METHODS = ("default", "best", "hqq", "rtn")
+AFFINE, COMPACT = "affine", "compact"
+LAYOUTS = ("auto", COMPACT, AFFINE)
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 DEFAULT_CONTEXT = 2048
 MAX_CONTEXT = 2**24
@@ -17,7 +20,7 @@ MAX_BATCH = 2**16
 MAX_THREADS = 1024
 SENSITIVITY_WINDOWS, SENSITIVITY_WINDOW = 12, 128  # windows, and tokens in each
 SENSITIVITY_LOGITS = 2**21  # values in one window's logits, unless that leaves under 16 positions
-GPTQ_PANEL_COLS = 3072  # error feedback stays within runs of this many columns
+GPTQ_PANEL_COLS = 3072  # `best` has the whole Hessian within runs of this many columns
 
 MAX_DRAFT_TOKENS = 15  # verified in one forward pass, beside the token that is known
 MAX_STOPS, MAX_STOP_CHARS = 64, 1000
@@ -63,15 +66,40 @@ class Recipe:
 
     method: str = "default"
     group_size: int = 64
+    layout: str = "auto"
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise InputError(f"Unknown method {self.method!r}. Choose {', '.join(METHODS)}.")
-        self.scheme(WIDTHS[0])
+        check_choice("layout", self.layout, LAYOUTS)
+        if self.layout == COMPACT and not self.calibrated:
+            raise InputError(f"The {self.method} method has only the affine layout. Choose default or best.")
+        Scheme(WIDTHS[0], self.group_size)
+
+    @property
+    def compact(self) -> bool:
+        return self.calibrated and self.layout != AFFINE
+
+    def on(self, accelerated: bool) -> "Recipe":
+        """For work with or without accelerators, whose vendors' kernels take only the affine layout."""
+        return replace(self, layout=AFFINE) if accelerated and self.layout == "auto" else self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As manifests and runs record it. One that names no layout is affine."""
+        return {"method": self.method, "group_size": self.group_size} | ({"layout": COMPACT} if self.compact else {})
+
+    def like(self, recorded: Mapping[str, Any]) -> "Recipe":
+        """With the layout of those `settings`, unless it has been chosen."""
+        return replace(self, layout=recorded.get("layout", AFFINE)) if self.compact and self.layout == "auto" else self
 
     @property
     def calibrated(self) -> bool:
         return self.method in ("default", "best")
+
+    def corrects(self, bits: float | None) -> bool:
+        """Whether layers undo earlier layers' errors. With more bits those are lost in the activations' rounding."""
+        return self.method == "best" and bits is not None and bits < 6
 
     @property
     def window_count(self) -> int:
@@ -83,6 +111,8 @@ class Recipe:
         return min(tokens, max_context or tokens)
 
     def scheme(self, bits: int) -> Scheme:
+        if self.compact:
+            return compact(bits, self.group_size)
         return Scheme(bits, self.group_size, float_zeros=self.method == "hqq", channel_scales=self.calibrated)
 
 

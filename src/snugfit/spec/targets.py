@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from snugfit.spec.checks import check_choice
 from snugfit.spec.errors import InputError
+from snugfit.spec.gguf_types import MIXES, TYPES
 from snugfit.spec.scheme import WHOLE_ROW, Scheme, Symmetry
 
 HF, GGUF, COMPRESSED = FORMATS = ("hf", "gguf", "compressed-tensors")
@@ -17,6 +18,11 @@ class Target:
     group_sizes: tuple[int, ...]  # likewise
     int8_activations: bool = False
 
+    @property
+    def is_mix(self) -> bool:
+        """Whether it is one of llama.cpp's mixes of types, which sets every matrix's scheme."""
+        return self.name in MIXES
+
     def scheme(self, bits: int, group_size: int, experts: bool) -> Scheme:
         """For a model with or without stacks of `experts`."""
         if self.format == GGUF:
@@ -28,10 +34,14 @@ class Target:
     def check_bits(self, bits: int) -> None:
         self._check("--bits", bits, self.widths)
 
-    def check_options(self, bits: int | None, method: str, group_size: int | None) -> None:
+    def check_options(self, bits: int | None, method: str, group_size: int | None, layout: str | None) -> None:
         """Checks the options of `quantize`. No `bits` means mixed precision."""
+        if layout == "compact":
+            raise InputError(f"{self.name} cannot hold the compact layout. Leave out --layout.")
         if method == "hqq":
             raise InputError(f"{self.name} cannot hold the hqq method's zero-points. Choose default, best or rtn.")
+        if self.is_mix and (method == "rtn" or bits is None or group_size is not None):
+            raise InputError(f"{self.name} sets its own widths and groups, and takes --method default or best.")
         if bits is not None:
             self.check_bits(bits)
         elif self.format != GGUF:
@@ -50,6 +60,7 @@ TARGETS = {
         Target("gguf", GGUF, (4, 5, 8), (32,)),
         Target("vllm", COMPRESSED, (4, 8), (64, 32, 128, WHOLE_ROW)),
         Target("vllm-ascend", COMPRESSED, (8,), (WHOLE_ROW,), int8_activations=True),
+        *(Target(mix, GGUF, (TYPES[usual].bits,), (32,)) for mix, usual in MIXES.items()),
     )
 }
 
@@ -57,5 +68,13 @@ TARGETS = {
 def parse_target(name: str | None) -> Target | None:
     if name is None:
         return None
+    name = name.upper() if isinstance(name, str) and name.upper() in MIXES else name
     check_choice("target", name, tuple(TARGETS))
     return TARGETS[name]
+
+
+def parse_type(name: str | None) -> Target | None:
+    if name is None:
+        return None
+    check_choice("type", str(name).upper(), tuple(MIXES))
+    return TARGETS[name.upper()]

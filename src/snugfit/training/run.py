@@ -19,6 +19,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.options import Options
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
+from snugfit.spec.settings import AFFINE
 from snugfit.spec.tuning import Earlier, Schedule, Tuning
 from snugfit.system import host
 from snugfit.training import worker_calls
@@ -73,7 +74,7 @@ def train_into(output: Path, job: Job, controller: Controller, signals: Signals)
     if job.tensorboard:
         summary_writer()  # before planning, which counts what it imports
     with open_run(output) as folder, ExitStack() as stack:
-        job = _at_recorded_commit(job, folder)
+        job = _with_layout(_at_recorded_commit(job, folder), folder)
         data, held_out = stack.enter_context(
             tokenized(job.datasets, job.source, job.fit, folder.started, output, progress)
         )
@@ -137,6 +138,17 @@ def _at_recorded_commit(job: Job, folder: RunFolder) -> Job:
     return job
 
 
+def _with_layout(job: Job, folder: RunFolder) -> Job:
+    """A run keeps the layout that it began with, since its adapter has learned that one's rounding."""
+    recipe, recorded = job.fit.recipe, folder.record.get("identity", {})
+    if recorded.get("layout") and recipe.layout == AFFINE:
+        raise InputError(
+            f"{folder.path} holds a run with the compact layout. Name a new folder, or leave out --layout."
+        )
+    recipe = recipe.like(recorded) if recorded else recipe.on(bool(job.devices))
+    return replace(job, fit=replace(job.fit, recipe=recipe))
+
+
 def _check_identity(identity: Mapping[str, Any], folder: RunFolder, result: Result) -> None:
     differences = folder.differences(identity)
     if [*differences] == ["data"] and folder.has_first_labels:
@@ -173,7 +185,7 @@ def _identity(job: Job, folder: RunFolder, data: TokenizedData) -> dict[str, Any
         "seed": job.routine.seed,
         "batch": fit.batch,
         "freeze": sorted(tuning.freeze),
-        **(adapter | asdict(fit.recipe) if tuning.task == "lora" else {}),
+        **(adapter | fit.recipe.settings if tuning.task == "lora" else {}),
     }
 
 

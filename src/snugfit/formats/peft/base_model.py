@@ -97,14 +97,16 @@ def is_quantized_as(base: Base, origin: ModelFiles, manifest: Manifest) -> bool:
         return True
     if base.quantized:
         return base.quantized == manifest.checksum
-    return bool(base.settings) and base.settings.items() <= manifest.settings.items()
+    same_layout = base.settings.get("layout") == manifest.settings.get("layout")
+    return bool(base.settings) and same_layout and base.settings.items() <= manifest.settings.items()
 
 
 def describe_precision(settings: Mapping[str, Any] | None) -> str:
     if not settings:
         return "unquantized weights"
     bits = f"{settings['bits']}-bit" if settings.get("bits") else "mixed-precision"
-    return f"{bits} weights (method {settings.get('method')}, group size {settings.get('group_size')})"
+    layout = f", {settings['layout']} layout" if "layout" in settings else ""
+    return f"{bits} weights (method {settings.get('method')}, group size {settings.get('group_size')}{layout})"
 
 
 def _with_folder(base: Base, folder: ModelFiles) -> Base:

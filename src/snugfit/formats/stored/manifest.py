@@ -1,7 +1,7 @@
 """snugfit.json: what a stored model holds, and how it was made. docs/format.md describes it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from snugfit.spec.errors import InputError, summarize
 from snugfit.spec.scheme import ITEM_BYTES, Scheme
 
 MANIFEST_FILE = "snugfit.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 is the same, with only affine schemes
 _DEFINING = ("shape", "dtype", "role", "transposed", "scheme", "xxh3")  # keys of an entry
 
 
@@ -39,7 +39,7 @@ class Entry:
             "dtype": param.dtype,
             "role": param.role,
             "transposed": param.transposed,
-            "scheme": asdict(param.scheme) if param.scheme else None,
+            "scheme": param.scheme.to_dict() if param.scheme else None,
             "reason": param.reason or None,
             "error": self.error,
             "xxh3": dict(self.checksums),
@@ -70,6 +70,10 @@ class Manifest:
         """Covers each tensor's layout and values, and so does not depend on the model's name or location."""
         described = ((name, entry.to_dict()) for name, entry in self.entries.items())
         return json_checksum({name: [each[key] for key in _DEFINING] for name, each in described})
+
+    def has_width(self, bits: int, anatomy: Anatomy) -> bool:
+        """Whether `--bits` describes it. In a mixture of experts that is the width of the experts."""
+        return bits == anatomy.bits or (bits == self.settings.get("bits") and not self.settings.get("mixed"))
 
     def apply(self, anatomy: Anatomy, name: str) -> Anatomy:
         """The anatomy with the schemes that are stored."""
@@ -113,7 +117,7 @@ def _parse_manifest(folder: Path, _checksum: str) -> Manifest:
     if type(version) is int and version > FORMAT_VERSION:
         raise InputError(f"{folder} is in format {version}, and this snugfit reads up to {FORMAT_VERSION}. Upgrade it.")
     try:
-        if raw["format"] != "snugfit" or version != FORMAT_VERSION:
+        if raw["format"] != "snugfit" or version not in range(1, FORMAT_VERSION + 1):
             raise ValueError("it names no known format")
         entries = {name: Entry.from_dict(name, entry) for name, entry in raw["tensors"].items()}
         source, settings, config = dict(raw["source"]), dict(raw["settings"]), dict(raw.get("config", {}))

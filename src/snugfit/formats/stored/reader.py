@@ -107,8 +107,8 @@ class Store:
         first = start - start % TILE_ROWS
         buffer = torch.empty(param.slab_bytes(stop - first) + 1024, dtype=torch.uint8)  # with room to align its parts
         packed = self.read_slab(param, expert, first, stop, buffer)
-        grid = Grid(*(part[start - first :] for part in vars(packed.unpack()).values()))
-        values = grid.dequantize(param.scheme.group_cols(param.cols))
+        grid = packed.unpack().rows_from(start - first)
+        values = grid.dequantize(param.scheme)
         return grid, values if packed.channel_scales is None else values.mul_(packed.channel_scales)
 
     def _fill(self, param: Param, expert: int | None, start: int, parts: Mapping[str, Tensor]) -> None:
@@ -118,15 +118,16 @@ class Store:
             for part, tensor in parts.items():
                 file.read_into(raw_bytes(tensor), offsets[part])
             return
-        first, group = param.cut.start, param.scheme.group_cols(param.whole().cols)
+        first, cols = param.cut.start, param.whole().cols
+        widths = {"codes": CHUNK_COLS, "block_scales": param.scheme.block_cols(cols)}
         for part, tensor in parts.items():
             found = self._parts[param.name][part]
             if part == "channel_scales":
                 file.read_into(raw_bytes(tensor), offsets[part] + first * tensor.itemsize)
                 continue
-            # Within each tile, its chunks or groups are one run of bytes.
+            # Within each tile, its chunks, groups or blocks are one run of bytes.
             each, count = tensor[0, 0].nbytes, found.shape[2 if param.experts else 1]
-            skipped = first // (CHUNK_COLS if part == "codes" else group)
+            skipped = first // widths.get(part, param.scheme.group_cols(cols))
             for index, tile in enumerate(tensor):
                 file.read_into(raw_bytes(tile), offsets[part] + (index * count + skipped) * each)
 

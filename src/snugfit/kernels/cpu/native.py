@@ -1,7 +1,9 @@
 """The compiled CPU kernel, where the install could build it."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
@@ -9,9 +11,10 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from snugfit.quant.packed import PackedWeight
+from snugfit.quant.packed import PARTS, PackedWeight
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
+from snugfit.spec.levels import SCALE_TYPES
 from snugfit.spec.scheme import TILE_ROWS, Scheme
 from snugfit.spec.sizes import ceil_div
 
@@ -23,7 +26,6 @@ except ImportError:
     INSTRUCTION_SETS = ()
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_PARTS = ("codes", "scales", "zeros", "channel_scales")
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,9 +127,20 @@ def _addresses(parts: Mapping[str, Tensor]) -> dict[str, int]:
 
 
 def _describe(scheme: Scheme, rows: int, cols: int, places: Mapping[str, int], file: int = -1) -> bytes:
-    codes, scales, zeros, channels = (places.get(name, 0) for name in _PARTS)
-    form = rows, cols, scheme.group_cols(cols), scheme.bits, scheme.float_zeros
-    return _native.weight(codes, scales, zeros, channels, *form, file)
+    return _native.weight(tuple(places.get(name, 0) for name in PARTS), _form(scheme, rows, cols), file)
+
+
+@lru_cache(256)
+def _form(scheme: Scheme, rows: int, cols: int) -> tuple[int, ...]:
+    zero_type = 3 if scheme.levels else 2 if scheme.mins else int(scheme.float_zeros)  # as Zeros in csrc/kernel.h
+    sizes = rows, cols, scheme.group_cols(cols), scheme.block_cols(cols), scheme.bits
+    return _table(scheme.table), *sizes, SCALE_TYPES.index(scheme.scale_type), zero_type, scheme.rotated
+
+
+@cache
+def _table(levels: tuple[float, ...]) -> int:
+    values = array("f", levels)
+    return _native.table(*values.buffer_info()) if levels else 0
 
 
 def vector(values: Tensor | None, length: int) -> tuple[int, int] | None:

@@ -2,39 +2,74 @@
 
 from contextlib import suppress
 from functools import cache
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from snugfit.kernels.cpu.native import DTYPES, INSTRUCTION_SETS
-from snugfit.quant import ranges
 from snugfit.quant.packed import Grid
-from snugfit.spec.scheme import Scheme
+from snugfit.quant.ranges import end_levels, nearest, shrinks
+from snugfit.quant.scales import SMALLEST_SCALE, scale_range, smallest_step
+from snugfit.quant.stage import Stage
+from snugfit.quant.stage import round_stage as plain_round_stage
+from snugfit.spec.levels import MANTISSA_BITS
+from snugfit.spec.scheme import Scheme, Symmetry
 from snugfit.spec.sizes import ceil_div
 
 with suppress(ImportError):
     from snugfit.kernels.cpu import _native
 
 
-def round_groups(weight: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Grid, Tensor]:
-    """As `ranges.round_groups`, which also takes what the compiled routine cannot. It may overwrite `weight`."""
-    plain = all(t.is_cpu and t.dtype == torch.float32 and t.is_contiguous() for t in (weight, importance))
-    if len(INSTRUCTION_SETS) < 2 or not plain or scheme.symmetry != "none" or scheme.short_scales:
-        return ranges.round_groups(weight, importance, scheme)
-    (rows, cols), shrinks = weight.shape, _shrinks(scheme.bits)
-    if importance.shape != (cols,):
-        raise ValueError(f"{tuple(importance.shape)} importances do not suit {cols} columns")
-    group_cols = scheme.group_cols(cols)
-    codes, groups = weight.new_empty((rows, cols), dtype=torch.uint8), (rows, ceil_div(cols, group_cols))
-    scales, zeros = weight.new_empty(groups), weight.new_empty(groups)
-    addresses = (tensor.data_ptr() for tensor in (weight, importance, shrinks, codes, scales, zeros))
-    _native.round_groups(*addresses, rows, cols, group_cols, shrinks.numel(), scheme.max_code)
-    return Grid(codes, scales, zeros), weight
+LEVEL_PLACES = 512  # as in csrc/quantizing.h
+
+
+def round_stage(weight: Tensor, shifts: Tensor, stage: Stage, grid: Grid, scheme: Scheme) -> float:
+    """As `round_stage` in quant/stage.py, which also takes what the compiled routine cannot."""
+    if not INSTRUCTION_SETS or (described := _describe(scheme)) is None:
+        return plain_round_stage(weight, shifts, stage, grid, scheme)
+    (rows, cols), size = weight.shape, len(stage.columns)
+    width, groups, block = scheme.group_cols(cols), scheme.group_count(cols), scheme.block_cols(cols)
+    blocks = ceil_div(cols, block)
+    addresses = (
+        _address(weight, (rows, cols)),
+        _address(shifts, (size, rows)),
+        _address(stage.columns, (size,), torch.int64),
+        _address(stage.carry, (size, size)),
+        _address(stage.costs, (size,)),
+        _address(grid.codes, (rows, cols), torch.uint8),
+        _address(grid.scales, (rows, groups)),
+        _address(grid.zeros, (rows, groups)),
+        0 if grid.block_scales is None else _address(grid.block_scales, (rows, blocks, 1 + scheme.mins)),
+    )
+    sizes = rows, cols, width, groups, block // width, blocks
+    return _native.round_stage(addresses, sizes, size, stage.searches, described[0])
+
+
+def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.shape == shape and tensor.dtype == dtype):
+        raise ValueError(f"the kernel needs a contiguous {dtype} of {shape}, not a {tensor.dtype} of {tensor.shape}")
+    return tensor.data_ptr()
 
 
 @cache
-def _shrinks(bits: int) -> Tensor:
-    return torch.tensor(ranges.SHRINKS[bits], dtype=torch.float32, device="cpu")
+def _describe(scheme: Scheme) -> tuple[tuple[float, ...], list[Tensor]] | None:
+    """The scheme as the routine takes it, and the tensors that this points into. Levels must be whole numbers."""
+    if any(level != int(level) for level in scheme.table):
+        return None
+    tensors = [torch.tensor(shrinks(scheme), dtype=torch.float32, device="cpu")]
+    if scheme.table:
+        places = (torch.arange(LEVEL_PLACES, dtype=torch.float32, device="cpu") - LEVEL_PLACES / 2 + 0.5) / 2
+        one = places.new_ones(1)
+        codes, levels = nearest(places, one, one, one, scheme)
+        tensors += [levels, codes.to(torch.uint8)]
+    addresses = [*(tensor.data_ptr() for tensor in tensors), 0, 0][:3]
+    if scheme.scale_type == "float16":
+        scales = 7 if scheme.short_scales else 10, -1e6 if scheme.levels else SMALLEST_SCALE, 1e6, SMALLEST_SCALE
+    else:
+        scales = MANTISSA_BITS.get(scheme.scale_type, 10), *scale_range(scheme), smallest_step(scheme)
+    form = len(tensors[0]), scheme.max_code, scheme.mins, get_args(Symmetry).index(scheme.symmetry)
+    return (*addresses, *form, *(end_levels(scheme) if scheme.levels else (0, 0)), *scales), tensors
 
 
 class Int16Inputs:

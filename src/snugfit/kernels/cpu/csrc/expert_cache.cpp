@@ -36,7 +36,7 @@ int relocate(Need& need, uint8_t* bytes, Read* reads) {
       part = reinterpret_cast<std::remove_reference_t<decltype(part)>>(next->bytes());
       bytes += next++->range.page_bytes();
     };
-    move(w->scales, w->tiles() * w->scale_bytes()), move(w->zeros, w->tiles() * w->zero_bytes());
+    w->each_grid([&](const uint8_t*& part, int64_t each) { move(part, w->tiles() * each); });
     if (w->channel_scales) move(w->channel_scales, w->cols * sizeof(float));
     move(w->codes, w->tiles() * w->tile_bytes());
     w->file = -1;

@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <utility>
 
+#include "rotation.h"
 #include "scratch.h"
 
 namespace snugfit {
@@ -19,19 +20,21 @@ constexpr int64_t kTaskValues = 16 << 10;  // that one task quantizes
 constexpr int kTasksEach = 8;              // for each thread at least, so that they end together
 
 int64_t padded(int64_t nbytes) { return ceil_div(nbytes, kVectorBytes) * kVectorBytes; }
-int64_t row_bytes(const Weight& w) { return w.dense() ? 4 * w.cols : w.chunks * kChunkCols * value_bytes(w.bits); }
+int64_t row_bytes(const Weight& w) { return w.dense() ? 4 * w.cols : w.chunks * kChunkCols * w.value_bytes(); }
 
 int read_part(int file, const void* base, int64_t offset, int64_t nbytes, uint8_t* out) {
   return read_whole(file, reinterpret_cast<intptr_t>(base) + offset, nbytes, out);
 }
 
-// Makes `run` those tiles of `w`, copied from its file to `buffer`, where the product finds them in this core's cache.
+// Points `run`, a copy of `w`, at those tiles, read to `buffer`, where the product finds them in this core's cache.
 int read_run(const Weight& w, int64_t tile, int64_t tiles, uint8_t* buffer, Weight& run) {
-  uint8_t *scales = buffer + tiles * w.tile_bytes(), *zeros = scales + tiles * w.scale_bytes();
-  run.codes = buffer, run.scales = reinterpret_cast<const uint16_t*>(scales), run.zeros = zeros;
-  if (int fault = read_part(w.file, w.codes, tile * w.tile_bytes(), tiles * w.tile_bytes(), buffer)) return fault;
-  if (int fault = read_part(w.file, w.scales, tile * w.scale_bytes(), tiles * w.scale_bytes(), scales)) return fault;
-  return read_part(w.file, w.zeros, tile * w.zero_bytes(), tiles * w.zero_bytes(), zeros);
+  int fault = 0;
+  const auto read = [&](const uint8_t*& part, int64_t each) {
+    if (!fault) fault = read_part(w.file, part, tile * each, tiles * each, buffer);
+    part = std::exchange(buffer, buffer + tiles * each);
+  };
+  read(run.codes, w.tile_bytes()), run.each_grid(read);
+  return fault;
 }
 
 CLONED void read_scaled(const Rows& x, int64_t token, const Weight& w, const float* channels, float* __restrict row) {
@@ -42,6 +45,7 @@ CLONED void read_scaled(const Rows& x, int64_t token, const Weight& w, const flo
     read_floats(x.dtype, x.base, x.at(token), w.cols, row);
     for (int64_t i = 0; channels && i < w.cols; ++i) row[i] *= channels[i];
   }
+  if (w.rotated) rotate_row(row, w.cols);
   std::fill(row + w.cols, row + w.chunks * kChunkCols, 0.0f);
 }
 
@@ -55,7 +59,7 @@ struct Pass {
 
   const Weight& w() const { return product->w; }
   int chunks_per_span() const { return w().chunks_per_group % 2 == 0 || w().groups == 1 ? 2 : 1; }
-  int64_t span_count() const { return ceil_div(w().chunks, chunks_per_span()); }
+  int64_t span_count() const { return w().halved ? w().groups : ceil_div(w().chunks, chunks_per_span()); }
   int64_t stride() const { return row_bytes(w()) + kVectorBytes; }  // keeps rows out of each other's cache sets
   int64_t input_bytes() const { return padded((tokens + 1) * (stride() + span_count() * sizeof(Span))); }
   int64_t nbytes() const { return w().dense() ? 0 : input_bytes() + (w().file < 0 ? 0 : padded(4 * w().cols)); }
@@ -77,7 +81,7 @@ struct Pass {
     auto* row = reinterpret_cast<float*>(own_scratch().take(w().chunks * kChunkCols * sizeof(float)));
     for (int64_t token = first; row && token < std::min(first + step, tokens); ++token) {
       read_scaled(product->x, first_token + token, w(), channel_scales, row);
-      isa.quantize(row, w().chunks, value_bytes(w().bits), x.from_row(token));
+      isa.quantize(row, w(), x.from_row(token));
     }
     return row ? 0 : ENOMEM;
   }
@@ -149,7 +153,8 @@ struct Pass {
     const int64_t stop = std::min(tile + step, w().tiles());
     if (w().dense()) return multiply_dense(isa, tile, stop), 0;
     const bool filed = w().file >= 0;
-    const int64_t run_bytes = filed * padded(step * (w().tile_bytes() + w().scale_bytes() + w().zero_bytes()));
+    const int64_t each = w().tile_bytes() + w().scale_bytes() + w().zero_bytes() + w().block_bytes();
+    const int64_t run_bytes = filed * padded(step * each);
     uint8_t* scratch = own_scratch().take(run_bytes + w().expanded_bytes());
     Weight run = w();
     const int fault = !scratch ? ENOMEM : filed ? read_run(w(), tile, stop - tile, scratch, run) : 0;
@@ -166,7 +171,7 @@ class Wave {
   // In passes of equal size and whole strips.
   int add(const Product& p) {
     const int64_t most =
-        std::max<int64_t>(kPassBytes / row_bytes(p.w) / kStripRows, 8 / value_bytes(p.w.bits)) * kStripRows;
+        std::max<int64_t>(kPassBytes / row_bytes(p.w) / kStripRows, 8 / p.w.value_bytes()) * kStripRows;
     const int64_t even = p.tokens ? ceil_div(p.tokens, ceil_div(p.tokens, most)) : 0;
     const int64_t step = std::min(ceil_div(even, kStripRows) * kStripRows, most);
     for (int64_t first = 0; first < p.tokens; first += step) {
@@ -232,8 +237,7 @@ int multiply_streamed(Wave& wave, const Product& whole) {
     const int64_t row = tile * kTileRows;
     Product slab = whole;
     slab.w.rows = std::min(w.slab_tiles * kTileRows, w.rows - row);
-    slab.w.scales += row * w.groups;
-    slab.w.zeros = static_cast<const uint8_t*>(w.zeros) + tile * w.zero_bytes();
+    slab.w.each_grid([&](const uint8_t*& part, int64_t each) { part += tile * each; });
     slab.y.base = static_cast<uint8_t*>(whole.y.base) + row * item_bytes(whole.y.dtype);
     slab.bias = whole.bias.from(row);
     if (const int fault = w.stream->fetch(index, slab.w.codes)) return fault;

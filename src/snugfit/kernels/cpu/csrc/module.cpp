@@ -79,15 +79,24 @@ PyObject* without_gil(Work work) {
   return PyErr_SetFromErrno(PyExc_OSError);
 }
 
+// Tables are few, and last as long as the process.
+PyObject* py_table(PyObject*, PyObject* args) {
+  const float* levels;
+  int count;
+  if (!PyArg_ParseTuple(args, "O&i", address, &levels, &count)) return nullptr;
+  auto* table = new (std::nothrow) LevelTable(levels, count);
+  return table ? PyLong_FromVoidPtr(table) : PyErr_NoMemory();
+}
+
 PyObject* py_weight(PyObject*, PyObject* args) {
   Weight w{};
-  int64_t group_cols;
-  int float_zeros;
-  if (!PyArg_ParseTuple(args, "O&O&O&O&LLLipi", address, &w.codes, address, &w.scales, address, &w.zeros, address,
-                        &w.channel_scales, &w.rows, &w.cols, &group_cols, &w.bits, &float_zeros, &w.file))
+  int64_t group_cols, block_cols;
+  int rotated;
+  if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&LLLLiiip)i", address, &w.codes, address, &w.scales, address, &w.zeros,
+                        address, &w.block_scales, address, &w.channel_scales, address, &w.table, &w.rows, &w.cols,
+                        &group_cols, &block_cols, &w.bits, &w.scale_type, &w.zero_type, &rotated, &w.file))
     return nullptr;
-  w.chunks = ceil_div(w.cols, kChunkCols), w.groups = ceil_div(w.cols, group_cols);
-  w.chunks_per_group = group_cols / kChunkCols, w.float_zeros = float_zeros;
+  w.rotated = rotated, w.divide(group_cols, block_cols);
   return sealed(w);
 }
 
@@ -202,6 +211,7 @@ PyObject* py_run(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {
     {"instruction_sets", py_instruction_sets, METH_NOARGS, "Kernels this processor can run, fastest first."},
+    {"table", py_table, METH_VARARGS, "The address of a new table of levels."},
     {"weight", py_weight, METH_VARARGS, "Describe a packed weight, in memory or in a file."},
     {"dense", py_dense, METH_VARARGS, "Describe a dense weight in memory."},
     {"stream", py_stream, METH_VARARGS, "Make a ring of buffers that reads ranges of files ahead."},

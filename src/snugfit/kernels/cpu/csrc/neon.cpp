@@ -24,39 +24,67 @@ TARGET ALWAYS_INLINE uint8x16_t field(const uint8_t* vector, int shift, int widt
   return at == 0 && shift + width == 8 ? moved : vandq_u8(moved, vdupq_n_u8(((1 << width) - 1) << at));
 }
 
-// The codes of one quad, one per byte. SDOT takes signed bytes, so 8-bit codes come less 128.
-template <int Bits>
-TARGET ALWAYS_INLINE int8x16_t unpack(const uint8_t* chunk, int quad) {
-  constexpr int kLow = low_bits(Bits), kHigh = Bits - kLow;
+// SDOT takes signed bytes, so codes or a table's bytes that need all 8 bits come less 128.
+template <class C>
+constexpr bool kShifted = C::kBits == 8 || (C::kTable && C::kBytes == 2);
+
+// The codes of one quad, or their bytes of the table, one per byte.
+template <class C>
+TARGET ALWAYS_INLINE int8x16_t unpack(const uint8_t* chunk, int quad, uint8x16_t table) {
+  constexpr int kLow = low_bits(C::kBits), kHigh = C::kBits - kLow;
   uint8x16_t codes = field(chunk + plane_vector(kLow, quad) * kVectorBytes, plane_shift(kLow, quad), kLow, 0);
   if constexpr (kHigh > 0) {
     const uint8_t* high = chunk + (kLow + plane_vector(kHigh, quad)) * kVectorBytes;
     codes = vorrq_u8(codes, field(high, plane_shift(kHigh, quad), kHigh, kLow));
   }
-  return vreinterpretq_s8_u8(Bits == 8 ? veorq_u8(codes, vdupq_n_u8(128)) : codes);
+  if constexpr (C::kTable) codes = vqtbl1q_u8(table, codes);
+  return vreinterpretq_s8_u8(kShifted<C> ? veorq_u8(codes, vdupq_n_u8(128)) : codes);
 }
 
-TARGET ALWAYS_INLINE float32x4_t load_halves(const void* base, int64_t at) {
-  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(static_cast<const uint16_t*>(base) + at)));
-}
+using Lanes = float32x4_t;
 
-TARGET ALWAYS_INLINE float32x4_t load_zeros(const Weight& w, int64_t at) {
-  if (w.float_zeros) return load_halves(w.zeros, at);
+TARGET ALWAYS_INLINE uint8x8_t load_four(const uint8_t* at) {
   uint32_t four;
-  std::memcpy(&four, static_cast<const uint8_t*>(w.zeros) + at, sizeof four);
-  return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four)))));
+  std::memcpy(&four, at, sizeof four);
+  return vcreate_u8(four);
+}
+TARGET ALWAYS_INLINE int16x4_t load_four_signed(const uint8_t* at) {
+  return vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_four(at))));
+}
+TARGET ALWAYS_INLINE float32x4_t load_halves(const uint8_t* base, int64_t at) {
+  return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(base + 2 * at)));
+}
+TARGET ALWAYS_INLINE float32x4_t load_bytes(const uint8_t* at) {
+  return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(load_four(at)))));
+}
+TARGET ALWAYS_INLINE float32x4_t load_signed(const uint8_t* at) {
+  return vcvtq_f32_s32(vmovl_s16(load_four_signed(at)));
+}
+TARGET ALWAYS_INLINE float32x4_t load_minifloats(const uint8_t* at, int shift) {
+  const uint16x4_t moved = vreinterpret_u16_s16(load_four_signed(at)) << shift;
+  return vcvt_f32_f16(vreinterpret_f16_u16(vand_u16(moved, vdup_n_u16(minifloat_mask(shift)))));
 }
 
-template <int Bits, int Parts, int Rows>
-TARGET ALWAYS_INLINE void add_chunk(const uint8_t* codes, const int8_t* x, int64_t stride,
+}  // namespace
+}  // namespace snugfit
+
+#include "grids.h"
+
+namespace snugfit {
+namespace {
+
+// Those quads of a chunk.
+template <class C, int First, int Stop, int Parts, int Rows>
+TARGET ALWAYS_INLINE void add_chunk(const uint8_t* codes, uint8x16_t table, const int8_t* x, int64_t stride,
                                     int32x4_t (&sums)[Rows][Parts]) {
-  UNROLL for (int line = 0; line < Bits; ++line) __builtin_prefetch(codes + line * kVectorBytes + kPrefetchBytes);
-  UNROLL for (int first = 0; first < kQuads; first += 4) {
+  UNROLL for (int line = 0; line < C::kBits && !First; ++line)
+    __builtin_prefetch(codes + line * kVectorBytes + kPrefetchBytes);
+  UNROLL for (int first = First; first < Stop; first += 4) {
     int8x16_t values[Rows];  // four quads of each row
     UNROLL for (int r = 0; r < Rows; ++r) values[r] = vld1q_s8(x + r * stride + first * 4);
     UNROLL for (int p = 0; p < Parts; ++p) {
       int8x16_t weights[4];
-      UNROLL for (int q = 0; q < 4; ++q) weights[q] = unpack<Bits>(codes + p * kVectorBytes / kParts, first + q);
+      UNROLL for (int q = 0; q < 4; ++q) weights[q] = unpack<C>(codes + p * kVectorBytes / kParts, first + q, table);
       UNROLL for (int r = 0; r < Rows; ++r) {
         sums[r][p] = vdotq_laneq_s32(sums[r][p], weights[0], values[r], 0);
         sums[r][p] = vdotq_laneq_s32(sums[r][p], weights[1], values[r], 1);
@@ -67,37 +95,42 @@ TARGET ALWAYS_INLINE void add_chunk(const uint8_t* codes, const int8_t* x, int64
   }
 }
 
-template <int Bits, int Parts, int Rows>
+template <class C, int Parts, int Rows>
 TARGET void block(const Weight& w, int64_t tile, int part, const Activations& x, float* out) {
   const uint8_t* codes = w.codes + tile * w.tile_bytes() + part * kVectorBytes / kParts;
-  constexpr int kBytes = value_bytes(Bits);
+  const uint8x16_t table = C::kTable ? vld1q_u8(w.table->bytes) : vdupq_n_u8(0);
   float32x4_t totals[Rows][Parts] = {};
-  int64_t group = 0, group_end = w.chunks_per_group;
-  for (int64_t chunk = 0, span = 0; span < x.span_count; ++span) {
-    if (chunk == group_end) ++group, group_end += w.chunks_per_group;
+  Units units[Parts] = {};
+  Cursor cursor;
+  for (int64_t span = 0; span < x.span_count; ++span) {
+    const int64_t chunk = C::kHalved ? span / 2 : span * x.chunks_per_span;
+    if (cursor.enter<C>(w, chunk))
+      UNROLL for (int p = 0; p < Parts; ++p) units[p] = load_units(w, tile, cursor.block, (part + p) * kPartRows);
     int32x4_t sums[Rows][Parts] = {};
     const int64_t stop = chunk + x.chunks_per_span < w.chunks ? chunk + x.chunks_per_span : w.chunks;
-    UNROLL for (int byte = 0; byte < kBytes; ++byte) {  // the values' high bytes first
+    UNROLL for (int byte = 0; byte < C::kBytes; ++byte) {  // the values' high bytes first
       if (byte)
         UNROLL for (int r = 0; r < Rows; ++r) {
-          const int32_t centre = Bits == 8 ? 128 * static_cast<int32_t>(x.spans[r * x.span_count + span].sum) : 0;
+          const int32_t centre = kShifted<C> ? 128 * static_cast<int32_t>(x.spans[r * x.span_count + span].sum) : 0;
           UNROLL for (int p = 0; p < Parts; ++p)
             sums[r][p] = vaddq_s32(vshlq_n_s32(sums[r][p], 8), vdupq_n_s32(centre));
         }
       int64_t at = chunk;
       do {
-        add_chunk<Bits, Parts, Rows>(codes + at * Bits * kVectorBytes, x.values + (at * kBytes + byte) * kChunkCols,
-                                     x.stride, sums);
+        const uint8_t* own = codes + at * C::kBits * kVectorBytes;
+        const int8_t* values = x.values + (at * C::kBytes + byte) * kChunkCols;
+        if (!C::kHalved) add_chunk<C, 0, kQuads>(own, table, values, x.stride, sums);
+        else if (span % 2) add_chunk<C, 4, kQuads>(own, table, values, x.stride, sums);
+        else add_chunk<C, 0, 4>(own, table, values, x.stride, sums);
       } while (++at < stop);
     }
-    chunk = stop;
     UNROLL for (int p = 0; p < Parts; ++p) {
-      const int64_t at = (tile * w.groups + group) * kTileRows + (part + p) * kPartRows;
-      const float32x4_t scale = load_halves(w.scales, at), zero = load_zeros(w, at);
+      const int64_t at = (tile * w.groups + cursor.group) * kTileRows + (part + p) * kPartRows;
+      const Grid grid = load_grid<C::kTable>(w, at, units[p]);
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Span& s = x.spans[r * x.span_count + span];
-        const float32x4_t centred = vfmsq_f32(vcvtq_f32_s32(sums[r][p]), zero, vdupq_n_f32(s.sum));
-        totals[r][p] = vfmaq_f32(totals[r][p], centred, vmulq_n_f32(scale, s.scale));
+        const float32x4_t centred = vfmsq_f32(vcvtq_f32_s32(sums[r][p]), grid.zero, vdupq_n_f32(s.sum));
+        totals[r][p] = vfmaq_f32(totals[r][p], centred, vmulq_n_f32(grid.scale, s.scale));
       }
     }
   }
@@ -105,23 +138,23 @@ TARGET void block(const Weight& w, int64_t tile, int part, const Activations& x,
     UNROLL for (int p = 0; p < Parts; ++p) vst1q_f32(out + r * kPanelRows + (part + p) * kPartRows, totals[r][p]);
 }
 
-template <int Bits, int Rows = kStripRows>
+template <class C, int Rows = kStripRows>
 void panel(const Weight& w, int64_t tile, int tiles, const Activations& x, int rows, float* out) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return panel<Bits, Rows - 1>(w, tile, tiles, x, rows, out);
+    if (rows < Rows) return panel<C, Rows - 1>(w, tile, tiles, x, rows, out);
   }
   constexpr int kAtOnce = Rows <= 3 ? 4 : 2;  // as many as the 32 registers hold
   for (int t = 0; t < tiles; ++t)
     for (int part = 0; part < kParts; part += kAtOnce)
-      block<Bits, kAtOnce, Rows>(w, tile + t, part, x, out + t * kTileRows);
+      block<C, kAtOnce, Rows>(w, tile + t, part, x, out + t * kTileRows);
 }
 
 void multiply(const Weight& w, int64_t tile, int tiles, const Activations& x, int rows, Strip out) {
-  with_bits(w.bits, [&](auto bits) { panel<decltype(bits)::value>(w, tile, tiles, x, rows, out[0]); });
+  with_codec(w, [&](auto codec) { panel<decltype(codec)>(w, tile, tiles, x, rows, out[0]); });
 }
 
-void quantize(const float* row, int64_t chunks, int bytes, const Activations& out) {
-  quantize_row(row, chunks, bytes, out);
+void quantize(const float* row, const Weight& w, const Activations& out) {
+  quantize_row(row, w, out);
 }
 
 bool supported() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }

@@ -48,6 +48,10 @@ ALWAYS_INLINE float from_half(uint16_t half) {
   return half >> 15 ? -magnitude : magnitude;
 }
 
+// A float16 with an 8-bit float's sign, and its exponent and mantissa shifted left. It differs by a power of two.
+constexpr int minifloat_mask(int shift) { return 0x8000 | 0x7f << shift; }
+ALWAYS_INLINE uint16_t from_minifloat(uint8_t byte, int shift) { return (byte & 0x80) << 8 | (byte & 0x7f) << shift; }
+
 ALWAYS_INLINE uint16_t to_half(float value) {
   const uint32_t sign = bit_cast<uint32_t>(value) >> 16 & 0x8000, rest = bit_cast<uint32_t>(value) & 0x7fffffff;
   if (rest >= 0x47800000) return sign | (value != value ? 0x7e00 : 0x7c00);

@@ -12,18 +12,37 @@ struct Rows {
   Dtype dtype;
 };
 
-// A clipping search and rounding, as `round_groups` in quant/ranges.py. All arrays are contiguous.
+constexpr int kLevelPlaces = 512;  // half steps from -128 to 128
+
+enum class Symmetry : int { kNone, kSigned, kStrict };
+
+// One stage, as `round_stage` in quant/stage.py. All arrays are contiguous.
 struct Rounding {
-  float* weights;           // [rows, cols]; replaced by their rounded values
-  const float* importance;  // [cols]
-  const float* shrinks;     // [tries]; one try means no search
-  uint8_t* codes;           // [rows, cols]
-  float *scales, *zeros;    // [rows, groups]
-  int64_t rows, cols, group_cols;
-  int tries, max_code;
+  const float* weights;       // [rows, cols]
+  float* shifts;              // [size, rows]; replaced by the errors
+  const int64_t* columns;     // [size]
+  const float* carry;         // [size, size]
+  const float* costs;         // [size]
+  uint8_t* codes;             // [rows, cols]
+  float *scales, *zeros;      // [rows, groups]
+  const float* block_scales;  // [rows, blocks, 1 or 2], or null
+  int64_t rows, cols, group_cols, groups, block_groups, blocks;
+  int size, searches;
+
+  // The scheme.
+  const float* shrinks;  // [tries]
+  // Null, or [kLevelPlaces]: of a table of whole numbers, the level nearest to each half step, and its code.
+  const float* levels;
+  const uint8_t* level_codes;
+  int tries, max_code, mins;
+  Symmetry symmetry;
+  float ends[2];  // the least and the most of its levels, or 0 if it has zeros
+  int mantissa;   // of a scale
+  float least_scale, most_scale, smallest_step;
 };
 
-void round_groups(const Rounding& r);
+// Returns the cost.
+double round_stage(const Rounding& r);
 
 #if defined(__x86_64__)
 // Dense products in 16-bit integers, with AVX2, which multiplies twice as many of them at a time as it does floats.

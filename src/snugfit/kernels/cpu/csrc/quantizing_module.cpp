@@ -27,13 +27,20 @@ PyObject* without_gil(Work work) {
   return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
-PyObject* py_round_groups(PyObject*, PyObject* args) {
+PyObject* py_round_stage(PyObject*, PyObject* args) {
   Rounding r;
-  if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&LLLii", address, &r.weights, address, &r.importance, address, &r.shrinks,
-                        address, &r.codes, address, &r.scales, address, &r.zeros, &r.rows, &r.cols, &r.group_cols,
-                        &r.tries, &r.max_code))
+  if (!PyArg_ParseTuple(args, "(O&O&O&O&O&O&O&O&O&)(LLLLLL)ip(O&O&O&iipiffifff)", address, &r.weights, address,
+                        &r.shifts, address, &r.columns, address, &r.carry, address, &r.costs, address, &r.codes,
+                        address, &r.scales, address, &r.zeros, address, &r.block_scales, &r.rows, &r.cols,
+                        &r.group_cols, &r.groups, &r.block_groups, &r.blocks, &r.size, &r.searches, address,
+                        &r.shrinks, address, &r.levels, address, &r.level_codes, &r.tries, &r.max_code, &r.mins,
+                        &r.symmetry, &r.ends[0], &r.ends[1], &r.mantissa, &r.least_scale, &r.most_scale,
+                        &r.smallest_step))
     return nullptr;
-  return without_gil([&] { return round_groups(r), true; });
+  double cost = 0;
+  PyObject* done = without_gil([&] { return cost = round_stage(r), true; });
+  Py_XDECREF(done);
+  return done ? PyFloat_FromDouble(cost) : nullptr;
 }
 
 #if defined(__x86_64__)
@@ -68,7 +75,7 @@ PyObject* py_int16_product(PyObject*, PyObject* args) {
 }  // namespace
 
 PyMethodDef quantizing_methods[] = {
-    {"round_groups", py_round_groups, METH_VARARGS, "Search each group's clipping range, and round to it."},
+    {"round_stage", py_round_stage, METH_VARARGS, "Search some groups' scales, and round them with error feedback."},
 #if defined(__x86_64__)
     {"int16_input_bytes", py_int16_input_bytes, METH_VARARGS, "The size of what int16_inputs writes."},
     {"int16_inputs", py_int16_inputs, METH_VARARGS, "Round activations for int16_product, with AVX2."},

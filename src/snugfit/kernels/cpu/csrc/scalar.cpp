@@ -4,6 +4,7 @@
 
 #include "activations.h"
 #include "matmul.h"
+#include "unpack.h"
 
 #define TARGET
 
@@ -21,31 +22,43 @@ int code_at(const Weight& w, int64_t tile, int lane, uint64_t col) {
   return field(chunk, low, quad, byte) | high << low;
 }
 
-struct Grid {
-  float scale, zero;
-};
+using Lanes = float;
 
-Grid grid_at(const Weight& w, int64_t tile, int lane, int64_t chunk) {
-  const int64_t at = (tile * w.groups + chunk / w.chunks_per_group) * kTileRows + lane;
-  return {from_half(w.scales[at]), w.float_zeros ? from_half(static_cast<const uint16_t*>(w.zeros)[at])
-                                                 : static_cast<const uint8_t*>(w.zeros)[at]};
+float load_halves(const uint8_t* base, int64_t at) { return from_half(reinterpret_cast<const uint16_t*>(base)[at]); }
+float load_bytes(const uint8_t* at) { return *at; }
+float load_signed(const uint8_t* at) { return int8_t(*at); }
+float load_minifloats(const uint8_t* at, int shift) { return from_half(from_minifloat(*at, shift)); }
+
+}  // namespace
+}  // namespace snugfit
+
+#include "grids.h"
+
+namespace snugfit {
+namespace {
+
+int64_t group_of(const Weight& w, int64_t col) {
+  return col / (w.halved ? kChunkCols / 2 : w.chunks_per_group * kChunkCols);
 }
 
 int value_at(const Weight& w, const Activations& x, int64_t col) {
-  if (value_bytes(w.bits) == 1) return x.values[col];
+  if (w.value_bytes() == 1) return x.values[col];
   const int8_t* high = x.values + col + col / kChunkCols * kChunkCols;
   return 256 * high[0] + high[kChunkCols];
 }
 
 float dot(const Weight& w, int64_t tile, int lane, const Activations& x) {
+  const int64_t span_cols = w.halved ? kChunkCols / 2 : x.chunks_per_span * kChunkCols;
   float total = 0;
   for (int64_t span = 0; span < x.span_count; ++span) {
-    const int64_t chunk = span * x.chunks_per_span;
-    const int64_t stop = std::min(chunk + x.chunks_per_span, w.chunks) * kChunkCols;
+    const int64_t first = span * span_cols, group = group_of(w, first);
     int32_t sum = 0;
-    for (int64_t col = chunk * kChunkCols; col < stop; ++col) sum += code_at(w, tile, lane, col) * value_at(w, x, col);
-
-    const Grid grid = grid_at(w, tile, lane, chunk);
+    for (int64_t col = first; col < std::min(first + span_cols, w.chunks * kChunkCols); ++col) {
+      const int code = code_at(w, tile, lane, col);
+      sum += (w.table ? w.table->bytes[code] : code) * value_at(w, x, col);
+    }
+    const Units units = load_units(w, tile, group / w.groups_per_block, lane);
+    const Grid grid = load_grid(w, (tile * w.groups + group) * kTileRows + lane, units);
     const float centred = std::fma(-grid.zero, x.spans[span].sum, static_cast<float>(sum));
     total = std::fma(centred, grid.scale * x.spans[span].scale, total);
   }
@@ -58,8 +71,8 @@ void multiply(const Weight& w, int64_t tile, int tiles, const Activations& x, in
       out[r][i] = dot(w, tile + i / kTileRows, i % kTileRows, x.from_row(r));
 }
 
-void quantize(const float* row, int64_t chunks, int bytes, const Activations& out) {
-  quantize_row(row, chunks, bytes, out);
+void quantize(const float* row, const Weight& w, const Activations& out) {
+  quantize_row(row, w, out);
 }
 
 using Floats = std::array<float, 8>;
@@ -101,12 +114,15 @@ const InstructionSet kScalar = {"scalar", [] { return true; }, kFloats, quantize
 void look_up(const Weight& w, int64_t id, float* out) {
   if (w.dense()) return read_floats(w.dtype, w.codes, id * w.cols, w.cols, out);
   const int64_t tile = id / kTileRows, lane = id % kTileRows;
-  for (int64_t chunk = 0; chunk < w.chunks; ++chunk) {
-    const Grid grid = grid_at(w, tile, lane, chunk);
-    for (int64_t col = chunk * kChunkCols; col < std::min((chunk + 1) * kChunkCols, w.cols); ++col)
-      out[col] =
-          (code_at(w, tile, lane, col) - grid.zero) * grid.scale * (w.channel_scales ? w.channel_scales[col] : 1);
+  for (int64_t col = 0; col < w.cols;) {
+    const int64_t group = group_of(w, col);
+    for (const ExactGrid grid(w, tile, group); col < w.cols && group_of(w, col) == group; ++col) {
+      const int code = code_at(w, tile, lane, col);
+      out[col] = ((w.table ? w.table->levels[code] : code) - grid.zeros[lane]) * grid.scales[lane] - grid.mins[lane];
+    }
   }
+  if (w.rotated) rotate_row(out, w.cols);
+  for (int64_t col = 0; w.channel_scales && col < w.cols; ++col) out[col] *= w.channel_scales[col];
 }
 
 }  // namespace snugfit
