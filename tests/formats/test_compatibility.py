@@ -95,6 +95,20 @@ def test_a_run_and_an_adapter_that_name_no_layout_keep_their_affine_base(llama, 
         snugfit.train(llama, pairs, run, steps=3, layout="compact", **options)
 
 
+def test_an_affine_model_in_the_cache_is_not_replaced_unasked(llama, cache):
+    """PEFT's adapters do not record the base that they learned on."""
+    earlier = logits(snugfit.load(llama, bits=4, layout="affine"))
+    assert torch.equal(logits(snugfit.load(llama, bits=4)), earlier)
+    assert not torch.equal(compact := logits(snugfit.load(llama, bits=4, layout="compact")), earlier)
+    assert torch.equal(logits(snugfit.load(llama, bits=4)), compact)
+    assert len([*cache.glob("*--*")]) == 2
+
+
+def test_a_run_on_a_stored_affine_model_resumes(pairs, tmp_path):
+    for steps in (1, 2):
+        assert snugfit.train(V1 / "mixed", pairs, tmp_path / "run", steps=steps, **RUN).steps == steps
+
+
 def test_the_command_that_made_an_affine_model_still_finds_it_finished(llama, tmp_path):
     before = contents(snugfit.quantize(llama, tmp_path / "out", layout="affine").path)
     assert contents(snugfit.quantize(llama, tmp_path / "out").path) == before

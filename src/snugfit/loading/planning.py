@@ -204,10 +204,16 @@ def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: boo
 
 
 def cache_job(source: Source, recipe: Recipe, bits: float, mixed: bool) -> tuple[Job, Path]:
-    """The quantizing that a plan calls for, and where in the cache its result goes."""
-    job = Job(source, recipe, built_in().name, bits, mixed, cached=True, speeds=known_speeds())
-    folders = [cache_path({"model": source.name, "revision": each}, job.settings) for each in revisions(source)]
-    return job, next(filter(Path.exists, folders), folders[0])
+    """The quantizing that a plan calls for, and where in the cache its result goes.
+
+    Unless a layout was chosen, an affine model that is there already serves: an adapter may have learned on it.
+    """
+    own = Job(source, recipe, built_in().name, bits, mixed, cached=True, speeds=known_speeds())
+    jobs, named = [own, replace(own, recipe=recipe.like({}))], [*revisions(source)]
+    found = [
+        (job, cache_path({"model": source.name, "revision": each}, job.settings)) for job in jobs for each in named
+    ]
+    return next((pair for pair in found if pair[1].exists()), found[0])
 
 
 def require_fit(name: str, plan: Plan) -> Plan:

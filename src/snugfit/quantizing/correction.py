@@ -66,7 +66,9 @@ class ErrorCorrection:
         self._calls: dict[str, dict[object, _Call]] = defaultdict(dict)  # by block and by batch
         self._hidden: dict[object, Spilled] = {}  # of the quantized model, before the current block
         self._latest: dict[object, _Call] = {}
-        self._irregular = set(anatomy.joined)  # blocks that cannot be called again
+        self._irregular = set(
+            anatomy.blocks if anatomy.joined else ()
+        )  # cannot be called again, as if they share state
         self._scales: dict[str, float] = {}  # by which the residual stream takes each layer's output
 
     def before_block(self, unit: str, block: nn.Module, batch: object, args: Any, kwargs: Any) -> None:
@@ -95,12 +97,15 @@ class ErrorCorrection:
         self._scales, calls = {}, [*self._calls[unit].values()]
         if unit in self._irregular or not calls or calls[0].output is None:
             return
-        base = self._probe(unit, calls[0], None)
+        added = _noise(calls[0].hidden.shape)
+        base = self._probe(unit, calls[0], None, added * 0)
+        if base.shape != added.shape or not _is_near(self._probe(unit, calls[0], None, added) - base, added):
+            return
         for name in (name for name in calls[0].outputs if all(name in call.outputs for call in calls)):
-            change, added = self._probe(unit, calls[0], name) - base, _noise(calls[0].hidden.shape)
+            change = self._probe(unit, calls[0], name, added * 0) - base
             scale = float((change * added).sum() / added.square().sum())
             usual = next(iter(self._scales.values()), scale)
-            if (change - usual * added).norm() < TOLERANCE * abs(usual) * added.norm():
+            if _is_near(change, usual * added):
                 self._scales[name] = usual
 
     def corrects(self, param: Param) -> bool:
@@ -194,16 +199,17 @@ class ErrorCorrection:
                 start += slab.rows
         return y if bias is None else y.add_(bias)
 
-    def _probe(self, unit: str, call: _Call, chosen: str | None) -> Tensor:
-        """The block's output if no product depended on its input, and the `chosen` one had some noise added."""
+    def _probe(self, unit: str, call: _Call, chosen: str | None, hidden: Tensor) -> Tensor:
+        """The block's output if every product gave zeros, but the `chosen` one noise."""
 
         def product(param: Param, expert: int | None, x: Tensor, *_: object) -> Tensor:
             shape = (*x.shape[:-1], param.rows)
             return _noise(shape).to(x.dtype) if param.name == chosen else x.new_zeros(shape)
 
         with self._replacing(product):
-            hidden = torch.zeros(call.hidden.shape, dtype=call.hidden.dtype)
-            return _first(self._blocks[unit](hidden, *call.args, **call.kwargs)).float()
+            return _first(
+                self._blocks[unit](hidden.to(call.hidden.dtype, copy=True), *call.args, **call.kwargs)
+            ).float()
 
     @contextmanager
     def _replacing(self, product: Product) -> Iterator[None]:
@@ -213,6 +219,10 @@ class ErrorCorrection:
                 yield
         finally:
             self.product = None
+
+
+def _is_near(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() < TOLERANCE * expected.norm())
 
 
 def _like_hidden(param: Param, y: Tensor, call: _Call) -> bool:

@@ -30,7 +30,7 @@ from snugfit.quantizing.solving import write_unit
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.progress import Progress
 from snugfit.system.host import release_memory, unmap_library_code
-from snugfit.system.workers import CALLER, Workers, single_threaded_workers
+from snugfit.system.workers import CALLER, Workers, single_threaded_workers, torch_threads
 
 
 def convert(
@@ -151,6 +151,7 @@ def _write_units(
     count = 1 if correcting else host_group.count  # each block then needs the result of the one before
     own = [*left][len(left) * host_group.index // count : len(left) * (host_group.index + 1) // count]
     units, files = anatomy.units[: anatomy.units.index(own[-1]) + 1] if own else (), unit_files(anatomy)
+    threads = torch.get_num_threads()
     with ExitStack() as stack:
         spill, carried = (stack.enter_context(Spill(pending.folder)) for _ in range(2))
         workers = stack.enter_context(_workers(device == CPU or job.recipe.calibrated))
@@ -163,7 +164,8 @@ def _write_units(
         advance = stack.enter_context(progress.task("Quantizing", len(units)))
         for unit in units:
             # Other blocks run too: the next ones need their outputs.
-            observed = calibrator.run_through(unit) if calibrator else _from_last_norm(anatomy, unit, checkpoint)
+            with nullcontext() if device == CPU else torch_threads(threads):
+                observed = calibrator.run_through(unit) if calibrator else _from_last_norm(anatomy, unit, checkpoint)
             path, params = pending.folder / files[unit], [param for param in anatomy.params if param.unit == unit]
             if correction:
                 correction.find_layers(unit)

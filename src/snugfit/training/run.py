@@ -140,12 +140,14 @@ def _at_recorded_commit(job: Job, folder: RunFolder) -> Job:
 
 def _with_layout(job: Job, folder: RunFolder) -> Job:
     """A run keeps the layout that it began with, since its adapter has learned that one's rounding."""
+    if job.source.stored:
+        return job
     recipe, recorded = job.fit.recipe, folder.record.get("identity", {})
     if recorded.get("layout") and recipe.layout == AFFINE:
         raise InputError(
             f"{folder.path} holds a run with the compact layout. Name a new folder, or leave out --layout."
         )
-    recipe = recipe.like(recorded) if recorded else recipe.on(bool(job.devices))
+    recipe = recipe.like(recorded or recipe.on(bool(job.devices)).settings)
     return replace(job, fit=replace(job.fit, recipe=recipe))
 
 
@@ -178,6 +180,7 @@ def _identity(job: Job, folder: RunFolder, data: TokenizedData) -> dict[str, Any
     tuning, fit, origin = job.tuning, job.fit, job.source.origin
     recorded = str(folder.record["identity"].get("weights")) if folder.record else None
     adapter = {"rank": tuning.rank, "alpha": tuning.alpha, "dropout": tuning.dropout, "targets": sorted(tuning.targets)}
+    recipe = replace(fit.recipe, layout=AFFINE) if job.source.stored else fit.recipe  # whose weights say it all
     return {
         "task": tuning.task,
         "weights": recorded if recorded and origin.has_weights(recorded) else origin.fingerprint(),
@@ -185,7 +188,7 @@ def _identity(job: Job, folder: RunFolder, data: TokenizedData) -> dict[str, Any
         "seed": job.routine.seed,
         "batch": fit.batch,
         "freeze": sorted(tuning.freeze),
-        **(adapter | fit.recipe.settings if tuning.task == "lora" else {}),
+        **(adapter | recipe.settings if tuning.task == "lora" else {}),
     }
 
 
