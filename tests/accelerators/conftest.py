@@ -73,4 +73,11 @@ def eight_blocks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("eight")
     sizes = {"num_hidden_layers": 8, "hidden_size": 256, "intermediate_size": 768, "head_dim": 64}
     save_tiny(folder / "dense", **sizes, tie_word_embeddings=True)
-    return snugfit.quantize(folder / "dense", folder / "packed", device="cpu", dtype="bfloat16").path
+    return snugfit.quantize(folder / "dense", folder / "packed", device="cpu", dtype="bfloat16", layout="affine").path
+
+
+@pytest.fixture(scope="session")
+def compact_blocks(eight_blocks):
+    """The same in the layout that no vendor's kernel reads."""
+    dense, packed = eight_blocks.with_name("dense"), eight_blocks.with_name("compact")
+    return snugfit.quantize(dense, packed, device="cpu", dtype="bfloat16").path

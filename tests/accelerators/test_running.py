@@ -50,8 +50,11 @@ def test_gradients_pass_through_packed_weights(kind, stored, tier):
     assert relative_error(gradient(model), gradient(load_with(stored, device="cpu"))) < 0.05
 
 
-def test_every_device_gets_blocks_and_none_passes_its_plan(several, eight_blocks):
-    model = snugfit.load(eight_blocks, device=f"{several}:1,{several}:0", memory="1GiB", context=256, batch=2)
+@pytest.mark.parametrize("blocks", ["eight_blocks", "compact_blocks"])
+def test_every_device_gets_blocks_and_none_passes_its_plan(several, blocks, request):
+    stored = request.getfixturevalue(blocks)
+    model = snugfit.load(stored, device=f"{several}:1,{several}:0", memory="1GiB", context=256, batch=2)
+    assert any("--layout affine" in line for line in model.snugfit_plan.advice) == (blocks == "compact_blocks")
     assert [len(stage.blocks) for stage in model.snugfit_plan.accelerators] == [4, 4]
     assert model.device == torch.device(several, 1)
     ids = token_ids(2, 250).to(model.device)
@@ -98,7 +101,9 @@ def test_run_and_eval_report_every_devices_peak(kind, cli, llama, stored, tmp_pa
 
 @pytest.mark.parametrize("options", [{"method": "hqq"}, {"method": "best"}, {"size": "150KiB"}], ids=str)
 def test_quantizing_on_a_device_is_as_good_as_on_the_host(kind, llama, tmp_path, options):
-    found, expected = (snugfit.quantize(llama, tmp_path / d, device=d, **options) for d in (kind, "cpu"))
+    found = snugfit.quantize(llama, tmp_path / "found", device=kind, **options)
+    expected = snugfit.quantize(llama, tmp_path / "expected", device="cpu", layout="affine", **options)
+    assert all(param.scheme.affine for param in found.params if param.scheme)
     assert sum(found.errors.values()) == pytest.approx(sum(expected.errors.values()), rel=0.02)
     assert 0 < found.measured_peak_bytes[f"{kind}:0"] <= found.planned_peak_bytes[f"{kind}:0"]
 

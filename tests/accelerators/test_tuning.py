@@ -73,6 +73,14 @@ def test_a_tight_limit_holds(kind, tmp_path, eight_blocks, task, limit, away):
     assert second < first
 
 
+def test_a_compact_base_trains_within_the_plan(kind, tmp_path, compact_blocks):
+    data = write_pairs(tmp_path / "long.jsonl", [("a", "b" * 100)])
+    result = train(compact_blocks, data, tmp_path / "out", device=f"{kind}:0", dtype="auto", steps=2, batch=1)
+    assert within_plan(result)
+    first, second = (line["loss"] for line in metrics(tmp_path / "out"))
+    assert second < first
+
+
 def test_a_device_without_bfloat16_scales_its_loss(kind, tmp_path, llama, pairs, monkeypatch):
     monkeypatch.setattr(type(backend_for(kind)), "_has_bfloat16", lambda *_: False)
     for name, options in (("half", {"device": f"{kind}:0", "dtype": "auto"}), ("single", {})):

@@ -12,6 +12,7 @@ from snugfit import InputError
 from snugfit.exporting import gguf_blocks, mixes
 from snugfit.modeling.source import open_source
 from snugfit.quant.ranges import search_grid
+from snugfit.quantizing import pipeline
 from snugfit.quantizing.calibration import BUILT_IN
 from snugfit.spec.gguf_types import MIXES, TYPES, mixed_types
 
@@ -100,6 +101,23 @@ def test_an_adapter_is_merged_before_the_mix_is_solved(wide, tmp_path):
     path = export(wide, tmp_path / "out.gguf", type="Q6_K", adapter=adapter, **QUICK).path
     merged = as_stock(wide, export(wide, tmp_path / "merged", "hf", adapter=adapter).path)
     assert 3 * error_in_llama_cpp(path, merged) < error_in_llama_cpp(path, as_stock(wide, wide))
+
+
+def test_an_interrupted_export_keeps_the_blocks_that_it_solved(llama, tmp_path, monkeypatch):
+    solved, write_unit = [], pipeline.write_unit
+
+    def interrupted(path, *arguments):
+        solved.append(path.name)
+        if len(solved) == 3:
+            raise KeyboardInterrupt
+        return write_unit(path, *arguments)
+
+    monkeypatch.setattr(pipeline, "write_unit", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        export(llama, tmp_path / "out.gguf", type="IQ4_XS", **QUICK)
+    export(llama, tmp_path / "out.gguf", type="IQ4_XS", **QUICK)
+    assert [int(name[12]) for name in solved] == [0, 1, 2, 2, 3, 4]
+    assert [path.name for path in tmp_path.iterdir()] == ["out.gguf"]
 
 
 def test_a_stored_model_is_rounded_again_and_that_is_said(stored, tmp_path, monkeypatch):

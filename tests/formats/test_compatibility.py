@@ -31,6 +31,15 @@ def test_a_stored_model_of_format_1_opens(name, tmp_path):
     assert error_of(AutoModelForCausalLM.from_pretrained(dense), name) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["compact", "for-q4-k-m"])
+def test_a_stored_model_of_format_2_opens(name, tmp_path):
+    folder = V1.with_name("v2")
+    expected = load_file(folder / "expected.safetensors")
+    dense = AutoModelForCausalLM.from_pretrained(snugfit.export(folder / name, tmp_path / "dense", "hf").path)
+    for model, tolerance in ((snugfit.load(folder / name), 0.02), (dense, 1e-5)):
+        assert relative_error(logits(model, expected["ids"])[0, -4:], expected[name]) < tolerance
+
+
 def test_a_run_of_format_1_gives_its_adapter_and_goes_on(tmp_path):
     assert error_of(snugfit.load(V1 / "mixed", adapter=V1 / "run"), "with-adapter") < 0.02
     run, steps = shutil.copytree(V1 / "run", tmp_path / "run"), []

@@ -183,7 +183,7 @@ def test_a_damaged_checkpoint_is_refused_or_unharmed(small, pairs, tmp_path):
 
 def test_newer_formats_are_refused_and_left_alone(small, stored, own, pairs, tmp_path):
     folder, run = own(stored), train(small, pairs, tmp_path / "run", steps=1).path
-    edit_json(folder / "snugfit.json", format_version=2)
+    edit_json(folder / "snugfit.json", format_version=3)
     edit_json(run / "training.json", format_version=2)
     before = contents(tmp_path / "own"), contents(run)
     for work in (

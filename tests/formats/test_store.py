@@ -22,7 +22,7 @@ BLOCK_FILE = "weights-00001.safetensors"
 
 def test_the_files_are_plain_safetensors(stored):
     manifest = json.loads((stored / "snugfit.json").read_text())
-    assert (manifest["format"], manifest["format_version"]) == ("snugfit", 1)
+    assert (manifest["format"], manifest["format_version"]) == ("snugfit", 2)
     name = "model.layers.1.mlp.down_proj.weight"
     tensors = load_file(stored / manifest["tensors"][name]["file"])
     assert tensors[f"{name}.codes"].shape == (4, 3, 4, 64)
@@ -61,7 +61,7 @@ def test_damage_is_named(stored, own, damage, cause, streamed):
 
 def test_a_newer_format_is_refused(stored, own):
     folder = own(stored)
-    edit_json(folder / "snugfit.json", format_version=2)
+    edit_json(folder / "snugfit.json", format_version=3)
     with pytest.raises(InputError, match="Upgrade"):
         snugfit.load(folder)
 

@@ -35,7 +35,7 @@ def test_smollm_answers_within_the_limit_resident_and_streamed():
     cold = result_of(*arguments, "--bits", 4, "--max-new-tokens", 16)
     assert "Paris" in cold["text"]
     assert within_its_plan(cold)
-    limit = sum(cold["plan"]["memory_bytes"].values()) - 64 * MIB
+    limit = sum(cold["plan"]["memory_bytes"].values()) - 52 * MIB
     streamed = result_of(*arguments, "--memory", limit, "--max-new-tokens", 16)
     assert streamed["plan"]["streamed_bytes_per_token"] > 0
     assert streamed["token_ids"] == cold["token_ids"]

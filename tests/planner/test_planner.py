@@ -125,7 +125,7 @@ def test_experts_leave_memory_first(tmp_path):
     assert plan.streamed_bytes_per_token == pytest.approx(plan.disk_bytes * 2 / 8 * away, rel=0.03)
 
 
-@pytest.mark.parametrize("changes", [{"limit": 900 * MIB, "context": 8192}, {"limit": 7 * GIB // 2, "disk": 0}])
+@pytest.mark.parametrize("changes", [{"limit": 900 * MIB, "context": 8192}, {"limit": 3300 * MIB, "disk": 0}])
 def test_every_remedy_offered_would_fit(seven_billion, changes):
     plan = make_plan(ask(seven_billion, **changes))
     assert "over the" in plan.problem
@@ -151,7 +151,9 @@ def test_allocation_is_optimal_for_matrices_of_one_size(seven_billion, levels, e
     )
 
     def loss(chosen):
-        return sum(level * bit_allocation.noise(bits) for level, bits in zip(levels, chosen, strict=True))
+        return sum(
+            level * bit_allocation.noise(recipe.scheme(bits)) for level, bits in zip(levels, chosen, strict=True)
+        )
 
     assert found.weight_bytes <= size
     least = min(loss(chosen) for chosen in product(choices, repeat=3) if sum(chosen) <= 6 + extra_bits)

@@ -171,3 +171,13 @@ def test_an_expert_with_few_tokens_borrows_the_others_statistics(layer, tokens):
         parts = dict(Solver(param, "default", torch.device("cpu")).solve(lambda start, stop: weight[start:stop], own))
         errors.append((unseen @ (PackedWeight(param.scheme, 90, 200, **parts).dequantize() - weight).T).norm())
     assert errors[1] < 0.7 * errors[0]
+
+
+@pytest.mark.parametrize("method", ["default", "best"])
+@pytest.mark.parametrize(("size", "loud"), [(1e-21, 0), (1e-19, 3), (1e-12, 0), (1e-12, 3), (0, 3), (1e15, 0)])
+def test_inputs_of_extreme_sizes(layer, method, size, loud):
+    weight, seen, unseen = layer
+    seen[:, loud:] *= size
+    unseen[:, loud:] *= size
+    found = solve(weight, method, 4, seen)[0]
+    assert (unseen.double() @ (found - weight).T.double()).norm() < 0.15 * (unseen.double() @ weight.T.double()).norm()

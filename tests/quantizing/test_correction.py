@@ -50,6 +50,16 @@ def test_only_layers_that_add_to_the_residual_stream_correct_it(tmp_path, text, 
     assert relative_error(logits(snugfit.load(path)), logits(original)) < 0.25
 
 
+def test_a_wide_norm_with_even_gains_is_not_taken_for_a_plain_sum(tmp_path, text):
+    model = save_tiny(tmp_path / "in", "gemma2", num_hidden_layers=1, hidden_size=768)
+    for name, gains in model.named_parameters():
+        gains.data *= "norm" not in name  # Gemma multiplies by 1 plus these
+    model.save_pretrained(tmp_path / "in")
+    with mock.patch.object(ErrorCorrection, "observe") as observe:
+        snugfit.quantize(tmp_path / "in", tmp_path / "out", method="best", calibration=text)
+    observe.assert_not_called()
+
+
 def test_correcting_lowers_the_error_on_other_text(llama, tmp_path, text, monkeypatch):
     ids = tensor([tiny_tokenizer()(BUILT_IN.read_text(encoding="utf-8")[5000:5250]).input_ids[:200]])
     expected, errors = logits(snugfit.load(llama, bits="none"), ids), []

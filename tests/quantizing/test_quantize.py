@@ -17,6 +17,7 @@ from snugfit.jobs import quantization
 from snugfit.modeling.source import open_source
 from snugfit.planner import bit_allocation, memory, quantize_time
 from snugfit.quant import solver
+from snugfit.quant.statistics import token_weights
 from snugfit.quantizing import host_products
 from snugfit.quantizing.job import Job
 from snugfit.quantizing.observed import Backing
@@ -65,9 +66,10 @@ def test_block_by_block_statistics_equal_those_of_whole_passes(llama, monkeypatc
     checkpoint, units = Checkpoint(source.origin, source.skeleton(), source.anatomy, QUIET), source.anatomy.units
     backing = Backing(checkpoint, torch.device("cpu"), CALLER)
     calibrator = SequentialCalibration(source, backing, ids.tolist(), set(units), None)
-    found = {name: seen.level for unit in units for (name, _), seen in calibrator.run_through(unit).items()}
+    found = {name: seen.squares.sum() for unit in units for (name, _), seen in calibrator.run_through(unit).items()}
     assert found == pytest.approx(
-        {name: float(x.square().mean()) for name, x in expected.items()}, rel=1e-3 if int16 else 1e-4
+        {name: float((x.flatten(0, 1) * token_weights(x)).square().sum()) for name, x in expected.items()},
+        rel=1e-3 if int16 else 1e-4,
     )
 
 

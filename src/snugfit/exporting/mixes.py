@@ -7,6 +7,7 @@ from snugfit.distributed.controller import Controller
 from snugfit.exporting.job import Job
 from snugfit.formats.stored.reader import Store
 from snugfit.hub.model_files import ModelFiles
+from snugfit.io.atomic_write import partial_folder
 from snugfit.jobs.quantization import quantize_peak, quantize_within
 from snugfit.loading.machine import this_machine
 from snugfit.modeling.source import open_source
@@ -35,7 +36,9 @@ def solve_mix(
     host.release_memory(collect=True)
     hardware, method = this_machine(fit.limits, threads=fit.threads), job.method
     if method is None:
-        begun = [each for each in ("best", "default") if (folder / each).exists()]
+        begun = [
+            each for each in ("best", "default") if (folder / each).exists() or partial_folder(folder / each).exists()
+        ]
         fits = quantize_peak(source, Recipe("best"), hardware, mixed=False) <= hardware.limit_bytes
         method = begun[0] if begun else "best" if fits else "default"
         if method != "best":

@@ -123,7 +123,7 @@ class DeviceWeight:
         if ids is None:
             return self.kernel.dequantize(self)[: self.rows]
         found = []
-        for some in ids.split(self.tile_rows // TILE_ROWS):
+        for some in ids.split(ceil_div(min(self.tile_rows, self.rows), TILE_ROWS)):
             tiles = self._tiles(some // TILE_ROWS, len(some) * TILE_ROWS)
             found.append(tiles.dequantize()[torch.arange(len(some), device=ids.device) * TILE_ROWS + some % TILE_ROWS])
         return torch.cat(found)

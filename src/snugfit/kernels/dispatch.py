@@ -92,6 +92,8 @@ def dense(slab: Slab, dtype: torch.dtype, ids: Tensor | None = None) -> Tensor:
     """A copy of every row, or of the rows `ids`."""
     if isinstance(slab, Tensor):
         return slab.to(dtype, copy=True) if ids is None else slab[ids].to(dtype)
+    if ids is not None and isinstance(slab, PackedWeight) and ids.is_cpu and (kernel := kernel_for(slab.scheme)):
+        return native.look_up(native.in_memory(slab, kernel), ids).to(dtype)  # rounded as a resident matrix's rows are
     if ids is not None:
         return slab.dequantize(ids).to(dtype)
     return torch.cat([piece.dequantize().to(dtype) for piece in _pieces(slab)])

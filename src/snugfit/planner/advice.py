@@ -143,7 +143,12 @@ def _resident_bytes(plan: Plan) -> int:
 
 def advise(request: Request, plan: Plan) -> tuple[str, ...]:
     """How to make the plan fit, or else how to make it faster."""
-    if plan.fits and plan.shares:
-        return ()
-    suggest = _remedies if not plan.fits else _train_faster if plan.training else _faster
-    return tuple(suggest(request, plan))
+    if not plan.fits:
+        return tuple(_remedies(request, plan))
+    faster = () if plan.shares else (_train_faster if plan.training else _faster)(request, plan)
+    if plan.hardware.accelerators and any(p.scheme and not p.scheme.affine for p in plan.anatomy.matrices):
+        return (
+            "Vendors' kernels cannot read this layout. A model quantized with --layout affine may run faster.",
+            *faster,
+        )
+    return tuple(faster)

@@ -72,6 +72,8 @@ def _order(energy: Tensor, run: int, width: int) -> Tensor:
 def _decompose(hessian: Tensor) -> tuple[Tensor, Tensor]:
     hessian = hessian.flip(0, 1)
     while (cholesky := torch.linalg.cholesky_ex(hessian))[1]:  # float32 error made it indefinite
+        if not hessian.isfinite().all():
+            raise ArithmeticError("the Hessian is not finite")
         hessian.diagonal().abs_().add_(1e-30).mul_(1.1)
     del hessian
     pivots = cholesky[0].diagonal().clone()

@@ -66,12 +66,12 @@ class Grams:
 
 
 def _factor(moments: Moments, block: Callable[[Tensor], Tensor], panel_cols: int, scheme: Scheme) -> list[Panel]:
-    """`block` takes its columns in ascending order."""
+    """`block` takes its columns sorted."""
 
     def ordered(columns: Tensor) -> Tensor:
-        ascending, places = columns.sort()
+        in_order, places = columns.sort()
         back = places.argsort()
-        return block(ascending).index_select(0, back).index_select(1, back)
+        return block(in_order).index_select(0, back).index_select(1, back)
 
     directions = rotate(moments.directions) if scheme.rotated else moments.directions
     return factor(moments.spread + directions.square().sum(0), directions, ordered, panel_cols, scheme)

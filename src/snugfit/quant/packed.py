@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from snugfit.quant.rotation import rotate
 from snugfit.quant.scales import decode_scales, encode_scales
-from snugfit.spec.scheme import CHUNK_COLS, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
+from snugfit.spec.scheme import CHUNK_COLS, ROTATED_COLS, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
 from snugfit.spec.sizes import ceil_div, round_up
 
 PARTS = ("codes", "scales", "zeros", "block_scales", "channel_scales")
@@ -38,7 +38,11 @@ class Grid:
             values.sub_(zeros[..., None])
         values.mul_(scales[..., None])
         values = (values.sub_(zeros[..., None]) if scheme.mins else values).flatten(1)[:, :cols]
-        return rotate(values) if scheme.rotated else values
+        del codes
+        whole = values[:, : cols // ROTATED_COLS * ROTATED_COLS * scheme.rotated]
+        if whole.numel():
+            whole.copy_(rotate(whole))
+        return values
 
     def rows_from(self, start: int) -> "Grid":
         return Grid(**{name: part[start:] for name, part in vars(self).items() if part is not None})

@@ -12,6 +12,7 @@ from snugfit.quant.channels import column_squares
 PRIOR_TOKENS = 4  # of white noise as a prior: a channel that was zero in a few tokens may not be in others
 POOL_TOKENS = 64  # that the inputs of all the experts together count for, in each one's
 TRUSTED_SHARE = 0.9  # of the energy along the principal directions, that is assumed to recur in other text
+LEAST_ENERGY = 1e-25  # below it, float32 sums have lost their digits
 PIECE_VALUES = 2**19  # of inputs, widened at a time
 # Every later token attends to a window's first, the attention sink, whose errors therefore count for more. One that has
 # massive activations counts for enough already.
@@ -98,11 +99,12 @@ class Statistics:
 
     @property
     def unit(self) -> float:
-        """Takes sums over the tokens to `moments`, in which a typical channel's energy is about 1. 0 if all are 0."""
-        # A few channels may have thousands of times the energy of all the others.
-        typical = self.squares.clamp(max=self.squares.quantile(0.95)).mean() or self.squares.mean()
+        """Takes sums over the tokens to `moments`, where a typical channel's energy is about 1. 0 if it has none."""
+        # A few channels may have thousands of times the energy of all the others. The floor keeps float32 in range.
+        usual, floor = self.squares.clamp(max=self.squares.quantile(0.95)).mean(), 1e-9 * self.squares.max()
+        typical = max(float(usual), float(floor))
         prior = POOL_TOKENS if self.pool else PRIOR_TOKENS
-        return self.tokens / (self.tokens + prior) / float(typical) if typical else 0.0
+        return self.tokens / (self.tokens + prior) / typical if typical > LEAST_ENERGY else 0.0
 
     def moments(self) -> Moments:
         """The first `rank` directions are a Nystrom approximation, which never exceeds X.T @ X."""

@@ -237,4 +237,7 @@ def _first(output: Any) -> Tensor:
 
 
 def _noise(shape: tuple[int, ...]) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    """Its size differs from token to token, so that no norm can leave it as it is."""
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    noise.view(-1, shape[-1])[::2] *= 4
+    return noise

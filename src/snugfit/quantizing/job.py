@@ -54,10 +54,11 @@ class Job:
     def settings(self) -> dict[str, Any]:
         """The settings as the manifest stores them."""
         return {
-            **self.recipe.settings,
+            "method": self.recipe.method,
             "bits": self.bits,
             "mixed": self.measures_sensitivity,
             "size_bytes": self.size_bytes,
+            **self.recipe.settings,
             "dtype": self.source.anatomy.dtype,
             "calibration": self.calibration if self.recipe.calibrated or self.measures_sensitivity else None,
         } | ({"target": self.target.name} if self.target else {})

@@ -16,8 +16,6 @@ from snugfit.spec.anatomy import Param
 from snugfit.spec.scheme import DEVICE_RUN_ROWS
 from snugfit.weights.lora import LoraBranch
 
-FEW_ROWS = 32  # the kernel looks rows up one value at a time, which beats torch's overhead only for a few
-
 
 class CachedStack(NamedTuple):
     operand: native.Operand  # in a file, which only the cache may read
@@ -120,7 +118,7 @@ class ResidentMatrix(Matrix):
         return (whole.slab(start, stop) for start, stop in self.param.slabs())
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        if self.operand and len(ids) <= FEW_ROWS:
+        if self.operand:
             return native.look_up(self.operand, ids).to(dtype)
         return dispatch.dense(self.weight(None), dtype, ids)
 

@@ -37,9 +37,7 @@ float load_minifloats(const uint8_t* at, int shift) { return from_half(from_mini
 namespace snugfit {
 namespace {
 
-int64_t group_of(const Weight& w, int64_t col) {
-  return col / (w.halved ? kChunkCols / 2 : w.chunks_per_group * kChunkCols);
-}
+int64_t group_cols(const Weight& w) { return w.halved ? kChunkCols / 2 : w.chunks_per_group * kChunkCols; }
 
 int value_at(const Weight& w, const Activations& x, int64_t col) {
   if (w.value_bytes() == 1) return x.values[col];
@@ -51,7 +49,7 @@ float dot(const Weight& w, int64_t tile, int lane, const Activations& x) {
   const int64_t span_cols = w.halved ? kChunkCols / 2 : x.chunks_per_span * kChunkCols;
   float total = 0;
   for (int64_t span = 0; span < x.span_count; ++span) {
-    const int64_t first = span * span_cols, group = group_of(w, first);
+    const int64_t first = span * span_cols, group = first / group_cols(w);
     int32_t sum = 0;
     for (int64_t col = first; col < std::min(first + span_cols, w.chunks * kChunkCols); ++col) {
       const int code = code_at(w, tile, lane, col);
@@ -114,9 +112,9 @@ const InstructionSet kScalar = {"scalar", [] { return true; }, kFloats, quantize
 void look_up(const Weight& w, int64_t id, float* out) {
   if (w.dense()) return read_floats(w.dtype, w.codes, id * w.cols, w.cols, out);
   const int64_t tile = id / kTileRows, lane = id % kTileRows;
-  for (int64_t col = 0; col < w.cols;) {
-    const int64_t group = group_of(w, col);
-    for (const ExactGrid grid(w, tile, group); col < w.cols && group_of(w, col) == group; ++col) {
+  for (int64_t col = 0, group = 0; col < w.cols; ++group) {
+    const ExactGrid grid(w, tile, group);
+    for (const int64_t stop = std::min(col + group_cols(w), w.cols); col < stop; ++col) {
       const int code = code_at(w, tile, lane, col);
       out[col] = ((w.table ? w.table->levels[code] : code) - grid.zeros[lane]) * grid.scales[lane] - grid.mins[lane];
     }
