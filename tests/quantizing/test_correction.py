@@ -3,7 +3,7 @@
 from unittest import mock
 
 import pytest
-from checks import contents, logits, relative_error
+from checks import contents, dense_state, logits, relative_error
 from tiny import save_tiny, tiny_tokenizer
 from torch import tensor
 
@@ -68,6 +68,30 @@ def test_correcting_lowers_the_error_on_other_text(llama, tmp_path, text, monkey
         path = snugfit.quantize(llama, tmp_path / str(share), bits=3, method="best", calibration=text).path
         errors.append(relative_error(logits(snugfit.load(path), ids), expected))
     assert errors[1] < 0.9 * errors[0]
+
+
+def test_massive_activations_do_not_draw_the_correction(tmp_path, text):
+    """One token puts a value into the residual stream that is thousands of times the others, as attention sinks do."""
+    model = save_tiny(tmp_path / "in", num_hidden_layers=3)
+    mlp, token = model.model.layers[0].mlp, tiny_tokenizer()("z", add_special_tokens=False).input_ids[0]
+    embedding, gains = model.model.embed_tokens.weight.data, model.model.layers[0].post_attention_layernorm.weight.data
+    embedding[:, 0] = 0
+    embedding[token, 0], gains[0] = 100, 1
+    model.model.layers[0].self_attn.o_proj.weight.data[0] = 0
+    for layer in (mlp.gate_proj, mlp.up_proj):
+        layer.weight.data[0] = 0
+        layer.weight.data[0, 0] = 10
+    mlp.down_proj.weight.data[:, 0] = 0
+    mlp.down_proj.weight.data[5, 0] = 3
+    model.save_pretrained(tmp_path / "in")
+    text.write_text(text.read_text().replace(". ", ". z"))
+    found = dense_state(
+        snugfit.load(snugfit.quantize(tmp_path / "in", tmp_path / "out", method="best", calibration=text).path)
+    )
+    assert (
+        max(relative_error(found[name], weight) for name, weight in model.state_dict().items() if "o_proj" in name)
+        < 0.5
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

@@ -32,6 +32,7 @@ from snugfit.system.host import release_memory
 from snugfit.system.workers import Workers, torch_threads
 
 BAND_WEIGHTS, JOB_COLS = 2**22, 384  # of a matrix's shortfall, summed at a time and in one job
+OUTLIER = 2.0  # times the median of the tokens' misses
 TOLERANCE = 0.03  # of a layer's output, by which the block's may differ from a plain sum
 
 # In place of a matrix's product with x. It is given that product with the original weights too, as a function.
@@ -117,7 +118,7 @@ class ErrorCorrection:
 
         def reached(x: Tensor, miss: Tensor) -> None:
             statistics.add(take_sample(x, param.sketch_rank, self._spill.keep))
-            misses.append(self._spill.keep(miss.view(-1, param.rows).mul_(token_weights(x)).bfloat16()))
+            misses.append(self._spill.keep(_damp_outliers(miss.view(-1, param.rows)).mul_(token_weights(x)).bfloat16()))
 
         for batch in self._calls[param.unit]:
             with suppress(_LayerReachedError):
@@ -219,6 +220,16 @@ class ErrorCorrection:
                 yield
         finally:
             self.product = None
+
+
+def _damp_outliers(misses: Tensor) -> Tensor:
+    """Of [tokens, size], in place. The further a token's miss is beyond the usual, the less of it is left.
+
+    A token with massive activations misses by far more than all the others together, yet by little of its own size, and
+    the norms divide by that. Least squares would wreck the layer to undo it.
+    """
+    sizes = misses.norm(dim=1, keepdim=True)
+    return misses.mul_((OUTLIER * sizes.median() / sizes.clamp(min=1e-30)).clamp_(max=1).square_())
 
 
 def _is_near(found: Tensor, expected: Tensor) -> bool:
