@@ -8,7 +8,7 @@ from snugfit import InputError
 from snugfit.kernels.cpu.quantizing import round_stage
 from snugfit.quant import gptq, hessian
 from snugfit.quant.packed import PackedWeight
-from snugfit.quant.solver import Solver
+from snugfit.quant.solver import Shortfall, Solver
 from snugfit.quant.statistics import Statistics, take_sample
 from snugfit.spec.anatomy import Param
 from snugfit.spec.scheme import WIDTHS, Scheme
@@ -24,7 +24,11 @@ def solve(weight, method, bits=4, inputs=None, group_size=64, layout="auto", wan
         statistics = Statistics(param.cols, param.sketch_rank)
         statistics.add(take_sample(inputs, param.sketch_rank, (lambda x: lambda: x) if method == "best" else None))
     solver = Solver(param, method, torch.device("cpu"), round_stage=round_stage)
-    shortfall = None if wanted is None else lambda start, stop: ((wanted - inputs @ weight.T).T @ inputs)[start:stop]
+    shortfall = None
+    if wanted is not None:
+        misses, signs = wanted - inputs @ weight.T, torch.arange(len(inputs))[:, None] % 2 * 2 - 1
+        whole = misses.T @ inputs
+        shortfall = Shortfall(lambda start, stop: whole[start:stop], whole, (misses * signs).T @ inputs)
     for part, piece in solver.solve(lambda start, stop: weight[start:stop].clone(), statistics, shortfall):
         pieces[part].append(piece)
     parts = {part: torch.cat(found) for part, found in pieces.items()}
@@ -141,7 +145,14 @@ def test_a_shortfall_moves_the_outputs_towards_what_is_wanted(layer):
     weight, seen, unseen = layer
     other = weight + torch.randn_like(weight) * 0.01
     plain, corrected = (solve(weight, "best", 6, seen, wanted=wanted)[0] for wanted in (None, seen @ other.T))
-    assert 0.45 < (unseen @ (corrected - other).T).norm() / (unseen @ (plain - other).T).norm() < 0.7
+    assert 0.2 < (unseen @ (corrected - other).T).norm() / (unseen @ (plain - other).T).norm() < 0.45
+
+
+def test_a_shortfall_that_is_all_chance_does_no_harm(layer):
+    weight, seen, unseen = layer
+    noisy = seen @ weight.T + torch.randn(len(seen), len(weight)) * (seen @ weight.T).std() / 2
+    plain, corrected = (solve(weight, "best", 4, seen, wanted=wanted)[0] - weight for wanted in (None, noisy))
+    assert (unseen @ corrected.T).norm() < 1.15 * (unseen @ plain.T).norm()
 
 
 def test_the_first_token_of_a_window_is_kept_more_exactly():

@@ -10,9 +10,11 @@ QUICK = Recipe("rtn")
 CORE_PRODUCTS_PER_SECOND = 40e9  # of a typical core, in float32
 INT16_GAIN = 1.75  # of the AVX2 kernel's products over that
 # Costs, in float32 products. They were fitted with AVX2, and benchmarks/quantizing.py checks the default method's.
-SOLVING = {"rtn": 500, "hqq": 1800, "default": 750, "best": 1000}  # for each weight
-GPTQ_PANEL_PRODUCTS = 6  # for each weight and each column of its panel
-GPTQ_COLUMN, GPTQ_RUN = 9e6, 2**21  # Python's for each column of each run of so many weights, on one thread
+SOLVING = {"rtn": 500, "hqq": 1800, "default": 1100, "best": 1100}  # for each weight
+GPTQ_PANEL_PRODUCTS = 1.0  # of `best`, for each weight and each column of its panel
+FACTORING = 0.7  # for each column of a matrix or an expert, times the square of its panel's columns
+GRAM_SHARE = 0.45  # of the inputs' covariance that is computed: it is symmetric, and some matrices share theirs
+CORRECTING = 1.0, 1.5  # the passes through the quantized model, as shares of the shared and serial work of the first
 FETCHING = 30  # for each weight in each pass
 NOISE = 150  # for each weight, once, to measure sensitivity
 BETWEEN = 140  # for each value that goes into or comes out of a product, on one thread
@@ -27,17 +29,16 @@ def quantize_seconds(anatomy: Anatomy, recipe: Recipe, mixed: bool, speeds: Spee
     gain = INT16_GAIN if int16 else speeds.training.get(anatomy.dtype, threads * core) / threads / core
     shared = serial = 0.0
     for param in anatomy.matrices:
-        shared += (
-            param.count * SOLVING[recipe.method if param.role == "linear" or recipe.method != "best" else "default"]
-        )
+        shared += param.count * SOLVING[recipe.method]
         if recipe.calibrated and param.role == "linear":
             tokens = recipe.window_count * recipe.window_tokens(anatomy.max_context)
             own = _passes(anatomy, param, tokens, tokens / PASS_TOKENS[bool(anatomy.active_experts)], gain)
             shared, serial = shared + own[0], serial + own[1]
             if recipe.method == "best":
-                gram = tokens * (anatomy.active_experts if param.experts else 1) * param.cols
-                shared += (gram + GPTQ_PANEL_PRODUCTS * param.count) * min(param.cols, GPTQ_PANEL_COLS)
-                serial += GPTQ_COLUMN * param.cols * max(param.count / GPTQ_RUN, param.experts, 1)
+                panel, stacked = min(param.cols, GPTQ_PANEL_COLS), param.cols * (param.experts or 1)
+                gram = GRAM_SHARE * tokens * (anatomy.active_experts if param.experts else 1) * param.cols / gain
+                shared += (gram + GPTQ_PANEL_PRODUCTS * param.count + FACTORING * stacked * panel) * panel
+                shared, serial = shared + CORRECTING[0] * own[0], serial + CORRECTING[1] * own[1]
         if mixed and param.role != "embedding":
             length = sensitivity_positions(anatomy.vocab_size) if param.role == "head" else SENSITIVITY_WINDOW
             own = _passes(anatomy, param, 2 * SENSITIVITY_WINDOWS * length, SENSITIVITY_WINDOWS, gain)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from math import sqrt
 from typing import TypeVar
@@ -26,10 +26,19 @@ from snugfit.system.workers import CALLER, Workers
 RUN_WEIGHTS = 2**18  # small enough for the processor's cache
 GPTQ_RUN_WEIGHTS, GPTQ_RUN_ROWS = 3 * 2**18, 384  # at most. Each stage takes a few columns of them.
 GPTQ_MIN_TOKENS = 64  # an expert that saw fewer tokens gets the default method
-CORRECTED_SHARE = 0.5  # of the least-squares correction, since part of that fits only the calibration text
+CORRECTED_SHARE = 0.8  # of the correction that holds all over the calibration text, which is unlike most text
 
 T = TypeVar("T")
 Read = Callable[[int, int], Tensor]  # rows from start to stop
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """R.T @ X, where R is what a matrix's outputs should add for the inputs X."""
+
+    read: Read
+    sample: Tensor  # some of its rows
+    chance: Tensor  # the same with every other window's R negated, which cancels all that the windows agree on
 
 
 class Solver:
@@ -64,12 +73,9 @@ class Solver:
         self._error_sq, self._output_sq = self._error_sq + other._error_sq, self._output_sq + other._output_sq
 
     def solve(
-        self, read: Read, statistics: Statistics | None, shortfall: Read | None = None
+        self, read: Read, statistics: Statistics | None, shortfall: Shortfall | None = None
     ) -> Iterator[tuple[str, Tensor]]:
-        """Pieces of each part of the packed matrix, in order. Call it once for each expert.
-
-        `shortfall` gives rows of R.T @ X, where R is what the matrix's outputs should add for the inputs X.
-        """
+        """Pieces of each part of the packed matrix, in order. Call it once for each expert."""
         if statistics and not statistics.finite:
             raise InputError(f"The inputs of {self._param.name} are not finite, so the weights before it are broken.")
         moments = statistics.moments() if statistics else white_noise(self._param.cols)
@@ -83,15 +89,16 @@ class Solver:
         size = float(scales.abs().median())
         moments = moments.scaled(units := scales / size)
         panels = [] if self._plain else self._panels(statistics, moments, units)
-        pulls = units * (statistics.unit / size) if statistics and shortfall else None
+        pulls = units * (statistics.unit / size if statistics else 0)
+        share = self._corrected_share(shortfall, pulls, panels) if shortfall else 0.0
         moments, scales, statistics = moments.to(self._device), scales.to(self._device), None  # which frees its sketch
 
         def solve_run(start: int, stop: int) -> tuple[dict[str, Tensor], float, float]:
             rows = self._read(read, start, stop).div_(scales)
             output_sq, rows = moments.cost(rows), self._rotated(rows)
-            if shortfall and pulls is not None:
-                gptq.divide(panels, moves := self._rotated(shortfall(start, stop) * pulls))
-                rows.add_(moves, alpha=CORRECTED_SHARE)
+            if shortfall and share:
+                gptq.divide(panels, moves := self._rotated(shortfall.read(start, stop) * pulls))
+                rows.add_(moves, alpha=share)
                 del moves
             if panels:
                 grid, error_sq = gptq.round_gptq(rows, panels, self._scheme, self._round_stage)
@@ -106,6 +113,16 @@ class Solver:
             for parts, error_sq, output_sq in solved:
                 self._error_sq, self._output_sq = self._error_sq + error_sq, self._output_sq + output_sq
                 yield from parts.items()
+
+    def _corrected_share(self, shortfall: Shortfall, pulls: Tensor, panels: list[gptq.Panel]) -> float:
+        """How much of the least-squares correction to make: the James-Stein shrinkage, for the part that is chance."""
+
+        def explained(rows: Tensor) -> float:
+            gptq.divide(panels, moves := self._rotated(rows * pulls))
+            return float((moves * self._rotated(rows * pulls)).sum())
+
+        whole, chance = explained(shortfall.sample), explained(shortfall.chance)
+        return CORRECTED_SHARE * (1 - chance / whole) if whole > chance >= 0 else 0.0
 
     def _read(self, read: Read, start: int, stop: int) -> Tensor:
         """A copy, in float32."""

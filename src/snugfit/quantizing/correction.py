@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle
 from math import prod
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +26,20 @@ from snugfit.formats.stored.writer import written_slabs
 from snugfit.io.spill import Spill, Spilled
 from snugfit.kernels import dispatch
 from snugfit.modeling.skeleton import quiet
-from snugfit.quant.solver import Read
+from snugfit.quant.solver import Shortfall
 from snugfit.quant.statistics import Statistics, take_sample, token_weights
 from snugfit.quantizing.host_products import add_product
 from snugfit.spec.anatomy import Anatomy, Param
+from snugfit.spec.sizes import ceil_div
 from snugfit.system.host import release_memory
 from snugfit.system.workers import Workers, torch_threads
 
 BAND_WEIGHTS, JOB_COLS = 2**22, 384  # of a matrix's shortfall, summed at a time and in one job
 OUTLIER = 2.0  # times the median of the tokens' misses
+SAMPLED_ROWS = 48  # from which the share of chance in a correction is judged
 TOLERANCE = 0.03  # of a layer's output, by which the block's may differ from a plain sum
 
+Load = Callable[[], Tensor]
 # In place of a matrix's product with x. It is given that product with the original weights too, as a function.
 Product = Callable[[Param, int | None, Tensor, Tensor | None, Callable[[], Tensor]], Tensor]
 
@@ -112,34 +117,44 @@ class ErrorCorrection:
     def corrects(self, param: Param) -> bool:
         return param.name in self._scales
 
-    def observe(self, param: Param, path: Path) -> tuple[Statistics, Read]:
+    def observe(self, param: Param, path: Path) -> tuple[Statistics, Shortfall]:
         """The layer's inputs in the quantized model, and its shortfall. The file has the matrices before it."""
         statistics, misses = Statistics(param.cols, param.sketch_rank), []
 
         def reached(x: Tensor, miss: Tensor) -> None:
             statistics.add(take_sample(x, param.sketch_rank, self._spill.keep))
-            misses.append(self._spill.keep(_damp_outliers(miss.view(-1, param.rows)).mul_(token_weights(x)).bfloat16()))
+            _damp_outliers(miss.view(-1, param.rows)).mul_(token_weights(x))
+            misses.append(self._spill.keep(miss.bfloat16()))
 
         for batch in self._calls[param.unit]:
             with suppress(_LayerReachedError):
                 self._run(param.unit, batch, path, param, reached)
             release_memory()
-        offset = self._spill.reserve(4 * param.count)
-        for start, stop in param.slabs(max(BAND_WEIGHTS // param.cols, 1)):
-            band = torch.zeros(stop - start, param.cols)
-            for inputs, miss in zip(statistics.inputs, misses, strict=True):
-                own, pairs = (
-                    miss()[:, start:stop],
-                    zip(band.split(JOB_COLS, 1), inputs().split(JOB_COLS, 1), strict=True),
-                )
-                self._workers.run(partial(add_product, total, own, x) for total, x in pairs)
-            self._spill.write(offset + 4 * start * param.cols, band)
+        return statistics, self._shortfall(param, statistics.inputs, misses)
+
+    def _shortfall(self, param: Param, inputs: list[Load], misses: list[Load]) -> Shortfall:
+        def summed(rows: int, select: Callable[[Tensor], Tensor]) -> Tensor:
+            band = torch.zeros(rows, param.cols)
+            for load, miss in zip(inputs, misses, strict=True):
+                own, pairs = select(miss()), zip(band.split(JOB_COLS, 1), load().split(JOB_COLS, 1), strict=True)
+                self._workers.run(partial(add_product, total, own.flatten(0, -2), x) for total, x in pairs)
+            return band
+
+        def sampled(miss: Tensor) -> Tensor:
+            some = miss[..., :: ceil_div(param.rows, SAMPLED_ROWS)]
+            return torch.cat([some, torch.stack([window * next(signs) for window in some])], -1)
 
         def read(start: int, stop: int) -> Tensor:
             self._spill.read(offset + 4 * start * param.cols, rows := torch.empty(stop - start, param.cols))
             return rows
 
-        return statistics, read
+        offset, signs = self._spill.reserve(4 * param.count), cycle((1, -1))
+        for start, stop in param.slabs(max(BAND_WEIGHTS // param.cols, 1)):
+            band = summed(stop - start, itemgetter((..., slice(start, stop))))
+            self._spill.write(offset + 4 * start * param.cols, band)
+            del band
+        count = ceil_div(param.rows, ceil_div(param.rows, SAMPLED_ROWS))
+        return Shortfall(read, *summed(2 * count, sampled).chunk(2))
 
     def finish(self, unit: str, path: Path) -> None:
         """Runs the quantized model through a block whose file is whole."""
@@ -161,7 +176,9 @@ class ErrorCorrection:
         """The quantized block, up to the layer `last`. `reached` gets that one's input, and what its output lacks."""
         call = self._calls[unit][batch]
         hidden = self._spill.get(call.hidden)
-        gap = hidden.to(torch.float32, copy=True)  # between the two residual streams
+        gap = hidden.to(
+            torch.float32, copy=True, memory_format=torch.contiguous_format
+        )  # between the two residual streams
         if batch in self._hidden:
             hidden = self._carried.get(self._hidden[batch])
         gap -= hidden

@@ -15,7 +15,7 @@ from snugfit.formats.stored.writer import write_file
 from snugfit.kernels.cpu.quantizing import round_stage
 from snugfit.planner.memory import solved_whole, solver_workers
 from snugfit.quant.hessian import Grams
-from snugfit.quant.solver import Read, Solver
+from snugfit.quant.solver import Read, Shortfall, Solver
 from snugfit.quant.statistics import Statistics
 from snugfit.quantizing.correction import ErrorCorrection
 from snugfit.quantizing.host_products import add_product
@@ -47,7 +47,7 @@ def write_unit(
         solver = Solver(param, method, device, CALLER, round_stage, Grams(CALLER, add_product))
         return solver, list(solver.solve(_reader(checkpoint, param, expert), observed.pop((param.name, expert), None)))
 
-    def inputs_of(param: Param, expert: int | None) -> tuple[Statistics | None, Read | None]:
+    def inputs_of(param: Param, expert: int | None) -> tuple[Statistics | None, Shortfall | None]:
         statistics = observed.pop((param.name, expert), None)
         return correction.observe(param, path) if correction and correction.corrects(param) else (statistics, None)
 
