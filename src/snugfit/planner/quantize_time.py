@@ -10,7 +10,7 @@ QUICK = Recipe("rtn")
 CORE_PRODUCTS_PER_SECOND = 40e9  # of a typical core, in float32
 INT16_GAIN = 1.75  # of the AVX2 kernel's products over that
 # Costs, in float32 products. They were fitted with AVX2, and benchmarks/quantizing.py checks the default method's.
-SOLVING = {"rtn": 500, "hqq": 1800, "default": 1100, "best": 1100}  # for each weight
+SOLVING = {"rtn": 500, "hqq": 1800, "default": 2100, "best": 2100}  # for each weight
 GPTQ_PANEL_PRODUCTS = 1.0  # of `best`, for each weight and each column of its panel
 FACTORING = 0.7  # for each column of a matrix or an expert, times the square of its panel's columns
 GRAM_SHARE = 0.45  # of the inputs' covariance that is computed: it is symmetric, and some matrices share theirs
