@@ -161,7 +161,7 @@ def plot(results: dict[str, tuple[list[Point], list[Point]]], path: Path) -> Non
             axes.annotate(point.label, (point.nbytes / 1e6, point.kl), (4, 3), textcoords="offset points", size=6.5)
         axes.set(title=name, xlabel="Weights, MB", ylabel="KL from the float32 model", yscale="log")
         axes.grid(alpha=0.25, which="both")
-        axes.legend(loc="lower left")
+        axes.legend(loc="upper right")
     figure.savefig(path, metadata={"Date": None})
 
 
