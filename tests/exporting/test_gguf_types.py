@@ -120,6 +120,13 @@ def test_an_interrupted_export_keeps_the_blocks_that_it_solved(llama, tmp_path, 
     assert [path.name for path in tmp_path.iterdir()] == ["out.gguf"]
 
 
+def test_an_export_whose_solver_does_not_fit_leaves_nothing(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("snugfit.jobs.quantization.quantize_peak", lambda *_: 2**60)
+    with pytest.raises(snugfit.DoesNotFitError):
+        export(llama, tmp_path / "out.gguf", type="Q4_K_M", method="best")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_stored_model_is_rounded_again_and_that_is_said(stored, tmp_path, monkeypatch):
     monkeypatch.setattr(mixes, "quantize_peak", lambda *_, **__: 2**60)
     result = export(stored, tmp_path / "out.gguf", type="Q5_K_M")

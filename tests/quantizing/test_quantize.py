@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tiny import save_tiny, tiny_model, token_ids
 import snugfit
 from snugfit import DoesNotFitError, InputError
 from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.hub.model_files import ModelFiles
 from snugfit.jobs import quantization
 from snugfit.modeling.source import open_source
 from snugfit.planner import bit_allocation, memory, quantize_time
@@ -20,7 +22,7 @@ from snugfit.quant import solver
 from snugfit.quant.statistics import token_weights
 from snugfit.quantizing import host_products
 from snugfit.quantizing.job import Job
-from snugfit.quantizing.observed import Backing
+from snugfit.quantizing.observed import Backing, ObservedMatrix, observed_model
 from snugfit.quantizing.sequential_calibration import SequentialCalibration
 from snugfit.spec.anatomy import Param
 from snugfit.spec.hardware import Speeds
@@ -87,19 +89,33 @@ def test_the_result_is_the_same_for_any_thread_count(tmp_path, monkeypatch, fami
     assert one.errors == three.errors
 
 
-@pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("int16", {False, host_products.uses_int16()})
-def test_products_on_workers_equal_torchs(monkeypatch, transposed, int16):
+def test_products_on_workers_equal_torchs(monkeypatch, int16):
     monkeypatch.setattr(host_products, "uses_int16", lambda: int16)
     monkeypatch.setattr(Param, "slab_rows", lambda self: 208)
-    weight, bias, x, gradient = torch.randn(500, 700), torch.randn(500), torch.randn(2, 9, 700), torch.randn(2, 9, 500)
-    param, done = Param("w", (700, 500) if transposed else (500, 700), "float32", "", transposed=transposed), []
+    weight, x, gradient = torch.randn(500, 700), torch.randn(2, 9, 700), torch.randn(2, 9, 500)
+    param, done = Param("w", (500, 700), "float32", ""), []
     with torch_threads(3), single_threaded_workers() as workers:
-        y = host_products.multiply(x, param, lambda a, b: weight[a:b], bias, workers, [lambda: done.append(1)])
-        back = host_products.multiply_reversed(gradient, param, lambda a, b: weight[a:b], workers)
-    assert relative_error(y, x @ weight.T + bias) < 6e-4
+        given = param, lambda a, b: weight[a:b], workers, [lambda: done.append(1)]
+        y, back = host_products.multiply(x, *given), host_products.multiply_reversed(gradient, *given)
+    assert relative_error(y, x @ weight.T) < 6e-4
     assert relative_error(back, gradient @ weight) < 6e-4
-    assert done == [1]
+    assert done == [1, 1]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss"])
+def test_calibration_runs_matrices_that_are_stored_transposed(tmp_path, family):
+    original = save_tiny(tmp_path, family)
+    source = open_source(ModelFiles.local(tmp_path), "float32")
+    checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, QUIET)
+    assert any(map(checkpoint.reads_across, source.anatomy.matrices))
+    observer = partial(ObservedMatrix, backing=Backing(checkpoint, torch.device("cpu"), CALLER))
+    ids, found = torch.arange(24).view(2, 12), []
+    for model in (observed_model(source, checkpoint, observer), original):
+        inputs = model.get_input_embeddings()(ids).detach().requires_grad_()
+        logits = model(inputs_embeds=inputs).logits
+        found.append((logits, *torch.autograd.grad(logits.square().sum(), inputs)))
+    assert max(map(relative_error, *found)) < 3e-3
 
 
 def test_the_callers_modes_do_not_reach_the_result(llama, stored, tmp_path):

@@ -130,9 +130,8 @@ def export_within(job: Job, format: str, output: Path, fit: Options, progress: P
                 if job.solves:
                     if not any(pending.folder.glob("*/")):
                         pending.require_room("The export and its working copy", 2 * nbytes)
-                    pending.remember("solving", {})  # or an interrupt would remove the solver's finished blocks too
                     dense = partial(export_within, replace(job, target=None, mix=None), HF, fit=fit, progress=progress)
-                    solved, own_peak, solving_notes = solve_mix(job, pending.folder, fit, dense, progress)
+                    solved, own_peak, solving_notes = solve_mix(job, pending, fit, dense, progress)
                     peak = max(peak, own_peak)
                 writer = new_writer(job)
             pending.require_room("The export", writer.nbytes)

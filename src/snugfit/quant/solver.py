@@ -118,8 +118,9 @@ class Solver:
         """How much of the least-squares correction to make: the James-Stein shrinkage, for the part that is chance."""
 
         def explained(rows: Tensor) -> float:
-            gptq.divide(panels, moves := self._rotated(rows * pulls))
-            return float((moves * self._rotated(rows * pulls)).sum())
+            wanted = self._rotated(rows * pulls)
+            gptq.divide(panels, moves := wanted.clone())
+            return float((moves * wanted).sum())
 
         whole, chance = explained(shortfall.sample), explained(shortfall.chance)
         return CORRECTED_SHARE * (1 - chance / whole) if whole > chance >= 0 else 0.0

@@ -9,7 +9,7 @@ states, and stopped at the layer that is to be solved. All activations wait on d
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,8 +22,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.formats.stored.writer import written_slabs
+from snugfit.formats.stored.reader import written_slabs
+from snugfit.io.safetensors import open_safetensors
 from snugfit.io.spill import Spill, Spilled
+from snugfit.io.tensors import FileTensor
 from snugfit.kernels import dispatch
 from snugfit.modeling.skeleton import quiet
 from snugfit.quant.solver import Shortfall
@@ -72,9 +74,8 @@ class ErrorCorrection:
         self._calls: dict[str, dict[object, _Call]] = defaultdict(dict)  # by block and by batch
         self._hidden: dict[object, Spilled] = {}  # of the quantized model, before the current block
         self._latest: dict[object, _Call] = {}
-        self._irregular = set(
-            anatomy.blocks if anatomy.joined else ()
-        )  # cannot be called again, as if they share state
+        # Blocks that cannot be called again, such as those that share state.
+        self._irregular = set(anatomy.blocks if anatomy.joined else ())
         self._scales: dict[str, float] = {}  # by which the residual stream takes each layer's output
 
     def before_block(self, unit: str, block: nn.Module, batch: object, args: Any, kwargs: Any) -> None:
@@ -176,13 +177,12 @@ class ErrorCorrection:
         """The quantized block, up to the layer `last`. `reached` gets that one's input, and what its output lacks."""
         call = self._calls[unit][batch]
         hidden = self._spill.get(call.hidden)
-        gap = hidden.to(
-            torch.float32, copy=True, memory_format=torch.contiguous_format
-        )  # between the two residual streams
+        # Between the two residual streams.
+        gap = hidden.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if batch in self._hidden:
             hidden = self._carried.get(self._hidden[batch])
         gap -= hidden
-        order, met = [*self._params], set()
+        order, met, written = [*self._params], set(), open_safetensors(path)
 
         def product(
             param: Param, expert: int | None, x: Tensor, bias: Tensor | None, dense: Callable[[], Tensor]
@@ -193,7 +193,7 @@ class ErrorCorrection:
             elif key in call.products and key not in met:
                 y = self._spill.get(call.products[key])
             else:
-                y = self._quantized_product(self._params[param.name], expert, x, bias, path)
+                y = self._quantized_product(self._params[param.name], expert, x, bias, written)
                 if last and key not in met:
                     call.products[key] = self._spill.put(y)
             met.add(key)
@@ -208,11 +208,11 @@ class ErrorCorrection:
             return _first(self._blocks[unit](hidden, *call.args, **call.kwargs))
 
     def _quantized_product(
-        self, param: Param, expert: int | None, x: Tensor, bias: Tensor | None, path: Path
+        self, param: Param, expert: int | None, x: Tensor, bias: Tensor | None, written: Mapping[str, FileTensor]
     ) -> Tensor:
         y, start = x.new_empty((*x.shape[:-1], param.rows)), 0
         with torch_threads(self._workers.count):  # the kernel gives the same result for any count
-            for slab in written_slabs(path, param, expert):
+            for slab in written_slabs(written, param, expert):
                 y[..., start : start + slab.rows] = dispatch.matmul(x, slab)
                 start += slab.rows
         return y if bias is None else y.add_(bias)

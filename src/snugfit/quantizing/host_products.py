@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 
 from snugfit.kernels.cpu.quantizing import Int16Inputs
 from snugfit.kernels.dispatch import vector_kernel
+from snugfit.quant import hessian
 from snugfit.quant.solver import Read
 from snugfit.spec.anatomy import Param
 from snugfit.system.host import multiplies_fast
@@ -25,34 +26,34 @@ MOST_WORKERS = 16  # each holds its share in float32, and the work between produ
 Job = Callable[[], object]
 
 
-def multiply(x: Tensor, param: Param, read: Read, bias: Tensor | None, workers: Workers, beside: list[Job]) -> Tensor:
-    """x @ W.T + bias. The jobs `beside` are done meanwhile."""
+def multiply(x: Tensor, param: Param, read: Read, workers: Workers, beside: list[Job]) -> Tensor:
+    """x @ W.T. The jobs `beside` are done meanwhile."""
     inputs, y = _inputs(x.reshape(-1, param.cols)), x.new_empty((*x.shape[:-1], param.rows))
     flat, workers = y.view(-1, param.rows), workers.at_most(MOST_WORKERS)
 
     def read_and_multiply(rows: slice) -> None:
         inputs.multiply(read(rows.start, rows.stop), flat[:, rows])
 
-    def jobs_on(slab: Tensor, rows: slice) -> list[Job]:
-        return [partial(inputs.multiply, slab[own], flat[:, rows][:, own]) for own in _shares(*slab.shape)]
-
-    if param.transposed:  # its rows are the file's columns, so a few take as long to read as many
-        _each_slab(param, read, workers, jobs_on, beside)
-    else:
-        workers.run([*beside, *(partial(read_and_multiply, rows) for rows in _shares(param.rows, param.cols))])
-    return y if bias is None else y.add_(bias)
+    workers.run([*beside, *(partial(read_and_multiply, rows) for rows in _shares(param.rows, param.cols))])
+    return y
 
 
-def multiply_reversed(x: Tensor, param: Param, read: Read, workers: Workers) -> Tensor:
-    """x @ W. Each job takes some columns of a slab."""
-    flat = x.reshape(-1, param.rows)
-    total = flat.new_zeros((len(flat), param.cols), dtype=torch.float32)
+def multiply_reversed(x: Tensor, param: Param, read: Read, workers: Workers, beside: list[Job]) -> Tensor:
+    """x @ W. Each job takes some columns of a slab, while one more reads the next slab."""
+    flat, ranges, slabs = x.reshape(-1, param.rows), param.slabs(), list[Tensor]()
+    total, workers = flat.new_zeros((len(flat), param.cols), dtype=torch.float32), workers.at_most(MOST_WORKERS)
+
+    def fetch(index: int) -> None:
+        if index < len(ranges):
+            slabs.append(read(*ranges[index]))
 
     def jobs_on(slab: Tensor, rows: slice) -> list[Job]:
         inputs = _inputs(flat[:, rows])
         return [partial(inputs.add_reversed, slab[:, own], total[:, own]) for own in _shares(param.cols, len(slab))]
 
-    _each_slab(param, read, workers.at_most(MOST_WORKERS), jobs_on, [])
+    workers.run([partial(fetch, 0), *beside])
+    for index, rows in enumerate(ranges):
+        workers.run([partial(fetch, index + 1), *jobs_on(slabs.pop(), slice(*rows))])
     return total.to(x.dtype).view(*x.shape[:-1], param.cols)
 
 
@@ -61,22 +62,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     if uses_int16():
         Int16Inputs(a.T).add_reversed(b, total)
     else:
-        total += a.float().T @ b.float()
-
-
-def _each_slab(
-    param: Param, read: Read, workers: Workers, jobs_on: Callable[[Tensor, slice], list[Job]], beside: list[Job]
-) -> None:
-    """Does the jobs of one slab after another, while one more job reads the next."""
-    ranges, slabs = param.slabs(), []
-
-    def fetch(index: int) -> None:
-        if index < len(ranges):
-            slabs.append(read(*ranges[index]))
-
-    workers.run([partial(fetch, 0), *beside])
-    for index, rows in enumerate(ranges):
-        workers.run([partial(fetch, index + 1), *jobs_on(slabs.pop(), slice(*rows))])
+        hessian.add_product(total, a, b)
 
 
 class _FloatInputs:

@@ -1,7 +1,7 @@
 """A model that runs from its checkpoint on disk, with an observer on every matrix."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -56,17 +56,26 @@ class ObservedMatrix(StreamedMatrix):
     ) -> Tensor:
         """Has the workers do `jobs` too."""
         if self.device == CPU:
-            return host_products.multiply(x, self.param, self.reader(expert), bias, self.workers, jobs)
+            y = self._host_product(x, expert, False, jobs)
+            return y if bias is None else y.add_(bias)
         self.workers.run(jobs)
         return super().multiply(self._sent(x), None if bias is None else self._sent(bias), expert).cpu().to(x.dtype)
 
     def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
         if self.device == CPU:
-            return host_products.multiply_reversed(x, self.param, self.reader(expert), self.workers)
+            return self._host_product(x, expert, True, [])
         return super().multiply_reversed(self._sent(x), expert).cpu().to(x.dtype)
 
     def dense(self, expert: int | None, dtype: torch.dtype) -> Tensor:
         return super().dense(expert, self._dtype or dtype).cpu().to(dtype)
+
+    def _host_product(self, x: Tensor, expert: int | None, reverse: bool, jobs: list[Callable[[], object]]) -> Tensor:
+        """It always reads along the file's rows: x @ W.T is the reversed product with the transpose."""
+        param = self.param
+        if self._checkpoint.reads_across(param):
+            param, reverse = replace(param, transposed=not param.transposed), not reverse
+        product = host_products.multiply_reversed if reverse else host_products.multiply
+        return product(x, param, partial(self._checkpoint.read_rows, param, expert), self.workers, jobs)
 
     def _sent(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._dtype or tensor.dtype).to(self.device)

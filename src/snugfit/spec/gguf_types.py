@@ -9,7 +9,9 @@ BLOCK_COLS = 256
 
 def _blocked(bits: int, group_size: int, scale_bits: int, levels: str = "") -> Scheme:
     mins = not levels
-    return Scheme(bits, group_size, levels=levels, mins=mins, scale_type="int8", block_size=256, scale_bits=scale_bits)
+    return Scheme(
+        bits, group_size, levels=levels, mins=mins, scale_type="int8", block_size=BLOCK_COLS, scale_bits=scale_bits
+    )
 
 
 TYPES = {

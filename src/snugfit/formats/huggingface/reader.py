@@ -92,6 +92,11 @@ class Checkpoint:
         self._fill(out, param, expert, start)
         return out
 
+    def reads_across(self, param: Param) -> bool:
+        """Whether the matrix's rows are columns in the file, so that a few take as long to read as many."""
+        source = self._sources[param.name][1]
+        return isinstance(source, Published) and source.flipped != param.transposed
+
     def _fill(self, out: Tensor, param: Param, expert: int | None, start: int) -> None:
         source, cut = self._sources[param.name][1], param.cut
         top, left = (0, cut.start) if cut and cut.columns else (cut.start if cut else 0, 0)

@@ -1,6 +1,6 @@
 """Reads a stored model, whole tensors or slabs, and checks what it reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor
 
 from snugfit.formats.stored.integrity import verify_files
-from snugfit.formats.stored.manifest import fetch_manifest
+from snugfit.formats.stored.manifest import fetch_manifest, part_key
 from snugfit.hub.model_files import ModelFiles
 from snugfit.io.number_formats import Published
 from snugfit.io.safetensors import open_safetensors
@@ -133,12 +133,8 @@ class Store:
 
     def locate(self, param: Param, expert: int | None, start: int = 0) -> tuple[OpenFile, dict[str, int]]:
         """The file that holds one matrix, and where each of its parts is from row `start` on."""
-        offsets, start = {}, start + (param.cut.start if param.cut and not param.cut.columns else 0)
-        for part, found in self._parts[param.name].items():
-            matrix = found.shape[1:] if param.experts else found.shape
-            within = 0 if part == "channel_scales" else start // TILE_ROWS * prod(matrix[1:])
-            offsets[part] = found.offset + ((expert or 0) * prod(matrix) + within) * ITEM_BYTES[found.dtype]
-        return found.file, offsets
+        start += param.cut.start if param.cut and not param.cut.columns else 0
+        return _locate(self._parts[param.name], param, expert, start)
 
     def _compare(self, param: Param, part: str, checksum: str) -> None:
         if checksum != self._entries[param.name].checksums[part]:
@@ -172,6 +168,30 @@ class DirectReader:
             parts[part] = buffer[place].view(getattr(torch, layout.dtype)).view(layout.shape)
             buffer = buffer[round_up(place.stop, PAGE_BYTES) :]
         return PackedWeight(param.scheme, stop - start, param.cols, **parts)
+
+
+def written_slabs(tensors: Mapping[str, FileTensor], param: Param, expert: int | None) -> Iterator[PackedWeight]:
+    """Reads a matrix back, unchecked, from the tensors of a file that may not be finished."""
+    assert param.scheme is not None
+    stored = {part: tensors[part_key(param, part)] for part in param.layouts()}
+    for start, stop in param.slabs():
+        buffer = torch.empty(param.slab_bytes(stop - start) + len(stored) * VECTOR_BYTES, dtype=torch.uint8)
+        parts = carve(buffer, _layouts(param.scheme, stop - start, param.cols))
+        file, offsets = _locate(stored, param, expert, start)
+        for part, tensor in parts.items():
+            file.read_into(raw_bytes(tensor), offsets[part])
+        yield PackedWeight(param.scheme, stop - start, param.cols, **parts)
+
+
+def _locate(
+    parts: Mapping[str, FileTensor], param: Param, expert: int | None, start: int
+) -> tuple[OpenFile, dict[str, int]]:
+    offsets = {}
+    for part, found in parts.items():
+        matrix = found.shape[1:] if param.experts else found.shape
+        within = 0 if part == "channel_scales" else start // TILE_ROWS * prod(matrix[1:])
+        offsets[part] = found.offset + ((expert or 0) * prod(matrix) + within) * ITEM_BYTES[found.dtype]
+    return found.file, offsets
 
 
 def buffer_bytes(param: Param) -> int:

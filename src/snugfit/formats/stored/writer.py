@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +24,9 @@ from snugfit.io.atomic_write import AtomicWrite, atomic_write, require_vacant
 from snugfit.io.safetensors import SafetensorsWriter, open_safetensors
 from snugfit.io.text import write_json
 from snugfit.modeling.source import Source
-from snugfit.quant.packed import PackedWeight
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
-from snugfit.spec.scheme import TILE_ROWS
 
 Pieces = Callable[[Param], Iterable[tuple[str, Tensor]]]  # yields each part of a tensor in pieces, in order
 
@@ -73,20 +70,6 @@ def write_file(path: Path, params: Sequence[Param], pieces: Pieces) -> list[Entr
                 writer.append(part_key(param, part), piece)
         checksums = writer.finish()
     return [Entry(p, path.name, {part: checksums[part_key(p, part)] for part in p.layouts()}) for p in params]
-
-
-def written_slabs(path: Path, param: Param, expert: int | None) -> Iterator[PackedWeight]:
-    """Reads a matrix back, from a file that may not be finished."""
-    assert param.scheme is not None
-    tensors = open_safetensors(path)
-    for start, stop in param.slabs():
-        parts = {}
-        for part, layout in param.scheme.layouts(stop - start, param.cols).items():
-            stored = tensors[part_key(param, part)]
-            first = (expert or 0) * prod(stored.shape) // (param.experts or 1)
-            first += 0 if part == "channel_scales" else start // TILE_ROWS * prod(layout.shape[1:])
-            parts[part] = stored.read(first, prod(layout.shape)).view(layout.shape)
-        yield PackedWeight(param.scheme, stop - start, param.cols, **parts)
 
 
 def finished_entries(pending: AtomicWrite, filename: str) -> list[Entry] | None:
