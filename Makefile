@@ -18,6 +18,7 @@ test: .venv/installed .venv/triton
 
 test-full: test
 	$(PYTEST) --ignore tests/accelerators -m full
+	$(SIMULATED) $(PYTEST) tests/accelerators -m "full and not cuda"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -98,7 +98,13 @@ _QWEN3_5 = _widths(2048, 16, 2, 256, 248_320, 262_144) | {
         "mrope_section": [11, 11, 10],
     },
 }
+_LLAMA3 = _widths(4096, 32, 8, 128, 128_256, 131_072) | {
+    "intermediate_size": 14_336,
+    "tie_word_embeddings": False,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5e5},
+}
 
+LLAMA_8B = Shape("llama", 32, 32, _LLAMA3)
 SHAPES = {
     "Qwen3-30B-A3B": Shape("qwen3_moe", 48, 14, _QWEN3),
     "gpt-oss-20b": Shape("gpt_oss", 24, 4, _GPT_OSS),

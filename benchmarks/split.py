@@ -38,7 +38,7 @@ def main() -> None:
         config = LlamaConfig(dtype="float16", max_position_embeddings=4096, **sizes)
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
-            plan = snugfit.plan(folder, hardware=",".join(f"npu:{index}={DEVICE_BYTES}" for index in range(count)))
+            plan = snugfit.plan(folder, hardware=f"npu:0-{count - 1}={DEVICE_BYTES}", tp=1, pp=1, dp=1)
         splits = {
             "accelerate, weights": accelerate_split(config, count),
             "snugfit, weights": [device.weight_bytes for device in plan.devices],

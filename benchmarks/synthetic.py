@@ -63,7 +63,7 @@ def dense_values(param: Param, model_type: str, random: np.random.Generator, siz
     return torch.from_numpy(random.standard_normal(param.shape, np.float32) * size)
 
 
-def write_stored(config: PreTrainedConfig, folder: Path, supply: Supply = lambda _: None) -> Path:
+def write_stored(config: PreTrainedConfig, folder: Path, supply: Supply = lambda _: None, layout: str = "auto") -> Path:
     """Does nothing if `folder` exists. It holds about a slab in memory at a time, however deep the model.
 
     `supply` is asked about each tensor, and may answer with:
@@ -79,7 +79,7 @@ def write_stored(config: PreTrainedConfig, folder: Path, supply: Supply = lambda
     with tempfile.TemporaryDirectory() as scratch:
         config.save_pretrained(scratch)
         source = open_source(scratch)
-        job = Job(source, Recipe(), calibration="random", bits=4)
+        job = Job(source, Recipe(layout=layout), calibration="random", bits=4)
         anatomy = job.anatomy({})
         entries: dict[str, Entry] = {}
         pieces = partial(_pieces, supply, config.model_type, generator())
@@ -117,6 +117,11 @@ def _random(param: Param, size: float, random: np.random.Generator) -> Iterator[
     for start, stop in param.slabs():
         layouts = scheme.layouts(stop - start, param.cols)
         yield "codes", torch.from_numpy(random_bytes(random, layouts["codes"].nbytes))
+        if scheme.affine:
+            middle = (random_bytes(random, layouts["zeros"].nbytes) & 1) + (scheme.middle_code - 1)
+            yield "scales", torch.full(layouts["scales"].shape, 3.1 * unit, dtype=torch.float16)
+            yield "zeros", torch.from_numpy(middle)
+            continue
         # E3M4 scales from 2 to 4, of either sign.
         yield "scales", torch.from_numpy(random_bytes(random, layouts["scales"].nbytes) & 0x8F | 0x40)
         yield "block_scales", torch.full(layouts["block_scales"].shape, unit, dtype=torch.float16)

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 from tiny import tiny_config, tiny_model, token_ids
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, LogitsProcessorList
 
 import snugfit
 from snugfit.backends.survey import measured_peaks
@@ -83,7 +83,14 @@ def engine_logits(model, neighbours=0):
 
     def start(tokens, length, processor):
         greedy = SimpleNamespace(do_sample=False)
-        core.submit(sequence := Sequence(tokens, length, Sampler(greedy, processor, 0, model.device, None), stop))
+        core.submit(
+            sequence := Sequence(
+                tokens,
+                length,
+                Sampler(greedy, processor and LogitsProcessorList([processor]), 0, model.device, None),
+                stop,
+            )
+        )
         return sequence
 
     def stop(token):

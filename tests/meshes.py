@@ -4,7 +4,7 @@ import json
 from functools import cache
 
 import torch
-from checks import relative_error
+from checks import engine_logits, relative_error
 from ranks import generated, with_kernel
 from tuning import PAIRS, SETTINGS, check_figures, metrics, train, weights, write_pairs
 
@@ -47,8 +47,11 @@ def check_training(job, tolerance=1e-4, device="cpu"):
 
 
 def check_logits(job, count, tolerance=1e-4):
-    """Every rank has them."""
+    """Every rank has them. Returns the name of the engine's runner."""
     options = {key: value for key, value in job.items() if key not in ("verb", "model", "output", "tp", "pp")}
-    expected = generated(snugfit.load(job["model"], **options))
+    alone = snugfit.load(job["model"], **options)
+    expected = generated(alone), engine_logits(alone)
     for rank in range(count):
-        assert relative_error(torch.load(f"{job['output']}-{rank}.pt"), expected) < tolerance
+        *found, runner = torch.load(f"{job['output']}-{rank}.pt")
+        assert max(map(relative_error, found, expected)) < tolerance
+    return runner

@@ -10,9 +10,11 @@ from unittest import mock
 
 import psutil
 import torch
+from checks import engine_logits
 from tiny import token_ids
 
 import snugfit
+from snugfit.engine.load import engine_parts
 from snugfit.kernels.cpu import native
 
 
@@ -47,6 +49,18 @@ def generated(model):
     ).cpu()
 
 
+def runner_of(model):
+    """What its engine has really used."""
+    used = vars(engine_parts(model).core.runner)
+    return (
+        "native"
+        if used.get("_native")
+        else "captured"
+        if used.get("_decoder") and used["_decoder"]._graphs
+        else "transformers"
+    )
+
+
 @contextmanager
 def with_kernel(wanted):
     """Without it, products go through torch, which does not round their inputs."""
@@ -58,7 +72,9 @@ def with_kernel(wanted):
 
 def run(verb, model, output, **options):
     if verb == "load":
-        torch.save(generated(snugfit.load(model, **options)), f"{output}-{os.environ['RANK']}.pt")
+        loaded = snugfit.load(model, **options)
+        found = generated(loaded), engine_logits(loaded), runner_of(loaded)
+        torch.save(found, f"{output}-{os.environ['RANK']}.pt")
     elif verb == "quantize":
         snugfit.quantize(model, output, **options)
     else:

@@ -7,9 +7,11 @@ from importlib import import_module
 import pytest
 import torch
 from tiny import save_tiny
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import snugfit
 from snugfit.backends import copies
+from snugfit.backends.cuda_kernels import Triton
 from snugfit.backends.registry import backend_for
 
 SIMULATED_CAPACITY = 2**32
@@ -81,3 +83,26 @@ def compact_blocks(eight_blocks):
     """The same in the layout that no vendor's kernel reads."""
     dense, packed = eight_blocks.with_name("dense"), eight_blocks.with_name("compact")
     return snugfit.quantize(dense, packed, device="cpu", dtype="bfloat16").path
+
+
+@pytest.fixture
+def as_gpus(simulated, monkeypatch):
+    """The simulated devices run a GPU's kernels, in Triton's interpreter, which has no bfloat16."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs TRITON_INTERPRET=1")
+    from torch_npu.graphs import host_alias, kernel
+    from triton.runtime.interpreter import InterpretedFunction
+
+    backend, gpu, interpret = backend_for("npu"), backend_for("cuda"), InterpretedFunction.run
+    triton = Triton(backend.is_out_of_memory)
+
+    def run(function, *arguments, **options):
+        interpret(function, *tree_map_only(torch.Tensor, host_alias, arguments), **options)
+
+    def written(function, *arguments, **options):
+        return [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+
+    monkeypatch.setattr(InterpretedFunction, "run", kernel(run, written))
+    monkeypatch.setattr(backend, "fast_kernels", lambda device: [triton])
+    monkeypatch.setattr(backend, "fast_layers", gpu.fast_layers)
+    monkeypatch.setattr(backend, "abilities", gpu.abilities)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,7 +15,9 @@ from tiny import token_ids
 
 import snugfit
 from snugfit.backends.copies import Copier
+from snugfit.io.tensors import OpenFile
 from snugfit.kernels import reference
+from snugfit.loading import device_probe
 from snugfit.loading.assembly import assemble, obtain_weights
 from snugfit.loading.planning import plan_here, request_for, require_fit
 from snugfit.planner.plan import make_plan
@@ -69,7 +72,8 @@ def test_all_three_tiers_at_once(simulated, eight_blocks):
     assert len(plan.offloaded) < len(plan.anatomy.matrices)
     assert torch.equal(generated_logits(model), wanted)
     assert within_plan(plan)
-    assert 0 < simulated.take_pinned_peak() <= plan.memory.weights + plan.memory.prefetch
+    step_inputs = 64
+    assert 0 < simulated.take_pinned_peak() <= plan.memory.weights + plan.memory.prefetch + step_inputs
 
 
 def test_what_moves_is_packed_and_moves_on_its_own_stream(simulated, eight_blocks):
@@ -153,6 +157,32 @@ def test_running_out_of_memory_gives_numbers_and_a_limit_that_works(simulated, e
     memory = re.search(r"Try --memory (\S+)\.", str(caught.value))[1]
     del model, caught
     assert generated_logits(snugfit.load(eight_blocks, memory=memory, context=32)).isfinite().all()
+
+
+def test_a_damaged_weight_is_found_as_it_is_read_once(simulated, eight_blocks, tmp_path, monkeypatch):
+    shutil.copytree(eight_blocks, tmp_path / "model")
+    read, real = [], OpenFile.read_into
+    monkeypatch.setattr(OpenFile, "read_into", lambda self, to, at: read.append(len(to)) or real(self, to, at))
+    plan = snugfit.load(tmp_path / "model", **FIT).snugfit_plan
+    assert sum(read) < 1.1 * plan.anatomy.weight_bytes
+    data = bytearray((path := tmp_path / "model" / "weights-00003.safetensors").read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(snugfit.InputError, match="fails its checksum"):
+        snugfit.load(tmp_path / "model", **FIT)
+
+
+def test_the_forecast_rests_on_a_probe_of_the_device_and_its_kernels(simulated, eight_blocks, cache, monkeypatch):
+    for name, value in {"PROBE_BYTES": 2**19, "LINK_BYTES": 2**12, "ROWS": 256, "COLS": 256, "MANY_TOKENS": 8}.items():
+        monkeypatch.setattr(device_probe, name, value)
+    plan = snugfit.plan(eight_blocks, **FIT)
+    speeds = plan.hardware.accelerators[0].speeds
+    assert (plan.speed_measured, speeds.reading.keys()) == (True, {"affine 4", "affine 8"})
+    assert plan.tokens_per_second < speeds.reading["affine 4"] / sum(
+        p.count for p in plan.anatomy.matrices if p.scheme.bits == 4
+    )
+    monkeypatch.setattr(device_probe, "replayed_seconds", lambda *_: pytest.fail("it probed again"))
+    assert snugfit.plan(eight_blocks, **FIT).tokens_per_second == plan.tokens_per_second
 
 
 def test_a_busy_device_gets_less(simulated, eight_blocks):

@@ -10,7 +10,7 @@ import torch
 from checks import command, relative_error
 
 import snugfit
-from snugfit.backends import copies, cuda
+from snugfit.backends import copies, cuda_kernels
 from snugfit.backends.registry import backend_for
 from snugfit.kernels import dispatch, reference
 from snugfit.kernels.cpu import native
@@ -31,7 +31,9 @@ def test_only_the_backends_name_a_vendor():
     texts = {path.relative_to(SOURCE).as_posix(): path.read_text() for path in SOURCE.rglob("*.py")}
     texts["spec/targets.py"] = texts["spec/targets.py"].replace('"vllm-ascend"', "", 1)  # a program that users name
     naming = {name for name, text in texts.items() if VENDOR_WORDS.search(text)}
-    assert naming == {f"backends/{name}.py" for name in ("cuda", "npu", "generic", "registry")}
+    assert naming == {
+        f"backends/{name}.py" for name in ("cuda", "cuda_kernels", "npu", "npu_kernels", "generic", "registry")
+    }
 
 
 @pytest.fixture
@@ -65,8 +67,8 @@ def tinygemm(monkeypatch):
 
     monkeypatch.setattr(torch, "_convert_weight_to_int4pack", fake_pack)
     monkeypatch.setattr(torch, "_weight_int4pack_mm", fake_multiply)
-    yield cuda.Tinygemm(backend_for("cuda").is_out_of_memory)
-    cuda._positions.cache_clear()
+    yield cuda_kernels.Tinygemm(backend_for("cuda").is_out_of_memory)
+    cuda_kernels._positions.cache_clear()
 
 
 @pytest.mark.parametrize(("cols", "group"), [(256, 64), (192, 64), (96, 32), (512, 256), (128, 0)])

@@ -22,6 +22,7 @@ from tuning import train
 import snugfit
 from snugfit import InputError, SnugfitError
 from snugfit.data.locate import open_data
+from snugfit.hub import repository
 
 NAME = "owner/tiny"
 ANSWER = "run", NAME, "--prompt", "hi", "--temperature", 0, "--max-new-tokens", 8, "--json"
@@ -230,6 +231,28 @@ def test_a_config_with_no_dtype_takes_that_of_the_weights(hub, llama):
     assert snugfit.plan(NAME).anatomy.dtype == "bfloat16"
     assert hub.weight_bytes < 10_000
     assert snugfit.load(NAME).dtype == torch.bfloat16
+
+
+def test_a_file_too_large_for_the_client_comes_in_ranges_and_resumes(hub, llama, monkeypatch):
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", 50_000)
+    monkeypatch.setattr(repository, "RESUMED_BYTES", 50_000)
+    monkeypatch.setattr(repository, "RANGE_BYTES", 70_000)
+    weights, hub.breaks_at = (llama / "model.safetensors").read_bytes(), 300_000
+    with pytest.raises(SnugfitError, match="Downloading"):
+        snugfit.load(NAME, bits="none", context=64)
+    hub.breaks_at, hub.weight_bytes = 2**40, 0
+    found = logits(snugfit.load(NAME, bits="none", context=64))
+    assert hub.weight_bytes <= len(weights) - 280_000
+    assert torch.equal(found, logits(snugfit.load(llama, bits="none", context=64)))
+
+
+def test_a_run_whose_dataset_has_changed_goes_on_at_the_commit_that_it_began_with(hub, cli, llama, tmp_path):
+    first = hub.push({"train.jsonl": b'{"text": "one two three"}\n' * 4}, keep=False)
+    line = "train", llama, "-o", tmp_path / "run", "--context", 16, "--batch", 1, "--data"
+    assert cli(*line, NAME, "--steps", 1).code == 0
+    hub.push({"train.jsonl": b'{"text": "four five six"}\n' * 4})
+    assert f"--data {NAME}@{first}" in " ".join(cli(*line, NAME, "--steps", 2).err.split())
+    assert cli(*line, f"{NAME}@{first}", "--steps", 2).code == 0
 
 
 def test_a_dataset_is_read_whole_or_not_at_all(hub, monkeypatch):

@@ -56,7 +56,7 @@ def test_the_plan_picks_and_explains_a_mesh(tmp_path):
         "1/npu:3",
         "cpu",
     ]
-    assert not snugfit.plan(folder, hardware="npu:0-3=60GiB").shares
+    assert snugfit.plan(folder, hardware="npu:0-3=60GiB").mesh.options() == "--tp 4"
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_llama_2_splits_evenly(source, sizes, count, most):
 
 
 def test_a_model_that_fits_two_devices_is_left_alone(source):
-    plan = snugfit.plan(source(**YI_34B).name, hardware="npu:0=60GiB,npu:1=60GiB,cpu=16GiB")
+    plan = snugfit.plan(source(**YI_34B).name, hardware="npu:0=60GiB,npu:1=60GiB,cpu=16GiB", tp=1, pp=1, dp=1)
     assert (plan.fits, plan.bits, plan.offloaded) == (True, None, frozenset())
     assert [len(stage.blocks) for stage in plan.accelerators] == [30, 30]
 
@@ -125,8 +125,8 @@ def test_offload_uses_the_device_memory_it_has(source):
     need = search(ask(source(), [64 * GIB], bits=4)).accelerators[0].memory.total
     plans = [search(ask(source(), [int(need * share)], bits=4)) for share in (0.4, 0.6, 0.85, 1.1)]
     assert all(plan.fits and not plan.streamed for plan in plans)
-    assert all(a.streamed_bytes_per_token > b.streamed_bytes_per_token for a, b in pairwise(plans))
-    assert plans[-1].streamed_bytes_per_token == 0
+    assert all(a.pinned_bytes > b.pinned_bytes for a, b in pairwise(plans))
+    assert plans[-1].pinned_bytes == 0
 
 
 @given(st.lists(st.integers(0, 6000), min_size=1, max_size=3), st.integers(300, 9000), st.sampled_from([4, "none"]))
@@ -177,4 +177,4 @@ def test_a_wrong_machine_is_refused(source, cli, options, cause):
 def test_the_table_has_a_row_for_each_device(source, cli):
     out = cli("plan", source().name, "--hardware", "npu:0=4GiB,npu:1=2GiB,cpu=4GiB", "--bits", "none").out
     assert re.findall(r"^  (\S+) .* \d+%", out, re.MULTILINE) == ["npu:0", "npu:1", "cpu"]
-    assert re.search(r"in pinned host memory and .* on disk", out)
+    assert re.search(r"in host memory and .* on disk. The host computes", out)

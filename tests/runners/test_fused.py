@@ -13,7 +13,8 @@ import snugfit
 from snugfit.engine.load import engine_parts
 from snugfit.kernels.cpu import native
 from snugfit.modeling import known_parts
-from snugfit.modeling.kv_cache import Int8Layer, decode_rows, encode_rows
+from snugfit.modeling.kv_cache import Int8Layer
+from snugfit.quant.cache_rows import decode_rows, encode_rows
 from snugfit.runners.module_state import replacement_of
 
 SHAPES = {

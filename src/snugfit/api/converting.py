@@ -9,7 +9,7 @@ from torch import nn
 
 from snugfit.api.aliases import Columns, Devices, PathLike
 from snugfit.backends.registry import CPU, open_devices
-from snugfit.backends.survey import common_dtypes
+from snugfit.backends.survey import abilities_of, common_dtypes
 from snugfit.data.examples import DataOptions
 from snugfit.data.locate import open_data
 from snugfit.distributed.controller import Controller
@@ -95,7 +95,7 @@ def quantize(
         settled = recipe_for(source, runtime, recipe, group_size)
         if (folder / MANIFEST_FILE).is_file():  # the same command finds its result, wherever that was made
             settled = settled.like(read_manifest(folder).settings)
-        job = Job(source, settled.on(bool(devices)), text.name, width, False, size_bytes, runtime)
+        job = Job(source, settled.on(abilities_of(devices)), text.name, width, False, size_bytes, runtime)
         count = controller.size if controller.size > 1 else ranks or max(len(devices), 1)
         return quantize_within(job, text, folder, hardware, count, controller)
 
@@ -172,6 +172,7 @@ def quantize_module(
         raise InputError(f"Quantizing uses one device, not {', '.join(names or ())}.")
     (compute,) = open_devices(names, Limits(), most=1) or (CPU,)
     use_threads(parse_threads(threads))
-    recipe = recipe.on(compute != CPU or any(not (tensor.is_cpu or tensor.is_meta) for tensor in module.parameters()))
+    devices = (compute, *(tensor.device for tensor in module.parameters() if not tensor.is_meta))
+    recipe = recipe.on(abilities_of([device for device in devices if device != CPU]))
     vars(module)["snugfit_report"] = quantize_in_place(module, width, recipe, compute, calibrate, progress)
     return module

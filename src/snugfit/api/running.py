@@ -103,12 +103,17 @@ def plan(
     dp: int | None = None,
     shard: bool | None = None,
 ) -> Plan:
-    """What `load` would do, or `train` for a `task`, here or on `hardware`, with no weights downloaded. See `fits`."""
+    """What `load` would do, or `train` for a `task`, here or on `hardware`, with no weights downloaded. See `fits`.
+
+    With several accelerators it may choose tensor parallelism, as `snugfit run` does. `load` starts no ranks, so its
+    plan is then the one for `tp=1, pp=1, dp=1`.
+    """
     check_choice("task", task, ("infer", *TASKS))
     settings = rank, None, dropout, targets, freeze, offload, micro_batch, recompute
     tuning = None if task == "infer" else parse_tuning(task, *settings)
     batch = batch if batch is not None else DEFAULT_BATCH if tuning else 1
     fit = parse_options(**locals())
+    fit = replace(fit, starts_ranks=True)
     planned = plan_here(model, fit) if hardware is None else plan_elsewhere(model, fit, hardware)
     check_weights(planned.source)
     made = planned.plan

@@ -2,13 +2,16 @@
 
 import os
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snugfit.kernels.device import Kernel
+from snugfit.kernels.layers import Layers
 from snugfit.spec.errors import summarize
+from snugfit.spec.hardware import Abilities
 from snugfit.spec.sizes import KIB, MIB
 from snugfit.system import host
 
@@ -20,12 +23,16 @@ class Backend:
     workspace_bytes = 256 * KIB  # allocator rounding, our kernel checks, and the vendor libraries' workspaces
     shares_host_memory = False
     fuses_adamw = False  # torch has a fused AdamW kernel for it
-    attention_bytes = 0  # extra workspace that fused attention takes
+    fused_bytes = 0  # more, on a device that has the vendor's fused operators
+    graph_class = ""  # its name in the device's module
+    most_graphs = 2**14  # that one model keeps
+    allocator_variable: str | None = None  # the environment variable with its allocator's settings
     host_bytes = 128 * MIB  # of the vendor's code and tables, which page in as a model runs
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.portable = Kernel(self.is_out_of_memory)
+        self._capture_streams: dict[torch.device, Any] = {}
         self._visible_at_start: dict[str, str | None] = {}
 
     def __deepcopy__(self, memo: object) -> "Backend":
@@ -82,7 +89,43 @@ class Backend:
         return int(self.module.memory_allocated(device.index))
 
     def peak_bytes(self, device: torch.device) -> int:
-        return int(self.module.max_memory_allocated(device.index))
+        """The most that the allocator has reserved, which is what the device loses."""
+        return int(self.module.max_memory_reserved(device.index))
+
+    def cap_memory(self, device: torch.device, nbytes: int | None) -> None:
+        """At the cap the allocator gives back what it has cached, and then raises. None lifts it."""
+        if hasattr(self.module, "set_per_process_memory_fraction") and not self.shares_host_memory:
+            share = 1.0 if nbytes is None else min(nbytes / self.memory(device)[1], 1.0)
+            self.module.set_per_process_memory_fraction(share, device.index)
+
+    def configure(self) -> None:
+        """Before the first tensor. Segments that can grow keep reserved memory close to what is allocated."""
+        if self.allocator_variable and not {self.allocator_variable, "PYTORCH_ALLOC_CONF"} & os.environ.keys():
+            os.environ[self.allocator_variable] = "expandable_segments:True"
+
+    def abort_collectives(self, device: torch.device) -> None:
+        torch.distributed.distributed_c10d._abort_process_group()
+
+    def abilities(self) -> Abilities:
+        """As planned for. It needs no device."""
+        return Abilities()
+
+    def new_graph(self) -> Any:
+        return getattr(self.module, self.graph_class)()
+
+    def capture_stream(self, device: torch.device) -> Any:
+        """The default stream cannot be captured."""
+        return self._capture_streams[device]
+
+    def prepare_capture(self, device: torch.device) -> None:
+        """The allocator cannot give back its cache during a capture, nor a library make its workspace safely."""
+        if device not in self._capture_streams:
+            with self.module.stream(stream := self.module.Stream(device)):
+                ones = torch.ones(16, 16, dtype=torch.float16, device=device)
+                torch.addmm(ones[0], ones, ones @ ones)
+            self._capture_streams[device] = stream
+        self.synchronize(device)
+        self.module.empty_cache()
 
     def dtypes(self, device: torch.device) -> tuple[str, ...]:
         return ("float32", "bfloat16", "float16") if self._has_bfloat16(device) else ("float32", "float16")
@@ -101,6 +144,15 @@ class Backend:
         except RuntimeError as error:
             warnings.warn(f"Memory cannot be pinned, so copies will be slower: {summarize(error)}", stacklevel=1)
             return host.allocate(nbytes)
+
+    def pinned_copy(self, tensor: Tensor) -> Tensor:
+        """Of a small tensor on the host. torch does not reuse its memory until copies from it have happened."""
+        with suppress(RuntimeError):
+            return tensor.pin_memory()
+        return tensor
+
+    def pin_in_place(self, buffer: Tensor) -> None:
+        """Makes copies from ordinary host memory as fast as from `pinned`, where the vendor can."""
 
     def release_pinned(self) -> None:
         """torch keeps freed pinned buffers, and reuses each only for one of the same size."""
@@ -126,4 +178,8 @@ class Backend:
 
     def fast_kernels(self, device: torch.device) -> list[Kernel]:
         """Fastest first. Each is verified against the portable kernel before it is used."""
+        return []
+
+    def fast_layers(self) -> list[Layers]:
+        """Fused forms of the steps between products. A model is tried with them before they are used."""
         return []

@@ -2,14 +2,16 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from snugfit.backends.graphs import between, is_capturing
 from snugfit.backends.registry import backend_for
 from snugfit.spec.errors import summarize
+from snugfit.spec.sizes import round_up
 
 Event = Any  # None on a device without streams, where everything is done at once
 PROBE_WORDS = 2**14
@@ -31,14 +33,14 @@ class Copier:
         """Records an event after the computation queued so far."""
         return None if self._stream is None else self._module.current_stream(self._device).record_event()
 
-    def send(self, sources: Sequence[Tensor], target: Tensor, after: Event) -> Event:
-        """Copies the sources, end to end, into `target` once `after` has fired. Returns the copy's event."""
+    def send(self, sources: Sequence[Tensor], target: Tensor, after: Event, alignment: int = 1) -> Event:
+        """Copies the sources, one after another, into `target` once `after` has fired. Returns the copy's event."""
         if self._stream is None:
-            _copy(sources, target, non_blocking=False)
+            _copy(sources, target, alignment, non_blocking=False)
             return None
         self._stream.wait_event(after)
         with self._module.stream(self._stream):
-            _copy(sources, target, non_blocking=True)
+            _copy(sources, target, alignment, non_blocking=True)
         return self._stream.record_event()
 
     def receive(self, source: Tensor, target: Tensor) -> Event:
@@ -55,17 +57,19 @@ class Copier:
             event.synchronize()
 
 
-def _copy(sources: Sequence[Tensor], target: Tensor, non_blocking: bool) -> None:
+def _copy(sources: Sequence[Tensor], target: Tensor, alignment: int, non_blocking: bool) -> None:
     start = 0
     for source in sources:
         target[start : start + len(source)].copy_(source, non_blocking=non_blocking)
-        start += len(source)
+        start += round_up(len(source), alignment)
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`, through the host where peer-to-peer copies are broken."""
     if tensor.device == device:
         return tensor
+    if is_capturing():
+        return between(partial(move, tensor, device), tensor.shape, tensor.dtype, device)
     direct = tensor.is_cpu or device.type == "cpu" or copies_directly(tensor.device, device)
     return (tensor if direct else tensor.cpu()).to(device)
 

@@ -1,20 +1,22 @@
-"""The CUDA backend: torch's tinygemm kernel for 4 bits in bfloat16, and a Triton kernel for the rest."""
+"""The CUDA backend, for NVIDIA GPUs."""
 
-from collections.abc import Mapping
-from functools import cache
+import weakref
+from contextlib import suppress
 from importlib.util import find_spec
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from snugfit.backends.backend import Backend
-from snugfit.kernels.device import DeviceWeight, Kernel, channel_layouts, scale_channels, split_channels
-from snugfit.quant.packed import PackedWeight
-from snugfit.spec.scheme import HALF_CHUNK, TILE_ROWS, Layout, Scheme
-from snugfit.spec.sizes import MIB, round_up
+from snugfit.backends.cuda_kernels import Tinygemm, Triton
+from snugfit.kernels.device import Kernel
+from snugfit.kernels.layers import Layers
+from snugfit.spec.hardware import Abilities
+from snugfit.spec.scheme import WIDTHS
+from snugfit.spec.sizes import MIB
 
 AMPERE = (8, 0)  # the first with bfloat16 and tinygemm
+_PORTABLE = 1  # cudaHostRegisterPortable: for every device
 
 
 class Cuda(Backend):
@@ -22,7 +24,10 @@ class Cuda(Backend):
     socket_variable = "NCCL_SOCKET_IFNAME"
     fuses_adamw = True
     visible_variable = "CUDA_VISIBLE_DEVICES"
-    workspace_bytes = 72 * MIB  # cuBLAS takes up to 32 MiB from the allocator, and cuBLASLt as much
+    graph_class = "CUDAGraph"
+    allocator_variable = "PYTORCH_CUDA_ALLOC_CONF"
+    # cuBLAS takes up to 32 MiB for each of two streams, and each of three pools reserves in steps of 22 MiB.
+    workspace_bytes = 136 * MIB
     host_bytes = 768 * MIB  # kernels load on first use, and Triton's compiler runs in this process
 
     def __init__(self) -> None:
@@ -50,86 +55,32 @@ class Cuda(Backend):
     def release_pinned(self) -> None:
         getattr(torch.accelerator, "empty_host_cache", lambda: None)()
 
+    def pin_in_place(self, buffer: Tensor) -> None:
+        runtime = torch.cuda.cudart()
+        if runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _PORTABLE) == runtime.cudaError.success:
+            weakref.finalize(buffer.untyped_storage(), runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
+        else:
+            with suppress(RuntimeError):  # the next launch would report that error as its own
+                torch.ones(1, device=self.kind)
+
+    def configure(self) -> None:
+        super().configure()
+        # cuDNN's attention plans anew for each length, and a KV cache has another at every token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def abilities(self) -> Abilities:
+        # NCCL's buffers were measured at 544 MB for two ranks, and 688 MB for more.
+        return Abilities(True, WIDTHS, True, (*WIDTHS, 16), 10, True, 672 * MIB)
+
     def fast_kernels(self, device: torch.device) -> list[Kernel]:
         tinygemm = self._has_bfloat16(device) and not torch.version.hip
         return [
-            kernel for kernel, usable in ((self._tinygemm, tinygemm), (self._triton, find_spec("triton"))) if usable
+            kernel for kernel, usable in ((self._triton, find_spec("triton")), (self._tinygemm, tinygemm)) if usable
         ]
 
+    def fast_layers(self) -> list[Layers]:
+        if not find_spec("triton"):
+            return []
+        from snugfit.kernels.triton.layers import TritonLayers
 
-class Triton(Kernel):
-    name = "Triton"
-    most_tokens = 64
-
-    def accepts(self, scheme: Scheme, cols: int, dtype: torch.dtype) -> bool:
-        return scheme.affine or (
-            scheme.scale_type == "e3m4" and not scheme.block_size and scheme.group_size != HALF_CHUNK
-        )
-
-    def multiply(self, x: Tensor, weight: DeviceWeight) -> Tensor:
-        from snugfit.kernels.triton_matmul import matmul
-
-        with torch.cuda.device(x.device):  # Triton launches on the current device
-            return matmul(x, weight)
-
-
-class Tinygemm(Kernel):
-    """w = (code - 8) * scale + offset, with bfloat16 scales and offsets."""
-
-    name = "tinygemm"
-    most_tokens = 64
-    repacks = True
-    row_dims: ClassVar[Mapping[str, int]] = {"grids": 1}
-
-    def accepts(self, scheme: Scheme, cols: int, dtype: torch.dtype) -> bool:
-        group = scheme.group_cols(cols)
-        whole = group in (32, 64, 128, 256) and not cols % group
-        return scheme.affine and scheme.bits == 4 and dtype == torch.bfloat16 and whole
-
-    def layouts(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> dict[str, Layout]:
-        rows, inner = round_up(rows, TILE_ROWS), _inner_tiles(cols)
-        return {
-            "codes": Layout((rows // 8, cols // (16 * inner), 32, inner // 2), "int32"),
-            "grids": Layout((cols // scheme.group_cols(cols), rows, 2), "bfloat16"),
-        } | channel_layouts(scheme, cols)
-
-    def repack(self, weight: PackedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
-        grid, (factor, channels) = weight.unpack(), split_channels(weight)
-        scales = (grid.scales * factor).bfloat16().float()
-        grids = torch.stack([scales, (8 - grid.zeros) * scales], -1).transpose(0, 1).bfloat16()
-        return {"codes": _pack(grid.codes), "grids": grids} | channels
-
-    def dequantize(self, weight: DeviceWeight) -> Tensor:
-        words = weight.parts["codes"].contiguous()
-        shuffled = _nibbles(words)  # [rows / 8, cols / span, 8 * span]
-        codes = shuffled[..., _positions(_inner_tiles(weight.cols), words.device)].unflatten(2, (8, -1))
-        scales, offsets = weight.parts["grids"].transpose(0, 1).float().split(1, dim=-1)
-        values = codes.transpose(1, 2).reshape(*scales.shape[:2], -1).float().sub_(8).mul_(scales).add_(offsets)
-        return scale_channels(values.flatten(1), weight)
-
-    def multiply(self, x: Tensor, weight: DeviceWeight) -> Tensor:
-        group = weight.scheme.group_cols(weight.cols)
-        return torch._weight_int4pack_mm(scale_channels(x, weight), weight.parts["codes"], group, weight.parts["grids"])
-
-
-def _inner_tiles(cols: int) -> int:
-    return next(count for count in (8, 4, 2) if not cols % (16 * count))
-
-
-def _pack(codes: Tensor) -> Tensor:
-    pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous()
-    return torch._convert_weight_to_int4pack(pairs, _inner_tiles(codes.shape[1]))
-
-
-def _nibbles(words: Tensor) -> Tensor:
-    pairs = words.flatten(2).view(torch.uint8)
-    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(2)
-
-
-@cache
-def _positions(inner: int, device: torch.device) -> Tensor:
-    """Where each code of a block of 8 rows lands. torch does not document that, so we pack the codes' own indices."""
-    with torch.inference_mode(False):
-        index = torch.arange(8 * 16 * inner, device=device).view(8, -1)
-        digits = [_nibbles(_pack((index >> shift & 15).to(torch.uint8))).long() << shift for shift in (0, 4, 8)]
-        return torch.stack(digits).sum(0).flatten().argsort()
+        return [TritonLayers()]

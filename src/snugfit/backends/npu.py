@@ -1,36 +1,38 @@
-"""Huawei Ascend NPUs, through torch_npu, with the vendor's weight-only matmul for 4 and 8 bits."""
+"""The backend for Huawei's Ascend NPUs, through torch_npu."""
 
 import os
 import re
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from itertools import pairwise
-from typing import ClassVar
 
 import torch
-from torch import Tensor
 
 from snugfit.backends.backend import Backend
 from snugfit.backends.extensions import import_failure
-from snugfit.kernels.device import DeviceWeight, Kernel, channel_layouts, scale_channels, split_channels
-from snugfit.quant.packed import PackedWeight, bit_field
+from snugfit.backends.npu_kernels import PACKAGE, FusedLayers, WeightQuantMatmul
+from snugfit.kernels.device import Kernel
+from snugfit.kernels.layers import Layers
 from snugfit.spec.errors import summarize
-from snugfit.spec.scheme import CHUNK_COLS, TILE_ROWS, VENDOR_WIDTHS, Layout, Scheme
-from snugfit.spec.sizes import MIB, ceil_div, round_up
+from snugfit.spec.hardware import Abilities
+from snugfit.spec.scheme import VENDOR_WIDTHS
+from snugfit.spec.sizes import MIB
 
-PACKAGE = "torch_npu"
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
-MOST_COLS = 65535  # of one matmul. The limit on rows is the same, and DEVICE_RUN_ROWS keeps within it.
 
 
 class Npu(Backend):
     collective = "hccl"
     socket_variable = "HCCL_SOCKET_IFNAME"
     visible_variable = VISIBLE
-    attention_bytes = 16 * MIB  # each causal call builds a mask of 2,048 x 2,048, and its triangle
+    graph_class = "NPUGraph"
+    most_graphs = 1500  # each holds a stream, and older drivers have 2,048
+    allocator_variable = "PYTORCH_NPU_ALLOC_CONF"
+    # Operators take their workspace from the allocator, in a graph's pool too: an estimated 48 MiB each time. A causal
+    # call of attention also builds a mask of 2,048 x 2,048, and its triangle.
+    fused_bytes = 112 * MIB
 
     def __init__(self) -> None:
         super().__init__("npu")
@@ -93,6 +95,21 @@ class Npu(Backend):
     def fast_kernels(self, device: torch.device) -> list[Kernel]:
         return [self._kernel]
 
+    def fast_layers(self) -> list[Layers]:
+        return [FusedLayers()]
+
+    def abilities(self) -> Abilities:
+        # HCCL takes twice HCCL_BUFFSIZE for each group, and 40 MB for each link of a pipeline.
+        size = os.environ.get("HCCL_BUFFSIZE", "")
+        collective_bytes = (2 * (int(size) if size.isdecimal() else 200) + 40) * MIB
+        return Abilities(True, VENDOR_WIDTHS, False, (4,), 36, False, collective_bytes)
+
+    def abort_collectives(self, device: torch.device) -> None:
+        """HCCL does not answer to torch's own call."""
+        for group in list(torch.distributed.distributed_c10d._world.pg_map):
+            with suppress(RuntimeError, AttributeError):  # a group on the host
+                group._get_backend(device).abort_hccl_comm("another rank has failed")  # type: ignore[attr-defined]
+
 
 def _release(text: str) -> str:
     return found[0] if (found := re.match(r"\d+\.\d+\.\d+", text)) else ""
@@ -111,69 +128,3 @@ def _visibility_notices() -> list[str]:
     if not re.fullmatch(r"[0-9]+(,[0-9]+)*,?", value):
         return [f"{VISIBLE}={value[:40]!r} is read only up to its first space or stray character. {remedy}."]
     return []
-
-
-class WeightQuantMatmul(Kernel):
-    """w = (signed code + offset) * scale. Weights are [cols, rows], which CANN recommends for scales by group."""
-
-    name = "npu_weight_quant_batchmatmul"
-    most_tokens = 2**31 - 1
-    repacks = True
-    row_dims: ClassVar[Mapping[str, int]] = {"codes": 1, "scales": 1, "offsets": 1}
-
-    def accepts(self, scheme: Scheme, cols: int, dtype: torch.dtype) -> bool:
-        sixteen = dtype in (torch.float16, torch.bfloat16)
-        return (
-            sixteen and scheme.affine and scheme.bits in VENDOR_WIDTHS and cols <= MOST_COLS and not cols % CHUNK_COLS
-        )
-
-    def layouts(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> dict[str, Layout]:
-        rows = round_up(rows, TILE_ROWS)
-        grid = Layout((ceil_div(cols, scheme.group_cols(cols)), rows), str(dtype).removeprefix("torch."))
-        # Stored as int32 at 8 bits too, since not every indexing operator supports one-byte types.
-        codes = Layout((cols, rows * scheme.bits // 32), "int32")
-        return {"codes": codes, "scales": grid, "offsets": grid} | channel_layouts(scheme, cols)
-
-    def repack(self, weight: PackedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
-        grid, (factor, channels), middle = weight.unpack(), split_channels(weight), 1 << weight.scheme.bits - 1
-        signed = (grid.codes ^ middle).T.contiguous()  # code - middle, in two's complement
-        if weight.scheme.bits == 4:  # as npu_convert_weight_to_int4pack would, which takes a trip to the host
-            signed = (signed[:, ::2] + signed[:, 1::2] * 16).contiguous()
-        scales, offsets = (grid.scales * factor).T.to(dtype), (middle - grid.zeros).T.to(dtype)
-        return {"codes": signed.view(torch.int32), "scales": scales, "offsets": offsets} | channels
-
-    def dequantize(self, weight: DeviceWeight) -> Tensor:
-        words, bits = weight.parts["codes"].contiguous(), weight.scheme.bits
-        if bits == 4:
-            nibbles = [(bit_field(words, shift, 4) ^ 0x08080808).view(torch.int8) for shift in (0, 4)]
-            values = torch.stack(nibbles, -1).flatten(1).float().sub_(8)
-        else:
-            values = words.view(torch.int8).float()
-        group = weight.scheme.group_cols(weight.cols)
-        groups = torch.nn.functional.pad(values, (0, 0, 0, -weight.cols % group)) if weight.cols % group else values
-        groups = torch.unflatten(groups, 0, (-1, group))
-        groups.add_(weight.parts["offsets"][:, None]).mul_(weight.parts["scales"][:, None])
-        return scale_channels(groups.flatten(0, 1)[: weight.cols].T, weight)
-
-    def multiply(self, x: Tensor, weight: DeviceWeight) -> Tensor:
-        parts, group = weight.parts, weight.scheme.group_cols(weight.cols)
-        if "codes" not in weight.operands:
-            codes = parts["codes"]
-            weight.operands["codes"] = _at_offset_zero(codes) if weight.scheme.bits == 4 else codes.view(torch.int8)
-        y: Tensor = sys.modules[PACKAGE].npu_weight_quant_batchmatmul(
-            scale_channels(x, weight),
-            weight.operands["codes"],
-            parts["scales"],
-            parts["offsets"],
-            antiquant_group_size=group if group < weight.cols else 0,  # 0: one group for each row
-        )
-        return y
-
-
-def _at_offset_zero(words: Tensor) -> Tensor:
-    """The same bytes in a storage that starts with them. CANN takes an int32 weight's offset as a count of nibbles."""
-    start = words.storage_offset() * words.element_size()
-    with torch.inference_mode(False):
-        return words.new_empty(0).set_(
-            words.untyped_storage()[start : start + words.nbytes], 0, words.shape, words.stride()
-        )

@@ -94,6 +94,7 @@ def _named(name: str) -> list[torch.device]:
 def _start(device: torch.device) -> torch.device:
     """Initializes the device, so that its runtime's memory, there and on the host, is known before planning."""
     try:
+        backend_for(device).configure()
         probe = torch.ones(8, 8, dtype=torch.float32, device=device)
         (probe @ probe).cpu()
     except Exception as error:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -13,25 +14,51 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugfit.backends.registry import CPU, accelerator_backends, backend_for, visible
 from snugfit.planner.advice import limits_option
+from snugfit.planner.cluster import collective_bytes
 from snugfit.spec.errors import DoesNotFitError, summarize
-from snugfit.spec.hardware import HOST, Accelerator
+from snugfit.spec.hardware import HOST, Abilities, Accelerator
+from snugfit.spec.plan import Plan
 from snugfit.spec.settings import DTYPES
 from snugfit.spec.sizes import format_size
 from snugfit.system.host import warn_of_cap
 
 FREE_SHARE = 0.9  # the default limit, of free memory. The rest is for fragmentation and outside workspaces.
 
+_caps: dict[torch.device, Any] = {}  # what lifts each one
+
 
 def accelerator(device: torch.device, asked: int | None, dtype: str) -> Accelerator:
     """Describes the device for the planner. A limit above its free memory is lowered, with a warning."""
     backend = backend_for(device)
+    _lift_cap(device)
     fused = _fuses_attention(device, getattr(torch, dtype))
     held, (free, total) = backend.allocated_bytes(device), backend.memory(device)
     if asked is not None and asked > held + free:
         warn_of_cap(asked, f"{device}'s memory ({format_size(total)})")
         asked = None
     limit = held + int(FREE_SHARE * free) if asked is None else asked
-    return Accelerator(str(device), limit, held + backend.workspace_bytes + fused * backend.attention_bytes, fused)
+    held += backend.workspace_bytes + fused * backend.fused_bytes
+    return Accelerator(str(device), limit, held, fused, backend.abilities(), capped=asked is not None)
+
+
+def abilities_of(devices: Sequence[torch.device]) -> Abilities | None:
+    return backend_for(devices[0]).abilities() if devices else None
+
+
+def cap_allocators(plan: Plan, owner: object) -> None:
+    """Holds each allocator to the limit that the user named, for as long as `owner` lives or until another plan."""
+    for stage in plan.accelerators:
+        if stage.capped:
+            device = torch.device(stage.name)
+            _lift_cap(device)
+            backend_for(device).cap_memory(device, stage.limit_bytes - collective_bytes(plan.hardware, plan.mesh))
+            _caps[device] = weakref.finalize(owner, backend_for(device).cap_memory, device, None)
+            _caps[device].atexit = False
+
+
+def _lift_cap(device: torch.device) -> None:
+    if lift := _caps.pop(device, None):
+        lift()
 
 
 def common_dtypes(devices: Sequence[torch.device]) -> list[str]:
@@ -98,6 +125,11 @@ def _out_of_memory_message(planned: Mapping[str, int]) -> str:
         if room[name] < planned[name]
         else "Its memory may be fragmented, or the work was more than planned."
     )
+    if room[name] >= planned[name] and (cap := _caps.get(torch.device(name))) and cap.alive:
+        return (
+            f"{name} reached its limit. The plan needs {format_size(planned[name])} there, and this process holds "
+            f"{format_size(held[name])}. Tensors of your own count too. Free those, or raise the limit."
+        )
     return (
         f"{name} ran out of memory. The plan needs {format_size(planned[name])} there; this process holds "
         f"{format_size(held[name])}, and {format_size(memory[name][0])} of {format_size(memory[name][1])} is free. "

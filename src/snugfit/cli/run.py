@@ -43,7 +43,7 @@ def _chat(controller: "Controller", fit: Options, sampling: Sampling, keywords: 
     from snugfit.loading.planning import plan_here, require_fit
 
     model, prompt = keywords["model"], keywords["prompt"]
-    planned = plan_here(model, fit, controller)
+    planned = plan_here(model, replace(fit, starts_ranks=True), controller)
     terminal.tell(*summarize(require_fit(model, planned.plan)))
     chat = Conversation(controller, planned, sampling, keywords["raw"], keywords["system"], prompt)
     if prompt is not None:

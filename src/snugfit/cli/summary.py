@@ -87,16 +87,24 @@ def describe(model: str, made: Plan) -> list[str]:
         places = " and ".join(f"{format_size(nbytes)} {place}" for place, nbytes in away.items() if nbytes)
         lines += [_training(made, made.training), *([f"That is {places}."] if places else [])]
     elif made.offloaded:
-        away = {"in pinned host memory": made.pinned_bytes, "on disk": made.disk_bytes}
+        away = {f"in {'pinned ' * (not made.host_computes)}host memory": made.pinned_bytes, "on disk": made.disk_bytes}
         places = " and ".join(f"{format_size(nbytes)} {place}" for place, nbytes in away.items() if nbytes)
-        lines.append(f"Offloaded weights: {places}. Each token reads {format_size(made.streamed_bytes_per_token)}.")
+        lines.append(f"Offloaded weights: {places}. {_traffic(made)}")
     if not made.hardware.host_known:
         lines.append(f"The host needs {format_size(made.peak_bytes)}. Add cpu= to --hardware to plan for less.")
     if made.streamed and not made.page_cache:
         lines.append("Reads from disk bypass the page cache.")
     if not made.training:
-        lines.append(f"Runner: transformers' forward, since {made.obstacle}." if made.obstacle else "Runner: native.")
+        eager = f"transformers' forward, since {made.obstacle}"
+        lines.append(f"Runner: {'captured graphs' if made.captured else eager if made.obstacle else 'native'}.")
     return [*lines, f"Fits. {_forecast(made)}", *made.advice]
+
+
+def _traffic(made: Plan) -> str:
+    read = f"Each token reads {format_size(made.streamed_bytes_per_token)}"
+    if not made.host_computes:
+        return f"{read}."
+    return "The host computes with its own while decoding." + f" {read} from disk." * bool(made.streamed)
 
 
 def _forecast(made: Plan) -> str:

@@ -54,7 +54,9 @@ class DataOptions:
 class Data:
     """Files of examples, read again on each iteration."""
 
-    def __init__(self, name: str, paths: Sequence[Path], options: DataOptions) -> None:
+    def __init__(self, name: str, paths: Sequence[Path], options: DataOptions, pinned: str | None = None) -> None:
+        """`pinned` names a dataset on the Hub at the commit that these files are from."""
+        self.pinned = pinned
         self.name, self._paths, self._options, self._columns = name, paths, options, Columns(options.columns)
         self.file_count = len(paths)
         self._reading = Reading(self._columns.usable, self._wanted, options.encoding, options.limit_bytes)
@@ -66,7 +68,7 @@ class Data:
         rest = [path for path in self._paths if path.resolve() not in theirs]
         if not rest:
             raise InputError(f"{self.name} is the held-out data too. Give --eval-data examples that are not learned.")
-        return Data(self.name, rest, self._options) if len(rest) < len(self._paths) else self
+        return Data(self.name, rest, self._options, self.pinned) if len(rest) < len(self._paths) else self
 
     def files(self) -> Iterator[DataFile]:
         return iter([self._only]) if self._only else (DataFile(path, self._reading) for path in self._paths)

@@ -12,14 +12,14 @@ from huggingface_hub import metadata_load
 from snugfit.data.examples import Data, DataOptions
 from snugfit.data.records import kind_of
 from snugfit.data.splits import choose_files, folder_files
-from snugfit.hub.repository import open_dataset
+from snugfit.hub.repository import Repository, open_dataset
 from snugfit.io.paths import user_path
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import QUIET, Progress
 
 CARD = "README.md"
 _TAGGED = re.compile(r"(.+?)((?::[\w.-]+){0,2})", re.DOTALL)
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@\w[\w.-]*)?")
 
 
 def open_data(
@@ -28,7 +28,10 @@ def open_data(
     splits: Sequence[str] = ("train",),
     progress: Progress = QUIET,
 ) -> Data:
-    """A folder or a Hub id may have `[:config][:split]` after it. Without a split, the first of `splits` is used."""
+    """A folder or a Hub id may have `[:config][:split]` after it, and a Hub id `@revision` before those.
+
+    Without a split, the first of `splits` is used.
+    """
     if not isinstance(name, str | os.PathLike) or not (match := _TAGGED.fullmatch(text := os.fspath(name))):
         raise InputError("Data is a file, a folder or a dataset on the Hub.")
     stem, tags = (text, []) if os.path.lexists(user_path(text)) else (match[1], match[2].split(":")[1:])
@@ -39,11 +42,13 @@ def open_data(
     local = os.path.lexists(path) or os.path.isdir(path.parent) or kind_of(path)  # noqa: PTH112
     if local or isinstance(name, os.PathLike) or not _HUB_NAME.fullmatch(stem):
         return Data(text, [user_path(text)], options)
-    return Data(text, _download(stem, tags, splits, progress), options)
+    repository = open_dataset(*stem.split("@"))
+    pinned = ":".join([f"{repository.name}@{repository.commit}", *tags])
+    return Data(text, _download(repository, tags, splits, progress), options, pinned)
 
 
-def _download(name: str, tags: list[str], splits: Sequence[str], progress: Progress) -> list[Path]:
-    repository = open_dataset(name)
+def _download(repository: Repository, tags: list[str], splits: Sequence[str], progress: Progress) -> list[Path]:
+    name = repository.name
     if (listing := repository.listing) is None:
         raise InputError(
             f"Offline, there is no telling whether all of {name} is here. Read it once with the network, or name its "

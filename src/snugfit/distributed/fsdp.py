@@ -202,7 +202,8 @@ class ShardedMatrix(TrainableMatrix):
         parts |= {CHANNELS: self.channels[expert]} if self.channels else {}
         if parts["codes"].is_cpu:
             return PackedWeight(param.scheme, param.rows, param.cols, **parts)
-        kernel = backend_for(parts["codes"].device).portable
-        return DeviceWeight(
-            kernel, param.scheme, param.rows, param.cols, getattr(torch, param.dtype), parts, self._tile_weights
-        )
+        device, dtype = parts["codes"].device, getattr(torch, param.dtype)
+        backend = backend_for(device)
+        fast = (k for k in backend.fast_kernels(device) if not k.repacks and k.accepts(param.scheme, param.cols, dtype))
+        kernel = next(fast, backend.portable)
+        return DeviceWeight(kernel, param.scheme, param.rows, param.cols, dtype, parts, self._tile_weights)

@@ -1,5 +1,6 @@
 """Megatron-style tensor parallelism (arXiv 1909.08053) on collectives: not every device has `parallelize_module`."""
 
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from snugfit.backends.graphs import outside
 from snugfit.backends.registry import backend_for
 from snugfit.distributed.groups import Groups
 from snugfit.spec.mesh import Cut
@@ -51,6 +53,20 @@ class TensorParallelMatrix(Wrapper):
         self.inner, self._cut, self._regions, self._first = inner, inner.param.cut, regions, first
         super().__init__(inner.param.whole() if self._cut.gathered else inner.param)
 
+    @property
+    def opens(self) -> bool:
+        """Whether it opens a region, and so without gradients is just `inner`."""
+        return not (self._cut.gathered or self._cut.columns)
+
+    @property
+    def closes(self) -> bool:
+        """Whether its result is the sum of every rank's product with `inner`."""
+        return self._cut.columns
+
+    def sum_in_place(self, y: Tensor) -> None:
+        """Of contiguous products."""
+        self._regions.groups.all_reduce(y, "tp")
+
     def delegate(self, x: Tensor, product: Product) -> Tensor:
         regions, groups = self._regions, self._regions.groups
         if self._cut.gathered:
@@ -68,7 +84,9 @@ class TensorParallelMatrix(Wrapper):
 
 
 def _all_reduced(tensor: Tensor, groups: Groups) -> Tensor:
-    return groups.all_reduce(tensor.clone(memory_format=torch.contiguous_format), "tp")
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    outside(partial(groups.all_reduce, total, "tp"))
+    return total
 
 
 class _CopyToRanks(torch.autograd.Function):
@@ -102,7 +120,7 @@ class _GatherFromRanks(torch.autograd.Function):
         ctx.cut, widths = cut, [stop - start for start, stop in pairwise(cut.bounds)]
         own = y.contiguous() if y.shape[-1] == widths[0] else pad(y, (0, widths[0] - y.shape[-1]))
         parts = [torch.empty_like(own) for _ in widths]
-        dist.all_gather(parts, own, group=groups.group("tp"))
+        outside(partial(dist.all_gather, parts, own, group=groups.group("tp")))
         return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
 
     @staticmethod

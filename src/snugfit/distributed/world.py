@@ -54,7 +54,7 @@ def abort(device: torch.device) -> None:
     """Aborts the device's communicators, which would otherwise wait for ranks that are gone."""
     if device != CPU:
         with suppress(Exception):
-            dist.distributed_c10d._abort_process_group()
+            backend_for(device).abort_collectives(device)
 
 
 def leave() -> None:

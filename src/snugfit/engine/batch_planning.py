@@ -41,7 +41,7 @@ class Prompts:
 
 def plan_batches(single: Planned, prompts: Prompts, sampling: Sampling, batch: int | None) -> Planned:
     """Checks every prompt against the plan for one, and then picks the context and the batch that were left out."""
-    source, fit, plan = single.source, single.fit, single.plan
+    source, fit, plan = single.source, replace(single.fit, starts_ranks=True), single.plan
     template = ChatTemplate(source.require_tokenizer(plan.workload.adapter))
     longest = max(map(len, prompts.encode(template, plan)))
     del template  # the plan counts one tokenizer, and calibration loads its own

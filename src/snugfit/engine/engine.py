@@ -89,7 +89,8 @@ class Engine:
         text = Detokenizer(tokenizer, stops, [*strings, *sampling.stop], hidden, pieces.append)
         length = min(len(prompt) + (sampling.max_new_tokens or context), context)
         seed = self._parts.next_seed() if sampling.seed is None else sampling.seed
-        sampler = Sampler.of(model, sampling, seed, prompt, eos_token_id=stops or None, max_length=length)
+        graphs = self._parts.core.guard.sampler
+        sampler = Sampler.of(model, graphs, sampling, seed, prompt, eos_token_id=stops or None, max_length=length)
         sequence = TokenSequence(prompt[:], length, sampler, text.add)
         request = Request(self._parts.core, sequence, text, pieces, sampling.max_new_tokens)
         self._parts.core.submit(sequence)

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
+import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, EosTokenCriteria, MaxLengthCriteria
 
 from snugfit.engine.core import EngineCore
 from snugfit.engine.sampler import Sampler
@@ -66,12 +67,14 @@ def _decode(
         )
 
     def on_token(token: int) -> bool:
-        ids = sampler.ids(sequence.tokens)
         if streamer is not None:
-            streamer.put(ids[:, -1].cpu())
-        return bool(stopping_criteria(ids, None).item())
+            streamer.put(torch.tensor([token], device="cpu"))
+        if usual_stops is not None:  # which need no wait for the device
+            return token in usual_stops
+        return bool(stopping_criteria(sampler.ids(sequence.tokens), None).item())
 
-    sampler = Sampler(config, logits_processor, guard.plan.anatomy.vocab_size, input_ids.device, None)
+    sampler = Sampler(config, logits_processor, guard.plan.anatomy.vocab_size, input_ids.device, None, guard.sampler)
+    usual_stops = _stop_tokens(stopping_criteria, config.max_length)
     sequence = Sequence(input_ids[0].tolist(), config.max_length, sampler, on_token)
     runner = CacheRunner(guard, cache)
     core = EngineCore(guard, runner, speculator)
@@ -85,3 +88,13 @@ def _decode(
     if streamer is not None:
         streamer.end()
     return input_ids.new_tensor([sequence.tokens])
+
+
+def _stop_tokens(criteria: Any, max_length: int) -> set[int] | None:
+    """None if there is more to the criteria than those tokens and `max_length`."""
+    others = (each for each in criteria if type(each) is not EosTokenCriteria)
+    if any(type(each) is not MaxLengthCriteria or each.max_length != max_length for each in others):
+        return None
+    return {
+        token for each in criteria if type(each) is EosTokenCriteria for token in each.eos_token_id.flatten().tolist()
+    }

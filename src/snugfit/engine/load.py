@@ -54,7 +54,9 @@ def with_engine(planned: Planned, loaded: Loaded, seed: int | None = None) -> Mo
     core = EngineCore(guard, ModelRunner(guard), speculator)
     source = planned.source
     vars(loaded.model)[_PARTS] = EngineParts(core, lambda: source.require_tokenizer(plan.workload.adapter), seed)
-    if not planned.plan.shares and (speculator or plan.native or (plan.fused and plan.anatomy.rewinds)):
+    if not planned.plan.shares and (
+        speculator or plan.native or ((plan.fused or plan.captured) and plan.anatomy.rewinds)
+    ):
         route_generate(guard, speculator)
     return loaded.model
 

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from snugfit.modeling import compat
 from snugfit.modeling.skeleton import Model, quiet
+from snugfit.runners.graph_sampler import GraphSampler, pick, reads_ids, settings_of
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.settings import Sampling
 
@@ -16,47 +17,73 @@ GREEDY_BELOW = 1e-4  # a smaller temperature would overflow the logits
 
 
 class Sampler:
-    """Draws each position's noise once, in order, as `torch.multinomial` does on the host.
+    """Draws each position's noise once, in order, as `torch.multinomial` does.
 
     A draft model can be shown the noise of later positions, which makes it predict the samples at any temperature
-    (arXiv 2408.07978). With no `generator`, the noise is torch's own on the device.
+    (arXiv 2408.07978). With no `generator`, the noise is torch's own. With `graphs`, an accelerator picks each
+    token in one launch.
     """
 
     def __init__(
-        self, config: Any, processors: Any, vocab_size: int, device: torch.device, generator: torch.Generator | None
+        self,
+        config: Any,
+        processors: Any,
+        vocab_size: int,
+        device: torch.device,
+        generator: torch.Generator | None,
+        graphs: GraphSampler | None = None,
     ) -> None:
         self._temperature = (config.temperature or 1.0) if config.do_sample else None
         self._processors, self._size, self._device, self._generator = processors, vocab_size, device, generator
         self._ids = torch.empty(1, 0, dtype=torch.int64, device=device)
+        self._settings = settings_of(processors) if graphs else None
+        self._graphs, self._known = None if self._settings is None else graphs, 0
         self._noise: deque[Tensor] = deque()
 
     @classmethod
-    def of(cls, model: Model, sampling: Sampling, seed: int, prompt: list[int], **settings: Any) -> "Sampler":
+    def of(
+        cls,
+        model: Model,
+        graphs: GraphSampler | None,
+        sampling: Sampling,
+        seed: int,
+        prompt: list[int],
+        **settings: Any,
+    ) -> "Sampler":
         """With the model's generation config wherever `sampling` and `settings` leave it alone."""
         with quiet():
             config = compat.merged_generation_config(model, **sampling_settings(model, sampling), **settings)
             processors = compat.logits_processors(model, config, torch.tensor([prompt], device=model.device))
         size = vars(model)["snugfit_plan"].anatomy.vocab_size
-        return cls(config, processors, size, model.device, torch.Generator().manual_seed(seed))
+        return cls(config, processors, size, model.device, torch.Generator(model.device).manual_seed(seed), graphs)
 
     def ids(self, tokens: list[int]) -> Tensor:
         """[1, len(tokens)]. They must start with those of the last call."""
-        if (known := self._ids.shape[1]) < len(tokens):
-            self._ids = torch.cat([self._ids, self._ids.new_tensor([tokens[known:]])], dim=-1)
-        return self._ids
+        if self._ids.shape[1] < len(tokens):
+            room = max(2 * len(tokens), self._graphs.context if self._graphs else 0)
+            with torch.inference_mode(False):
+                self._ids, self._known = self._ids.new_full((1, room), tokens[0]), 0
+        if len(tokens) == self._known + 1:
+            self._ids[0, self._known].fill_(tokens[-1])  # a copy from the host would wait for the device
+        elif len(tokens) > self._known:
+            self._ids[0, self._known : len(tokens)] = torch.tensor(tokens[self._known :], device="cpu")
+        self._known = max(self._known, len(tokens))
+        return self._ids[:, : len(tokens)]
 
     def sample(self, tokens: list[int], logits: Tensor) -> int:
-        scores = logits.to(self._device, torch.float32, copy=True)
-        if self._processors:
-            scores = self._processors(self.ids(tokens), scores[None])[0]
+        ids, noise = self.ids(tokens) if reads_ids(self._processors) else None, None
         if self._temperature is not None:
             self._ahead(0)
-            scores = scores.softmax(-1) / self._noise.popleft()[: len(scores)]
-        # On the host, numpy finds the largest ten times as fast. Both take a NaN to be the largest.
-        values = scores.numpy() if scores.is_cpu else scores
-        token = int(values.argmax())
-        if (best := float(values[token])) != best:
-            raise SnugfitError("The model's logits are not finite.")
+            noise = self._noise.popleft()
+        logits = logits.to(self._device)
+        if self._graphs:
+            padded = None if ids is None else self._ids[:, : self._graphs.context]
+            token = int(self._graphs.pick(self._settings, self._processors, logits, padded, noise))
+        else:
+            token = int(pick(self._processors, logits, ids, noise))
+        if token < 0:
+            remedy = " They may have overflowed: use --dtype bfloat16 or float32." * (logits.dtype == torch.float16)
+            raise SnugfitError(f"The model's logits are not finite.{remedy}")
         return token
 
     def perturb(self, ahead: int, logits: Tensor) -> Tensor:
@@ -67,12 +94,12 @@ class Sampler:
     def clear(self) -> None:
         """Frees its tensors, once the sequence has ended."""
         self._noise.clear()
-        self._ids = self._ids[:, :0].clone()
+        self._ids, self._known = self._ids[:, :0].clone(), 0
 
     def _ahead(self, count: int) -> Tensor:
         while len(self._noise) <= count:
-            noise = torch.empty(self._size, dtype=torch.float32, device="cpu" if self._generator else self._device)
-            self._noise.append(noise.exponential_(generator=self._generator).to(self._device))
+            noise = torch.empty(self._size, dtype=torch.float32, device=self._device)
+            self._noise.append(noise.exponential_(generator=self._generator))
         return self._noise[count]
 
 

@@ -1,14 +1,16 @@
 """One commit of a repository on the Hub: which files it has, and fetching them whole or by byte range."""
 
+import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from huggingface_hub import (
     _CACHED_NO_EXIST,
     RepoFile,
@@ -31,6 +33,7 @@ from snugfit.spec.progress import QUIET, Progress
 
 COMMIT, SHA256 = re.compile(r"[0-9a-f]{40}"), re.compile(r"[0-9a-f]{64}")
 NOTES = "snugfit"  # snugfit's own folder, inside the Hub client's cache for the repository
+RESUMED_BYTES, RANGE_BYTES = constants.MAX_HTTP_DOWNLOAD_SIZE, 2**30  # a larger file comes in such ranges, and resumes
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,31 @@ class Repository:
         return self.listing is not None and path not in self.listing
 
     def download(self, path: str, progress: Progress) -> None:
+        listed = None if self.offline else (self.listing or {}).get(path)
         with hub_errors(self.name, self.kind), download_bar(Path(path).name, progress) as bar:
+            if listed and listed.size > RESUMED_BYTES and SHA256.fullmatch(listed.digest):
+                self._download_in_ranges(path, listed, progress)
             hf_hub_download(self.name, path, revision=self.commit, tqdm_class=bar, **self.client)
+
+    def _download_in_ranges(self, path: str, listed: Listed, progress: Progress) -> None:
+        """Into the client's cache, which then finds it there. The client itself refuses a file of over 50 GB."""
+        blob, pending = self.cache / "blobs" / listed.digest, self.cache / NOTES / f"{listed.digest}.partial"
+        for folder in (blob.parent, pending.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(pending.with_suffix(".lock")):
+            if blob.exists():
+                return
+            with pending.open("ab") as file, progress.task(f"Downloading {Path(path).name}", listed.size) as advance:
+                advance(file.tell())
+                while (left := listed.size - file.tell()) > 0:
+                    for piece in self._stream_range(path, file.tell(), min(left, RANGE_BYTES)):
+                        advance(file.write(piece))
+            with pending.open("rb") as file:
+                whole = hashlib.file_digest(file, "sha256").hexdigest() == listed.digest
+            if not whole:
+                pending.unlink()
+                raise SnugfitError(f"Downloading {self.name} failed: {path} arrived damaged. Try again.")
+            pending.replace(blob)
 
     def read_range(self, path: str, start: int, count: int) -> bytes:
         """A small part of a listed file, without the rest. It is saved, so that it is fetched once."""
@@ -108,7 +134,7 @@ class Repository:
         if self.offline:
             raise out_of_reach(self.name)
         with hub_errors(self.name):
-            content = self._request_range(path, start, count)
+            content = b"".join(self._stream_range(path, start, count))
         with suppress(OSError):
             _write_atomically(note, content)
         return content
@@ -119,10 +145,10 @@ class Repository:
             with suppress(OSError):
                 _write_atomically(self.cache / "refs" / self.branch, self.commit.encode())
 
-    def _request_range(self, path: str, start: int, count: int) -> bytes:
+    def _stream_range(self, path: str, start: int, count: int) -> Iterator[bytes]:
         headers = build_hf_headers(token=self.client.get("token"))
         headers |= {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
-        url, content = hf_hub_url(self.name, path, revision=self.commit), bytearray()
+        url = hf_hub_url(self.name, path, repo_type=self.kind, revision=self.commit)
         with http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
             hf_raise_for_status(response)
             # A server that knows no ranges sends the file from its start.
@@ -130,9 +156,10 @@ class Repository:
             if skipped > 4096:
                 raise OutOfReachError(f"{self.name} is not downloaded, and its Hub sends no parts of files.")
             for piece in response.iter_bytes():
-                content += piece
-                if len(content) >= skipped + count:
-                    return bytes(content[skipped : skipped + count])
+                yield (wanted := piece[skipped : skipped + count])
+                skipped, count = max(skipped - len(piece), 0), count - len(wanted)
+                if not count:
+                    return
         raise SnugfitError(f"Downloading {self.name} failed: {path} is shorter than the Hub lists it.")
 
 
@@ -164,12 +191,14 @@ def open_repository(name: str, path: str, revision: str | None, client: Mapping[
     return Repository(name, snapshot.name, snapshot.parents[1], client, branch if behind else None)
 
 
-def open_dataset(name: str) -> Repository:
-    """Opens a dataset at its newest commit, or at the last one read if the Hub cannot be reached."""
-    cache, branch = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}"), constants.DEFAULT_REVISION
+def open_dataset(name: str, revision: str | None = None) -> Repository:
+    """Opens a dataset at a branch's newest commit, or at the last one read if the Hub cannot be reached."""
+    cache = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}")
+    if COMMIT.fullmatch(branch := revision or constants.DEFAULT_REVISION):
+        return Repository(name, branch, cache, {"repo_type": "dataset"})
     try:
         with hub_errors(name, "dataset"):
-            commit = str(dataset_info(name, expand=["sha"]).sha)
+            commit = str(dataset_info(name, revision=revision, expand=["sha"]).sha)
     except SnugfitError:
         if not (cache / "refs" / branch).is_file():
             raise

@@ -1,7 +1,7 @@
 """Kernel dispatch: picks the matmul for a slab (a run of a matrix's rows), packed or dense."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
@@ -67,9 +67,9 @@ def add_reversed(total: Tensor, x: Tensor, slab: Slab) -> None:
         return
     start, kernel = 0, kernel_for(slab.scheme) if x.is_cpu else None
     if not (isinstance(slab, PackedWeight) and kernel):
-        for piece in _pieces(slab):
-            _add_product(total, x[:, start : start + piece.rows], piece.dequantize())
-            start += piece.rows
+        for run in _unpacked(slab, x.dtype):
+            _add_product(total, x[:, start : (start := start + len(run))], run)
+            del run
         return
     # With AVX-512, torch's own product is as fast as the kernel's for AVX2.
     whole = kernel == "avx2"
@@ -95,12 +95,15 @@ def dense(slab: Slab, dtype: torch.dtype, ids: Tensor | None = None) -> Tensor:
     if ids is not None and isinstance(slab, PackedWeight) and ids.is_cpu and (kernel := kernel_for(slab.scheme)):
         return native.look_up(native.in_memory(slab, kernel), ids).to(dtype)  # rounded as a resident matrix's rows are
     if ids is not None:
-        return slab.dequantize(ids).to(dtype)
-    return torch.cat([piece.dequantize().to(dtype) for piece in _pieces(slab)])
+        return slab.look_up(ids, dtype) if isinstance(slab, DeviceWeight) else slab.dequantize(ids).to(dtype)
+    return torch.cat([run.to(dtype) for run in _unpacked(slab, dtype)])
 
 
-def _pieces(slab: PackedWeight | DeviceWeight) -> list[PackedWeight] | list[DeviceWeight]:
-    return slab.pieces() if isinstance(slab, DeviceWeight) else reference.pieces(slab)
+def _unpacked(slab: PackedWeight | DeviceWeight, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Runs of rows: in `dtype` on an accelerator, and in float32 on the host."""
+    if isinstance(slab, DeviceWeight):
+        return slab.unpacked(dtype)
+    return (piece.dequantize() for piece in reference.pieces(slab))
 
 
 @cache

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from snugfit.backends.survey import explaining_out_of_memory
+from snugfit.backends.survey import cap_allocators, explaining_out_of_memory
 from snugfit.distributed.groups import ALONE, Groups
 from snugfit.distributed.parallelize import connect_stages, parallelize, stage_model_for
 from snugfit.formats.huggingface.reader import Checkpoint
@@ -25,6 +25,7 @@ from snugfit.loading.planning import Planned, cache_job, settle
 from snugfit.loading.save_pretrained import Saver
 from snugfit.modeling.footprint import declare_footprint
 from snugfit.modeling.generation_config import adopt_generation_config
+from snugfit.modeling.latent_attention import attend_latently
 from snugfit.modeling.quantizer import declare_quantized
 from snugfit.modeling.skeleton import Model, compute_buffers
 from snugfit.modeling.source import Source
@@ -32,6 +33,7 @@ from snugfit.modeling.tokenizer import encode
 from snugfit.planner.shares import rank_plan
 from snugfit.quantizing.calibration import built_in
 from snugfit.quantizing.pipeline import convert
+from snugfit.runners.graph_trial import graph_decoder
 from snugfit.runners.guard import Guard
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
@@ -125,7 +127,7 @@ def _obtain_weights(
         checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
         checkpoint.check_room(source.anatomy, spare_bytes)
         return checkpoint, plan
-    job, folder = cache_job(source, fit.recipe.on(bool(plan.hardware.accelerators)), plan.bits, plan.mixed)
+    job, folder = cache_job(source, fit.recipe.on(plan.hardware.abilities), plan.bits, plan.mixed)
     device = torch.device(next((stage.name for stage in plan.accelerators if stage.quantize_peak_bytes), HOST))
     if plan.shares and device.type != HOST:
         device = groups.device
@@ -144,6 +146,7 @@ def assemble(
         warnings.warn(notice, stacklevel=3)
     model = source.skeleton()
     compute_buffers(model)
+    cap_allocators(plan, model)
     with explaining_out_of_memory(plan.accelerator_peaks):
         _load_weights(model, parallelize(placed(weights, plan, progress), source.anatomy, plan, groups), plan)
         prevent_weight_copies(model)
@@ -151,6 +154,7 @@ def assemble(
             connect_stages(model, stage_model_for(model, source, plan), groups)
         if plan.accelerators:
             connect(model, plan)
+            attend_latently(model)
         declare_devices(model, plan)
         adopt_generation_config(model, source.origin, plan.workload.adapter)
         if plan.bits is not None or plan.streamed or plan.accelerators or plan.workload.adapter or plan.mesh.size > 1:
@@ -162,9 +166,11 @@ def assemble(
         model.name_or_path = model.config.name_or_path = source.name  # which PEFT writes into an adapter
         vars(model)["snugfit_plan"] = whole or plan
         declare_footprint(model, plan)
-        guard = Guard(model, plan)
+        guard = Guard(model, plan, groups)
         host.release_memory(collect=True)
         guard.kv_memory.reserve()
+        if not plan.workload.all_logits:  # such a plan is for scoring text, and may never decode
+            graph_decoder(guard)
     return Loaded(model, guard, plan)
 
 

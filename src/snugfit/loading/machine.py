@@ -53,7 +53,7 @@ def this_machine(
 
 
 def read_machine(spec: str | os.PathLike[str]) -> dict[str, int]:
-    """What each device may use, from named limits or from a file that `snugfit devices --json` wrote."""
+    """What is free on each device, from named sizes or from a file that `snugfit devices --json` wrote."""
     text = os.fspath(spec)
     path = user_path(text)
     if isinstance(spec, os.PathLike) or os.path.exists(path) or text.lower().endswith(".json"):  # noqa: PTH110
@@ -77,7 +77,7 @@ def _described_in(path: Path) -> dict[str, int]:
         free = read_machine(",".join(f"{entry['name']}={entry['free_bytes']}" for entry in entries[: MAX_DEVICES + 3]))
     except InputError as error:
         raise InputError(f"{path} does not describe a machine: {error}") from error
-    return {name: int(size * (cpu.FREE_SHARE if name == HOST else survey.FREE_SHARE)) for name, size in free.items()}
+    return free | ({HOST: int(free[HOST] * cpu.FREE_SHARE)} if HOST in free else {})
 
 
 def other_machine(machine: dict[str, int], wanted: Sequence[str], limits: Limits, dtype: str) -> Hardware:
@@ -90,9 +90,15 @@ def other_machine(machine: dict[str, int], wanted: Sequence[str], limits: Limits
     def least(name: str) -> int | None:
         return min((size for size in (machine.get(name), limits.of(name, compute)) if size is not None), default=None)
 
+    def accelerator(name: str) -> Accelerator:
+        """With the headroom that a real one gets, unless it is given a limit that it can hold."""
+        asked = limits.of(name, compute)
+        limit = asked if asked is not None and asked <= machine[name] else int(survey.FREE_SHARE * machine[name])
+        return Accelerator(name, limit, held, fused, backend.abilities())
+
     backend, here, host = backend_for(compute[0]), this_machine(Limits()), least(HOST)
     fused = dtype != "float32"
-    held = backend.workspace_bytes + fused * backend.attention_bytes
+    held = backend.workspace_bytes + fused * backend.fused_bytes
     return replace(
         here,
         limit_bytes=MAX_BYTES if host is None else host,
@@ -102,7 +108,7 @@ def other_machine(machine: dict[str, int], wanted: Sequence[str], limits: Limits
         native_kernel=True,
         hosts=machine.get(HOSTS, 1),
         spare_bytes=max(machine.get(HOST, 0) - (host or 0), 0),
-        accelerators=tuple(Accelerator(n, least(n) or 0, held, fused) for n in names),
+        accelerators=tuple(map(accelerator, names)),
     )
 
 

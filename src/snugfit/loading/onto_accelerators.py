@@ -1,28 +1,34 @@
 """Puts a model's tensors on accelerators, in pinned memory or on disk, as its plan says."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from snugfit.backends.backend import Backend
 from snugfit.backends.registry import backend_for
-from snugfit.formats.stored.reader import Store
+from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.formats.stored.reader import Store, buffer_bytes
 from snugfit.kernels.dispatch import Slab
 from snugfit.loading.onto_host import Weights
 from snugfit.modeling.skeleton import Model
-from snugfit.offload.device_loader import DeviceLoader
+from snugfit.offload.device_loader import DeviceLoader, Read
 from snugfit.offload.device_prefetch import DevicePrefetcher
 from snugfit.offload.disk_prefetch import LockedReader
+from snugfit.offload.hosted import HostedMatrix
 from snugfit.offload.pinned import PinnedSlabs
 from snugfit.offload.streamed import StreamedMatrix
+from snugfit.planner.forecast import host_tokens
 from snugfit.planner.memory import slot_bytes
+from snugfit.quant.packed import PackedWeight
 from snugfit.spec.anatomy import OUTER, Param
 from snugfit.spec.hardware import HOST
 from snugfit.spec.plan import AcceleratorPlan, Plan
 from snugfit.system import host
 from snugfit.weights.install import install, weight_tensor
-from snugfit.weights.matrix import Matrix
+from snugfit.weights.matrix import DenseMatrix, Matrix, ResidentMatrix
 from snugfit.weights.routing import RemoteMatrix, route
 from snugfit.weights.weight_tensor import WeightTensor
 
@@ -30,7 +36,8 @@ from snugfit.weights.weight_tensor import WeightTensor
 def on_accelerators(weights: Weights, plan: Plan) -> Iterator[tuple[Param, Tensor]]:
     backend = backend_for(plan.accelerators[0].name)
     backend.release_pinned()
-    pinned, shared = PinnedSlabs(plan.pinned_bytes, backend.pinned), LockedReader(weights)
+    pinned = PinnedSlabs(0 if plan.host_computes else plan.pinned_bytes, backend.pinned)
+    shared = LockedReader(weights)
     for accelerator in plan.accelerators:
         if accelerator.params:
             yield from _on_accelerator(weights, shared, pinned, plan, accelerator)
@@ -50,24 +57,50 @@ def _on_accelerator(
     )
     sizes = {param.name: param.device_bytes() for param in params if param.is_matrix and param.name not in offloaded}
     buffers = host.allocate_shares(sizes, loader.allocate)
+    sizes = {param.name: buffer_bytes(param) for param in away if param.name in plan.hosted}
+    on_host = host.allocate_shares(sizes, partial(_shared_memory, loader.backend))
     staging = host.allocate(slot_bytes(param for param in params if param.is_matrix))
     for param in params:
         if not param.is_matrix:
             yield param, weights.read(param).to(loader.device)
             continue
-        _verify(weights, param)
-        read = partial(_read, shared, staging, param)
-        matrix: Matrix
-        if prefetcher and param.name in offloaded:
-            if param.name in plan.pinned:
-                prefetcher.pin(param, read)
+        matrix: Matrix | Tensor
+        if prefetcher and param.name in on_host:
+            matrix = _hosted(weights, param, on_host[param.name], prefetcher, host_tokens(plan, param))
+        elif prefetcher and param.name in plan.streamed:
+            if isinstance(weights, Store):
+                weights.verify(param)
             matrix = StreamedMatrix(param, prefetcher)
-        elif param.scheme or _is_remote(param, loader.device, plan):
-            matrix = loader.resident(param, read, buffers[param.name])
         else:
-            yield param, loader.plain(param, read, buffers[param.name])
-            continue
-        yield param, reachable(matrix, loader.device, plan)
+            with _reading(weights, shared, staging, param) as read:
+                if prefetcher and param.name in offloaded:
+                    prefetcher.pin(param, read)
+                    matrix = StreamedMatrix(param, prefetcher)
+                elif param.scheme or _is_remote(param, loader.device, plan):
+                    matrix = loader.resident(param, read, buffers[param.name])
+                else:
+                    matrix = loader.plain(param, read, buffers[param.name])
+        yield param, matrix if isinstance(matrix, Tensor) else reachable(matrix, loader.device, plan)
+
+
+def _shared_memory(backend: Backend, nbytes: int) -> Tensor:
+    backend.pin_in_place(buffer := host.allocate(nbytes))
+    return buffer
+
+
+def _hosted(weights: Weights, param: Param, buffer: Tensor, prefetcher: DevicePrefetcher, most_tokens: int) -> Matrix:
+    if isinstance(weights, Store) and param.scheme:
+        packed = ResidentMatrix(param, weights.read_packed(param, buffer))
+        prefetcher.share(param, packed.weight)
+        return HostedMatrix(packed, prefetcher, most_tokens)
+    assert isinstance(weights, Checkpoint)
+    stack = buffer[: param.nbytes].view(getattr(torch, param.dtype)).view(-1, param.rows, param.cols)
+    for expert in param.each_expert():
+        for start, stop in param.slabs():
+            weights.read_slab(param, expert, start, stop, stack[expert or 0, start:stop].flatten().view(torch.uint8))
+    prefetcher.share(param, lambda expert: stack[expert or 0])
+    values = stack if param.experts else stack[0]
+    return HostedMatrix(DenseMatrix(param, values.mT if param.transposed else values), prefetcher, most_tokens)
 
 
 def reachable(matrix: Matrix, device: torch.device, plan: Plan) -> WeightTensor:
@@ -105,10 +138,15 @@ def _block_devices(plan: Plan) -> dict[str, torch.device]:
     return {block: torch.device(accelerator.name) for accelerator in plan.accelerators for block in accelerator.blocks}
 
 
-def _verify(weights: Weights, param: Param) -> None:
-    if isinstance(weights, Store):
-        weights.verify(param)
+@contextmanager
+def _reading(weights: Weights, reader: LockedReader, staging: Tensor, param: Param) -> Iterator[Read]:
+    """Every slab must be read once, in order. A stored model's are checked on the way."""
+    with weights.verifying(param) if isinstance(weights, Store) else nullcontext() as check:
 
+        def read(expert: int | None, start: int, stop: int) -> Slab:
+            slab = reader.read_slab(param, expert, start, stop, staging)
+            if check and isinstance(slab, PackedWeight):
+                check(start, slab)
+            return slab
 
-def _read(reader: LockedReader, staging: Tensor, param: Param, expert: int | None, start: int, stop: int) -> Slab:
-    return reader.read_slab(param, expert, start, stop, staging)
+        yield read

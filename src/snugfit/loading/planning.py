@@ -17,6 +17,7 @@ from snugfit.formats.peft.adapter import open_adapter
 from snugfit.formats.stored.manifest import fetch_manifest, read_manifest
 from snugfit.formats.stored.model_cache import cache_path, cached_variants
 from snugfit.formats.stored.writer import revisions
+from snugfit.loading.device_probe import probe_accelerators, with_known_speeds
 from snugfit.loading.launch import cluster_hardware
 from snugfit.loading.machine import PROCESS_STEP_BYTES, other_machine, read_machine
 from snugfit.loading.sources import open_model, open_other
@@ -91,12 +92,13 @@ def plan_for(
     """On this machine as it is now. `held_bytes` is the most that the process has held for the work so far."""
     hardware = cluster_hardware(controller, fit.limits, devices, (fit.tuning or source.anatomy).dtype, fit.threads)
     hardware = replace(hardware, startup_bytes=max(hardware.startup_bytes, held_bytes + 2 * PROCESS_STEP_BYTES))
-    speeds = known_speeds()
+    speeds, hardware = known_speeds(), with_known_speeds(hardware)
     # Another host may lack what this one has in its cache.
     planned = plan_on(source, draft, fit, replace(hardware, speeds=speeds), use_cache=hardware.hosts == 1)
-    if (measured := measure_speeds(planned.plan, speeds)) is speeds:
+    measured, probed = measure_speeds(planned.plan, speeds), probe_accelerators(planned.plan)
+    if measured is speeds and probed == hardware.accelerators:
         return planned
-    return plan_on(source, draft, fit, replace(hardware, speeds=measured))
+    return plan_on(source, draft, fit, replace(hardware, speeds=measured, accelerators=probed), hardware.hosts == 1)
 
 
 def open_sources(
@@ -179,7 +181,7 @@ def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
 def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: bool = True) -> Request:
     adapter = open_adapter(fit.adapter, source) if fit.adapter else None
     workload = replace(fit.workload(source.anatomy), adapter=adapter)
-    recipe = fit.recipe.on(bool(hardware.accelerators))
+    recipe = fit.recipe.on(hardware.abilities)
     request = Request(source.anatomy, source.measure, hardware, workload, fit.bits, recipe)
     request = replace(
         request,
@@ -187,6 +189,7 @@ def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: boo
         page_cache=fit.page_cache,
         trace_training=source.trace_training,
         degrees=fit.degrees,
+        starts_ranks=fit.starts_ranks,
     )
     if not source.stored:
         return replace(request, cached=_cached(source, recipe)) if use_cache else request
@@ -197,8 +200,8 @@ def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: boo
             f"{source.name} is stored at {anatomy.bits} bits, not {fit.bits}. "
             "Leave out --bits, or name the model that it was made from."
         )
-    made = {"layout": AFFINE, **manifest.settings}
-    if any(value not in (getattr(Recipe(), key), made.get(key)) for key, value in vars(fit.recipe).items()):
+    made, asked = {"layout": AFFINE, **manifest.settings}, vars(replace(fit.recipe, widths=None))
+    if any(value not in (getattr(Recipe(), key), made.get(key)) for key, value in asked.items()):
         raise InputError(f"{source.name} is quantized already. Leave out --method, --group-size and --layout.")
     return replace(request, anatomy=anatomy)
 

@@ -56,7 +56,8 @@ def measure_speeds(plan: Plan, known: Speeds) -> Speeds:
     """Adds what the plan's forecast needs, if its peak leaves room for that. Else returns `known` itself."""
     room = min(min(plan.peak_bytes, plan.limit_bytes) - host.resident_bytes() - MARGIN_BYTES, MOST_BYTES)
     disk = bool(plan.streamed) and not known.disk_measured
-    if plan.accelerators or plan.shares or not plan.fits or room < LEAST_BYTES or (known.measured and not disk):
+    idle = plan.accelerators and not plan.pinned  # the host would compute with nothing
+    if idle or plan.shares or not plan.fits or room < LEAST_BYTES or (known.measured and not disk):
         return known
     buffer, speeds = host.allocate(room // SLAB_BYTES * SLAB_BYTES).fill_(0x3C), known  # a normal number in any format
     with torch.inference_mode():

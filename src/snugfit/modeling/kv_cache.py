@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import DynamicCache, DynamicLayer
-from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from snugfit.backends.copies import move
+from snugfit.quant.cache_rows import decode_rows, encode_rows
 from snugfit.spec.errors import DoesNotFitError
-from snugfit.spec.scheme import CACHE_SCALE_COLS, cache_row_bytes
+from snugfit.spec.scheme import cache_row_bytes
 from snugfit.spec.sizes import round_up
 from snugfit.system.host import allocate
 
@@ -209,6 +209,32 @@ class Int8Layer(PreallocatedLayer):
         return PreallocatedLayer.stored_like(rows, heads, cache_row_bytes(head_size), torch.uint8)
 
 
+class RingLayer(DynamicSlidingWindowLayer):
+    """A sliding layer whose key for position p is at p % size of fixed buffers, where a captured graph finds it."""
+
+    def __init__(self, allocate: Allocate, sliding_window: int, length: int) -> None:
+        super().__init__(sliding_window)
+        self._allocate, self.cumulative_length = allocate, length
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        rings, past, found = self._allocate(key_states, value_states), self.cumulative_length, []
+        assert rings is not None
+        self.cumulative_length = stop = past + key_states.shape[-2]
+        for ring, new in zip(rings, (key_states, value_states), strict=True):
+            found.append(torch.cat([*_arcs(ring, max(past - self.sliding_window + 1, 0), past), new], -2))
+            arcs = _arcs(ring, max(stop - ring.shape[-2], past), stop)
+            sizes = [arc.shape[-2] for arc in arcs]
+            for arc, own in zip(arcs, new[..., -sum(sizes) :, :].split(sizes, -2), strict=True):
+                arc.copy_(own)
+        return found[0], found[1]
+
+
+def _arcs(ring: Tensor, start: int, stop: int) -> list[Tensor]:
+    """The one or two views that hold those positions."""
+    first = ring[..., start % ring.shape[-2] :, :][..., : stop - start, :]
+    return [first, ring[..., :rest, :]] if (rest := stop - start - first.shape[-2]) else [first]
+
+
 def is_plain(layer: object, window: int | None) -> bool:
     """Whether it holds every token's key and value. A sliding layer does, if it spans `window` tokens or more."""
     if type(layer) is DynamicSlidingWindowLayer:
@@ -218,7 +244,12 @@ def is_plain(layer: object, window: int | None) -> bool:
 
 def can_rewind(layer: object) -> bool:
     """Whether its last tokens can be taken back. Recurrent state cannot."""
-    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) or isinstance(layer, PreallocatedLayer)
+    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, RingLayer) or isinstance(layer, PreallocatedLayer)
+
+
+def can_batch(layer: object) -> bool:
+    """Recurrent layers can only while every sequence decodes one token."""
+    return can_rewind(layer) or type(layer) is LinearAttentionLayer or type(layer).__name__ == "DummyLayer"
 
 
 def record_past(layers: list[Any], on: bool = True) -> None:
@@ -226,23 +257,6 @@ def record_past(layers: list[Any], on: bool = True) -> None:
     for layer in layers:
         if type(layer) is DynamicSlidingWindowLayer:
             layer.record_past = on
-
-
-def encode_rows(states: Tensor) -> Tensor:
-    size = states.shape[-1]
-    groups = pad(states.detach().float(), (0, -size % CACHE_SCALE_COLS)).unflatten(-1, (-1, CACHE_SCALE_COLS))
-    scales = groups.abs().amax(-1) / 127
-    codes = (groups / scales.clamp(min=1e-30)[..., None]).round().to(torch.int8).flatten(-2)[..., :size]
-    return torch.cat([codes.view(torch.uint8), scales.contiguous().view(torch.uint8)], dim=-1)
-
-
-def decode_rows(rows: Tensor, like: Tensor) -> Tensor:
-    size = like.shape[-1]
-    states = rows[..., :size].view(torch.int8).to(like.dtype)
-    scales = rows[..., size:].clone(memory_format=torch.contiguous_format).view(torch.float32).to(like.dtype)
-    for group, columns in enumerate(states.split(CACHE_SCALE_COLS, dim=-1)):
-        columns.mul_(scales[..., group, None])
-    return states
 
 
 def _extended(held: Tensor | None, new: Tensor, room: Tensor | None, length: int) -> Tensor:

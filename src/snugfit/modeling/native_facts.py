@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from transformers import DynamicCache
 
 from snugfit.modeling import compat
 from snugfit.modeling.block_spec import block_spec, expert_specs, model_spec
+from snugfit.modeling.kv_cache import can_batch, can_rewind
 from snugfit.spec.blocks import STACKS, Attention, ModelSpec, Opaque, workspace_stride
 
 MOST_TOP_K = 16  # for experts whose router is of an unknown kind, if the config does not say
@@ -30,6 +32,12 @@ def native_facts(model: Any, blocks: Mapping[str, nn.Module], standard_cache: bo
         "mask_bytes": 3 + 2 * model.config.dtype.itemsize if eager else 1,  # two kinds, and making one boolean
         "expert_pairs": tuple(tuple(f"{each.path}.{name}" for name in STACKS) for each in experts),
     }
+    if isinstance(whole, ModelSpec) and whole.has_device_form:
+        sizes = (block.mixer.head_size for block in whole.blocks if isinstance(block.mixer, Attention))
+        facts |= {"graph_form": "spec", "rotary_values": max(sizes) * len(set(whole.rotary_kinds))}
+    elif standard_cache and compat.takes_padding(model):
+        layers = DynamicCache(config=model.config).layers
+        facts["graph_form"] = "static" if all(map(can_batch, layers)) and any(map(can_rewind, layers)) else ""
     if isinstance(whole, ModelSpec):
         mixers = [(block.mixer, window) for block, window in zip(whole.blocks, whole.windows, strict=True)]
         facts["windows"] = tuple((w, 2 * m.kv_heads * m.head_size) for m, w in mixers if isinstance(m, Attention) and w)

@@ -14,6 +14,7 @@ from transformers import DynamicCache
 from snugfit.kernels.dispatch import Slab
 from snugfit.modeling import compat
 from snugfit.modeling.dry_run import FusedAttention, LiveBytes
+from snugfit.modeling.latent_attention import attend_latently
 from snugfit.modeling.skeleton import Model, find_blocks, quiet
 from snugfit.spec.anatomy import Fusion, Param
 from snugfit.weights.matrix import Matrix
@@ -111,12 +112,13 @@ class Probe:
         representing = set(self.representatives.values())
         for name, block in self.blocks.items():
             vars(block)["forward"] = forward_of(name, block.forward)
+        latent = attend_latently(self.model, always=True) if self.fusion != "any" else []  # as on accelerators
         try:
             yield
         finally:
             results.clear()
-            for block in self.blocks.values():
-                vars(block).pop("forward", None)
+            for module in (*self.blocks.values(), *latent):
+                vars(module).pop("forward", None)
 
 
 def takes_cache(model: Model) -> bool:

@@ -13,7 +13,7 @@ from snugfit.kernels.verification import disagreement, random_weight
 from snugfit.quant.packed import PackedWeight, carve
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import SnugfitError
-from snugfit.spec.scheme import DEVICE_ALIGNMENT, DEVICE_RUN_ROWS, Scheme
+from snugfit.spec.scheme import DEVICE_ALIGNMENT, DEVICE_RUN_ROWS, Layout, Scheme
 from snugfit.weights.matrix import DeviceMatrix
 
 TRIAL_ROWS, TRIAL_TOKENS = 40, (1, 19)  # neither fills whole tiles
@@ -34,11 +34,12 @@ class DeviceLoader:
         """The fastest kernel that accepts the matrix and passes `trial`."""
         assert param.scheme is not None
         case = param.scheme, param.cols, getattr(torch, param.dtype)
-        key = *case, param.role == "embedding"
+        key = *case, param.role == "embedding"  # which is only looked up, and that is simplest as it is stored
         if key not in self._kernels:
             if fault := self.trial(self.backend.portable, *case):
                 raise SnugfitError(f"{self.device} gets plain torch operations wrong: {fault}. Check its driver.")
-            suited = [] if key[-1] else [k for k in self.backend.fast_kernels(self.device) if k.accepts(*case)]
+            fast = (k for k in self.backend.fast_kernels(self.device) if not (key[-1] and k.repacks))
+            suited = [k for k in fast if k.accepts(*case)]
             passed = (k for k in suited if k.trusted(case, self.device, partial(self.trial, k, *case)))
             self._kernels[key] = next(passed, self.backend.portable)
         return self._kernels[key]
@@ -57,7 +58,7 @@ class DeviceLoader:
     def copy_of(self, stored: PackedWeight, kernel: Kernel, dtype: torch.dtype) -> DeviceWeight:
         # At an offset into its allocation, as a model's weights are.
         buffer = self.allocate(DEVICE_ALIGNMENT + stored.scheme.device_bytes(*stored.shape))[DEVICE_ALIGNMENT:]
-        weight = self._packed(kernel, stored.scheme, *stored.shape, dtype, buffer)
+        weight = self.packed(kernel, stored.scheme, *stored.shape, dtype, buffer)
         weight.fill(0, stored)
         return weight
 
@@ -66,7 +67,7 @@ class DeviceLoader:
         dtype = getattr(torch, param.dtype)
         if param.scheme is None:
             return buffer[: param.slab_bytes(rows)].view(dtype).view(rows, param.cols)
-        return self._packed(self.kernel(param), param.scheme, rows, param.cols, dtype, buffer)
+        return self.packed(self.kernel(param), param.scheme, rows, param.cols, dtype, buffer)
 
     def view_stored(self, param: Param, rows: int, buffer: Tensor) -> Slab:
         """As `view`, for bytes in the stored layout. A PackedWeight result still has to be repacked."""
@@ -87,6 +88,8 @@ class DeviceLoader:
 
     def resident(self, param: Param, read: Read, buffer: Tensor) -> DeviceMatrix:
         """The whole matrix or stack, in `param.device_bytes()` bytes."""
+        if param.experts and param.scheme and param.rows <= DEVICE_RUN_ROWS:
+            return self._stack(param, read, buffer)
         runs: dict[int | None, list[Slab]] = {expert: [] for expert in param.each_expert()}
         for expert in runs:
             for start, stop in param.slabs(DEVICE_RUN_ROWS):
@@ -103,7 +106,19 @@ class DeviceLoader:
         tensor = stack if param.experts else stack[0]
         return tensor.mT if param.transposed else tensor
 
-    def _packed(
+    def _stack(self, param: Param, read: Read, buffer: Tensor) -> DeviceMatrix:
+        """Each part of all the experts is one tensor, as grouped kernels take it."""
+        assert param.scheme is not None
+        kernel, form = self.kernel(param), (param.scheme, param.rows, param.cols, getattr(torch, param.dtype))
+        layouts = {name: Layout((param.experts, *one.shape), one.dtype) for name, one in kernel.layouts(*form).items()}
+        stack = DeviceWeight(kernel, *form, carve(buffer, layouts, DEVICE_ALIGNMENT), self._tile_weights)
+        experts = [stack.expert(index) for index in range(param.experts)]
+        for index, expert in enumerate(experts):
+            for start, stop in param.slabs():
+                fill(expert, start, read(index, start, stop))
+        return DeviceMatrix(param, {index: [expert] for index, expert in enumerate(experts)}, stack)
+
+    def packed(
         self, kernel: Kernel, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype, buffer: Tensor
     ) -> DeviceWeight:
         parts = carve(buffer, kernel.layouts(scheme, rows, cols, dtype), DEVICE_ALIGNMENT)

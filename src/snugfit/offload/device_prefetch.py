@@ -6,9 +6,10 @@ buffer. The disk reader waits for the copy out of its own buffer.
 
 import threading
 from collections import deque
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from snugfit.backends.copies import Copier, Event
@@ -20,7 +21,7 @@ from snugfit.offload.pinned import PinnedSlabs
 from snugfit.planner.memory import device_slot_bytes, pinned_buffer_bytes
 from snugfit.quant.packed import PackedWeight
 from snugfit.spec.anatomy import Param
-from snugfit.spec.scheme import TILE_ROWS
+from snugfit.spec.scheme import TILE_ROWS, VECTOR_BYTES
 
 
 @dataclass(eq=False)
@@ -45,7 +46,7 @@ class _RawReader:
 class DevicePrefetcher:
     """Serves `params`, which are in order of use. Any other order is slower, never wrong.
 
-    Those in `on_disk` come from `reader`. The others must each be given to `pin` first.
+    Those in `on_disk` come from `reader`. The others must each be given to `pin` or to `share` first.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class DevicePrefetcher:
             staging = loader.backend.pinned(pinned_buffer_bytes(streamed, slots))
             self._disk = DiskPrefetcher(_RawReader(reader), streamed, slots, staging, recomputed=recomputed)
         self._order = PrefetchOrder(params, recomputed)
+        self._shared: dict[str, Callable[[int | None], PackedWeight | Tensor]] = {}
         self._pending: deque[tuple[int, _Slot]] = deque()
         self._in_use: _Slot | None = None
         self._disk_copied: Event = None
@@ -81,6 +83,10 @@ class DevicePrefetcher:
                 self._loader.load(param, expert, start, stop, read, self._spare.buffer)
                 self._pinned.put((param.name, expert, start), self._spare.buffer[: param.device_bytes(stop - start)])
         self._spare.released = self._copier.computed()
+
+    def share(self, param: Param, weight: Callable[[int | None], PackedWeight | Tensor]) -> None:
+        """For a matrix that the host computes with too, and so keeps in the stored layout. `weight` takes an expert."""
+        self._shared[param.name] = weight
 
     def lookup_rows(self, param: Param) -> int:
         return TILE_ROWS if param.name in self._on_disk else param.slab_rows()
@@ -100,7 +106,8 @@ class DevicePrefetcher:
             self._prefetch()
             self._in_use = self._pending.popleft()[1]
         self._copier.compute_after(self._in_use.ready)
-        slab = self._view(self._in_use, param, stop - start, stored=param.name in self._on_disk)
+        stored = param.name in self._on_disk or param.name in self._shared
+        slab = self._view(self._in_use, param, stop - start, stored)
         if not isinstance(slab, PackedWeight):
             return slab
         repacked = self._view(self._repacked, param, stop - start, stored=False)
@@ -121,6 +128,12 @@ class DevicePrefetcher:
             self._pending.append((position, self._free.popleft()))
 
     def _send(self, slot: _Slot, param: Param, expert: int | None, start: int, stop: int) -> None:
+        if shared := self._shared.get(param.name):
+            whole = shared(expert)
+            parts = [whole[start:stop]] if isinstance(whole, Tensor) else whole.slab(start, stop).parts().values()
+            sources = [part.flatten().view(torch.uint8) for part in parts]
+            slot.ready = self._copier.send(sources, slot.buffer, slot.released, VECTOR_BYTES)
+            return
         if self._disk is None or param.name not in self._on_disk:
             slot.ready = self._copier.send(self._pinned.get((param.name, expert, start)), slot.buffer, slot.released)
             return
@@ -132,5 +145,6 @@ class DevicePrefetcher:
     def _view(self, slot: _Slot, param: Param, rows: int, stored: bool) -> Slab:
         key = param.scheme, rows, param.cols, param.dtype, param.role, stored
         if key not in slot.views:
-            slot.views[key] = (self._loader.view_stored if stored else self._loader.view)(param, rows, slot.buffer)
+            with torch.inference_mode(False):  # it is written to in and out of that mode
+                slot.views[key] = (self._loader.view_stored if stored else self._loader.view)(param, rows, slot.buffer)
         return slot.views[key]

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from snugfit.backends.graphs import between
 from snugfit.kernels.cpu import native
 from snugfit.kernels.cpu.native import Operand
 from snugfit.kernels.dispatch import Slab
@@ -35,8 +36,14 @@ class StreamedMatrix(Matrix):
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
         if self.operand:
             return native.multiply(x, self.operand.expert(expert), bias)
-        with self.lock:
-            return super().multiply(x, bias, expert)
+        return self._streamed(x, bias, expert)
+
+    def _streamed(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        def work() -> Tensor:
+            with self.lock:
+                return Matrix.multiply(self, x, bias, expert)
+
+        return between(work, (*x.shape[:-1], self.param.rows), x.dtype, x.device)
 
     def multiply_natively(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
         with self.lock:
@@ -51,6 +58,9 @@ class StreamedMatrix(Matrix):
             return super().dense(expert, dtype)
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        with self.lock:
-            step = self._prefetcher.lookup_rows(self.param)
-            return self._gather(ids, dtype, step, partial(self._prefetcher.fetch, self.param, None))
+        def work() -> Tensor:
+            with self.lock:
+                step = self._prefetcher.lookup_rows(self.param)
+                return self._gather(ids, dtype, step, partial(self._prefetcher.fetch, self.param, None))
+
+        return between(work, (len(ids), self.param.cols), dtype, ids.device)

@@ -11,6 +11,7 @@ from itertools import chain
 
 from snugfit.planner import memory
 from snugfit.planner.eviction import choose_evicted
+from snugfit.planner.forecast import pass_seconds
 from snugfit.planner.partition import Bin, partition
 from snugfit.spec.anatomy import OUTER, Param
 from snugfit.spec.hardware import Accelerator
@@ -25,6 +26,7 @@ class _Piece:
     blocks: list[str] = field(default_factory=list)
     cache_bytes: int = 0
     logit_bytes: int = 0
+    graph_bytes: int = 0
     state_bytes: int = 0  # of adapters and training state
     mixed_bytes: int = 0  # that mixed precision will add to the narrower width that is planned
 
@@ -34,7 +36,7 @@ class _Piece:
 
     @property
     def nbytes(self) -> int:
-        return self.weight_bytes + self.cache_bytes + self.logit_bytes + self.state_bytes
+        return self.weight_bytes + self.cache_bytes + self.logit_bytes + self.graph_bytes + self.state_bytes
 
     @property
     def unmovable_bytes(self) -> int:
@@ -47,22 +49,29 @@ def spread(plan: Plan, beside: Mapping[str, int]) -> Plan:
     for piece in chain.from_iterable(arrangements):
         piece.state_bytes = sum(beside.get(param.name, 0) for param in piece.params)
     accelerators = min((_split(plan, pieces, "nbytes") for pieces in arrangements), key=_fullest)
-    host = Memory(plan.memory.runtime, scratch=memory.staging_bytes(plan.anatomy))
+    # Where the host computes experts, its workspace takes the place of what staged the weights.
+    workspace = 4 * plan.step_tokens * plan.anatomy.workspace_floats * bool(plan.slots and plan.anatomy.expert_pairs)
+    host = Memory(plan.memory.runtime, scratch=max(memory.staging_bytes(plan.anatomy), workspace * (not plan.training)))
     if not plan.slots:
         return replace(plan, accelerators=accelerators, memory=host)
     offloaded = _offload(plan, accelerators, host)
     if _fullest(offloaded.accelerators) > 1:  # a small device may have no room for its share of the KV cache
         offloaded = _offload(plan, _split(plan, arrangements[0], "unmovable_bytes"), host)
-    return offloaded
+    if plan.training or not (plan.hardware.native_kernel and offloaded.pinned):
+        return offloaded
+    return min(
+        offloaded, replace(offloaded, host_computes=True), key=lambda each: pass_seconds(each, plan.workload.batch)
+    )
 
 
 def all_in_tier(plan: Plan, tier: str, slots: int) -> Plan:
-    """Makes every matrix `pinned` or `streamed`, needed or not, to test that path. The peaks stay as they were."""
+    """Makes every matrix `pinned`, `hosted` or `streamed`, to test that path. The peaks stay as they were."""
     matrices = plan.anatomy.matrices
     names = frozenset(param.name for param in matrices)
     if tier == "streamed":
         return replace(plan, slots=slots, streamed=names)
-    return replace(plan, slots=slots, pinned=names, memory=replace(plan.memory, weights=_pinned_region(matrices)))
+    host = replace(plan.memory, weights=_pinned_region(matrices))
+    return replace(plan, slots=slots, pinned=names, host_computes=tier == "hosted", memory=host)
 
 
 def _pinned_region(params: Sequence[Param]) -> int:
@@ -89,6 +98,7 @@ def _arrangements(plan: Plan) -> list[list[_Piece]]:
         blocks[-1].mixed_bytes += mixed * sum(param.count for param in units[name] if param.is_matrix) // count
     head = [param for param in units[OUTER] if param.role == "head"]
     first = _Piece([param for param in units[OUTER] if param.role != "head"], logit_bytes=plan.memory.logits)
+    first.graph_bytes = memory.sampler_graph_bytes(plan)
     together = [replace(first, params=units[OUTER]), *blocks]
     if not head or len(plan.hardware.accelerators) == 1:
         return [together]
@@ -118,8 +128,9 @@ def _overhead(plan: Plan, device: Accelerator, leeway_bytes: int) -> Memory:
     scratch = memory.device_scratch_bytes(plan, memory.tile_weights(device)) + leeway_bytes
     scratch += plan.memory.scratch if plan.training else 0
     activations = int(memory.DEVICE_SLACK * plan.footprint.activation_bytes)
-    draft = plan.memory.draft if device is plan.hardware.accelerators[0] else 0
-    return Memory(device.held_bytes, plan.anatomy.buffer_bytes, activations=activations, scratch=scratch, draft=draft)
+    first, graphs = device is plan.hardware.accelerators[0], memory.graph_bytes(plan, memory.tile_weights(device))
+    base = Memory(device.held_bytes, plan.anatomy.buffer_bytes, activations=activations, scratch=scratch, graphs=graphs)
+    return replace(base, draft=plan.memory.draft * first)
 
 
 def _accelerator_plan(plan: Plan, device: Accelerator, base: Memory, pieces: list[_Piece]) -> AcceleratorPlan:
@@ -128,6 +139,7 @@ def _accelerator_plan(plan: Plan, device: Accelerator, base: Memory, pieces: lis
         weights=base.weights + sum(piece.weight_bytes for piece in pieces),
         cache=sum(piece.cache_bytes for piece in pieces),
         logits=sum(piece.logit_bytes for piece in pieces),
+        graphs=base.graphs + sum(piece.graph_bytes for piece in pieces),
         adapter=sum(piece.state_bytes for piece in pieces),
     )
     return AcceleratorPlan(
@@ -137,6 +149,7 @@ def _accelerator_plan(plan: Plan, device: Accelerator, base: Memory, pieces: lis
         blocks=tuple(chain.from_iterable(piece.blocks for piece in pieces)),
         params=frozenset(param.name for piece in pieces for param in piece.params),
         tile_weights=memory.tile_weights(device),
+        capped=device.capped,
     )
 
 
@@ -148,7 +161,9 @@ def _offload(plan: Plan, accelerators: Sequence[AcceleratorPlan], host: Memory) 
     if _pinned_region(away) > room:
         disk_buffers = sum(memory.pinned_buffer_bytes(params, plan.slots) for params in evicted if params)
         host = replace(host, prefetch=disk_buffers)
-        streamed = choose_evicted(away, (room - disk_buffers) // step * step, memory.pinned_bytes)
+        streamed = choose_evicted(
+            away, (room - disk_buffers) // step * step, memory.pinned_bytes, plan.anatomy.expert_pairs
+        )
     on_disk = frozenset(param.name for param in streamed)
     pinned = [param for param in away if param.name not in on_disk]
     host = replace(host, weights=_pinned_region(pinned))
@@ -164,6 +179,6 @@ def _evict(plan: Plan, accelerator: AcceleratorPlan) -> tuple[AcceleratorPlan, l
     prefetch = (plan.slots + (plan.bits is not None)) * memory.device_slot_bytes(matrices)
     movable = sum(param.device_bytes() for param in matrices)
     room = accelerator.limit_bytes - (accelerator.memory.total - movable + prefetch)
-    evicted = choose_evicted(matrices, room, Param.device_bytes)
+    evicted = choose_evicted(matrices, room, Param.device_bytes, plan.anatomy.expert_pairs)
     weights = accelerator.memory.weights - sum(param.device_bytes() for param in evicted)
     return replace(accelerator, memory=replace(accelerator.memory, weights=weights, prefetch=prefetch)), evicted

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from snugfit.planner.cluster import ranks_per_host
+from snugfit.planner.memory import has_kernel
 from snugfit.planner.mesh_search import search_meshes as search
 from snugfit.planner.request import Request
 from snugfit.spec.hardware import DISK, HOST
@@ -143,12 +144,19 @@ def _resident_bytes(plan: Plan) -> int:
 
 def advise(request: Request, plan: Plan) -> tuple[str, ...]:
     """How to make the plan fit, or else how to make it faster."""
+    request = replace(request, starts_ranks=False)
     if not plan.fits:
         return tuple(_remedies(request, plan))
     faster = () if plan.shares else (_train_faster if plan.training else _faster)(request, plan)
-    if plan.hardware.accelerators and any(p.scheme and not p.scheme.affine for p in plan.anatomy.matrices):
-        return (
-            "Vendors' kernels cannot read this layout. A model quantized with --layout affine may run faster.",
-            *faster,
-        )
-    return tuple(faster)
+    return (*_without_kernel(plan), *faster)
+
+
+def _without_kernel(plan: Plan) -> Iterator[str]:
+    abilities = plan.hardware.abilities
+    slow = [p.scheme for p in plan.anatomy.matrices if abilities and p.scheme and not has_kernel(abilities, p)]
+    if abilities and abilities.widths and slow:
+        if all(scheme.affine for scheme in slow):
+            widths = " and ".join(map(str, abilities.widths))
+            yield f"This device has kernels only at {widths} bits, which run far faster."
+        else:
+            yield "This device has no kernel for this layout. A model quantized with --layout affine runs far faster."

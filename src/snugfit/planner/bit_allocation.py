@@ -15,9 +15,12 @@ WIDER = {2: 4, 3: 5, 4: 6, 5: 6, 6: 8, 8: 8}  # the same in the compact layout, 
 EXPERTS_SHARE, SHARED_BITS = 0.8, {2: 4, 3: 5, 4: 5, 5: 6, 6: 8, 8: 8}
 TABLE_NOISE = 0.85  # of uneven levels, against as many even ones. It was measured at 2 to 5 bits.
 AUTO_FLOOR = 4
-AUTO_WIDTHS = tuple(bits for bits in WIDTHS if bits >= AUTO_FLOOR)
 # Coarse, so that a little more or less free memory finds the same model in the model cache.
 AUTO_STEPS = (8, 7.5, 7, 6.5, 6, 5.75, 5.5, 5.25, 5, 4.75, 4.5, 4.25, 4)
+
+
+def auto_widths(recipe: Recipe) -> tuple[int, ...]:
+    return tuple(bits for bits in recipe.widths or WIDTHS if bits >= AUTO_FLOOR)
 
 
 def scheme_for(param: Param, bits: int, recipe: Recipe) -> Scheme:

@@ -23,10 +23,17 @@ def ranks_per_host(hardware: Hardware, mesh: Mesh) -> int:
     return hardware.ranks or ceil_div(mesh.size, hardware.hosts)
 
 
+def collective_bytes(hardware: Hardware, mesh: Mesh) -> int:
+    """Of buffers on each accelerator, outside its allocator. In training, a pipeline's two ends are a group too."""
+    groups = (mesh.tp > 1) + (mesh.dp > 1) + 2 * (mesh.pp > 1)
+    return groups * hardware.abilities.collective_bytes if hardware.abilities else 0
+
+
 def rank_hardware(hardware: Hardware, mesh: Mesh, quantizing: bool = False) -> Hardware:
     """Ranks on one host share its memory, disk and cores evenly. Each is taken to have the smallest device."""
     count = ranks_per_host(hardware, mesh)
-    devices = hardware.accelerators[:count]
+    outside = collective_bytes(hardware, mesh)
+    devices = [replace(each, held_bytes=each.held_bytes + outside) for each in hardware.accelerators[:count]]
     return replace(
         hardware,
         limit_bytes=hardware.limit_bytes // count,
@@ -86,6 +93,7 @@ def combined(request: Request, choice: Choice, shares: Sequence[Plan]) -> Plan:
         ),
         streamed=frozenset(name for share in shares for name in share.streamed),
         pinned=frozenset(name for share in shares for name in share.pinned),
+        host_computes=any(share.host_computes for share in shares),
         training=training,
         shares=tuple(shares),
     )
@@ -123,7 +131,8 @@ def _speed(plan: Plan) -> float:
         return 2 * nbytes * (ranks - 1) / ranks / rate + calls * delay * (ranks > 1)
 
     if not plan.training:
-        calls = 2 * len(plan.anatomy.blocks)
+        cuts = (param.cut for share in plan.shares for param in share.anatomy.matrices)
+        calls = sum(bool(cut and (cut.columns or cut.gathered)) for cut in cuts)
         between = all_reduce_seconds(
             calls * workload.batch * width * item, calls, mesh.tp, mesh.tp
         ) + all_reduce_seconds(0, mesh.pp, mesh.pp, mesh.size)

@@ -1,24 +1,31 @@
 """The offloading policy: which matrices are evicted from a device's memory when the weights do not all fit."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from snugfit.spec.anatomy import Param
 from snugfit.spec.plan import expert_slot_bytes
 
 
-def choose_evicted(matrices: Sequence[Param], room_bytes: int, size: Callable[[Param], int]) -> list[Param]:
+def choose_evicted(
+    matrices: Sequence[Param], room_bytes: int, size: Callable[[Param], int], pairs: Sequence[tuple[str, str]] = ()
+) -> list[Param]:
     """The matrices to evict so that the rest fit in `room_bytes` and little is read per token, in order of use.
 
-    What a token reads least of leaves first: an untied embedding, then experts, then the rest.
+    What a token reads least of leaves first: an untied embedding, then experts, then the rest. `pairs` stay
+    together.
     """
-    sizes = {param.name: size(param) for param in matrices}
+    leaders, sizes = {second: first for first, second in pairs}, Counter[str]()
+    for param in matrices:
+        sizes[leaders.get(param.name, param.name)] += size(param)
     tiers: list[dict[str, int]] = [{}, {}, {}]
     for param in matrices:
-        tiers[2 if param.role == "embedding" else 1 if param.experts else 0][param.name] = sizes[param.name]
+        name = leaders.get(param.name, param.name)
+        tiers[2 if param.role == "embedding" else 1 if param.experts else 0][name] = sizes[name]
     for tier in tiers:
         for name in _keep_evenly(tier, room_bytes):
             room_bytes -= sizes.pop(name)
-    return [param for param in matrices if param.name in sizes]
+    return [param for param in matrices if leaders.get(param.name, param.name) in sizes]
 
 
 def pool_experts(

@@ -2,9 +2,10 @@
 
 from math import ceil
 
+from snugfit.planner.memory import groups_experts, has_kernel
 from snugfit.planner.training_state import State, moved_bytes
 from snugfit.spec.anatomy import Param
-from snugfit.spec.hardware import Speeds
+from snugfit.spec.hardware import Accelerator, Speeds
 from snugfit.spec.plan import Plan
 
 EARLY_TOKENS = 96  # the sequence length that the plan's tokens_per_second is for
@@ -13,6 +14,10 @@ PASS_OPERATIONS = 600
 BLOCK_OPERATIONS, FUSED_OPERATIONS, NATIVE_OPERATIONS = 600, 60, 15  # for a stock block, a fused one, a native one
 NATIVE_PASS_OPERATIONS = 150
 UNHIDDEN_SHARE = 1 / 3  # of the shorter of computing and reading, that does not overlap the longer
+STATIC_KERNELS, EXPERT_KERNELS, PAIR_KERNELS = 55, 4, 8  # in a graph: of transformers' block, more for experts, of one
+UNPACKED_BYTES = 40  # of an accelerator's memory traffic, for each weight that torch unpacks
+GATHER_PASSES = 4  # over the KV cache, where a step gathers it with some padding
+ROUND_TRIP_SECONDS = 80e-6  # of activations to the host and back, with the start of another graph
 PORTABLE_WEIGHTS_PER_SECOND = 1e9  # unpacked by the torch path on the host
 # Training, in tokens' worth of a dense product.
 WEIGHT_TOKENS = {False: 24, True: 200}  # the cost of fetching or unpacking a weight: on the host, on an accelerator
@@ -31,6 +36,13 @@ def pass_seconds(plan: Plan, tokens: int, length: int = EARLY_TOKENS) -> float:
     return max(busy) + UNHIDDEN_SHARE * (sum(busy) - max(busy))
 
 
+def host_tokens(plan: Plan, param: Param) -> int:
+    """Up to how many tokens the host multiplies by a matrix or an expert sooner than the bus could carry it."""
+    link = plan.hardware.accelerators[0].speeds.link_bytes_per_second
+    products = plan.hardware.speeds.products_per_second(param.scheme.bits if param.scheme else param.dtype)
+    return max(int(param.nbytes / link * products / param.count), 1 if param.experts else plan.graph_tokens)
+
+
 def decode_threads(plan: Plan) -> int:
     """Enough threads to keep up with the disk. More would only spin, and a virtual machine's disk needs a core too."""
     (compute, _, disk), threads = _busy_seconds(plan, 1, plan.workload.context), plan.hardware.threads
@@ -43,25 +55,55 @@ def _busy_seconds(plan: Plan, tokens: int, length: int) -> tuple[float, float, f
     anatomy, speeds, offloaded = plan.anatomy, plan.hardware.speeds, plan.offloaded
     devices = {device.name: device for device in plan.hardware.accelerators}
     device_of = {name: devices[stage.name] for stage in plan.accelerators for name in stage.params}
-    per_block = NATIVE_OPERATIONS if plan.native else FUSED_OPERATIONS if plan.fused else BLOCK_OPERATIONS
-    operations = (NATIVE_PASS_OPERATIONS if plan.native else PASS_OPERATIONS) + len(anatomy.blocks) * per_block
-    cache_rate = max((d.memory_bytes_per_second for d in devices.values()), default=speeds.bytes_per_second(4))
-    compute = operations * speeds.operation_seconds
-    compute += plan.footprint.cache_bytes * min(length / plan.workload.context, 1) / cache_rate
+    cache_rate = max((d.speeds.memory_bytes_per_second for d in devices.values()), default=speeds.bytes_per_second(4))
+    gathers = plan.captured and not (
+        anatomy.graph_form == "spec" and plan.hardware.accelerators[0].abilities.attends_in_place
+    )
+    cache_bytes = (
+        plan.footprint.cache_bytes * min(length / plan.workload.context, 1) * (GATHER_PASSES if gathers else 1)
+    )
+    compute, hosted = _overhead_seconds(plan) + cache_bytes / cache_rate, plan.hosted
     link = disk = waiting = 0.0
     queued = {stack.name for pair in plan.cached_pairs for stack in pair}  # read while other work goes on
     for param in anatomy.matrices:
         touched, device = min(anatomy.bytes_per_token(param) * tokens, param.nbytes), device_of.get(param.name)
         away = plan.missed(param, touched) if param.name in offloaded else 0
-        if device:
-            compute += touched / device.memory_bytes_per_second
-            link += away / device.link_bytes_per_second
+        if param.name in hosted:
+            compute += _host_seconds(plan, param, tokens, touched, 0) + ROUND_TRIP_SECONDS / (1 + bool(param.experts))
+        elif device:
+            compute += _device_seconds(device, param, touched, bool(away))
+            link += away / device.speeds.link_bytes_per_second
         else:
             compute += _host_seconds(plan, param, tokens, touched, away * plan.page_cache)
         if param.name in plan.streamed and (device or not _cached(plan)):
             disk += away / speeds.disk_bytes_per_second
             waiting += away / speeds.disk_bytes_per_second * (param.experts > 0 and param.name not in queued)
     return compute + waiting, link, disk
+
+
+def _overhead_seconds(plan: Plan) -> float:
+    """Of Python, or of the small kernels in a graph."""
+    blocks, seconds = len(plan.anatomy.blocks), plan.hardware.speeds.operation_seconds
+    if plan.captured:
+        device = plan.hardware.accelerators[0]
+        kernels = device.abilities.block_kernels if plan.anatomy.graph_form == "spec" else STATIC_KERNELS
+        kernels += EXPERT_KERNELS * bool(plan.anatomy.active_experts)
+        return NATIVE_PASS_OPERATIONS * seconds + blocks * kernels * device.speeds.kernel_seconds
+    per_block = NATIVE_OPERATIONS if plan.native else FUSED_OPERATIONS if plan.fused else BLOCK_OPERATIONS
+    return ((NATIVE_PASS_OPERATIONS if plan.native else PASS_OPERATIONS) + blocks * per_block) * seconds
+
+
+def _device_seconds(device: Accelerator, param: Param, touched: int, streamed: bool) -> float:
+    """With the kernel that will take it."""
+    speeds, weights = device.speeds, param.count * touched / param.nbytes
+    moved = touched if has_kernel(device.abilities, param) else weights * UNPACKED_BYTES
+    seconds = moved / speeds.memory_bytes_per_second
+    if param.scheme and (rate := speeds.reading.get(param.scheme.speed_key)):
+        seconds = weights / rate
+    if param.experts and not (streamed or groups_experts(device.abilities, param)):  # each is copied out first
+        experts = touched / param.nbytes * param.experts
+        seconds += 2 * touched / speeds.memory_bytes_per_second + experts * PAIR_KERNELS * speeds.kernel_seconds
+    return seconds
 
 
 def _cached(plan: Plan) -> bool:
@@ -90,7 +132,7 @@ def trained_per_second(plan: Plan, state: State, speeds: Speeds) -> float:
     training, workload = plan.training, plan.workload
     assert training is not None
     device = plan.hardware.accelerators[0] if plan.accelerators else None
-    dense = device.products_per_second if device else speeds.training.get(training.dtype, 100e9)
+    dense = device.speeds.products_per_second if device else speeds.training.get(training.dtype, 100e9)
     tokens, compute = training.micro_batch * workload.context, 0.0
     for param in plan.anatomy.matrices:
         runs = 1 + (param.unit in training.recomputed)
@@ -103,7 +145,7 @@ def trained_per_second(plan: Plan, state: State, speeds: Speeds) -> float:
         compute += uses * (1 + backward) * param.count * WEIGHT_TOKENS[bool(device)] / dense
     operations = (3 * len(plan.anatomy.blocks) + len(training.recomputed)) * BLOCK_OPERATIONS
     compute += operations * speeds.operation_seconds
-    link = device.link_bytes_per_second if device else speeds.cached_bytes_per_second
+    link = device.speeds.link_bytes_per_second if device else speeds.cached_bytes_per_second
     on_disk = sum(param.nbytes for param in plan.anatomy.matrices if param.name in plan.streamed)
     disk = link if plan.disk_bytes <= plan.hardware.spare_bytes else speeds.disk_bytes_per_second
     (host_pass, _), (disk_pass, disk_step) = (moved_bytes(state, training, tier) for tier in ("cpu", "disk"))

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from snugfit.spec.anatomy import POOL_RANK, Anatomy, Footprint, Param
 from snugfit.spec.blocks import ring_tokens
-from snugfit.spec.hardware import Accelerator, Hardware
-from snugfit.spec.plan import Memory, Plan, longest_span
+from snugfit.spec.hardware import Abilities, Accelerator, Hardware
+from snugfit.spec.plan import Memory, Plan, graph_tokens, longest_span
 from snugfit.spec.scheme import DEVICE_ALIGNMENT, ITEM_BYTES, TILE_ROWS
 from snugfit.spec.settings import (
     GPTQ_PANEL_COLS,
@@ -43,6 +43,8 @@ TENSOR_BYTES = 16 * KIB  # of Python objects that describe one tensor and its mo
 GRAPH_BYTES = 32 * KIB  # of autograd nodes around one matrix
 SLOT_PADDING_BYTES = 8 * PAGE_BYTES  # direct I/O aligns both ends of a slab's four parts
 TILE_BYTES_PER_WEIGHT = 16  # while a tile is unpacked on an accelerator
+GRAPH_FLOAT_BYTES = 16  # for each float of a token's workspace, in a captured step
+PAIR_BYTES = 10  # for each input and output of a token's expert, while grouped products are made
 TILE_SHARE = 32  # that tile may take 1 / TILE_SHARE of the accelerator's limit
 TRAINING_GROWTH_BYTES = 16 * MIB  # more code, for the backward pass
 BLAS_THREAD_BYTES = 6 * MIB  # of panels that a large product is packed into
@@ -89,6 +91,53 @@ def native_footprint(footprint: Footprint, anatomy: Anatomy, workload: Workload,
     rings = sum(ring_tokens(window, span, workload.context) * values * size for window, values in anatomy.windows)
     cache = footprint.full_attention_bytes + workload.batch * (rings + anatomy.state_bytes)
     return replace(footprint, workspace_bytes=workspace, cache_bytes=max(footprint.cache_bytes, cache * runner))
+
+
+def graph_footprint(footprint: Footprint, decoding: int, anatomy: Anatomy, workload: Workload) -> Footprint:
+    """With captured steps. `decoding` is the activations of transformers' forward for a token each, or 0.
+
+    It is 0 where attention reads the KV cache in place. Otherwise a step gathers a layer's keys and values, once as
+    it is first run and again in its graph.
+    """
+    tokens, gathered = graph_tokens(workload), footprint.largest_layer_bytes * bool(decoding)
+    pool = tokens * (GRAPH_FLOAT_BYTES * anatomy.workspace_floats + footprint.logit_bytes)
+    pool += int(DEVICE_SLACK * (decoding + gathered * (1 + footprint.narrow)))
+    tables = 2 * workload.context * anatomy.rotary_values * ITEM_BYTES[anatomy.dtype]  # LongRoPE has two
+    state = (footprint.cache_bytes - footprint.full_attention_bytes) * (not anatomy.rewinds)
+    sliding = footprint.cache_bytes > footprint.full_attention_bytes  # a prompt copies a layer's window from its ring
+    activations = footprint.activation_bytes + footprint.largest_layer_bytes * (sliding or bool(decoding))
+    return replace(footprint, graph_bytes=pool + tables + state, activation_bytes=activations)
+
+
+def sampler_graph_bytes(plan: Plan) -> int:
+    """Where the logits are: those that captured steps write, and the graphs that sample from them."""
+    sampling = (SAMPLING_COPIES + 2) * 4 * plan.anatomy.vocab_size + 8 * plan.workload.context * (
+        1 + plan.workload.batch
+    )
+    return plan.captured * (sampling + plan.graph_tokens * plan.footprint.logit_bytes)
+
+
+def graph_bytes(plan: Plan, tile: int) -> int:
+    """On each accelerator."""
+    if not plan.captured:
+        return 0
+    anatomy, abilities = plan.anatomy, plan.hardware.abilities
+    assert abilities is not None
+    # Without a kernel, the unpacking and the copy of an expert are in the graph too.
+    unpacks = any(p.scheme and not has_kernel(abilities, p) for p in anatomy.matrices if p.role != "embedding")
+    copied = (p.device_bytes(p.rows) for p in anatomy.matrices if p.experts and not groups_experts(abilities, p))
+    looked_up = (plan.graph_tokens * TILE_ROWS * p.cols for p in anatomy.matrices if p.role != "linear" and p.scheme)
+    unpacked = max(unpacks * _largest_tile(anatomy, tile), min(max(looked_up, default=0), _largest_tile(anatomy, tile)))
+    return plan.footprint.graph_bytes + TILE_BYTES_PER_WEIGHT * unpacked + max(copied, default=0)
+
+
+def has_kernel(abilities: Abilities, param: Param) -> bool:
+    scheme = param.scheme
+    return scheme is None or (scheme.bits in abilities.widths if scheme.affine else abilities.compact)
+
+
+def groups_experts(abilities: Abilities, param: Param) -> bool:
+    return has_kernel(abilities, param) and (param.scheme.bits if param.scheme else 16) in abilities.expert_widths
 
 
 def run_memory(
@@ -178,13 +227,21 @@ def tile_weights(device: Accelerator) -> int:
 
 
 def device_scratch_bytes(plan: Plan, tile: int) -> int:
-    """A tile being unpacked or a slab being loaded, and a product's input with its channels scaled."""
-    packed = [param for param in plan.anatomy.matrices if param.scheme]
-    if not packed:
-        return 0
-    cols = max(param.cols for param in packed)
-    tile = min(max(tile, TILE_ROWS * cols), max(round_up(p.rows, TILE_ROWS) * p.cols for p in packed))
-    return TILE_BYTES_PER_WEIGHT * tile + 8 * cols * plan.footprint.chunk * plan.workload.batch
+    """A tile being unpacked or a slab being loaded, a product's input with its channels scaled, and grouped experts."""
+    anatomy, cols = plan.anatomy, max((param.cols for param in plan.anatomy.matrices if param.scheme), default=0)
+    stacks = [param for param in anatomy.matrices if param.experts and anatomy.expert_pairs and not plan.training]
+    pairs = plan.step_tokens * (anatomy.active_experts or 1)
+    grouped = pairs * max((PAIR_BYTES * (param.rows + param.cols) for param in stacks), default=0)
+    return TILE_BYTES_PER_WEIGHT * _largest_tile(anatomy, tile) + 8 * cols * plan.step_tokens + grouped
+
+
+def _largest_tile(anatomy: Anatomy, tile: int) -> int:
+    packed = [param for param in anatomy.matrices if param.scheme]
+    cols, most = (
+        max(sizes, default=0)
+        for sizes in ([p.cols for p in packed], [round_up(p.rows, TILE_ROWS) * p.cols for p in packed])
+    )
+    return min(max(tile, TILE_ROWS * cols), most)
 
 
 def device_slot_bytes(matrices: Iterable[Param]) -> int:
@@ -192,7 +249,7 @@ def device_slot_bytes(matrices: Iterable[Param]) -> int:
 
 
 def pinned_bytes(param: Param) -> int:
-    """Each slab is kept as it will be on the device."""
+    """Each slab is kept as it will be on the device. That is room for the stored layout too."""
     return (param.experts or 1) * sum(param.device_bytes(stop - start) for start, stop in param.slabs())
 
 

@@ -11,13 +11,14 @@ from snugfit.planner.search import search
 from snugfit.planner.shares import footprint_of, region_bounds, share_of, stage_blocks
 from snugfit.planner.training_state import State
 from snugfit.spec.errors import InputError
-from snugfit.spec.mesh import MAX_RANKS, Mesh, Place
+from snugfit.spec.mesh import MAX_RANKS, Degrees, Mesh, Place
 from snugfit.spec.plan import Plan
 from snugfit.spec.sizes import ceil_div
 from snugfit.spec.training import StageIO
 from snugfit.spec.tuning import Tuning
 
 GAIN = 1.05  # the speedup that justifies more tensor or pipeline parallelism
+PARTS_GAIN, PARTS_BITS_SLACK = 1.3, 0.5  # that justifies starting ranks unasked, and the bits that it may cost
 STAGE_TRACE_TOKENS = 8
 
 
@@ -25,7 +26,8 @@ def search_meshes(request: Request) -> Plan:
     """As `search`, on one process or on the best mesh that the degrees allow."""
     meshes = candidates(request)
     if meshes == [Mesh()]:
-        return search(request)
+        alone = search(request)
+        return (request.starts_ranks and _faster_in_parts(request, alone)) or alone
     for choice in _choices(request):
         tried = [
             _plan(request, choice, mesh, rough=len(meshes) > 1) for mesh in meshes if _may_hold(request, choice, mesh)
@@ -39,6 +41,25 @@ def search_meshes(request: Request) -> Plan:
         if (plan := _plan(request, choice, rough.mesh, rough=False) if len(meshes) > 1 else rough).fits:
             break
     return replace(plan, reason=" ".join(_reasons(plan, ranked, len(meshes))))
+
+
+def _faster_in_parts(request: Request, alone: Plan) -> Plan | None:
+    """A tensor-parallel plan that is much faster than the one `alone`, whose devices take turns, and as precise."""
+    if request.degrees.named or request.workload.tuning or request.hardware.ranks or not alone.fits:
+        return None
+    if not any(region.attention for region in request.anatomy.regions):  # every rank would do all of it
+        return None
+    count, found = len(request.hardware.accelerators), []
+    for tp in (n for n in range(2, count + 1) if not count % n and not _why_unusable(request, Mesh(n))):
+        hardware = replace(request.hardware, accelerators=request.hardware.accelerators[:tp])
+        plan = search_meshes(replace(request, hardware=hardware, degrees=Degrees(tp, 1, 1)))
+        precise = (plan.bits or 16) >= (alone.bits or 16) - PARTS_BITS_SLACK
+        found += [plan] * (plan.fits and precise and plan.tokens_per_second >= PARTS_GAIN * alone.tokens_per_second)
+    if not found:
+        return None
+    best = _ranked(found)[0]
+    gain = best.tokens_per_second / alone.tokens_per_second
+    return replace(best, reason=f"It is forecast to be {gain:.1f} times as fast as devices that take turns.")
 
 
 def _ranked(plans: list[Plan]) -> list[Plan]:
@@ -140,7 +161,8 @@ def _choices(request: Request) -> Iterator[Choice]:
     yield (first := next(choices(request)))
     if request.bits == "auto" and first.bits is None and request.anatomy.matrices and not (tuning and tuning.earlier):
         yield from (
-            next(choices(replace(request, bits=bits))) for bits in sorted(bit_allocation.AUTO_WIDTHS, reverse=True)
+            next(choices(replace(request, bits=bits)))
+            for bits in sorted(bit_allocation.auto_widths(request.recipe), reverse=True)
         )
 
 

@@ -35,6 +35,7 @@ class Request:
     draft: Plan | None = None
     trace_training: TraceTraining | None = None  # needed to train, or for a pipeline
     degrees: Degrees = field(default_factory=Degrees)
+    starts_ranks: bool = False  # it may choose tensor parallelism, though no degree was asked for
 
     @property
     def fusion(self) -> Fusion:
@@ -74,7 +75,7 @@ def choices(request: Request) -> Iterator[Choice]:
         yield _quantized(request, bits, mixed=False)
         return
     for step in bit_allocation.AUTO_STEPS:
-        if request.recipe.calibrated or step in bit_allocation.AUTO_WIDTHS:
+        if request.recipe.calibrated or step in bit_allocation.auto_widths(request.recipe):
             yield _quantized(request, step, request.recipe.calibrated and bit_allocation.AUTO_FLOOR < step < 8)
 
 
@@ -82,7 +83,7 @@ def _quantized(request: Request, bits: float, mixed: bool) -> Choice:
     if ready := request.cached.get((bits, mixed)):
         return Choice(ready, bits, ready.weight_bytes, mixed)
     # Until sensitivity is measured, the width just below stands in for a mixture.
-    width = max(width for width in WIDTHS if width <= bits)
+    width = max(width for width in (mixed and request.recipe.widths) or WIDTHS if width <= bits)
     size = bit_allocation.size_at(request.anatomy, bits, request.recipe)
     return Choice(bit_allocation.uniform(request.anatomy, width, request.recipe), bits, size, mixed, quantizing=True)
 

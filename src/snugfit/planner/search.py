@@ -3,20 +3,30 @@
 from dataclasses import replace
 
 from snugfit.planner.forecast import tokens_per_second
-from snugfit.planner.memory import adapter_bytes, draft_bytes, fused_footprint, native_footprint, run_memory
+from snugfit.planner.memory import (
+    adapter_bytes,
+    draft_bytes,
+    fused_footprint,
+    graph_footprint,
+    native_footprint,
+    run_memory,
+)
 from snugfit.planner.placement import place, problem, unplaced
 from snugfit.planner.request import Choice, Request, choices, most_precise
 from snugfit.planner.training import search_training
 from snugfit.spec.anatomy import Footprint
 from snugfit.spec.errors import InputError
-from snugfit.spec.plan import Plan, compiles, native_obstacle
+from snugfit.spec.plan import Plan, captures, compiles, native_obstacle
 from snugfit.spec.sizes import MIB
 
-CHUNK, TIGHT_CHUNK, ROOMY_CHUNK = 256, 64, 1024  # tokens in one prefill chunk; the last is for accelerators
+CHUNK, TIGHT_CHUNK = 256, 64  # tokens in one prefill chunk
+ROOMY_CHUNKS = (2048, 1024)  # on accelerators with room to spare, where each chunk unpacks or streams every weight
 # (chunk, slots) to offload with, roomiest first. One slot is for unforeseen reads, one is in use, and the rest fill.
 HOST_OFFLOADS = ((CHUNK, 8), (TIGHT_CHUNK, 2))
 ACCELERATOR_OFFLOADS = ((CHUNK, 5), (TIGHT_CHUNK, 3), (16, 2))
 LEAST_CHUNK = 16  # on the host, a batch's sequences share the chunk down to this
+ROOMY_SPEED = 0.93
+NARROW_SPEEDUP = 1.5  # on accelerators, that an 8-bit KV cache must bring
 NARROW_GAIN, NARROW_LEAST_BYTES = 1 / 3, 64 * MIB  # an 8-bit KV cache must cut streaming per token by both
 
 
@@ -25,8 +35,12 @@ def search(request: Request) -> Plan:
     if request.workload.tuning:
         return search_training(request)
     plan = _search(request)
-    narrowable = request.cache_bits == "auto" and plan.fused and plan.footprint.full_attention_bytes
-    if not narrowable or (plan.fits and not plan.streamed):
+    narrowable = request.cache_bits == "auto" and plan.footprint.full_attention_bytes
+    if narrowable and plan.captured and (plan.offloaded or not plan.fits):
+        narrow = _search(replace(request, cache_bits=8))
+        worthwhile = narrow.tokens_per_second >= NARROW_SPEEDUP * plan.tokens_per_second
+        return narrow if narrow.fits and (worthwhile or not plan.fits) else plan
+    if not (narrowable and plan.fused) or (plan.fits and not plan.streamed):
         return plan
     narrow = _search(replace(request, cache_bits=8, bits=4 if request.bits == "auto" else request.bits))
     saved = plan.streamed_bytes_per_token - narrow.streamed_bytes_per_token
@@ -37,12 +51,18 @@ def search(request: Request) -> Plan:
 def _search(request: Request) -> Plan:
     choice, plan = most_precise(request, lambda choice: _place(request, choice, CHUNK))
     if plan.fits:
-        roomy = _place(request, choice, ROOMY_CHUNK) if request.fusion == "boolean" else None
-        return roomy if roomy and roomy.fits else plan
+        chunks = ROOMY_CHUNKS if request.fusion == "boolean" else ()
+        return next((roomy for chunk in chunks if (roomy := _place(request, choice, chunk)).fits), plan)
     for chunk, slots in ((TIGHT_CHUNK, 0), *(ACCELERATOR_OFFLOADS if request.hardware.accelerators else HOST_OFFLOADS)):
         plan = _place(request, choice, chunk, slots)
         if plan.fits:
             break
+    if plan.fits and plan.host_computes and request.fusion == "boolean":
+        # Every chunk of a prompt streams the weights again, so long ones are worth a little of the decoding speed.
+        for chunk in ROOMY_CHUNKS:
+            roomy = _place(request, choice, chunk, plan.slots)
+            if roomy.fits and roomy.tokens_per_second >= ROOMY_SPEED * plan.tokens_per_second:
+                return roomy
     return plan
 
 
@@ -74,8 +94,14 @@ def _footprint(request: Request, choice: Choice, chunk: int, offloading: bool) -
     if workload.batch > 1 and not native:
         # transformers sees a batch as one padded copy of each layer's keys and values in turn.
         footprint = replace(footprint, activation_bytes=footprint.activation_bytes + footprint.largest_layer_bytes)
-    if request.cache_bits != 8:
+    if request.cache_bits == 8:
+        if not footprint.full_attention_bytes:
+            raise InputError(f"A {request.anatomy.model_type} model has no plain keys and values to keep at 8 bits.")
+        footprint = footprint.narrowed(in_place=fused)
+    if not (hardware.abilities and captures(anatomy, hardware, workload)):
         return footprint
-    if not footprint.full_attention_bytes:
-        raise InputError(f"A {request.anatomy.model_type} model has no plain keys and values to keep at 8 bits.")
-    return footprint.narrowed(in_place=fused)
+    if anatomy.graph_form == "spec":
+        decoding = 0 if hardware.abilities.attends_in_place else footprint.largest_layer_bytes
+    else:
+        decoding = request.measure(workload.context, workload.batch, 1, request.fusion).activation_bytes
+    return graph_footprint(footprint, decoding, anatomy, workload)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -52,8 +53,14 @@ def levels_of(codes: Tensor, scheme: Scheme) -> Tensor:
     """What each code stands for, in float32."""
     if not scheme.table:
         return codes.float().sub_(scheme.middle_code) if scheme.levels else codes.float()
-    table = torch.tensor(scheme.table, dtype=torch.float32, device=codes.device)
-    return table.index_select(0, codes.flatten().int()).view(codes.shape)
+    return level_table(scheme.table, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+@cache
+def level_table(levels: tuple[float, ...], device: torch.device) -> Tensor:
+    """Made once, since a captured graph cannot copy it from the host."""
+    with torch.inference_mode(False):
+        return torch.tensor(levels, dtype=torch.float32, device=device)
 
 
 def group_units(block_scales: Tensor, scheme: Scheme, cols: int) -> Tensor:

@@ -1,6 +1,6 @@
 """The settings of one quantization job. The same settings on the same files give the same model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -58,7 +58,7 @@ class Job:
             "bits": self.bits,
             "mixed": self.measures_sensitivity,
             "size_bytes": self.size_bytes,
-            **self.recipe.settings,
+            **(self.recipe if self.mixed else replace(self.recipe, widths=())).settings,
             "dtype": self.source.anatomy.dtype,
             "calibration": self.calibration if self.recipe.calibrated or self.measures_sensitivity else None,
         } | ({"target": self.target.name} if self.target else {})
@@ -90,7 +90,7 @@ class Job:
             kinds = mixed_types(self.target.name, self._unquantized)
             return self._unquantized.with_schemes({name: TYPES[kind] for name, kind in kinds.items()})
         if self.measures_sensitivity:
-            choices = bit_allocation.AUTO_WIDTHS if self.size_bytes is None else self._widths
+            choices = bit_allocation.auto_widths(self.recipe) if self.size_bytes is None else self._widths
             anatomy = bit_allocation.allocate(self._unquantized, sensitivity, self.weight_bytes(), choices, self.recipe)
         else:
             assert self.bits is not None

@@ -6,7 +6,7 @@ from snugfit.formats.huggingface.naming import published_names
 from snugfit.modeling.source import Source
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError
-from snugfit.spec.scheme import CHUNK_COLS
+from snugfit.spec.scheme import CHUNK_COLS, WHOLE_ROW
 from snugfit.spec.settings import AFFINE, Recipe
 from snugfit.spec.targets import GGUF, Target
 
@@ -44,7 +44,10 @@ def _obstacle(param: Param, anatomy: Anatomy, target: Target) -> str:
 
 def group_sizes_for(anatomy: Anatomy, target: Target) -> list[int]:
     """The group sizes that divide every matrix of a restricted anatomy, since a target allows no partial group."""
-    return [size for size in target.group_sizes if not any(p.cols % (size or 1) for p in anatomy.matrices)]
+    # Only one of vLLM's kernels takes experts with one group for each row, and it does not run everywhere.
+    grouped = any(target.group_sizes) and any(param.experts for param in anatomy.matrices)
+    sizes = (size for size in target.group_sizes if size or not grouped)
+    return [size for size in sizes if not any(p.cols % (size or 1) for p in anatomy.matrices)]
 
 
 def recipe_for(source: Source, target: Target | None, recipe: Recipe, group_size: int | None) -> Recipe:
@@ -53,6 +56,8 @@ def recipe_for(source: Source, target: Target | None, recipe: Recipe, group_size
         return replace(recipe, group_size=Recipe.group_size if group_size is None else group_size)
     anatomy = restrict(source, target)
     sizes = group_sizes_for(anatomy, target)
+    if group_size == WHOLE_ROW and group_size not in sizes:
+        raise InputError(f"{target.name} cannot run experts with one group for each row. Use --group-size {sizes[0]}.")
     if group_size is not None and group_size not in sizes:
         odd = next(param for param in anatomy.matrices if param.cols % group_size)
         raise InputError(

@@ -13,7 +13,7 @@ from transformers.cache_utils import LinearAttentionLayer
 from snugfit.modeling.kv_cache import can_rewind
 from snugfit.runners.step import Span
 
-_STATES = ("conv_states", "recurrent_states")
+STATES = ("conv_states", "recurrent_states")
 
 
 class BatchedAttentionLayer(DynamicLayer):
@@ -43,11 +43,6 @@ class BatchedAttentionLayer(DynamicLayer):
         return self._length - offset + query_length, offset
 
 
-def can_batch(layer: object) -> bool:
-    """Recurrent layers can only while every sequence decodes one token."""
-    return can_rewind(layer) or type(layer) is LinearAttentionLayer or type(layer).__name__ == "DummyLayer"
-
-
 @contextmanager
 def batched(caches: Sequence[list[Any]], spans: Sequence[Span]) -> Iterator[list[Any]]:
     """One list of layers that stands for each sequence's own. Recurrent state moves there, and back afterwards."""
@@ -64,7 +59,7 @@ def _merge(layers: Sequence[Any], spans: Sequence[Span]) -> Any:
         return BatchedAttentionLayer(layers, spans)
     whole = copy.copy(layers[0])
     if type(whole) is LinearAttentionLayer:
-        for name in _STATES:
+        for name in STATES:
             own = [vars(layer).pop(name) for layer in layers]
             stacked = {key: None if t is None else torch.cat([each[key] for each in own]) for key, t in own[0].items()}
             setattr(whole, name, stacked)
@@ -73,7 +68,7 @@ def _merge(layers: Sequence[Any], spans: Sequence[Span]) -> Any:
 
 
 def _split(whole: Any, layers: Sequence[Any], spans: Sequence[Span]) -> None:
-    for name in _STATES:
+    for name in STATES:
         stacked = vars(whole).pop(name)
         for row, layer in enumerate(layers):
             setattr(layer, name, {key: None if t is None else t[row, None].clone() for key, t in stacked.items()})

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.distributed.tensor_parallel import TensorParallelMatrix
 from snugfit.kernels.cpu import native
 from snugfit.kernels.cpu import operations as op
 from snugfit.kernels.cpu.native import Operand
@@ -92,7 +93,11 @@ class Builder:
     def matrix(self, path: str, transposed: bool = False) -> Matrix | None:
         weight = self.tensor(path)
         if isinstance(weight, WeightTensor):
-            return weight.matrix if weight.flipped == transposed and not isinstance(weight.matrix, Wrapper) else None
+            matrix = weight.matrix
+            matrix = (
+                matrix.inner if isinstance(matrix, TensorParallelMatrix) and (matrix.opens or matrix.closes) else matrix
+            )
+            return matrix if weight.flipped == transposed and not isinstance(matrix, Wrapper) else None
         if type(weight) not in (Tensor, nn.Parameter) or not weight.is_cpu:
             return None
         dtype = str(weight.dtype).removeprefix("torch.")
@@ -100,7 +105,7 @@ class Builder:
 
     def project(self, source: int, *targets: tuple[Linear, int], router: tuple[Linear, int] | None = None) -> None:
         """Each linear's result goes to its column. A router is one whose module does more than multiply."""
-        products, updates, rank = [], [], 0
+        products, updates, sums, rank = [], [], [], 0
         for linear, to in (*targets, *[router] * bool(router)):  # type: ignore[misc]
             routes = router is not None and linear is router[0]
             if not (routes or self.is_plain(linear)):
@@ -109,11 +114,15 @@ class Builder:
             matrix = self.matrix(f"{linear.path}.weight")
             if matrix is None or (matrix.param.rows, matrix.param.cols) != (linear.rows, linear.cols):
                 raise NotNativeError(linear.path)
-            bias = self.vector(f"{linear.path}.bias", linear.rows)
+            added = self.tensor(f"{linear.path}.bias")
+            bias, split = self.vector(f"{linear.path}.bias", linear.rows), self._closing(linear)
+            if split:  # the bias is added once, to the sum of the ranks' results
+                sums.append(partial(_sum_over_ranks, split, added, (to, linear.rows), self.selected))
+                added, bias = None, op.NO_VECTOR
             if matrix.operand and (routes or not self._for_torch(matrix)):
                 products.append(op.Projection(self._hold(matrix.operand), bias, source, to))
             else:
-                multiply = partial(self._multiplier(matrix), bias=self.tensor(f"{linear.path}.bias"), expert=None)
+                multiply = partial(self._multiplier(matrix), bias=added, expert=None)
                 self.call(partial(_project, multiply, (source, linear.cols), (to, linear.rows), self.selected))
             if lora := matrix.adapter:
                 down, up, at = self._dense(lora.down), self._dense(lora.up), self._floats + rank
@@ -122,6 +131,12 @@ class Builder:
                 rank += len(lora.down)
         self._rank = max(self._rank, rank)
         self.add(*(op.Project(len(group), tuple(group)) for group in (products, updates) if group))
+        for step in sums:
+            self.call(step)
+
+    def _closing(self, linear: Linear) -> TensorParallelMatrix | None:
+        matrix = getattr(self.tensor(f"{linear.path}.weight"), "matrix", None)
+        return matrix if isinstance(matrix, TensorParallelMatrix) and matrix.closes else None
 
     def run_experts(self, spec: Experts, top_k: int, source: int, choice: int, to: int) -> None:
         """`choice` has the experts and their weights, and after those the rest of `spec.floats` is free."""
@@ -198,6 +213,14 @@ def _in_torch(matrix: Matrix, x: Tensor, bias: Tensor | None, expert: int | None
 
 def _project(multiply: Multiply, source: tuple[int, int], to: tuple[int, int], selected: bool, batch: Batch) -> None:
     batch.columns(*to, selected).copy_(multiply(batch.columns(*source, selected)))
+
+
+def _sum_over_ranks(
+    matrix: TensorParallelMatrix, bias: Tensor | None, at: tuple[int, int], selected: bool, batch: Batch
+) -> None:
+    columns = batch.columns(*at, selected)
+    matrix.sum_in_place(total := columns.contiguous())
+    columns.copy_(total if bias is None else total + bias)
 
 
 def _run_experts(

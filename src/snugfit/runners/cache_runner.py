@@ -9,6 +9,9 @@ from transformers import DynamicCache
 
 from snugfit.modeling.kv_cache import PreallocatedLayer, record_past
 from snugfit.modeling.probe import forward_options
+from snugfit.modeling.skeleton import quiet
+from snugfit.runners.device_step import Caches
+from snugfit.runners.graph_trial import graph_decoder
 from snugfit.runners.guard import Guard
 from snugfit.runners.kv_storage import move_tokens
 from snugfit.runners.native import NativeRunner
@@ -24,6 +27,9 @@ class CacheRunner:
         self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
         self._native = self._open(NativeRunner.of(guard))
         self._state: SequenceState | None = None  # while the native runner has what is outside the KV pool
+        whole = all(isinstance(layer, PreallocatedLayer) for layer in cache.layers)
+        self._decoder = graph_decoder(guard) if whole else None
+        self._caches: Caches | None = None
         record_past(cache.layers)
 
     @property
@@ -43,6 +49,8 @@ class CacheRunner:
             move_tokens(self._buffers.values(), *move)
         if self._native:
             logits = self._run_natively(self._native, span)
+        elif (decoded := self._decode(span)) is not None:
+            logits = decoded
         else:
             self._crop(span.past)
             ids = torch.tensor([span.tokens], device=model.device)
@@ -77,7 +85,24 @@ class CacheRunner:
         finally:
             self._state = native.slots.states.get(span.slot) if native.slots else None
 
+    def _decode(self, span: Span) -> Tensor | None:
+        """None unless a graph takes the span, and the cache is in its buffers with room for it."""
+        layers, context = self._cache.layers, self._guard.plan.workload.context
+        if not (self._decoder and self._decoder.choose([span])):
+            return None
+        if self._caches is None:
+            held: list[Any] = [layer.live_buffers() if layer.capacity >= context else None for layer in layers]
+            if not all(pair and len(pair[0]) == 1 for pair in held):
+                self._decoder = None
+                return None
+            self._caches = Caches(dict(enumerate(held)))
+        with torch.inference_mode(), quiet(), self._guard.planned_forward(1, 1):
+            return self._decoder.decode([span], self._caches)[0]
+
     def _crop(self, length: int) -> None:
+        if self._caches:  # graphs write to its buffers without telling it
+            for layer in self._cache.layers:
+                layer.resize(self._length)
         # A sliding layer that has held nothing cannot be cropped, and recurrent state never.
         if self._length and self._guard.plan.anatomy.rewinds:
             self._cache.crop(length - self._length)

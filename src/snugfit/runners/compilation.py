@@ -8,14 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from snugfit.backends.registry import backend_for
 from snugfit.kernels.cpu.program import Workspace
 from snugfit.kernels.dispatch import vector_kernel
+from snugfit.kernels.layers import Layers
 from snugfit.kernels.verification import random_inputs
 from snugfit.modeling.block_spec import block_spec, expert_specs, model_spec
 from snugfit.modeling.skeleton import Model, find_blocks
+from snugfit.runners.device_experts import DeviceExperts
 from snugfit.runners.fused import Fused, FusedBlock, FusedExperts, FusedNorm
 from snugfit.runners.native_model import NativeModel
-from snugfit.runners.trial import TOKENS, fault_of, try_block, try_experts, try_outer
+from snugfit.runners.trial import TOKENS, fault_of, try_block, try_experts, try_grouped, try_outer
 from snugfit.spec.blocks import Attention, BlockSpec, ModelSpec
 from snugfit.spec.plan import Plan
 
@@ -51,8 +54,10 @@ class _Trials:
 
 
 def compile_model(model: Model, plan: Plan) -> Compiled:
-    """An unquantized model gets no fused modules: called directly, it computes just what transformers does."""
+    """On the host an unquantized model gets no fused modules, so a direct call computes what transformers does."""
     compiled, trials, kernel = Compiled(), _Trials(), vector_kernel()
+    if plan.accelerators:
+        _group_experts(model, plan, trials)
     if not (kernel and (plan.native or plan.compiled)):
         return compiled
     whole = model_spec(model)
@@ -79,6 +84,18 @@ def compile_model(model: Model, plan: Plan) -> Compiled:
         vars(each.module)["forward"] = each.forward
         compiled.blocks += [each] if isinstance(each, FusedBlock) else []
     return compiled
+
+
+def _group_experts(model: Model, plan: Plan, trials: _Trials) -> None:
+    devices = {block: torch.device(stage.name) for stage in plan.accelerators for block in stage.blocks}
+    for name, device in devices.items():
+        block, dtype = model.get_submodule(name), getattr(torch, plan.anatomy.dtype)
+        for spec in expert_specs(block):
+            for layers in (*backend_for(device).fast_layers(), Layers()):
+                experts = DeviceExperts(module := block.get_submodule(spec.path), spec, layers, plan)
+                if trials.passes(module, (spec, layers.name), partial(try_grouped, experts, spec, dtype, device)):
+                    vars(module)["forward"] = experts.forward
+                    break
 
 
 def _try_block(block: nn.Module, spec: BlockSpec, native: NativeModel | None, layer: int, kernel: str) -> str | None:

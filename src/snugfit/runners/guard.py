@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin
 
+from snugfit.backends.graphs import is_capturing
 from snugfit.backends.survey import explaining_out_of_memory
+from snugfit.distributed.groups import ALONE, Groups
 from snugfit.modeling import compat
 from snugfit.modeling.kv_cache import KVMemory, is_plain
 from snugfit.modeling.longrope import LongRope
@@ -23,6 +25,8 @@ from snugfit.modeling.skeleton import Model, find_blocks
 from snugfit.planner.forecast import decode_threads
 from snugfit.planner.memory import HEAP_SLACK, SAMPLING_COPIES
 from snugfit.runners.compilation import compile_model
+from snugfit.runners.graph_choice import GraphChoice
+from snugfit.runners.graph_sampler import GraphSampler
 from snugfit.runners.module_state import replacement_of
 from snugfit.spec.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.spec.hardware import HOST
@@ -59,7 +63,7 @@ def check_prompt(tokens: int, plan: Plan, rows: int = 1) -> int:
 class Guard:
     """Makes `generate` use the planned KV memory and chunked prefill, and refuses work beyond the limit."""
 
-    def __init__(self, model: Model, plan: Plan) -> None:
+    def __init__(self, model: Model, plan: Plan, groups: Groups = ALONE) -> None:
         self.model, self.plan, self.compiled = model, plan, compile_model(model, plan)
         stock: Any = type(model)
         self.decode_threads = decode_threads(plan) if plan.streamed else 0  # 0 for all threads
@@ -90,6 +94,8 @@ class Guard:
         if plan.anatomy.dtype == "float16":
             for name, block in [*((name, blocks[name]) for name in plan.anatomy.blocks), ("the output head", model)]:
                 block.register_forward_hook(partial(_check_finite, name))
+        self.graphs = GraphChoice(model, plan, self.rope, groups) if plan.captured else None
+        self.sampler = GraphSampler(plan.workload.context) if plan.captured else None
 
     def new_cache(self) -> DynamicCache | None:
         if not takes_cache(self.model):
@@ -364,7 +370,8 @@ def _copies(generation_config: Any) -> int:
 
 def _check_finite(name: str, module: nn.Module, args: Any, output: Any) -> None:
     values = output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
-    if isinstance(values, Tensor) and not torch.isfinite(values).all():
+    # In a graph it cannot wait to look, and the sampler finds the NaN that follows.
+    if isinstance(values, Tensor) and not is_capturing() and not torch.isfinite(values).all():
         raise float16_overflow(name)
 
 

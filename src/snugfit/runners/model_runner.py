@@ -1,4 +1,4 @@
-"""Runs the engine's steps on one rank, with the native runner where it applies and else with transformers'."""
+"""Runs the engine's steps on one rank: natively or as captured graphs where it can, and else with transformers."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -9,13 +9,15 @@ from torch import Tensor
 
 from snugfit.backends.survey import explaining_out_of_memory
 from snugfit.modeling.skeleton import quiet
+from snugfit.runners.graph_decoder import GraphDecoder
+from snugfit.runners.graph_trial import graph_decoder
 from snugfit.runners.guard import Guard
 from snugfit.runners.kv_storage import KVStorage
+from snugfit.runners.module_state import fingerprint
 from snugfit.runners.native import NativeRunner
 from snugfit.runners.step import Step
 from snugfit.runners.transformers_runner import OwnCacheRunner, TransformersRunner
 from snugfit.spec.blocks import Attention
-from snugfit.weights.weight_tensor import WeightTensor
 
 
 class ModelRunner:
@@ -42,23 +44,18 @@ class ModelRunner:
 
     def _let_go(self) -> bool:
         if granted := self._give_back():
-            for name in ("_storage", "_native", "_general"):
+            for name in ("_storage", "_native", "_general", "_decoder"):
                 vars(self).pop(name, None)
         return granted
 
     def _model_changed(self) -> bool:
         """Whether a weight, module, hook or PEFT adapter is not what it was at the last call."""
         native = self.guard.compiled.native
-        found: list[object] = [native and native.programs.refresh()]
-        for path, module in self.guard.model.named_modules():
-            own = vars(module)
-            found += id(module), module.training, *module._forward_hooks, *module._forward_pre_hooks
-            found += id(own.get("forward")), repr([own[name] for name in _PEFT_SWITCHES if name in own])
-            for tensor in filter(torch.is_tensor, module._parameters.values()):
-                found += id(tensor), *_contents(tensor, sampled="lora_" in path)
+        found = [native and native.programs.refresh(), *fingerprint(self.guard.model)]
         changed, self._fingerprint = found != self._fingerprint, found
         if changed:
             vars(self).pop("_native", None)
+            vars(self).pop("_decoder", None)
             vars(self).pop("_general", None)  # the plan has room for one runner's sliding windows
         return changed
 
@@ -72,11 +69,11 @@ class ModelRunner:
                 return self._native.forward(step.spans)
             self._general.prepare(step)
             with quiet():
-                return self._general.forward(step.spans)
+                return self._general.forward(step.spans, self._decoder)
 
     @cached_property
     def _storage(self) -> KVStorage:
-        return KVStorage(self.guard.kv_memory, self.guard.plan.kv_tokens)
+        return KVStorage(self.guard.kv_memory, self.guard.plan.kv_tokens, self.guard.plan.workload.batch)
 
     @cached_property
     def _general(self) -> TransformersRunner | OwnCacheRunner:
@@ -89,18 +86,11 @@ class ModelRunner:
             runner.use_cache(self._pooled_layer)
         return runner
 
+    @cached_property
+    def _decoder(self) -> GraphDecoder | None:
+        return graph_decoder(self.guard)
+
     def _pooled_layer(self, index: int, spec: Attention) -> tuple[Tensor, Tensor]:
         dtype = getattr(torch, self.guard.plan.anatomy.dtype)
         like = self.guard.kv_memory.layer_type.stored_like(1, spec.kv_heads, spec.head_size, dtype)
         return self._storage.tensors(index, like, like)
-
-
-_PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")
-
-
-def _contents(tensor: Any, sampled: bool) -> list[object]:
-    """Writes through `.data` leave no trace, so an adapter, which PEFT may swap in that way, has values `sampled`."""
-    if isinstance(tensor, WeightTensor):
-        return []
-    found = [tensor.data_ptr(), tensor.dtype, tensor.is_inference() or tensor._version]
-    return [*found, tensor.detach().flatten()[:: max(tensor.numel() // 8, 1)].tolist()] if sampled else found

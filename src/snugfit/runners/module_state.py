@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.modules import module as modules
 
@@ -12,7 +13,8 @@ from snugfit.weights.weight_tensor import WeightTensor
 T = TypeVar("T")
 
 # Hooks that neither change nor show a result. transformers leaves the first once hidden states were asked for.
-_IDLE_HOOKS = ("output_capturing_hook", "_inputs_in_rows", "_check_finite")
+_IDLE_HOOKS = ("output_capturing_hook", "_inputs_in_rows", "_check_finite", "_forget", "_send_inputs", "_send_outputs")
+_PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")
 # Specs are read from modules' numbers and switches, but for these, and from these settings of their configs.
 _FREE_ATTRIBUTES = ("training", "layer_idx", "gradient_checkpointing", "vocab_size", "padding_idx")
 _SETTINGS = """num_hidden_layers is_causal use_bidirectional_attention sliding_window layer_types rope_parameters
@@ -107,3 +109,23 @@ def _note_tensors(module: nn.Module, state: list[object]) -> None:
             state += tensor.matrix, tensor.matrix.adapter, tensor.flipped
         elif tensor is not None:
             state += tensor.data_ptr(), tensor.dtype
+
+
+def fingerprint(model: nn.Module) -> list[object]:
+    """It changes with any weight, module, hook or PEFT adapter."""
+    found: list[object] = []
+    for path, module in model.named_modules():
+        own = vars(module)
+        found += id(module), module.training, *module._forward_hooks, *module._forward_pre_hooks
+        found += id(own.get("forward")), repr([own[name] for name in _PEFT_SWITCHES if name in own])
+        for tensor in filter(torch.is_tensor, module._parameters.values()):
+            found += id(tensor), *_contents(tensor, sampled="lora_" in path)
+    return found
+
+
+def _contents(tensor: Any, sampled: bool) -> list[object]:
+    """Writes through `.data` leave no trace, so an adapter, which PEFT may swap in that way, has values `sampled`."""
+    if isinstance(tensor, WeightTensor):
+        return []
+    found = [tensor.data_ptr(), tensor.dtype, tensor.is_inference() or tensor._version]
+    return [*found, tensor.detach().flatten()[:: max(tensor.numel() // 8, 1)].tolist()] if sampled else found

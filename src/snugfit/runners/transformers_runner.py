@@ -3,16 +3,20 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from snugfit.modeling import compat
-from snugfit.modeling.kv_cache import can_rewind, record_past
+from snugfit.modeling.kv_cache import can_batch, can_rewind, record_past
 from snugfit.modeling.probe import forward_options
-from snugfit.runners.batched_cache import batched, can_batch
+from snugfit.runners.batched_cache import batched
+from snugfit.runners.device_step import Caches
+from snugfit.runners.graph_decoder import GraphDecoder
 from snugfit.runners.guard import Guard
 from snugfit.runners.kv_storage import KVStorage
 from snugfit.runners.step import Span, Step
@@ -22,13 +26,21 @@ FREE_PADDING = 16  # tokens that a row may be padded to, however few it has. Lon
 
 
 class TransformersRunner:
-    """Full-attention layers are in the pool. Each slot has its own sliding-window and recurrent layers."""
+    """Full-attention layers are in the pool. Each slot has its own sliding-window and recurrent layers.
+
+    Where steps are captured, the sliding ones are rings in the storage.
+    """
 
     def __init__(self, guard: Guard, storage: KVStorage) -> None:
         self._guard, self._storage = guard, storage
         self._states: dict[int, dict[int, Any]] = {}  # by slot, and then by layer
         self._layers = DynamicCache(config=guard.model.config).layers
         self._pooled = {i for i, layer in enumerate(self._layers) if guard.kv_memory.is_preallocated(i, layer)}
+        self._windows = {
+            index: layer.sliding_window
+            for index, layer in enumerate(self._layers)
+            if type(layer) is DynamicSlidingWindowLayer and guard.graphs and index not in self._pooled
+        }
         self._takes_padding = compat.takes_padding(guard.model)
         # A plan for the native runner has no room for a batch's padded keys and values.
         self._batches = all(map(can_batch, self._layers)) and not guard.plan.native
@@ -36,14 +48,27 @@ class TransformersRunner:
     def prepare(self, step: Step) -> None:
         for source, target in step.forks:
             self._states[target] = {index: copy.copy(layer) for index, layer in self._states.get(source, {}).items()}
-        self._states = {slot: self._states[slot] for slot in step.live if slot in self._states}
+        for slot in self._states.keys() - step.live:
+            del self._states[slot]
+        self._storage.assign_rings(step)
 
-    def forward(self, spans: Sequence[Span]) -> list[Tensor]:
+    def forward(self, spans: Sequence[Span], decoder: GraphDecoder | None = None) -> list[Tensor]:
+        """The `decoder` takes the spans that it can."""
         found: dict[int, Tensor] = {}
-        for group in self._groups(spans):
+        if decoder and (taken := decoder.choose(spans)):
+            with self._guard.planned_forward(1, 1):
+                found = dict(zip((span.slot for span in taken), decoder.decode(taken, self._caches), strict=True))
+        for group in self._groups([span for span in spans if span.slot not in found]):
             for span, logits in zip(group, self._forward(group), strict=True):
                 found[span.slot] = logits[-span.outputs :]
         return [found[span.slot] for span in spans]
+
+    @cached_property
+    def _caches(self) -> Caches:
+        """Once a prompt has run, so that every layer has its tensors."""
+        storage, held = self._storage, self._storage.held
+        rings = {index: (window, storage.ring_size(index)) for index, window in self._windows.items() if index in held}
+        return Caches(held, rings, storage.ring_rows, self._states)
 
     def _groups(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
         """The spans of each forward pass, longest first."""
@@ -53,7 +78,8 @@ class TransformersRunner:
                 yield group
                 group = []
             group.append(span)
-        yield group
+        if group:
+            yield group
 
     def _joins(self, group: list[Span], span: Span) -> bool:
         first, plan, width = group[0], self._guard.plan, len(group[0].tokens)
@@ -89,7 +115,8 @@ class TransformersRunner:
 
     def _cache_layers(self, span: Span) -> list[Any]:
         if not span.past or span.slot not in self._states:
-            own = {index: layer for index, layer in enumerate(self._layers) if index not in self._pooled}
+            stored = self._pooled | self._windows.keys()
+            own = {index: layer for index, layer in enumerate(self._layers) if index not in stored}
             self._states[span.slot] = copy.deepcopy(own)
             record_past([*self._states[span.slot].values()])
         state = self._states[span.slot]
@@ -98,7 +125,13 @@ class TransformersRunner:
                 layer.keys, layer.values = layer.keys[..., :-extra, :], layer.values[..., :-extra, :]
                 if layer.is_sliding:
                     layer.cumulative_length = span.past
-        return [state[i] if i in state else self._storage.layer(i, span) for i in range(len(self._layers))]
+        return [state[i] if i in state else self._stored_layer(i, span) for i in range(len(self._layers))]
+
+    def _stored_layer(self, index: int, span: Span) -> Any:
+        if (window := self._windows.get(index)) is None:
+            return self._storage.layer(index, span)
+        plan = self._guard.plan
+        return self._storage.ring_layer(index, window, min(window + plan.rewind_tokens, plan.workload.context), span)
 
     def _finish(self, span: Span, layers: list[Any]) -> None:
         """Cuts sliding layers back to their window, and the few tokens before it that may be rewound to."""
@@ -122,7 +155,7 @@ class OwnCacheRunner:
     def prepare(self, step: Step) -> None:
         self._states = {slot: self._states[slot] for slot in step.live if slot in self._states}
 
-    def forward(self, spans: Sequence[Span]) -> list[Tensor]:
+    def forward(self, spans: Sequence[Span], decoder: GraphDecoder | None = None) -> list[Tensor]:
         return [self._forward(span) for span in spans]
 
     def _forward(self, span: Span) -> Tensor:

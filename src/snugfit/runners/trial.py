@@ -16,6 +16,7 @@ from snugfit.kernels.verification import TOLERANCE, disagreement, random_inputs
 from snugfit.modeling.block_spec import LAYERS
 from snugfit.modeling.skeleton import quiet
 from snugfit.runners.builder import Builder
+from snugfit.runners.device_experts import DeviceExperts
 from snugfit.runners.fused import FusedExperts
 from snugfit.runners.lowering import RESIDUAL, Place, lower_block
 from snugfit.runners.native_model import NativeModel
@@ -68,6 +69,12 @@ def try_experts(module: nn.Module, spec: Experts, kernel: str) -> str | None:
     with _in_float32(module, kernel):
         inputs = hidden, ids, torch.tensor([[0.5], [2.0]])
         return disagreement(FusedExperts(module, spec, kernel, Workspace()).forward(*inputs), module(*inputs))
+
+
+def try_grouped(experts: DeviceExperts, spec: Experts, dtype: torch.dtype, device: torch.device) -> str | None:
+    ids, weights = torch.tensor([[0], [spec.count - 1]]), torch.tensor([[0.5], [2.0]], dtype=dtype)
+    inputs = [each.to(device) for each in (random_inputs(2, spec.hidden).to(dtype), ids, weights)]
+    return disagreement(experts.forward(*inputs).cpu(), experts.module(*inputs).cpu())
 
 
 def try_outer(native: NativeModel, dtype: torch.dtype) -> str | None:

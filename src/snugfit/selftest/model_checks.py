@@ -1,6 +1,7 @@
 """Checks that run and train a tiny model, against the host in float32."""
 
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -34,6 +35,7 @@ from snugfit.training.tokens import Tokens
 from snugfit.training.trainer import build_trainer
 
 MODEL_TOLERANCE = 0.05  # of the logits' norm, after eight blocks in 16 bits; and of a loss or a gradient's norm
+_TIERS = {None: "resident", "pinned": "from host memory", "hosted": "on the host", "streamed": "from disk"}
 
 
 def model_checks(folder: Path, devices: Sequence[torch.device]) -> Iterator[tuple[str, str, Check]]:
@@ -43,9 +45,8 @@ def model_checks(folder: Path, devices: Sequence[torch.device]) -> Iterator[tupl
     expected = _generate(folder / "packed", [], "float32", None)[0]
     for group in ([], devices) if devices else ([],):
         name = f"{group[0].type} x {len(group)}" if group else str(CPU)
-        for tier in (None, "pinned", "streamed") if group else (None, "streamed"):
-            label = {None: "resident", "pinned": "from host memory", "streamed": "from disk"}[tier]
-            yield name, f"tiny model, {label}", partial(_model, folder / "packed", group, tier, expected)
+        for tier in (None, "pinned", "hosted", "streamed") if group else (None, "streamed"):
+            yield name, f"tiny model, {_TIERS[tier]}", partial(_model, folder / "packed", group, tier, expected)
         for task, kind in (("lora", "packed"), ("full", "dense")):
             yield name, f"training step, {task}", partial(_training, folder / kind, group, task)
 
@@ -77,7 +78,10 @@ def _train(folder: Path, devices: Sequence[torch.device], dtype: str, tuning: Tu
 
 def _model(folder: Path, devices: Sequence[torch.device], tier: str | None, expected: Tensor) -> str:
     dtype = "bfloat16" if "bfloat16" in common_dtypes(devices) else "float16"
-    logits, speed = _generate(folder, devices, dtype, tier)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "The decode step")
+        logits, speed = _generate(folder, devices, dtype, tier)
+    require(" ".join(str(each.message) for each in caught if "decode step" in str(each.message)))
     error = relative_error(logits, expected)
     require(None if error <= MODEL_TOLERANCE else f"its logits are off by {error:.1%}")
     return f"{dtype}, within {error:.1%} of the host in float32; {speed:.0f} tokens/s"

@@ -146,6 +146,9 @@ class Anatomy:
     tied_head: bool = False
     fusable: bool = False  # the CPU kernel can run all of every block within transformers' forward
     obstacle: str = "its parts are unknown"  # why the native runner cannot run it. Empty if it can.
+    # How its decode step can be captured on an accelerator: from its block specs, through transformers, or not at all.
+    graph_form: Literal["spec", "static", ""] = ""
+    rotary_values: int = 0  # in the rotary tables of a graph from block specs, for each position
     workspace_floats: int = 0  # that native programs need for each token
     mask_bytes: int = 1  # of attention masks in transformers' forward, for each query and key
     windows: tuple[tuple[int, int], ...] = ()  # of each sliding layer: its window, and the values cached for a token
@@ -207,6 +210,7 @@ class Footprint:
     narrow: bool = False  # the KV cache is at 8 bits
     traced_bytes: tuple[int, int] = (0, 0)  # activations of transformers' forward on the first chunk, and on the last
     workspace_bytes: int = 0  # of native programs, beside the activations
+    graph_bytes: int = 0  # of temporaries and tables that captured steps keep, on each accelerator
 
     @property
     def largest_layer_bytes(self) -> int:

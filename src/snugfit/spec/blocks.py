@@ -215,6 +215,10 @@ class ModelSpec:
     logit_factor: float = 1.0
     logit_cap: float = 0.0
 
+    @property
+    def has_device_form(self) -> bool:
+        return all(isinstance(block.mixer, Attention) and not block.mixer.gated for block in self.blocks)
+
 
 def workspace_stride(floats: int) -> int:
     """An odd count of cache lines, so that tokens fall in different cache sets."""

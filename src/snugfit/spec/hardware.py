@@ -38,15 +38,40 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Accelerator:
-    name: str
-    limit_bytes: int  # for its allocator's peak
-    held_bytes: int = 0  # by the process already, and by the vendor's libraries once they run
-    fused_attention: bool = True  # it never builds the whole score matrix
-    # Typical figures. They feed the forecast of speed.
+class Abilities:
+    """What the software for a kind of accelerator can do."""
+
+    captures: bool = False  # a decode step can be replayed as a graph
+    widths: tuple[int, ...] = ()  # at which a kernel multiplies by affine weights
+    compact: bool = False  # and by compact ones, at every width
+    expert_widths: tuple[int, ...] = ()  # at which one kernel takes all of a token's experts. 16 is unquantized.
+    block_kernels: int = 60  # launched for a block with a spec
+    attends_in_place: bool = False  # it reads the KV cache without gathering a copy
+    collective_bytes: int = 0  # of buffers outside the allocator, for each group of ranks
+
+
+@dataclass(frozen=True)
+class DeviceSpeeds:
+    """An accelerator's speeds. The defaults suit a card for a data centre, on PCIe 4."""
+
     memory_bytes_per_second: float = 800e9
     link_bytes_per_second: float = 20e9
     products_per_second: float = 60e12
+    kernel_seconds: float = 3e-6  # that a small kernel adds to a graph
+    # Weights a second in decode, by the `speed_key` of their scheme, with the kernel that takes them.
+    reading: Mapping[str, float] = field(default_factory=dict, hash=False)
+    measured: bool = False
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    name: str
+    limit_bytes: int  # for the peak that its allocator reserves, and collectives' buffers
+    held_bytes: int = 0  # by the process already, and by the vendor's libraries once they run
+    fused_attention: bool = True  # it never builds the whole score matrix
+    abilities: Abilities = Abilities()
+    capped: bool = False  # the user named the limit, so the allocator is held to it
+    speeds: DeviceSpeeds = DeviceSpeeds()
 
 
 @dataclass(frozen=True)
@@ -83,6 +108,11 @@ class Hardware:
     speeds: Speeds = field(default_factory=Speeds)
     hosts: int = 1  # identical machines
     ranks: int | None = None  # on each host, if they have been started already
+
+    @property
+    def abilities(self) -> Abilities | None:
+        """Of its accelerators, which are all of one kind."""
+        return self.accelerators[0].abilities if self.accelerators else None
 
 
 def kind_of(name: str) -> str:

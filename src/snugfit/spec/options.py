@@ -41,6 +41,7 @@ class Options:
     force_adapter: bool = False  # it may have been trained on other weights
     threads: int | None = None  # for all of a machine's ranks together
     chosen: frozenset[str] = frozenset()  # the settings of `recipe` that the user gave
+    starts_ranks: bool = False  # the plan may choose tensor parallelism, though no degree was asked for
     base_checksum: str | None = None  # of the quantized weights that the adapter learned on
 
     def workload(self, anatomy: Anatomy) -> Workload:
@@ -61,7 +62,7 @@ class Options:
 def parse_options(*, tuning: Tuning | None = None, degrees: Degrees | None = None, **keywords: Any) -> Options:
     """Checks all that can be checked without the model. It passes over keywords that are not about the model."""
     values = parsed(MODEL_OPTIONS, keywords)
-    chosen = {name: value for name in vars(Recipe()) if (value := values.pop(name)) is not None}
+    chosen = {name: value for name in vars(Recipe()) if (value := values.pop(name, None)) is not None}
     asked = Degrees(**{name: values.pop(name) for name in vars(Degrees())})
     limits, devices, recipe = values.pop("memory"), values.pop("device"), Recipe(**chosen)
     fit = Options(

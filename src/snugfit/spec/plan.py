@@ -24,6 +24,7 @@ class Memory:
     logits: int = 0
     scratch: int = 0
     prefetch: int = 0
+    graphs: int = 0  # what captured graphs keep for themselves
     draft: int = 0  # all that a draft model takes
     adapter: int = 0
     gradients: int = 0
@@ -56,6 +57,7 @@ class AcceleratorPlan:
     params: frozenset[str]  # that it computes with, whether it keeps them or not
     tile_weights: int  # unpacked at a time
     quantize_peak_bytes: int = 0  # 0 unless the quantizing is done here
+    capped: bool = False  # its allocator is held to the limit
 
     @property
     def peak_bytes(self) -> int:
@@ -80,6 +82,7 @@ class Plan:
     tokens_per_second: float  # for each sequence, early in the context and without speculation; or trained on
     accelerators: tuple[AcceleratorPlan, ...] = ()  # in order of use, the idle ones last. Empty when the host computes.
     pinned: frozenset[str] = frozenset()  # names of the matrices that wait in the host's memory for an accelerator
+    host_computes: bool = False  # with those, for a few tokens; for more they are streamed to the accelerator
     kept_experts: Mapping[str, int] = field(default_factory=dict)  # by streamed stack: experts kept in memory
     expert_slots: int = 0  # that experts which are not kept are read into, past the page cache
     page_cache: bool = True  # streamed weights are read through it, and a resident store is mapped from it
@@ -126,6 +129,10 @@ class Plan:
         return self.streamed | self.pinned
 
     @property
+    def hosted(self) -> frozenset[str]:
+        return self.pinned if self.host_computes else frozenset()
+
+    @property
     def disk_bytes(self) -> int:
         """Of the weights that stream, and of what training keeps there. With several hosts, of them all."""
         if self.shares:
@@ -152,9 +159,9 @@ class Plan:
     def speed_measured(self) -> bool:
         """Whether the forecast rests on a probe of this machine, and not on typical figures."""
         speeds = self.hardware.speeds
-        return (
-            speeds.measured and not (self.accelerators or self.shares) and (speeds.disk_measured or not self.streamed)
-        )
+        computing = [device.speeds.measured for device in self.hardware.accelerators]
+        computing += [speeds.measured] * (self.host_computes or not self.accelerators)
+        return all(computing) and not self.shares and (speeds.disk_measured or not self.streamed)
 
     @property
     def compiled(self) -> bool:
@@ -174,6 +181,15 @@ class Plan:
     @property
     def native(self) -> bool:
         return not self.obstacle
+
+    @property
+    def captured(self) -> bool:
+        """Whether the engine tries to decode by replaying graphs."""
+        return captures(self.anatomy, self.hardware, self.workload)
+
+    @property
+    def graph_tokens(self) -> int:
+        return graph_tokens(self.workload)
 
     @property
     def longest_span(self) -> int:
@@ -227,7 +243,7 @@ class Plan:
 
     @property
     def streamed_bytes_per_token(self) -> int:
-        offloaded = self.offloaded
+        offloaded = self.offloaded - self.hosted
         return sum(self.missed(p, self.anatomy.bytes_per_token(p)) for p in self.anatomy.params if p.name in offloaded)
 
     def refusal(self, model: str) -> str:
@@ -248,8 +264,14 @@ class Plan:
             "bits": self.bits,
             "dtype": (self.training or self.anatomy).dtype,
             "cache_bits": 8 if self.footprint.narrow else None,
-            "runner": None if self.training else "native" if self.native else "transformers",
-            "runner_reason": None if self.training else self.obstacle or None,
+            "runner": None
+            if self.training
+            else "native"
+            if self.native
+            else "captured"
+            if self.captured
+            else "transformers",
+            "runner_reason": None if self.training or self.captured else self.obstacle or None,
             "context": self.workload.context,
             "batch": self.workload.batch,
             "devices": [asdict(device) | details.get(device.name, {}) for device in self.devices],
@@ -257,6 +279,7 @@ class Plan:
             "quantize_peak_bytes": self.quantize_peak_bytes,
             "startup_peak_bytes": self.startup_peak_bytes,
             "pinned_bytes": self.pinned_bytes,
+            "host_computes": self.host_computes,
             "disk_bytes": self.disk_bytes,
             "streamed_bytes_per_token": self.streamed_bytes_per_token,
             "page_cache": self.page_cache,
@@ -277,12 +300,23 @@ def compiles(bits: float | None, hardware: Hardware, workload: Workload) -> bool
     return alone and bits is not None and hardware.native_kernel and not hardware.accelerators
 
 
+def captures(anatomy: Anatomy, hardware: Hardware, workload: Workload) -> bool:
+    able = hardware.abilities is not None and hardware.abilities.captures
+    return able and bool(anatomy.graph_form) and not workload.tuning and workload.mesh.pp == 1
+
+
+def graph_tokens(workload: Workload) -> int:
+    """The most in one captured step. A draft model takes two of a sequence, after all of its tokens were accepted."""
+    return workload.batch * max(1 + workload.draft_tokens, 2)
+
+
 def native_obstacle(anatomy: Anatomy, hardware: Hardware, workload: Workload) -> str:
     obstacles = (
         (workload.tuning, "it is trained"),
-        (hardware.accelerators, "it runs on an accelerator"),
+        (workload.mesh.pp > 1, "it is split into stages"),
+        (hardware.accelerators, "its decode step cannot be captured on this accelerator"),
         (not hardware.native_kernel, "the CPU kernel is not built for this processor"),
-        (workload.mesh.tp > 1 or workload.mesh.pp > 1, "it is split among ranks"),
+        (workload.mesh.tp > 1 and anatomy.expert_pairs, "its experts are split among ranks"),
     )
     return next((reason for present, reason in obstacles if present), anatomy.obstacle)
 

@@ -113,6 +113,10 @@ class Scheme:
         return TABLES.get((self.levels, self.bits), ())
 
     @property
+    def speed_key(self) -> str:
+        return f"{'affine' if self.affine else 'compact'} {self.bits}"
+
+    @property
     def max_code(self) -> int:
         return (1 << self.bits) - 1
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from snugfit.spec.checks import check_choice, check_count
 from snugfit.spec.errors import InputError
+from snugfit.spec.hardware import Abilities
 from snugfit.spec.mesh import Mesh, Place
 from snugfit.spec.scheme import WIDTHS, Scheme, compact
 from snugfit.spec.tuning import Adapter, Tuning
@@ -67,6 +68,7 @@ class Recipe:
     method: str = "default"
     group_size: int = 64
     layout: str = "auto"
+    widths: tuple[int, ...] | None = None  # that `--bits auto` may mix; empty for any. None leaves that to the device.
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -80,18 +82,25 @@ class Recipe:
     def compact(self) -> bool:
         return self.calibrated and self.layout != AFFINE
 
-    def on(self, accelerated: bool) -> "Recipe":
-        """For work with or without accelerators, whose vendors' kernels take only the affine layout."""
-        return replace(self, layout=AFFINE) if accelerated and self.layout == "auto" else self
+    def on(self, abilities: Abilities | None) -> "Recipe":
+        """For work on such an accelerator, or on the host. Accelerators are fastest in the affine layout."""
+        if abilities is None:
+            return self
+        widths = abilities.widths * (abilities.widths != WIDTHS) if self.widths is None else self.widths
+        return replace(self, layout=AFFINE if self.layout == "auto" else self.layout, widths=widths)
 
     @property
     def settings(self) -> dict[str, Any]:
         """As manifests and runs record it. One that names no layout is affine."""
-        return {"method": self.method, "group_size": self.group_size} | ({"layout": COMPACT} if self.compact else {})
+        given = {"layout": self.compact and COMPACT, "widths": list(self.widths or ())}
+        return {"method": self.method, "group_size": self.group_size} | {key: v for key, v in given.items() if v}
 
     def like(self, recorded: Mapping[str, Any]) -> "Recipe":
-        """With the layout of those `settings`, unless it has been chosen."""
-        return replace(self, layout=recorded.get("layout", AFFINE)) if self.compact and self.layout == "auto" else self
+        """With the layout and the widths of those `settings`, unless they have been chosen."""
+        layout = recorded.get("layout", AFFINE) if self.compact and self.layout == "auto" else self.layout
+        return replace(
+            self, layout=layout, widths=tuple(recorded.get("widths", ())) if self.widths is None else self.widths
+        )
 
     @property
     def calibrated(self) -> bool:

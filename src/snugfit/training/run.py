@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from snugfit.backends.survey import common_dtypes, measured_peaks
+from snugfit.backends.survey import abilities_of, common_dtypes, measured_peaks
 from snugfit.distributed.controller import Controller
 from snugfit.formats.huggingface.config_changes import config_changes, config_identity
 from snugfit.loading.launch import cluster_peaks, start_ranks
@@ -103,7 +103,13 @@ def train_into(output: Path, job: Job, controller: Controller, signals: Signals)
         )
         assert plan.training is not None
         chosen = Earlier(plan.bits, plan.mixed, plan.training.micro_batch, plan.training.loss_tokens)
-        entries = {"identity": identity, "course": asdict(job.course), "plan": asdict(chosen), "result": None}
+        entries: dict[str, Any] = {
+            "identity": identity,
+            "course": asdict(job.course),
+            "plan": asdict(chosen),
+            "result": None,
+        }
+        entries |= {"dataset": pinned} if (pinned := job.datasets.train.pinned) else {}
         folder.update(**entries, commit=job.source.origin.commit, config=config_identity(job.source.config))
         metrics = stack.enter_context(closing(Metrics(output, position.step, job.tensorboard)))
         loop = Loop(
@@ -147,7 +153,7 @@ def _with_layout(job: Job, folder: RunFolder) -> Job:
         raise InputError(
             f"{folder.path} holds a run with the compact layout. Name a new folder, or leave out --layout."
         )
-    recipe = recipe.like(recorded or recipe.on(bool(job.devices)).settings)
+    recipe = recipe.like(recorded or recipe.on(abilities_of(job.devices)).settings)
     return replace(job, fit=replace(job.fit, recipe=recipe))
 
 
@@ -166,6 +172,8 @@ def _check_identity(identity: Mapping[str, Any], folder: RunFolder, result: Resu
     if differences:
         first = next(iter(differences.values()))
         shards = f" {OTHER_SHARDS}" * ("weights" in differences)
+        if "data" in differences and (pinned := folder.record.get("dataset")):
+            shards += f" It began with --data {pinned}."
         raise InputError(
             f"{folder.path} holds a run with {first}.{shards} Name a new folder, or give the same options."
         )

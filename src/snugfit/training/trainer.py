@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from snugfit.backends.survey import cap_allocators
 from snugfit.distributed.fsdp import Shards
 from snugfit.distributed.groups import ALONE, Groups
 from snugfit.distributed.parallelize import parallelize, stage_model_for
@@ -61,6 +62,7 @@ def build_trainer(
         StateAllocator(source.anatomy, plan, training, tuning, spills[0]),
     )
     compute_buffers(model)
+    cap_allocators(plan, model)
     names, dtypes = aliases(model), {name: tensor.dtype for name, tensor in model.state_dict().items()}
     full, trained_names = tuning.task == "full", {name for name, each in training.state_tiers.items() if each.gradient}
     kind = getattr(torch, training.dtype) if full else None

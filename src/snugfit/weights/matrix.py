@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 
 from snugfit.kernels import dispatch
 from snugfit.kernels.cpu import native
+from snugfit.kernels.device import DeviceWeight
 from snugfit.kernels.dispatch import Slab
 from snugfit.quant.packed import PackedWeight, expert_parts
 from snugfit.spec.anatomy import Param
@@ -131,15 +132,22 @@ class ResidentMatrix(Matrix):
 class DeviceMatrix(Matrix):
     """In an accelerator's memory, in runs of DEVICE_RUN_ROWS."""
 
-    def __init__(self, param: Param, runs: Mapping[int | None, list[Slab]]) -> None:
+    def __init__(self, param: Param, runs: Mapping[int | None, list[Slab]], stack: DeviceWeight | None = None) -> None:
+        """`stack` is the same bytes as one weight, if they are those of packed experts."""
         super().__init__(param)
-        self.runs = runs
+        self.runs, self.stack = runs, stack
 
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         return iter(self.runs[expert])
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._gather(ids, dtype, DEVICE_RUN_ROWS, lambda start, _: self.runs[None][start // DEVICE_RUN_ROWS])
+        """From every run, since asking which are needed would wait for the device."""
+        first, *others = self.runs[None]
+        rows = dispatch.dense(first, dtype, ids.clamp(max=DEVICE_RUN_ROWS - 1) if others else ids)
+        for index, run in enumerate(others, 1):
+            own = ids - index * DEVICE_RUN_ROWS
+            rows = torch.where(own[:, None] >= 0, dispatch.dense(run, dtype, own.clamp(0, run.shape[0] - 1)), rows)
+        return rows
 
     def multiply(self, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
         runs = self.runs[expert]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from snugfit.backends.graphs import is_capturing
 from snugfit.spec.errors import SnugfitError
 from snugfit.weights.matrix import Matrix
 from snugfit.weights.wrapper import Wrapper, innermost
@@ -171,7 +172,8 @@ def _embedding(
 ) -> Any:
     if max_norm is not None or weight.flipped or weight.matrix.param.experts:
         return NotImplemented
-    if not input.is_meta and input.numel() and not 0 <= input.min() <= input.max() < len(weight):
+    checked = not (input.is_meta or is_capturing())  # whoever replays a graph checks its tokens
+    if checked and input.numel() and not 0 <= input.min() <= input.max() < len(weight):
         raise IndexError(f"an index is outside {weight.matrix.param.name}, which has {len(weight):,} rows")
     rows = weight.matrix.lookup(input.flatten().long(), weight.dtype).view(*input.shape, weight.shape[1])
     if padding_idx is None or not rows.requires_grad:

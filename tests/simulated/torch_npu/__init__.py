@@ -14,10 +14,9 @@ from types import ModuleType, SimpleNamespace
 import torch
 from filelock import FileLock
 
-from torch_npu import collectives
-from torch_npu.operators import npu_convert_weight_to_int4pack, npu_weight_quant_batchmatmul
+from torch_npu import collectives, graphs, operators
 
-__all__ = ["npu", "npu_convert_weight_to_int4pack", "npu_fusion_attention", "npu_weight_quant_batchmatmul"]
+globals().update({name: each for name, each in vars(operators).items() if name.startswith("npu_")})
 __version__ = torch.__version__.partition("+")[0]
 
 INSTALLED = int(os.environ.get("SIMULATED_DEVICES", 4))
@@ -25,7 +24,10 @@ INSTALLED = int(os.environ.get("SIMULATED_DEVICES", 4))
 
 def _library():
     here, root = Path(__file__).parent, Path(torch.__file__).parent
-    inputs = b"".join((here / name).read_bytes() for name in ("device.cpp", "state.h")) + torch.__version__.encode()
+    inputs = (
+        b"".join(path.read_bytes() for path in sorted([here / "device.cpp", *here.glob("*.h")]))
+        + torch.__version__.encode()
+    )
     path = here.parents[2] / "build" / f"simulated-{hashlib.sha256(inputs).hexdigest()[:12]}.so"
     path.parent.mkdir(exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
@@ -45,11 +47,23 @@ def _visible():
     return 0 if any(a >= b for a, b in pairwise(ids)) else sum(index < INSTALLED for index in ids)
 
 
+def _set_fraction(fraction, device):
+    torch.ops.simulated.set_allowed(
+        device, round(fraction * torch.accelerator.get_memory_info(device)[1]) if fraction < 1 else 2**62
+    )
+
+
 def _device_module(count):
     module, accelerator = ModuleType("torch.npu"), torch.accelerator
     shared = "synchronize current_stream empty_cache memory_allocated memory_reserved max_memory_allocated"
     vars(module).update(
-        {name: getattr(accelerator, name) for name in [*shared.split(), "reset_peak_memory_stats"]},
+        {
+            name: getattr(accelerator, name)
+            for name in [*shared.split(), "max_memory_reserved", "reset_peak_memory_stats"]
+        },
+        NPUGraph=graphs.NPUGraph,
+        graph_pool_handle=graphs.graph_pool_handle,
+        set_per_process_memory_fraction=_set_fraction,
         Stream=torch.Stream,
         Event=torch.Event,
         stream=lambda stream: stream,  # a stream is its own context manager
@@ -72,6 +86,7 @@ def _device_module(count):
     return module
 
 
+@graphs.kernel
 def _product(left, right):
     """Through float32, since many CPUs emulate 16 bits a hundred times slower."""
     if (left.device, left.dtype) != (right.device, right.dtype):

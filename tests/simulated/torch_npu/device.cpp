@@ -5,13 +5,11 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
-#include <c10/core/CachingDeviceAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
 
 #include <bit>
 
-#include "state.h"
+#include "memory.h"
 
 namespace simulated {
 namespace {
@@ -22,65 +20,11 @@ using c10::DeviceIndex;
 using c10::Stream;
 using std::optional;
 
-constexpr auto KIND = c10::DeviceType::PrivateUse1;
-constexpr int64_t BLOCK_BYTES = 512;
-
-thread_local DeviceIndex current_device = 0;
 thread_local c10::StreamId current_streams[MOST_DEVICES] = {};  // 0 is the default stream
 
 Device resolved(Device device) { return device.has_index() ? device : Device(KIND, current_device); }
 
 // Memory
-
-struct Block {
-    void* data;
-    int64_t nbytes;
-    DeviceIndex device;
-};
-
-void free_block(void* context) {
-    std::unique_ptr<Block> block(static_cast<Block*>(context));
-    Lock lock(state.mutex);
-    state.accounts[block->device].used -= block->nbytes;
-    state.forget(Span(block->data, block->nbytes));
-    c10::free_cpu(block->data);
-}
-
-struct DeviceMemory final : c10::DeviceAllocator {
-    c10::DataPtr allocate(size_t wanted) override {
-        Lock lock(state.mutex);
-        Account& account = state.accounts[current_device];
-        int64_t nbytes = (wanted + BLOCK_BYTES - 1) / BLOCK_BYTES * BLOCK_BYTES;
-        // A plain RuntimeError, as from torch_npu before CANN 9.
-        TORCH_CHECK(account.used + nbytes <= account.capacity, "NPU out of memory. Tried to allocate ", nbytes,
-                    " bytes on NPU ", int{current_device});
-        account.used += nbytes;
-        account.peak = std::max(account.peak, account.used);
-        void* data = c10::alloc_cpu(nbytes);
-        if (data) std::memset(data, 0xFF, nbytes);  // NaN in every floating type
-        return {data, new Block{data, nbytes, current_device}, free_block, Device(KIND, current_device)};
-    }
-
-    c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
-        c10::CachingDeviceAllocator::DeviceStats stats;
-        stats.allocated_bytes[0].current = state.accounts[device].used;
-        stats.allocated_bytes[0].peak = state.accounts[device].peak;
-        stats.reserved_bytes = stats.allocated_bytes;
-        return stats;
-    }
-
-    std::pair<size_t, size_t> getMemoryInfo(DeviceIndex device) override {
-        const Account& account = state.accounts[device];
-        return {std::max<int64_t>(account.capacity - account.used, 0), account.capacity};
-    }
-
-    void resetPeakStats(DeviceIndex device) override { state.accounts[device].peak = state.accounts[device].used; }
-    void copy_data(void* to, const void* from, size_t nbytes) const override { std::memcpy(to, from, nbytes); }
-    bool initialized() override { return true; }
-    void emptyCache(c10::MempoolId_t) override {}
-    void recordStream(const c10::DataPtr&, Stream) override {}
-    void resetAccumulatedStats(DeviceIndex) override {}
-} device_memory;
 
 void free_pinned(void* data) {
     Lock lock(state.mutex);
@@ -176,15 +120,17 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
     }
 
     void synchronizeEvent(void* raw) const override {
+        count_wait("an event");
         if (auto* event = static_cast<Event*>(raw)) run_copies(event->stream, event->time);
     }
 
     void synchronizeDevice(DeviceIndex) const override {
+        count_wait("synchronize");
         Lock lock(state.mutex);
         for (auto& [id, stream] : state.streams) stream.run_until(state.clock);
     }
 
-    void synchronizeStream(const Stream& stream) const override { run_copies(stream.id(), state.clock); }
+    void synchronizeStream(const Stream& stream) const override { count_wait("a stream"), run_copies(stream.id(), state.clock); }
     void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
     bool queryEvent(void* event) const override { return synchronizeEvent(event), true; }
     bool queryStream(const Stream& stream) const override { return synchronizeStream(stream), true; }
@@ -250,9 +196,23 @@ Tensor on_host(const Tensor& tensor) {
     return alias;
 }
 
+void note_copy(const Tensor& source, const Tensor& target, bool non_blocking) {
+    if (source.is_cpu() || target.is_cpu()) {
+        TORCH_CHECK(!recording(), "operation not permitted when stream is capturing: a copy to or from the host");
+        (source.is_cpu() ? graphs.counts.to_device : graphs.counts.to_host) += target.nbytes();
+        if (!non_blocking || !state.is_pinned((source.is_cpu() ? source : target).data_ptr())) count_wait("a copy");
+    }
+    if (Graph* graph = recording()) {
+        will_write(target);
+        graph->kernels.push_back([from = frozen(source), to = frozen(target)] { to.copy_(from); });
+    }
+    graphs.counts.launches += !recording();
+}
+
 Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
     if (!target.numel()) return target;
     Lock lock(state.mutex);
+    if (!depth) note_copy(source, target, non_blocking);
     if (source.is_cpu()) {
         c10::StreamId stream = current_streams[target.device().index()];
         bool plain = source.is_contiguous() && target.is_contiguous() && source.dtype() == target.dtype();
@@ -271,13 +231,12 @@ Tensor resize_and_copy(const Tensor& source, const Tensor& target) {
     return copy_from(source, target.resize_(source.sizes()), false);
 }
 
-Tensor convolution(const Tensor& input, const Tensor& weight, const optional<Tensor>& bias, at::IntArrayRef stride,
-                   at::IntArrayRef padding, at::IntArrayRef dilation, bool transposed, at::IntArrayRef extra,
-                   int64_t groups) {
-    TORCH_CHECK(input.device() == weight.device(), "Expected all tensors to be on the same device in convolution");
-    optional<Tensor> shift = bias && bias->defined() ? optional(bias->cpu()) : std::nullopt;
-    return at::convolution(input.cpu(), weight.cpu(), shift, stride, padding, dilation, transposed, extra, groups)
-        .to(input.device());
+void convolution(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+    static const auto usual = c10::Dispatcher::singleton().findSchemaOrThrow("aten::convolution", "");
+    Device device = stack->front().toTensor().device();
+    for (c10::IValue& argument : *stack) argument = map_tensors(argument, [](const Tensor& each) { return each.cpu(); });
+    usual.callBoxed(stack);
+    stack->front() = stack->front().toTensor().to(device);
 }
 
 void check_operands(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -302,9 +261,82 @@ void check_operands(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }
 }
 
+// Whether the size of its result, or whether it raises, depends on values that are on the device.
+bool waits(const c10::OperatorHandle& op, const torch::jit::Stack& arguments) {
+    const std::string& name = op.schema().name();
+    for (const char* each : {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount",
+                             "equal", "repeat_interleave", "histc"}) {
+        if (name == std::string("aten::") + each) return true;
+    }
+    if (name != "aten::index" && name != "aten::_index_put_impl_") return false;
+    return std::ranges::any_of(arguments[1].toListRef(), [](const c10::IValue& index) {
+        return index.isTensor() && index.toTensor().defined() &&
+               (index.toTensor().is_cpu() || index.toTensor().scalar_type() == at::kBool);
+    });
+}
+
+void compute(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+    Inside inside;
+    if (op.schema().name() == "aten::convolution_overrideable") return convolution(op, stack);
+    at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+}
+
 void through_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     check_operands(op, stack);
-    at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+    const c10::FunctionSchema& schema = op.schema();
+    torch::jit::Stack arguments = torch::jit::last(*stack, schema.arguments().size()).vec();
+    if (waits(op, arguments)) count_wait(schema.name().c_str());
+    Graph* graph = recording();
+    graphs.counts.launches += !depth && !graph;
+    for (size_t index = 0; graph && index < arguments.size(); ++index) {
+        const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
+        if (alias && alias->isWrite()) map_tensors(arguments[index], [](const Tensor& t) { return will_write(t), t; });
+    }
+    compute(op, stack);
+    if (!graph) return;
+    torch::jit::Stack results = torch::jit::last(*stack, schema.returns().size()).vec();
+    for (auto* values : {&arguments, &results}) {
+        for (c10::IValue& value : *values) value = map_tensors(value, frozen);
+    }
+    graph->kernels.push_back([op, arguments, results] {
+        torch::jit::Stack found = arguments;
+        compute(op, &found);
+        for (size_t index = 0; index < results.size(); ++index) {
+            if (results[index].isTensor()) results[index].toTensor().copy_(found[index].toTensor());
+        }
+    });
+}
+
+// Graphs
+
+int64_t begin_capture(int64_t pool_id) {
+    Lock lock(state.mutex);
+    TORCH_CHECK(!capturing, "a capture is under way already");
+    TORCH_CHECK(current_streams[current_device], "NPU graphs must be captured on a non-default stream");
+    std::shared_ptr<Pool> pool = graphs.pools[pool_id].lock();
+    if (!pool) graphs.pools[pool_id] = pool = std::make_shared<Pool>(current_device);
+    capturing = &(graphs.made[++state.clock] = Graph{pool});
+    return state.clock;
+}
+
+void end_capture() {
+    Graph* graph = std::exchange(capturing, nullptr);
+    Inside inside;
+    c10::InferenceMode writable;
+    for (; !graph->overwritten.empty(); graph->overwritten.pop_back()) {
+        graph->overwritten.back().first.copy_(graph->overwritten.back().second);
+    }
+}
+
+// Some of its kernels. Those that are written in Python come between such runs.
+void replay(int64_t id, int64_t start, int64_t stop) {
+    const Graph& graph = graphs.made.at(id);
+    TORCH_CHECK(std::ranges::none_of(graph.needed, [](auto& storage) { return storage.expired(); }),
+                "the graph uses memory that has been freed");
+    Inside inside;
+    c10::InferenceMode writable;
+    for (int64_t index = start; index < stop; ++index) graph.kernels[index]();
+    graphs.counts.graph_kernels += stop - start;
 }
 
 // Views only rearrange sizes and strides, which the CPU's kernels do for any device.
@@ -322,8 +354,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
     library.impl("resize_", resize);
     library.impl("_copy_from", copy_from);
     library.impl("_copy_from_and_resize", resize_and_copy);
-    library.impl("convolution_overrideable", convolution);
-    library.impl("_local_scalar_dense", [](const Tensor& tensor) { return on_host(tensor).item(); });
+    library.impl("convolution_overrideable", torch::CppFunction::makeFromBoxedFunction<&through_cpu>());
+    library.impl("_local_scalar_dense", [](const Tensor& tensor) { return count_wait("item"), on_host(tensor).item(); });
     library.impl("record_stream", [](Tensor&, Stream) {});
     for (const char* view : {"view", "as_strided", "unfold", "_reshape_alias", "view_as_complex", "view_as_real",
                              "set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_storage_offset"}) {
@@ -337,12 +369,30 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 
 TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(torch::CppFunction::makeFallthrough()); }
 
+// For graphs.py.
+TORCH_LIBRARY_FRAGMENT(simulated, library) {
+    library.def("begin_capture", begin_capture);
+    library.def("end_capture", end_capture);
+    library.def("replay", replay);
+    library.def("destroy", [](int64_t id) { Lock lock(state.mutex); graphs.made.erase(id); });
+    library.def("recorded", []() { return recording() ? int64_t(recording()->kernels.size()) : -1; });
+    library.def("frozen(Tensor(a) tensor) -> Tensor(a)", [](const Tensor& tensor) { return frozen(tensor); });
+    library.def("will_write", [](const Tensor& tensor) { will_write(tensor); });
+    library.def("nest", [](int64_t change) { depth += change; });
+    library.def("count", [](bool in_graph) { (in_graph ? graphs.counts.graph_kernels : graphs.counts.launches) += !depth; });
+}
+
 // The tests' controls.
 TORCH_LIBRARY(simulated, library) {
     library.def("set_devices", [](int64_t count) { state.devices = count; });
     library.def("set_capacity", [](int64_t device, int64_t nbytes) { state.accounts[device].capacity = nbytes; });
     library.def("break_peer_copies", [](bool broken) { state.peer_copies_give_zeros = broken; });
     library.def("take_uploaded_bytes", []() { return std::exchange(state.uploaded_bytes, 0); });
+    library.def("set_allowed", [](int64_t device, int64_t nbytes) { state.accounts[device].allowed = nbytes; });
+    library.def("take_counts", []() {
+        Counts c = std::exchange(graphs.counts, {});
+        return std::vector<int64_t>{c.launches, c.graph_kernels, c.waits, c.to_device, c.to_host};
+    });
     library.def("take_pinned_peak", []() { return std::exchange(state.pinned_peak, 0); });
 }
 

@@ -24,7 +24,8 @@ struct Span {
 };
 
 struct Account {
-    int64_t capacity = int64_t{1} << 32, used = 0, peak = 0;
+    int64_t capacity = int64_t{1} << 32, allowed = INT64_MAX;  // `allowed` is the process's own cap
+    int64_t used = 0, peak = 0, reserved = 0, reserved_peak = 0;
 };
 
 struct Copy {

@@ -1,6 +1,7 @@
 """Reads a stored model, whole tensors or slabs, and checks what it reads."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -81,6 +82,22 @@ class Store:
         """Checks a whole matrix before it is read in slabs, which have no checksums of their own."""
         for part, found in self._parts[param.name].items() if not param.cut or param.cut.checks(param.name) else ():
             self._compare(param, part, found.checksum())
+
+    @contextmanager
+    def verifying(self, param: Param) -> Iterator[Callable[[int, PackedWeight], None]]:
+        """As `verify`, from the slabs themselves, which spares reading them twice. Give it each one's first row."""
+        digests = {part: xxhash.xxh3_64() for part in self._parts[param.name]}
+
+        def add(start: int, slab: PackedWeight) -> None:
+            for part, tensor in slab.parts().items() if not param.cut else ():
+                if part != "channel_scales" or not start:
+                    digests[part].update(raw_bytes(tensor))
+
+        yield add
+        if param.cut:
+            self.verify(param)
+        for part, digest in digests.items() if not param.cut else ():
+            self._compare(param, part, digest.hexdigest())
 
     def parts(self, param: Param) -> Mapping[str, FileTensor]:
         """The tensor's parts as they are in the file, unchecked."""

@@ -1,0 +1,1 @@
+"""Triton kernels for GPUs. Import the modules here only where Triton is installed."""
