@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import save_tiny, token_ids
 
 import snugfit
-from snugfit.backends.graphs import Recording, between
+from snugfit.backends.graphs import Pools, Recording, between
 from snugfit.engine.load import engine_parts
 from snugfit.runners.graph_trial import graph_decoder
 from snugfit.runners.step import Span, Step
@@ -147,14 +147,16 @@ def test_the_host_computes_with_offloaded_weights_and_only_activations_cross_the
     assert relative_error(gradient(model), gradient(expected)) < 2e-3
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v2"])
-def test_latent_attention_equals_the_expanded(kind, family, tmp_path, monkeypatch):
-    original = save_tiny(tmp_path, family, kv_lora_rank=16, v_head_dim=8, **TWO)
-    model = snugfit.load(tmp_path, device=f"{kind}:0", context=64, forward_tokens=9, batch=2)
-    expected = generated_logits(original)
+@pytest.mark.parametrize(
+    ("family", "bits", "tier"), [("deepseek_v3", 4, None), ("deepseek_v3", 4, "pinned"), ("deepseek_v2", None, None)]
+)
+def test_latent_attention_equals_the_expanded(kind, family, bits, tier, tmp_path, monkeypatch):
+    original, stored = packed(tmp_path, family, {"kv_lora_rank": 16, "v_head_dim": 8})
+    model = load_with(stored if bits else tmp_path / "dense", tier, device=f"{kind}:0", context=64, forward_tokens=9)
+    expected = generated_logits(reference(original, stored) if bits else original)
     monkeypatch.setattr(type(model.model.layers[0].self_attn), "expand_kv", lambda *_: pytest.fail("it expanded"))
     assert relative_error(generated_logits(model), expected) < 1e-4
-    assert within_plan(model.snugfit_plan)
+    assert tier or within_plan(model.snugfit_plan)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
@@ -164,6 +166,16 @@ def test_a_step_is_captured_across_devices(several, family, tmp_path):
     assert sum(bool(stage.blocks) for stage in model.snugfit_plan.accelerators) > 1
     assert relative_error(engine_logits(model), generated_logits(reference(original, stored))[:, 0]) < 1e-4
     assert decoder_of(model)._graphs
+
+
+def test_padding_does_not_disturb_recurrent_layers(kind, tmp_path):
+    original = save_tiny(tmp_path, "qwen3_5_text", layer_types=["linear_attention", "full_attention"], **TWO)
+    model, ids = snugfit.load(tmp_path, device=f"{kind}:0", context=16, batch=4), token_ids(4, 7)
+    (runner := engine_parts(model).core.runner).refresh()
+    for start, stop, rows in ((0, 4, 4), (4, 5, 4), (5, 6, 3), (6, 7, 3)):
+        spans = [Span(row, 16 * row, start, ids[row, start:stop].tolist()) for row in range(rows)]
+        found = torch.cat(runner.execute(Step([], [], [*range(4)], spans)))
+        assert relative_error(found, logits(original, ids[:rows, :stop])[:, -1]) < 1e-4
 
 
 def test_rings_follow_forks_rewinds_and_wider_graphs(kind, tmp_path):
@@ -197,6 +209,7 @@ def test_generate_replays_graphs_and_gives_transformers_tokens(kind, stored, opt
         )
     assert found[0] == found[1] == found[2]
     assert found[0][1]
+    assert model.generate(token_ids(), eos_token_id=None, max_new_tokens=3, **options).shape == (1, 23)  # on the host
 
 
 def test_graphs_follow_hooks_adapters_and_copies(kind, stored):
@@ -246,7 +259,7 @@ def test_a_family_that_computes_with_its_caches_length_is_not_captured(kind, tmp
 def test_the_simulator_freezes_and_refuses_what_a_real_capture_does(simulated):
     device, factor = torch.device("npu:0"), 2
     x, total, other = torch.ones(4, device=device), torch.zeros(4, device=device), torch.ones(4, device="npu:1")
-    recording = Recording({})
+    recording = Recording(Pools())
     y = recording.capture(
         [device], lambda: between(lambda: x.cpu() + 1, (4,), x.dtype, device) + total.add_(x * factor)
     )
@@ -264,9 +277,9 @@ def test_the_simulator_freezes_and_refuses_what_a_real_capture_does(simulated):
         torch.npu.synchronize,
     ):
         with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
-            Recording({}).capture([device], work)
+            Recording(Pools()).capture([device], work)
     with pytest.raises(RuntimeError, match="one device"):
-        Recording({}).capture([device], other.neg)
+        Recording(Pools()).capture([device], other.neg)
     with pytest.raises(RuntimeError, match="non-default stream"):
         torch.npu.NPUGraph().capture_begin()
     total = None

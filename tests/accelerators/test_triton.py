@@ -53,11 +53,11 @@ def agree(found, expected):
 def test_products_and_unpacking_equal_the_reference(bits, dtype):
     """No block is full in any direction, and the last columns are not rotated."""
     for scheme in (Scheme(bits, 32, bits % 2 == 1, bits != 5), compact(bits)):
-        stored, ids = random_weight(scheme, 21, 100), torch.tensor([20, 3])
+        stored, ids = random_weight(scheme, 21, 100), torch.tensor([20, 9, 3], device=DEVICE)[::2]
         for x in (random_inputs(tokens, 100).to(dtype) for tokens in (1, 17)):
             assert agree(products.multiply(x.to(DEVICE), [placed(stored)], [None]), reference.matmul(x, stored, None))
         assert agree(products.unpack(placed(stored), dtype), stored.dequantize())
-        assert agree(products.unpack(placed(stored), dtype, ids.to(DEVICE)), stored.dequantize(ids))
+        assert agree(products.unpack(placed(stored), dtype, ids), stored.dequantize(ids.cpu()))
 
 
 @runs

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -32,7 +32,6 @@ class Backend:
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.portable = Kernel(self.is_out_of_memory)
-        self._capture_streams: dict[torch.device, Any] = {}
         self._visible_at_start: dict[str, str | None] = {}
 
     def __deepcopy__(self, memo: object) -> "Backend":
@@ -113,19 +112,9 @@ class Backend:
     def new_graph(self) -> Any:
         return getattr(self.module, self.graph_class)()
 
-    def capture_stream(self, device: torch.device) -> Any:
-        """The default stream cannot be captured."""
-        return self._capture_streams[device]
-
-    def prepare_capture(self, device: torch.device) -> None:
-        """The allocator cannot give back its cache during a capture, nor a library make its workspace safely."""
-        if device not in self._capture_streams:
-            with self.module.stream(stream := self.module.Stream(device)):
-                ones = torch.ones(16, 16, dtype=torch.float16, device=device)
-                torch.addmm(ones[0], ones, ones @ ones)
-            self._capture_streams[device] = stream
-        self.synchronize(device)
-        self.module.empty_cache()
+    def refusing_waits(self) -> AbstractContextManager[None]:
+        """Makes a wait for the device raise before it reaches the runtime, where it would break a capture."""
+        return nullcontext()
 
     def dtypes(self, device: torch.device) -> tuple[str, ...]:
         return ("float32", "bfloat16", "float16") if self._has_bfloat16(device) else ("float32", "float16")

@@ -1,7 +1,8 @@
 """The CUDA backend, for NVIDIA GPUs."""
 
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 
 import torch
@@ -67,6 +68,16 @@ class Cuda(Backend):
         super().configure()
         # cuDNN's attention plans anew for each length, and a KV cache has another at every token.
         torch.backends.cuda.enable_cudnn_sdp(False)
+
+    @contextmanager
+    def refusing_waits(self) -> Iterator[None]:
+        """Before torch 2.13, a broken capture leaves the allocator and the random generator unusable."""
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
     def abilities(self) -> Abilities:
         # NCCL's buffers were measured at 544 MB for two ranks, and 688 MB for more.

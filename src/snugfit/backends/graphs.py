@@ -7,8 +7,9 @@ through `between`, which ends the graph and starts another. A recording replays 
 import gc
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,36 +25,60 @@ class _Active(threading.local):
     recording: "Recording | None" = None
 
 
-_active = _Active()
+_active, _one_at_a_time = _Active(), threading.Lock()
+_idle_streams: dict[torch.device, list[Any]] = {}
+
+
+class Pools:
+    """What some recordings share on each device: their temporaries, and the stream that they are captured on.
+
+    Use one's results before another is replayed, and drop them all together: torch frees the workspace that a
+    stream's matmuls use along with any graph of that stream.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[torch.device, tuple[Any, Any]] = {}
+
+    def on(self, device: torch.device) -> tuple[Any, Any]:
+        """The pool's handle, and the stream."""
+        if device not in self._held:
+            # torch has only a few dozen streams, and hands them out in turn, so ours are used again.
+            module, idle = backend_for(device).module, _idle_streams.setdefault(device, [])
+            stream = idle.pop() if idle else module.Stream(device)
+            weakref.finalize(self, idle.append, stream)
+            self._held[device] = module.graph_pool_handle(), stream
+        return self._held[device]
 
 
 class Recording:
-    """Recordings that share `pools` share their temporaries, so use one's results before another is replayed."""
-
-    def __init__(self, pools: dict[torch.device, Any]) -> None:
-        self._pools = pools
+    def __init__(self, pools: Pools) -> None:
         self._steps: list[Callable[[], object]] = []
-        self._open = ExitStack()
+        self._pools, self._open = pools, ExitStack()
         self.graph_count = 0
 
-    def capture(self, devices: Sequence[torch.device], work: Callable[[], T]) -> T:
-        """`work` starts on the first device, and must have run once. Its result has no values until `replay`."""
-        for device in devices:
-            backend_for(device).prepare_capture(device)
-        collecting = gc.isenabled()
-        gc.disable()  # destroying a graph is illegal while another is captured
-        _active.recording = self
-        try:
-            with warnings.catch_warnings(action="ignore"):  # of graphs that turn out to be empty
+    def capture(self, devices: Sequence[torch.device], work: Callable[[], T], untried: bool = False) -> T:
+        """`work` starts on the first device, and must have run once. Its result has no values until `replay`.
+
+        `untried` work may turn out to wait for the device.
+        """
+        backend = backend_for(devices[0])
+        with _one_at_a_time, ExitStack() as stack:
+            for device in devices:
+                backend.synchronize(device)
+            backend.module.empty_cache()  # the allocator cannot do that during a capture
+            stack.enter_context(warnings.catch_warnings(action="ignore"))  # of graphs that turn out to be empty
+            stack.enter_context(backend.refusing_waits() if untried else nullcontext())
+            stack.callback(gc.enable if gc.isenabled() else gc.disable)
+            gc.disable()  # destroying a graph is illegal while another is captured
+            _active.recording = self
+            try:
                 self._begin(devices[0])
                 result = work()
                 self._open.close()
-        finally:
-            _active.recording = None
-            with suppress(RuntimeError):  # a capture that has failed fails to end too
-                self._open.close()
-            if collecting:
-                gc.enable()
+            finally:
+                _active.recording = None
+                with suppress(RuntimeError):  # a capture that has failed may fail to end too
+                    self._open.close()
         return result
 
     def replay(self) -> None:
@@ -61,12 +86,10 @@ class Recording:
             step()
 
     def _begin(self, device: torch.device) -> None:
-        backend = backend_for(device)
+        backend, (pool, stream) = backend_for(device), self._pools.on(device)
         graph, self._device = backend.new_graph(), device
-        if device not in self._pools:
-            self._pools[device] = backend.module.graph_pool_handle()
-        self._open.enter_context(backend.module.stream(backend.capture_stream(device)))
-        graph.capture_begin(pool=self._pools[device], capture_error_mode="thread_local")
+        self._open.enter_context(backend.module.stream(stream))
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         self._open.callback(graph.capture_end)
         self._steps.append(graph.replay)
         self.graph_count += 1

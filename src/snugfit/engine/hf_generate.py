@@ -73,7 +73,8 @@ def _decode(
             return token in usual_stops
         return bool(stopping_criteria(sampler.ids(sequence.tokens), None).item())
 
-    sampler = Sampler(config, logits_processor, guard.plan.anatomy.vocab_size, input_ids.device, None, guard.sampler)
+    graphs = guard.sampler if input_ids.device == model.device else None  # the processors work where the ids are
+    sampler = Sampler(config, logits_processor, guard.plan.anatomy.vocab_size, input_ids.device, None, graphs)
     usual_stops = _stop_tokens(stopping_criteria, config.max_length)
     sequence = Sequence(input_ids[0].tolist(), config.max_length, sampler, on_token)
     runner = CacheRunner(guard, cache)

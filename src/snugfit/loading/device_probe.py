@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from snugfit.backends.graphs import Recording
+from snugfit.backends.graphs import Pools, Recording
 from snugfit.backends.registry import backend_for
 from snugfit.formats.stored.model_cache import cache_root
 from snugfit.io.text import read_json, write_json
@@ -106,7 +106,7 @@ def _weights_per_second(loader: DeviceLoader, param: Param, buffer: Tensor) -> f
 def replayed_seconds(work: Callable[[], object], device: torch.device) -> float:
     """As a graph, so that Python's launches do not count."""
     work()
-    (recording := Recording({})).capture([device], work)
+    (recording := Recording(Pools())).capture([device], work)
     return _seconds(recording.replay, device)
 
 

@@ -15,6 +15,8 @@ from transformers import AttentionInterface
 
 from snugfit.modeling import compat
 from snugfit.modeling.code_identity import recognize
+from snugfit.weights.matrix import DeviceMatrix
+from snugfit.weights.weight_tensor import WeightTensor
 
 # Their forwards hand the results of `expand_kv` straight to the attention function.
 FAMILIES = dict.fromkeys(("deepseek_v3.DeepseekV3Attention", "deepseek_v2.DeepseekV2Attention"), True)
@@ -61,9 +63,8 @@ def _attend(
     )
     if tokens <= FEW_TOKENS and length <= rank and not always:
         return attend(query, *module.expand_kv(latent, rotated))
-    # Its product with the identity gives the weights, whether they are packed, adapted or on several ranks.
-    weights = module.kv_b_proj(torch.eye(rank, dtype=latent.dtype, device=latent.device)).view(rank, heads, -1)
-    to_keys, to_values = weights.transpose(0, 1).split([module.qk_nope_head_dim, module.v_head_dim], -1)
+    weights = _weights(module.kv_b_proj, latent).unflatten(0, (heads, -1)).mT
+    to_keys, to_values = weights.split([module.qk_nope_head_dim, module.v_head_dim], -1)
     if tokens <= FEW_TOKENS and (mask is not None or tokens == 1):
         plain, turned = query.split([to_keys.shape[-1], rotated.shape[-1]], -1)
         absorbed = torch.einsum("bhtn,hrn->bhtr", plain, to_keys).flatten(1, 2)
@@ -83,6 +84,16 @@ def _attend(
         found.append(attend(own, keys, values)[..., :size])
         del keys, values
     return torch.cat(found, 1)
+
+
+def _weights(layer: Any, latent: Tensor) -> Any:
+    """[outputs, rank]. The product with the identity gives them if they are adapted, offloaded or on several ranks."""
+    weight = layer.weight if type(layer) is nn.Linear else None
+    if weight is not None and not isinstance(weight, WeightTensor):
+        return weight
+    if isinstance(matrix := getattr(weight, "matrix", None), DeviceMatrix) and not matrix.adapter:
+        return matrix.dense(None, latent.dtype)
+    return layer(torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)).T
 
 
 def _expand(latent: Tensor, weights: Tensor) -> Tensor:

@@ -4,13 +4,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from snugfit.backends.graphs import Recording
+from snugfit.backends.graphs import Pools, Recording
 from snugfit.backends.registry import backend_for
 from snugfit.distributed.groups import Groups
 from snugfit.kernels.verification import disagreement
@@ -40,11 +40,12 @@ class GraphDecoder:
         self._most = plan.graph_tokens if forward.longest_span > 1 else plan.workload.batch
         self._caches: Callable[[], Caches | None] = lambda: None
         self._places: list[object] = []
+        self._captured = False
         self.clear()
 
     def clear(self) -> None:
         self._graphs: dict[tuple[int, int], _Graph] = {}
-        self._pools: dict[torch.device, Any] = {}
+        self._pools = Pools()
         self._logits: Tensor | None = None  # that all graphs write to
 
     def choose(self, spans: Sequence[Span]) -> list[Span]:
@@ -81,7 +82,8 @@ class GraphDecoder:
             self._logits = expected.new_empty((self._most, expected.shape[1]), device=inputs.device)
         recording, logits, fault = Recording(self._pools), self._logits[:size], None
         try:
-            recording.capture(self._devices, lambda: logits.copy_(self.forward(DeviceStep(inputs, width, caches))))
+            recording.capture(self._devices, partial(self._run_into, logits, inputs, width, caches), not self._captured)
+            self._captured = True
         except Exception as error:
             fault = f"it raised {type(error).__name__}: {summarize(error)}"
         if not (fault := self.agreed(fault)):
@@ -99,6 +101,9 @@ class GraphDecoder:
         )
         self.forward.before(spans, size, caches)
         return self.forward(DeviceStep(inputs, width, caches))
+
+    def _run_into(self, logits: Tensor, inputs: Tensor, width: int, caches: Caches) -> None:
+        logits.copy_(self.forward(DeviceStep(inputs, width, caches)))
 
     def agreed(self, fault: str | None) -> str | None:
         """Ranks that share a step must all give up together."""

@@ -14,7 +14,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from snugfit.backends.graphs import Recording
+from snugfit.backends.graphs import Pools, Recording
 from snugfit.spec.errors import summarize
 
 MOST_GRAPHS = 32
@@ -63,7 +63,7 @@ class GraphSampler:
         self.context = context  # `ids` are padded to this, with repeats of the first
         self._graphs: dict[object, _Graph | None] = {}
         self._inputs: dict[object, Tensor] = {}
-        self._pools: dict[torch.device, Any] = {}
+        self._pools = Pools()
 
     def __deepcopy__(self, memo: object) -> "GraphSampler":
         return GraphSampler(self.context)
@@ -75,7 +75,7 @@ class GraphSampler:
             key = settings, *map(id, given)
             if key not in self._graphs:
                 if len(self._graphs) == MOST_GRAPHS:
-                    self._graphs, self._pools = {}, {}
+                    self._graphs, self._pools = {}, Pools()
                 self._graphs[key] = self._capture(processors, *given)  # type: ignore[arg-type]
             if (graph := self._graphs[key]) is None:
                 return pick(processors, logits, ids, noise)
@@ -97,6 +97,6 @@ class GraphSampler:
             fault = "it picks another token"
         except RuntimeError as error:
             fault = summarize(error)
-        self._pools = {}
+        self._pools = Pools()
         warnings.warn(f"Sampling cannot be captured, so it runs eagerly, which is slower: {fault}.", stacklevel=1)
         return None

@@ -47,7 +47,8 @@ class StaticForward(DeviceForward):
                 self._templates[key[0]] = template = copy.copy(caches.states[spans[0].slot][key[0]])
                 template.cumulative_length_linear = torch.zeros_like(template.cumulative_length_linear)
                 vars(template).update({name: dict.fromkeys(getattr(template, name)) for name in STATES})
-        for held, own in self._pairs(spans, caches):
+        # The padding repeats the last token, and needs its state too if it is to write the same keys.
+        for held, own in self._pairs([*spans, *[spans[-1]] * (size - len(spans))], caches):
             torch._foreach_copy_(held, own)
 
     def after(self, spans: Sequence[Span], caches: Caches) -> None:

@@ -38,7 +38,7 @@ def multiply_experts(x: Tensor, stack: DeviceWeight | Tensor, bias: Tensor | Non
 
 def unpack(weight: DeviceWeight, dtype: torch.dtype, ids: Tensor | None = None) -> Tensor:
     """Every row, or the rows `ids`, in one pass."""
-    count = weight.rows if ids is None else len(ids)
+    count, ids = (weight.rows, None) if ids is None else (len(ids), ids.contiguous())
     out = torch.empty(count, weight.cols, dtype=dtype, device=weight.device)
     grid, given = (ceil_div(count, BLOCK_ROWS), ceil_div(weight.cols, 64)), (_parts(weight), count, weight.rows)
     launch(kernels.unpack, grid, out, ids, *given, **_form(weight), cores=has_tensor_cores(out), block_rows=BLOCK_ROWS)
