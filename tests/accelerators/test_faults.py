@@ -139,6 +139,7 @@ def test_corrupt_peer_copies_go_through_the_host(simulated, eight_blocks):
         assert torch.equal(generated_logits(snugfit.load(eight_blocks, context=32)), wanted)
 
 
+@pytest.mark.full
 def test_the_device_check_reports_faults(simulated, vendor_matmul, cli):
     simulated.break_peer_copies(True)
     vendor_matmul(lambda y, *_: y * 2)

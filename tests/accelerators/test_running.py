@@ -8,7 +8,8 @@ import snugfit
 from snugfit.backends.registry import backend_for
 from snugfit.spec import anatomy
 
-FAMILIES = ["llama", "gpt2", "bloom", "gemma3_text", "mamba", "mixtral", "gpt_oss"]
+FAMILIES = ["llama", "gpt2", "mamba", "gpt_oss"]
+FAMILIES += [pytest.param(each, marks=pytest.mark.full) for each in ("bloom", "gemma3_text", "mixtral")]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -32,6 +32,7 @@ def expected(prompt):
     return greedy(AutoModelForCausalLM.from_pretrained(NAME), prompt)
 
 
+@pytest.mark.full
 def test_split_over_every_device(kind, prompt, request):
     model = snugfit.load(NAME, device=kind, context=256)
     plan = model.snugfit_plan

@@ -189,7 +189,8 @@ def test_a_dead_rank_stops_all_and_the_rerun_resumes(models, pairs, tmp_path):
     assert (code, errors, f"Stopped after step {len(metrics(out))}" in said) == (-signal.SIGTERM, [], True)
 
 
-@pytest.mark.parametrize("presses", [2, pytest.param(0, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("presses", [2, 0])
 def test_a_frozen_rank_ends_the_job_and_ctrl_c_works(models, pairs, tmp_path, presses):
     line = command("train", models["gpt2"], "--data", pairs, "-o", tmp_path / "out", "--steps", 10**6, "--dp", 2)
     interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)

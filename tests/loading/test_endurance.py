@@ -10,6 +10,8 @@ import snugfit
 from snugfit.spec.sizes import MIB
 from snugfit.system.host import release_memory, resident_bytes
 
+pytestmark = pytest.mark.full
+
 
 class Gauge(snugfit.Progress):
     """Reads the resident set and counts Python's objects, after a tenth of the tokens or steps and after the last."""

@@ -76,7 +76,8 @@ def test_a_dense_head_is_not_copied_for_a_prompts_last_position():
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("predictions", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("predictions", [False, True])
 def test_smollm_goes_to_llama_cpp_within_the_limit(tmp_path, predictions):
     stored, path = tmp_path / "stored", tmp_path / "out.gguf"
     result_of("quantize", SMOL, "-o", stored, "--for", "gguf", "--method", "rtn")

@@ -4,11 +4,13 @@ from tiny import save_tiny, tiny_config
 
 import snugfit
 
-FAMILIES = """llama mistral qwen2 qwen3 gemma2 gemma3 phi3 gpt2 opt bloom falcon gpt_neox granite mamba mixtral
-    qwen3_moe deepseek_v3 gpt_oss qwen3_next jamba"""
+FAMILIES = "llama gemma3 phi3 gpt2 mamba qwen3_moe deepseek_v3 gpt_oss qwen3_next"
+SIMILAR_FAMILIES = "mistral qwen2 qwen3 gemma2 opt bloom falcon gpt_neox granite mixtral jamba"
 
 
-@pytest.mark.parametrize("family", FAMILIES.split())
+@pytest.mark.parametrize(
+    "family", [*FAMILIES.split(), *(pytest.param(each, marks=pytest.mark.full) for each in SIMILAR_FAMILIES.split())]
+)
 def test_family_matches_the_dequantized_dense_model(family, tmp_path):
     report = check_family(family, tmp_path)
     assert all(param.scheme for param in report.params if "experts" in param.name and len(param.shape) == 3)
