@@ -81,7 +81,9 @@ def _warps(chunks: int) -> int:
 def _by_tiles(x: Tensor, weight: DeviceWeight | Tensor, routing: Routing | None) -> Tensor:
     (rows, cols), pairs, cores = weight.shape[-2:], routing.pairs if routing else len(x), has_tensor_cores(x)
     usual = ceil_div(pairs, routing.experts) if routing else pairs
-    block_rows, block_pairs = (BLOCK_ROWS, min(max(power_of_two(usual), 16), 64)) if cores else (16, 16)
+    form = _form(weight)
+    least, most = (32, 32) if form["compact"] else (16, 64)  # at other sizes, its table's look-ups spill registers
+    block_rows, block_pairs = (BLOCK_ROWS, min(max(power_of_two(usual), least), most)) if cores else (16, 16)
     grid = ceil_div(rows, block_rows), routing.experts if routing else ceil_div(pairs, block_pairs)
     splits = 1 if routing else max(min(BUSY_PROGRAMS // grid[0], cols // 512), 1)
     y = x.new_empty((splits, pairs, rows), dtype=torch.float32 if splits > 1 else x.dtype)
@@ -91,7 +93,7 @@ def _by_tiles(x: Tensor, weight: DeviceWeight | Tensor, routing: Routing | None)
         (*grid, splits),
         *(x, y, *(routing.by_expert if routing else (None, None)), parts, pairs, rows),
         pairs_each=pairs // len(x),
-        **_form(weight),
+        **form,
         cores=cores,
         split_cols=round_up(ceil_div(cols, splits), 64),
         block_rows=block_rows,
