@@ -14,6 +14,7 @@ from checks import engine_logits
 from tiny import token_ids
 
 import snugfit
+from snugfit.distributed import stages
 from snugfit.engine.load import engine_parts
 from snugfit.kernels.cpu import native
 
@@ -70,10 +71,28 @@ def with_kernel(wanted):
         yield
 
 
+@contextmanager
+def stage_traffic():
+    """The names of the sends and broadcasts, in order."""
+    calls = []
+
+    def recorded(name, call):
+        return lambda *arguments, **options: calls.append(name) or call(*arguments, **options)
+
+    wrapped = {name: recorded(name, getattr(torch.distributed, name)) for name in ("send", "broadcast")}
+    with mock.patch.multiple(torch.distributed, **wrapped):
+        yield calls
+
+
 def run(verb, model, output, **options):
     if verb == "load":
-        loaded = snugfit.load(model, **options)
-        found = generated(loaded), engine_logits(loaded), runner_of(loaded)
+        with mock.patch.multiple(stages, LEAST_CPU_TOKENS=1, LEAST_DEVICE_TOKENS=1):  # the prompts are short
+            loaded = snugfit.load(model, **options)
+        with stage_traffic() as calls:
+            from_engine = engine_logits(loaded, neighbours=1)
+        if loaded.snugfit_plan.mesh.pp > 1 and os.environ["RANK"] == "0":
+            assert calls[:3] == ["send"] * 3, calls  # it goes on while the next stage works
+        found = generated(loaded), from_engine, runner_of(loaded)
         torch.save(found, f"{output}-{os.environ['RANK']}.pt")
     elif verb == "quantize":
         snugfit.quantize(model, output, **options)

@@ -1,10 +1,7 @@
 """Applies tensor and pipeline parallelism, so that one rank's shard of the tensors acts as the whole model."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from snugfit.distributed.groups import Groups
@@ -45,22 +42,3 @@ def stage_model_for(model: Model, source: Source, plan: Plan) -> StageModel:
     form = stage_io_form(source.trace_training, (plan.training or plan.anatomy).dtype)
     assert form is not None
     return StageModel(model, source.anatomy.blocks, plan.anatomy.blocks, form)
-
-
-def connect_stages(model: Model, stage_model: StageModel, groups: Groups) -> None:
-    """Connects a pipeline for inference. Every stage gets the last one's logits, and so picks the same tokens."""
-    group, stage, last = groups.group("pp"), groups.place.stage, groups.mesh.pp - 1
-
-    def receive(like: Tensor) -> Tensor:
-        dist.recv(
-            hidden := torch.empty_like(like, memory_format=torch.contiguous_format), group=group, group_src=stage - 1
-        )
-        return hidden
-
-    def broadcast_logits(module: Any, args: Any, output: Any) -> None:
-        dist.broadcast(logits := output.logits.detach().contiguous(), group=group, group_src=last)
-        output.logits = logits
-
-    stage_model.receive = receive
-    stage_model.send = lambda hidden: dist.send(hidden.detach().contiguous(), group=group, group_dst=stage + 1)
-    model.register_forward_hook(broadcast_logits, prepend=True)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from snugfit.backends.survey import cap_allocators, explaining_out_of_memory
 from snugfit.distributed.groups import ALONE, Groups
-from snugfit.distributed.parallelize import connect_stages, parallelize, stage_model_for
+from snugfit.distributed.parallelize import parallelize, stage_model_for
+from snugfit.distributed.stages import Stages
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.peft.adapter import AdapterReader
 from snugfit.formats.peft.head_copy import check_head_copy
@@ -150,8 +151,9 @@ def assemble(
     with explaining_out_of_memory(plan.accelerator_peaks):
         _load_weights(model, parallelize(placed(weights, plan, progress), source.anatomy, plan, groups), plan)
         prevent_weight_copies(model)
-        if plan.mesh.pp > 1:
-            connect_stages(model, stage_model_for(model, source, plan), groups)
+        stages = (
+            Stages(model, stage_model_for(model, source, plan), whole or plan, groups) if plan.mesh.pp > 1 else None
+        )
         if plan.accelerators:
             connect(model, plan)
             attend_latently(model)
@@ -166,7 +168,7 @@ def assemble(
         model.name_or_path = model.config.name_or_path = source.name  # which PEFT writes into an adapter
         vars(model)["snugfit_plan"] = whole or plan
         declare_footprint(model, plan)
-        guard = Guard(model, plan, groups)
+        guard = Guard(model, plan, groups, stages)
         host.release_memory(collect=True)
         guard.kv_memory.reserve()
         if not plan.workload.all_logits:  # such a plan is for scoring text, and may never decode

@@ -17,6 +17,7 @@ from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin
 from snugfit.backends.graphs import is_capturing
 from snugfit.backends.survey import explaining_out_of_memory
 from snugfit.distributed.groups import ALONE, Groups
+from snugfit.distributed.stages import Stages
 from snugfit.modeling import compat
 from snugfit.modeling.kv_cache import KVMemory, is_plain
 from snugfit.modeling.longrope import LongRope
@@ -63,8 +64,8 @@ def check_prompt(tokens: int, plan: Plan, rows: int = 1) -> int:
 class Guard:
     """Makes `generate` use the planned KV memory and chunked prefill, and refuses work beyond the limit."""
 
-    def __init__(self, model: Model, plan: Plan, groups: Groups = ALONE) -> None:
-        self.model, self.plan, self.compiled = model, plan, compile_model(model, plan)
+    def __init__(self, model: Model, plan: Plan, groups: Groups = ALONE, stages: Stages | None = None) -> None:
+        self.model, self.plan, self.stages, self.compiled = model, plan, stages, compile_model(model, plan)
         stock: Any = type(model)
         self.decode_threads = decode_threads(plan) if plan.streamed else 0  # 0 for all threads
         self.governor = ThreadGovernor()

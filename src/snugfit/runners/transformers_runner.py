@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -54,14 +55,27 @@ class TransformersRunner:
 
     def forward(self, spans: Sequence[Span], decoder: GraphDecoder | None = None) -> list[Tensor]:
         """The `decoder` takes the spans that it can."""
-        found: dict[int, Tensor] = {}
+        most = self._guard.plan.step_tokens
+        if stages := self._guard.stages:
+            most = stages.micro_batch_tokens(sum(len(span.tokens) for span in spans)) or most
+            with stages.overlapping():
+                found = self._logits(spans, most)
+            return stages.shared([found[span.slot] for span in spans])
+        found = {}
         if decoder and (taken := decoder.choose(spans)):
             with self._guard.planned_forward(1, 1):
                 found = dict(zip((span.slot for span in taken), decoder.decode(taken, self._caches), strict=True))
-        for group in self._groups([span for span in spans if span.slot not in found]):
-            for span, logits in zip(group, self._forward(group), strict=True):
-                found[span.slot] = logits[-span.outputs :]
+        found |= self._logits([span for span in spans if span.slot not in found], most)
         return [found[span.slot] for span in spans]
+
+    def _logits(self, spans: Sequence[Span], most: int) -> dict[int, Tensor]:
+        """By slot, from forward passes of at most `most` tokens."""
+        found = {}
+        for group in self._groups(spans, most):
+            for part in [group] if len(group) > 1 else ([piece] for piece in _pieces(group[0], most)):
+                for span, logits in zip(part, self._forward(part), strict=True):
+                    found[span.slot] = logits[-span.outputs :]
+        return found
 
     @cached_property
     def _caches(self) -> Caches:
@@ -70,23 +84,23 @@ class TransformersRunner:
         rings = {index: (window, storage.ring_size(index)) for index, window in self._windows.items() if index in held}
         return Caches(held, rings, storage.ring_rows, self._states)
 
-    def _groups(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
+    def _groups(self, spans: Sequence[Span], most: int) -> Iterator[list[Span]]:
         """The spans of each forward pass, longest first."""
         group: list[Span] = []
         for span in sorted(spans, key=lambda span: (-len(span.tokens), span.past)):
-            if group and not self._joins(group, span):
+            if group and not self._joins(group, span, most):
                 yield group
                 group = []
             group.append(span)
         if group:
             yield group
 
-    def _joins(self, group: list[Span], span: Span) -> bool:
+    def _joins(self, group: list[Span], span: Span, most: int) -> bool:
         first, plan, width = group[0], self._guard.plan, len(group[0].tokens)
         return (
             self._batches
             and self._guard.rope.alike(first.total, span.total)
-            and width * (len(group) + 1) <= plan.step_tokens
+            and width * (len(group) + 1) <= most
             and width <= max(2 * len(span.tokens), FREE_PADDING)
             and (plan.anatomy.rewinds or (width == 1 and first.past > 0))
             and (self._takes_padding or (first.past, width) == (span.past, len(span.tokens)))
@@ -143,6 +157,13 @@ class TransformersRunner:
                 layer.keys, layer.values = layer.keys[..., -kept:, :], layer.values[..., -kept:, :]
                 if len(span.tokens) > 1:
                     layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+
+
+def _pieces(span: Span, most: int) -> list[Span]:
+    """Consecutive parts of at most `most` tokens. One that needs the logits of several tokens stays whole."""
+    size = most if span.outputs == 1 else len(span.tokens)
+    starts = range(0, len(span.tokens), size)
+    return [replace(span, past=span.past + start, tokens=span.tokens[start : start + size]) for start in starts]
 
 
 class OwnCacheRunner:
