@@ -88,11 +88,12 @@ def run(verb, model, output, **options):
     if verb == "load":
         with mock.patch.multiple(stages, LEAST_CPU_TOKENS=1, LEAST_DEVICE_TOKENS=1):  # the prompts are short
             loaded = snugfit.load(model, **options)
+        from_generate = generated(loaded)
         with stage_traffic() as calls:
             from_engine = engine_logits(loaded, neighbours=1)
         if loaded.snugfit_plan.mesh.pp > 1 and os.environ["RANK"] == "0":
             assert calls[:3] == ["send"] * 3, calls  # it goes on while the next stage works
-        found = generated(loaded), from_engine, runner_of(loaded)
+        found = from_generate, from_engine, runner_of(loaded)
         torch.save(found, f"{output}-{os.environ['RANK']}.pt")
     elif verb == "quantize":
         snugfit.quantize(model, output, **options)

@@ -86,7 +86,7 @@ def test_training_on_each_axis_follows_one_process(jobs, name):
 @pytest.mark.parametrize("name", LOADED)
 def test_logits_equal_one_process(jobs, name):
     runner = check_logits(jobs[f"logits-{name}"], 2, 10 * PACKED_TOLERANCE if "packed" in name else 1e-5)
-    assert runner == ("native" if name in ("lora-tp", "packed-tp") else "transformers")
+    assert runner == ("native" if name.endswith("-tp") else "transformers")
 
 
 def test_a_checkpoint_resumes_on_any_mesh(jobs, tmp_path):

@@ -63,6 +63,11 @@ class TensorParallelMatrix(Wrapper):
         """Whether its result is the sum of every rank's product with `inner`."""
         return self._cut.columns
 
+    @property
+    def own_rows(self) -> slice:
+        """Of a matrix whose result is gathered."""
+        return slice(self._cut.start, self._cut.stop)
+
     def sum_in_place(self, y: Tensor) -> None:
         """Of contiguous products."""
         self._regions.groups.all_reduce(y, "tp")

@@ -87,6 +87,7 @@ def native_footprint(footprint: Footprint, anatomy: Anatomy, workload: Workload,
     ranks = max((layer.rank for layer in workload.adapter.layers.values()), default=0) if workload.adapter else 0
     rows = max(workload.batch * footprint.chunk, anatomy.active_experts, 1 + workload.draft_tokens)
     workspace = 4 * rows * (anatomy.workspace_floats + SIDE_BY_SIDE * ranks)
+    workspace *= 1 + (workload.mesh.tp > 1)  # ranks sum contiguous copies of their results
     span, size = longest_span(workload, footprint), ITEM_BYTES[anatomy.dtype]
     rings = sum(ring_tokens(window, span, workload.context) * values * size for window, values in anatomy.windows)
     cache = footprint.full_attention_bytes + workload.batch * (rings + anatomy.state_bytes)

@@ -13,14 +13,13 @@ from snugfit.kernels.cpu import native
 from snugfit.kernels.cpu import operations as op
 from snugfit.kernels.cpu.native import Operand
 from snugfit.kernels.cpu.program import Batch, Program, Step
+from snugfit.runners.expert_steps import Multiply, run_experts, run_split_experts
 from snugfit.runners.module_state import is_intercepted
 from snugfit.spec.anatomy import OUTER, Param
 from snugfit.spec.blocks import STACKS, Experts, Linear, Norm, workspace_stride
 from snugfit.weights.matrix import DenseMatrix, Matrix
 from snugfit.weights.weight_tensor import WeightTensor
 from snugfit.weights.wrapper import Wrapper
-
-Multiply = Callable[..., Tensor]  # of (x, bias, expert), for float32 x
 
 
 class NotNativeError(Exception):
@@ -140,8 +139,17 @@ class Builder:
 
     def run_experts(self, spec: Experts, top_k: int, source: int, choice: int, to: int) -> None:
         """`choice` has the experts and their weights, and after those the rest of `spec.floats` is free."""
+        results, names = choice + 2 * top_k, [f"{spec.path}.{name}_bias" for name in STACKS]
+        if split := self._split_stacks(spec):
+            shares = list(zip(split, map(self.tensor, names), strict=True))
+            self.call(partial(run_split_experts, spec, shares, self._gate(spec), top_k, source, choice, self.selected))
+        else:
+            self._run_whole_experts(spec, names, top_k, source, choice)
+        self.add(op.Combine(results, choice, top_k, spec.count, to, spec.hidden))
+
+    def _run_whole_experts(self, spec: Experts, names: list[str], top_k: int, source: int, choice: int) -> None:
         results, stacks = choice + 2 * top_k, self._stacks(spec)
-        names, (first, second) = [f"{spec.path}.{name}_bias" for name in STACKS], stacks
+        first, second = stacks
         cached = self.cached_experts(spec)
         if not cached and (first.operand and second.operand) and not any(map(self._for_torch, stacks)):
             cached = self._addresses(first.operand, second.operand), (0, 0)
@@ -152,16 +160,24 @@ class Builder:
             self._least_rows = max(self._least_rows, top_k)
         else:
             products = [(self._multiplier(stack), self.tensor(name)) for stack, name in zip(stacks, names, strict=True)]
-            self.call(partial(_run_experts, spec, products, self._gate(spec), top_k, source, choice, self.selected))
-        self.add(op.Combine(results, choice, top_k, spec.count, to, spec.hidden))
+            self.call(partial(run_experts, spec, products, self._gate(spec), top_k, source, choice, self.selected))
 
     def cached_experts(self, spec: Experts) -> tuple[tuple[int, int], tuple[int, int]] | None:
         """Their `weights` and `cache` as the operations take them, if they come through an expert cache."""
+        if self._split_stacks(spec):
+            return None
         first, second = (stack.cached for stack in self._stacks(spec))
         if not (first and second and first[1:] == second[1:]):
             return None
         self._held.append(first.cache)
         return self._addresses(first.operand, second.operand), (first.cache.address, first.layer)
+
+    def _split_stacks(self, spec: Experts) -> list[TensorParallelMatrix] | None:
+        """If each rank has some rows of every expert."""
+        weights = (self.tensor(f"{spec.path}.{name}") for name in STACKS)
+        found = [each.matrix for each in weights if isinstance(each, WeightTensor) and each.flipped == spec.transposed]
+        split = [each for each in found if isinstance(each, TensorParallelMatrix) and not each.inner.adapter]
+        return split if len(split) == len(STACKS) else None
 
     def _stacks(self, spec: Experts) -> tuple[Matrix, Matrix]:
         first, second = (self.matrix(f"{spec.path}.{name}", spec.transposed) for name in STACKS)
@@ -221,26 +237,3 @@ def _sum_over_ranks(
     columns = batch.columns(*at, selected)
     matrix.sum_in_place(total := columns.contiguous())
     columns.copy_(total if bias is None else total + bias)
-
-
-def _run_experts(
-    spec: Experts,
-    products: list[tuple[Multiply, Tensor | None]],
-    gate: Program,
-    top_k: int,
-    source: int,
-    choice: int,
-    selected: bool,
-    batch: Batch,
-) -> None:
-    """One expert at a time, with the results that the Experts operation would give."""
-    x, ids = (batch.columns(*each, selected).flatten(0, 1) for each in ((source, spec.hidden), (choice, top_k)))
-    results = batch.columns(choice + 2 * top_k, top_k * spec.hidden, selected).view(-1, top_k, spec.hidden)
-    (first, first_bias), (second, second_bias) = products
-    for expert in (int(each) for each in ids.unique() if 0 <= each < spec.count):
-        tokens, places = torch.where(ids == expert)
-        inner = first(x[tokens], None if first_bias is None else first_bias[expert], expert).contiguous()
-        gate.run(Batch(inner, (1, len(inner)), torch.float32))
-        results[tokens, places] = second(
-            inner[:, : spec.inner], None if second_bias is None else second_bias[expert], expert
-        )

@@ -316,7 +316,6 @@ def native_obstacle(anatomy: Anatomy, hardware: Hardware, workload: Workload) ->
         (workload.mesh.pp > 1, "it is split into stages"),
         (hardware.accelerators, "its decode step cannot be captured on this accelerator"),
         (not hardware.native_kernel, "the CPU kernel is not built for this processor"),
-        (workload.mesh.tp > 1 and anatomy.expert_pairs, "its experts are split among ranks"),
     )
     return next((reason for present, reason in obstacles if present), anatomy.obstacle)
 
