@@ -14,7 +14,7 @@ from snugfit.kernels.cpu import operations as op
 from snugfit.kernels.cpu.native import Operand
 from snugfit.kernels.cpu.program import Batch, Program, Step
 from snugfit.runners.expert_steps import Multiply, run_experts, run_split_experts
-from snugfit.runners.module_state import is_intercepted
+from snugfit.runners.module_state import is_intercepted, tensor_at
 from snugfit.spec.anatomy import OUTER, Param
 from snugfit.spec.blocks import STACKS, Experts, Linear, Norm, workspace_stride
 from snugfit.weights.matrix import DenseMatrix, Matrix
@@ -66,9 +66,7 @@ class Builder:
         self.call(step)
 
     def tensor(self, path: str) -> Any:
-        """None if the module has none by that name."""
-        owner, _, name = path.lstrip(".").rpartition(".")
-        return getattr(self.root.get_submodule(owner), name, None)
+        return tensor_at(self.root, path)
 
     def vector(self, path: str, length: int) -> op.Vector:
         if (found := native.vector(values := self.tensor(path), length)) is None:

@@ -129,3 +129,9 @@ def _contents(tensor: Any, sampled: bool) -> list[object]:
         return []
     found = [tensor.data_ptr(), tensor.dtype, tensor.is_inference() or tensor._version]
     return [*found, tensor.detach().flatten()[:: max(tensor.numel() // 8, 1)].tolist()] if sampled else found
+
+
+def tensor_at(root: nn.Module, path: str) -> Any:
+    """None if the module has none by that name."""
+    owner, _, name = path.lstrip(".").rpartition(".")
+    return getattr(root.get_submodule(owner), name, None)

@@ -17,6 +17,7 @@ from snugfit.modeling.block_spec import EMBEDDING, LAYERS, ROTARY
 from snugfit.modeling.longrope import LongRope
 from snugfit.runners.device_experts import DeviceExperts
 from snugfit.runners.device_step import ANGLES, TOKEN, DeviceForward, DeviceStep
+from snugfit.runners.module_state import tensor_at
 from snugfit.spec.blocks import MLP, Attention, BlockSpec, Linear, Mixture, ModelSpec, Norm, Opaque
 from snugfit.spec.plan import Plan
 from snugfit.weights.matrix import DeviceMatrix
@@ -96,7 +97,7 @@ class _Block:
         ]
         self._head_norms = tuple(_norm_weights(root, norm) for norm in mixer.norms)
         self._inputs, self._output = _projection(root, mixer.inputs), _projection(root, [mixer.output])
-        self._sinks = _tensor(root, f"{mixer.path}.sinks") if mixer.sinks else None
+        self._sinks = tensor_at(root, f"{mixer.path}.sinks") if mixer.sinks else None
         if isinstance(part := spec.feed_forward, Opaque):
             self._feed_forward: Function = partial(_call_opaque, root.get_submodule(part.path))
         else:
@@ -122,8 +123,8 @@ def _mlp(root: nn.Module, spec: MLP, layers: Layers) -> Function:
 
 def _mixture(root: nn.Module, spec: Mixture, layers: Layers, plan: Plan) -> Function:
     router, experts = spec.router, DeviceExperts(root.get_submodule(spec.experts.path), spec.experts, layers, plan)
-    weight, bias = (_tensor(root, f"{router.linear.path}.{name}") for name in ("weight", "bias"))
-    correction = _tensor(root, router.correction) if router.correction else None
+    weight, bias = (tensor_at(root, f"{router.linear.path}.{name}") for name in ("weight", "bias"))
+    correction = tensor_at(root, router.correction) if router.correction else None
     mlp = _mlp(root, spec.shared, layers) if spec.shared else None
     gate = _projection(root, [spec.shared_gate]) if spec.shared_gate else None
     dtype = torch.float32 if router.sigmoid else weight.dtype  # as those families do
@@ -187,10 +188,4 @@ def _angles(model: Any, kind: str | None, form: str | None, plan: Plan, rope: Lo
 
 
 def _norm_weights(root: nn.Module, spec: Norm) -> NormWeights:
-    return NormWeights(spec, _tensor(root, f"{spec.path}.weight"), _tensor(root, f"{spec.path}.bias"))
-
-
-def _tensor(root: nn.Module, path: str) -> Any:
-    """None if the module has none by that name."""
-    owner, _, name = path.rpartition(".")
-    return getattr(root.get_submodule(owner), name, None)
+    return NormWeights(spec, tensor_at(root, f"{spec.path}.weight"), tensor_at(root, f"{spec.path}.bias"))
