@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 from checks import engine_logits, relative_error
-from ranks import generated, with_kernel
+from ranks import continued, generated, with_kernel
 from tuning import PAIRS, SETTINGS, check_figures, metrics, train, weights, write_pairs
 
 import snugfit
@@ -50,7 +50,7 @@ def check_logits(job, count, tolerance=1e-4):
     """Every rank has them. Returns the name of the engine's runner."""
     options = {key: value for key, value in job.items() if key not in ("verb", "model", "output", "tp", "pp")}
     alone = snugfit.load(job["model"], **options)
-    expected = generated(alone), engine_logits(alone, neighbours=1)
+    expected = generated(alone), engine_logits(alone, neighbours=1), continued(alone)
     for rank in range(count):
         *found, runner = torch.load(f"{job['output']}-{rank}.pt")
         assert max(map(relative_error, found, expected)) < tolerance

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import contextmanager
+from itertools import pairwise
 from unittest import mock
 
 import psutil
@@ -17,6 +18,7 @@ import snugfit
 from snugfit.distributed import stages
 from snugfit.engine.load import engine_parts
 from snugfit.kernels.cpu import native
+from snugfit.runners.step import Span, Step
 
 
 def torchrun(count, *arguments, **options):
@@ -48,6 +50,14 @@ def generated(model):
     return torch.stack(
         model.generate(ids, attention_mask=torch.ones_like(ids), eos_token_id=None, **options).logits
     ).cpu()
+
+
+def continued(model):
+    """The logits of a second prompt that follows decoded tokens, as in a chat."""
+    (runner := engine_parts(model).core.runner).refresh()
+    ids, ends = token_ids(length=40)[0].tolist(), (0, 3, 4, 5, 40)
+    steps = [Step([], [], [0], [Span(0, 0, past, ids[past:stop])]) for past, stop in pairwise(ends)]
+    return [runner.execute(step)[0].cpu() for step in steps][-1]
 
 
 def runner_of(model):
@@ -93,7 +103,7 @@ def run(verb, model, output, **options):
             from_engine = engine_logits(loaded, neighbours=1)
         if loaded.snugfit_plan.mesh.pp > 1 and os.environ["RANK"] == "0":
             assert calls[:3] == ["send"] * 3, calls  # it goes on while the next stage works
-        found = from_generate, from_engine, runner_of(loaded)
+        found = from_generate, from_engine, continued(loaded), runner_of(loaded)
         torch.save(found, f"{output}-{os.environ['RANK']}.pt")
     elif verb == "quantize":
         snugfit.quantize(model, output, **options)

@@ -71,6 +71,9 @@ def launch_others(dtype):
     products.unpack(blank(Scheme(8), 1024, 4096, dtype), dtype, ids[0])
     products.multiply_experts(empty(4, 2048), empty(128, 1536, 2048), None, Routing(ids, None, 128))
     layers.normalize(empty(1, 4096), NormWeights(Norm("", 4096, 1e-5), empty(4096), None), empty(1, 4096))
+    for size in (4096, 5120):
+        feeds = tuple(blank(compact(4), 1024, size, dtype) for _ in range(3))
+        layers.normalize(empty(1, size), NormWeights(Norm("", size, 1e-5), empty(size), None, feeds), empty(1, size))
     layers.activate(empty(1, 28672), Activation("swish", limit=7.0), 14336)
     layers.combine(empty(8, 2048), layers.route(empty(1, 128), Router(Linear("", 128, 2048), 8), None))
     llama, window = Attention("", (), None, 32, 8, 128, 0.1), Window(ids[0, :1], ids[1, :1], 8192)

@@ -35,11 +35,13 @@ FUSED = {
     "olmoe": {"clip_qkv": 0.8},
     "cohere": {},
     "glm4_moe": {"n_group": 2},
+    "qwen3_5_moe_text": {"num_hidden_layers": 4},
+    "lfm2": {"num_hidden_layers": 4},
 }
 STATIC = {
     "gpt2": {},
     "deepseek_v3": {},
-    "qwen3_5_moe_text": {"num_hidden_layers": 4},
+    "granitemoehybrid": {"num_hidden_layers": 4},
     "gemma3n_text": {"num_hidden_layers": 4},
 }
 
@@ -109,11 +111,20 @@ def test_tritons_steps_equal_transformers(as_gpus, family, cache_bits, tmp_path)
     assert within_plan(model.snugfit_plan)
 
 
-def test_a_llama_block_is_ten_of_tritons_kernels(as_gpus, tmp_path):
-    stored, counts = packed(tmp_path, changes=SMALLEST)[1], {}
-    decoded(load_with(stored, device="npu:0", context=16, dtype="float16"), counts)
+@pytest.mark.parametrize(("layout", "kernels"), [("affine", 10), pytest.param("compact", 12, marks=pytest.mark.full)])
+def test_a_llama_block_is_at_most_twelve_of_tritons_kernels(as_gpus, layout, kernels, tmp_path):
+    sizes, counts = SMALLEST | {"hidden_size": 64, "intermediate_size": 64} if layout == "compact" else SMALLEST, {}
+    original, stored = packed(tmp_path, changes=sizes, layout=layout, method="rtn" if layout == "affine" else "default")
+    found = decoded(load_with(stored, device="npu:0", context=16, dtype="float16"), counts)
+    assert relative_error(found, logits(reference(original, stored), torch.arange(1, 6)[None])[0, 3:]) < 0.02
     # Around the block are the embedding, the angles, the last norm, the head and the copy of its logits.
-    assert counts == {"launches": 2, "graph_kernels": 10 + 5, "waits": 0, "bytes_to_device": 40, "bytes_to_host": 0}
+    assert counts == {
+        "launches": 2,
+        "graph_kernels": kernels + 5,
+        "waits": 0,
+        "bytes_to_device": 40,
+        "bytes_to_host": 0,
+    }
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

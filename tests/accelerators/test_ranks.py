@@ -19,7 +19,7 @@ def test_each_axis_on_a_device_each_follows_one_process(several, tmp_path, pairs
     save_tiny(tmp_path / "experts", "qwen3_moe", num_hidden_layers=1)
     loaded.append(job | {"model": tmp_path / "experts", "output": tmp_path / "experts-tp", "tp": 2})
     on_ranks(2, [*trained, *loaded])
-    assert [check_logits(job, 2) for job in loaded] == ["captured", "transformers", "captured"]
+    assert [check_logits(job, 2) for job in loaded] == ["captured"] * 3
     for job in trained:
         plan = check_training(job, device=f"{several}:0")["plan"]
         assert [rank["device"] for rank in plan["ranks"]] == [f"{several}:0", f"{several}:1"]

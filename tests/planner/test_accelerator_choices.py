@@ -53,6 +53,7 @@ def test_an_eight_bit_cache_is_taken_when_it_keeps_the_weights_resident(folder):
     )
     assert wide.offloaded or not wide.fits
     assert (chosen.fits, chosen.footprint.narrow, chosen.offloaded) == (True, True, frozenset())
+    assert chosen.bits >= 7  # attention does not copy the keys for each query head
 
 
 def test_tensor_parallelism_is_chosen_when_it_is_much_faster_and_its_buffers_are_counted(folder):

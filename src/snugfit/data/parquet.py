@@ -40,6 +40,7 @@ def parquet_rows(path: Path, reading: Reading) -> Iterator[tuple[dict[str, Any],
                 raise OSError(f"it holds {number:,} of its {file.metadata.num_rows:,} rows")
     except (pyarrow.ArrowException, OSError, UnicodeError, LookupError, RecursionError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {summarize(error)}") from error
+    host.unmap_library_code(Path(pyarrow.__file__).resolve().parent)
 
 
 def _unpadded(value: Any) -> Any:

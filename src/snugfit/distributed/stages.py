@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from snugfit.backends.graphs import between, outside
 from snugfit.distributed.groups import Groups
 from snugfit.modeling.pipeline_stage import StageModel
 from snugfit.modeling.skeleton import Model
@@ -27,7 +29,7 @@ class Stages:
         self._least_tokens = _least_tokens(whole)
         self._overlapping = False
         stage_model.receive, stage_model.send = self._receive, self._send
-        model.register_forward_hook(self._after_forward, prepend=True)
+        model.register_forward_hook(self._share_logits, prepend=True)
 
     def micro_batch_tokens(self, tokens: int) -> int | None:
         """The most in one pass, of a step that has `tokens`; or None if it is not worth cutting. All stages agree."""
@@ -43,12 +45,25 @@ class Stages:
         finally:
             self._overlapping = False
 
-    def shared(self, logits: Sequence[Tensor]) -> list[Tensor]:
-        """The last stage's, in one broadcast."""
-        joined = self._broadcast(torch.cat(list(logits)))
-        return list(joined.split([len(each) for each in logits]))
+    def enter(self, embedded: Tensor) -> Tensor:
+        """The hidden states that this stage starts from. Like the next two, it may be called within a capture."""
+        like = embedded.shape, embedded.dtype, embedded.device
+        return between(partial(self._receive, embedded), *like) if self._stage else embedded
 
-    def _after_forward(self, module: Any, args: Any, output: Any) -> None:
+    def leave(self, hidden: Tensor) -> None:
+        if self._stage < self._count - 1:
+            outside(partial(self._send, hidden))
+
+    def share(self, logits: Tensor) -> Tensor:
+        """The last stage's."""
+        outside(partial(self._broadcast, logits := logits.contiguous()))
+        return logits
+
+    def shared(self, logits: Sequence[Tensor]) -> list[Tensor]:
+        """As `share`, in one broadcast."""
+        return list(self.share(torch.cat(list(logits))).split([len(each) for each in logits]))
+
+    def _share_logits(self, module: Any, args: Any, output: Any) -> None:
         if not self._overlapping:
             output.logits = self._broadcast(output.logits.detach().contiguous())
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from snugfit.kernels.device import DeviceWeight
 from snugfit.kernels.routing import Routing
 from snugfit.kernels.window import KeysAndValues, Window
 from snugfit.spec.blocks import Activation, Attention, Norm, Router
@@ -30,6 +31,7 @@ class NormWeights:
     spec: Norm
     weight: Tensor | None
     bias: Tensor | None
+    feeds: tuple[DeviceWeight, ...] = ()  # that its result is multiplied by. A kernel may prepare their inputs too.
 
 
 @dataclass(frozen=True, eq=False)

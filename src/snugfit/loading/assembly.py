@@ -26,6 +26,7 @@ from snugfit.loading.planning import Planned, cache_job, settle
 from snugfit.loading.save_pretrained import Saver
 from snugfit.modeling.footprint import declare_footprint
 from snugfit.modeling.generation_config import adopt_generation_config
+from snugfit.modeling.grouped_attention import attend_in_groups
 from snugfit.modeling.latent_attention import attend_latently
 from snugfit.modeling.quantizer import declare_quantized
 from snugfit.modeling.skeleton import Model, compute_buffers
@@ -157,6 +158,7 @@ def assemble(
         if plan.accelerators:
             connect(model, plan)
             attend_latently(model)
+            attend_in_groups(model)
         declare_devices(model, plan)
         adopt_generation_config(model, source.origin, plan.workload.adapter)
         if plan.bits is not None or plan.streamed or plan.accelerators or plan.workload.adapter or plan.mesh.size > 1:

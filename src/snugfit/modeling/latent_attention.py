@@ -11,17 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
-from transformers import AttentionInterface
 
-from snugfit.modeling import compat
 from snugfit.modeling.code_identity import recognize
+from snugfit.modeling.own_attention import attending_by, is_plain_inference
 from snugfit.weights.matrix import DeviceMatrix
 from snugfit.weights.weight_tensor import WeightTensor
 
 # Their forwards hand the results of `expand_kv` straight to the attention function.
 FAMILIES = dict.fromkeys(("deepseek_v3.DeepseekV3Attention", "deepseek_v2.DeepseekV2Attention"), True)
 FEW_TOKENS, HEAD_GROUPS = 4, 16
-_NAME = "snugfit_latent"
 
 
 def attend_latently(model: nn.Module, always: bool = False) -> list[nn.Module]:
@@ -33,24 +31,12 @@ def attend_latently(model: nn.Module, always: bool = False) -> list[nn.Module]:
 
 
 def _forward(module: Any, always: bool, /, *args: Any, **options: Any) -> Any:
-    usual = compat.attention_implementation(module.config) in ("sdpa", "eager") and not options.get("output_attentions")
-    if not usual or module.training or torch.is_grad_enabled():
-        return type(module).forward(module, *args, **options)
-    config = _Altered(module.config, **{compat.ATTENTION_IMPLEMENTATION: _NAME})
-    altered = _Altered(
-        module, config=config, expand_kv=lambda *latents: latents, attend=partial(_attend, module, always)
-    )
+    def attend(query: Tensor, latent: Tensor, rotated: Tensor, mask: Any, scaling: float, **_: Any) -> Any:
+        return _attend(module, always, query, latent, rotated, mask, scaling).transpose(1, 2), None
+
+    plain = is_plain_inference(module, options, ("sdpa", "eager"))
+    altered = attending_by(module, attend, expand_kv=lambda *latents: latents) if plain else module
     return type(module).forward(altered, *args, **options)
-
-
-class _Altered:
-    """An object with a few attributes replaced."""
-
-    def __init__(self, original: object, **replaced: object) -> None:
-        vars(self).update(replaced, _original=original)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
 
 
 def _attend(
@@ -100,10 +86,3 @@ def _expand(latent: Tensor, weights: Tensor) -> Tensor:
     """[batch, 1, length, rank] by [heads, rank, size], with no copy of the latents for each head."""
     flat = latent[:, 0] @ weights.transpose(0, 1).flatten(1)
     return torch.unflatten(flat, -1, (len(weights), -1)).transpose(1, 2)
-
-
-def _interface(altered: Any, *tensors: Tensor, scaling: float, **_: Any) -> tuple[Tensor, None]:
-    return altered.attend(*tensors, scaling).transpose(1, 2), None
-
-
-AttentionInterface.register(_NAME, _interface)

@@ -14,6 +14,7 @@ from transformers import DynamicCache
 from snugfit.kernels.dispatch import Slab
 from snugfit.modeling import compat
 from snugfit.modeling.dry_run import FusedAttention, LiveBytes
+from snugfit.modeling.grouped_attention import attend_in_groups
 from snugfit.modeling.latent_attention import attend_latently
 from snugfit.modeling.skeleton import Model, find_blocks, quiet
 from snugfit.spec.anatomy import Fusion, Param
@@ -112,12 +113,13 @@ class Probe:
         representing = set(self.representatives.values())
         for name, block in self.blocks.items():
             vars(block)["forward"] = forward_of(name, block.forward)
-        latent = attend_latently(self.model, always=True) if self.fusion != "any" else []  # as on accelerators
+        on_host = self.fusion == "any"
+        altered = [] if on_host else [*attend_latently(self.model, always=True), *attend_in_groups(self.model)]
         try:
             yield
         finally:
             results.clear()
-            for module in (*self.blocks.values(), *latent):
+            for module in (*self.blocks.values(), *altered):
                 vars(module).pop("forward", None)
 
 

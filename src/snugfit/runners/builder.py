@@ -142,12 +142,13 @@ class Builder:
             shares = list(zip(split, map(self.tensor, names), strict=True))
             self.call(partial(run_split_experts, spec, shares, self._gate(spec), top_k, source, choice, self.selected))
         else:
-            self._run_whole_experts(spec, names, top_k, source, choice)
+            self._run_whole_experts(spec, names, top_k, source, choice, results)
         self.add(op.Combine(results, choice, top_k, spec.count, to, spec.hidden))
 
-    def _run_whole_experts(self, spec: Experts, names: list[str], top_k: int, source: int, choice: int) -> None:
-        results, stacks = choice + 2 * top_k, self._stacks(spec)
-        first, second = stacks
+    def _run_whole_experts(
+        self, spec: Experts, names: list[str], top_k: int, source: int, choice: int, results: int
+    ) -> None:
+        first, second = stacks = self._stacks(spec)
         cached = self.cached_experts(spec)
         if not cached and (first.operand and second.operand) and not any(map(self._for_torch, stacks)):
             cached = self._addresses(first.operand, second.operand), (0, 0)

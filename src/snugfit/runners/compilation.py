@@ -87,9 +87,8 @@ def compile_model(model: Model, plan: Plan) -> Compiled:
 
 
 def _group_experts(model: Model, plan: Plan, trials: _Trials) -> None:
-    devices = {block: torch.device(stage.name) for stage in plan.accelerators for block in stage.blocks}
-    for name, device in devices.items():
-        block, dtype = model.get_submodule(name), getattr(torch, plan.anatomy.dtype)
+    for name, device_name in plan.block_devices.items():
+        block, device, dtype = model.get_submodule(name), torch.device(device_name), getattr(torch, plan.anatomy.dtype)
         for spec in expert_specs(block):
             for layers in (*backend_for(device).fast_layers(), Layers()):
                 experts = DeviceExperts(module := block.get_submodule(spec.path), spec, layers, plan)

@@ -62,21 +62,3 @@ class DeviceStep:
                 else Window(own[OFFSET], own[POSITION], self.width)
             )
         return self._windows[device, ring]
-
-
-class DeviceForward:
-    """Computes a step's logits without waiting for the device, other than through backends/graphs.py."""
-
-    name: str
-    longest_span = 1  # tokens of one sequence in a step
-    any_width = False  # a step costs no more for a `width` that is larger than it needs
-
-    def __call__(self, step: DeviceStep) -> Tensor:
-        """[tokens, vocabulary]. Calling it again, after `before`, gives the same."""
-        raise NotImplementedError
-
-    def before(self, spans: Sequence[Span], size: int, caches: Caches) -> None:
-        """Work outside the graph, before each run of it."""
-
-    def after(self, spans: Sequence[Span], caches: Caches) -> None:
-        """And once after the step."""

@@ -9,10 +9,11 @@ import torch
 
 from snugfit.backends.registry import backend_for
 from snugfit.distributed.groups import Groups
+from snugfit.distributed.stages import Stages
 from snugfit.kernels.layers import Layers
 from snugfit.modeling.block_spec import model_spec
 from snugfit.modeling.longrope import LongRope
-from snugfit.runners.device_step import DeviceForward
+from snugfit.runners.device_forward import DeviceForward
 from snugfit.runners.graph_decoder import GraphDecoder
 from snugfit.runners.module_state import Programs, fingerprint, is_hooked, is_intercepted
 from snugfit.runners.spec_forward import SpecForward
@@ -26,8 +27,8 @@ Trial = Callable[[GraphDecoder], str | None]  # returns the fault, if any
 class GraphChoice:
     """Make it once the model has all of snugfit's own wrappers, and before anything else can change it."""
 
-    def __init__(self, model: Any, plan: Plan, rope: LongRope, groups: Groups) -> None:
-        self._model, self._plan, self._rope, self._groups = model, plan, rope, groups
+    def __init__(self, model: Any, plan: Plan, rope: LongRope, groups: Groups, stages: Stages | None) -> None:
+        self._model, self._plan, self._rope, self._groups, self._stages = model, plan, rope, groups, stages
         self._spec = model_spec(model)
         wrapped = [module for module in model.modules() if "forward" in vars(module) and is_intercepted(module)]
         self._wrappers = {module: vars(module)["forward"] for module in wrapped}
@@ -72,7 +73,10 @@ class GraphChoice:
         model, plan, spec = self._model, self._plan, self._spec
         if isinstance(spec, ModelSpec) and spec.has_device_form:
             for layers in (*backend_for(plan.accelerators[0].name).fast_layers(), Layers()):
-                yield f"the {layers.name} kernels", partial(SpecForward, model, spec, plan, self._rope, layers)
+                yield (
+                    f"the {layers.name} kernels",
+                    partial(SpecForward, model, spec, plan, self._rope, self._stages, layers),
+                )
         else:
             yield "transformers' forward", partial(StaticForward, model, plan.workload.batch)
 

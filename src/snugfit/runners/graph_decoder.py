@@ -15,7 +15,8 @@ from snugfit.backends.registry import backend_for
 from snugfit.distributed.groups import Groups
 from snugfit.kernels.verification import disagreement
 from snugfit.modeling.longrope import LongRope
-from snugfit.runners.device_step import Caches, DeviceForward, DeviceStep, describe
+from snugfit.runners.device_forward import DeviceForward
+from snugfit.runners.device_step import Caches, DeviceStep, describe
 from snugfit.runners.step import Span
 from snugfit.spec.errors import summarize
 from snugfit.spec.plan import Plan
@@ -63,20 +64,21 @@ class GraphDecoder:
         size, width = self._size(sum(counts)), self._width(max(span.length for span in spans))
         # New memory each time: the last step's copy may not have happened yet.
         inputs = self._backend.pinned_copy(torch.tensor(describe(spans, size, caches, self._rope), device="cpu"))
-        self.forward.before(spans, size, caches)
+        self.forward.states.load(spans, size, caches)
         if graph := self._graphs.get((size, width)):
             graph.inputs.copy_(inputs, non_blocking=True)
             graph.recording.replay()
             logits = graph.logits
         else:
             logits = self._capture(spans, inputs.to(self._devices[0]), width, caches)
-        self.forward.after(spans, caches)
+        self.forward.states.store(spans, caches)
         return [logits[end - span.outputs : end] for span, end in zip(spans, accumulate(counts), strict=True)]
 
     def _capture(self, spans: Sequence[Span], inputs: Tensor, width: int, caches: Caches) -> Tensor:
         """Runs the step, which compiles and checks its kernels. Then it records it, and checks a replay."""
         size, expected = inputs.shape[1], self.forward(DeviceStep(inputs, width, caches)).cpu()
-        if sum(each.recording.graph_count for each in self._graphs.values()) > self._backend.most_graphs // 2:
+        count = sum(each.recording.graph_count for each in self._graphs.values())
+        if self._on_any_rank(count > self._backend.most_graphs // 2):
             self.clear()
         if self._logits is None:
             self._logits = expected.new_empty((self._most, expected.shape[1]), device=inputs.device)
@@ -87,7 +89,7 @@ class GraphDecoder:
         except Exception as error:
             fault = f"it raised {type(error).__name__}: {summarize(error)}"
         if not (fault := self.agreed(fault)):
-            self.forward.before(spans, size, caches)
+            self.forward.states.load(spans, size, caches)
             recording.replay()
             wrong = disagreement(logits.cpu(), expected) if expected.isfinite().all() else None
             if not (fault := self.agreed(wrong and f"when it is replayed, {wrong}")):
@@ -99,7 +101,7 @@ class GraphDecoder:
         warnings.warn(
             f"The decode step cannot be captured, so it runs eagerly, which is slower: {fault}.", stacklevel=1
         )
-        self.forward.before(spans, size, caches)
+        self.forward.states.load(spans, size, caches)
         return self.forward(DeviceStep(inputs, width, caches))
 
     def _run_into(self, logits: Tensor, inputs: Tensor, width: int, caches: Caches) -> None:
@@ -107,10 +109,14 @@ class GraphDecoder:
 
     def agreed(self, fault: str | None) -> str | None:
         """Ranks that share a step must all give up together."""
-        if self._plan.mesh.tp == 1:
-            return fault
-        failed = self._groups.all_reduce(torch.tensor([float(bool(fault))], device="cpu"), "tp")
-        return fault or ("it failed on another rank" if failed else None)
+        return (fault or "it failed on another rank") if self._on_any_rank(bool(fault)) else None
+
+    def _on_any_rank(self, holds: bool) -> bool:
+        count = torch.tensor([float(holds)], device="cpu")
+        for axis in ("tp", "pp"):
+            if getattr(self._plan.mesh, axis) > 1:
+                self._groups.all_reduce(count, axis)
+        return bool(count)
 
     def _bind(self, caches: Caches) -> None:
         """Graphs hold addresses. They are kept from one user of the KV memory to the next, if those stay the same."""

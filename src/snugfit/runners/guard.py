@@ -95,7 +95,7 @@ class Guard:
         if plan.anatomy.dtype == "float16":
             for name, block in [*((name, blocks[name]) for name in plan.anatomy.blocks), ("the output head", model)]:
                 block.register_forward_hook(partial(_check_finite, name))
-        self.graphs = GraphChoice(model, plan, self.rope, groups) if plan.captured else None
+        self.graphs = GraphChoice(model, plan, self.rope, groups, stages) if plan.captured else None
         self.sampler = GraphSampler(plan.workload.context) if plan.captured else None
 
     def new_cache(self) -> DynamicCache | None:

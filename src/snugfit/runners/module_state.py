@@ -13,7 +13,15 @@ from snugfit.weights.weight_tensor import WeightTensor
 T = TypeVar("T")
 
 # Hooks that neither change nor show a result. transformers leaves the first once hidden states were asked for.
-_IDLE_HOOKS = ("output_capturing_hook", "_inputs_in_rows", "_check_finite", "_forget", "_send_inputs", "_send_outputs")
+_IDLE_HOOKS = (
+    "output_capturing_hook",
+    "_inputs_in_rows",
+    "_check_finite",
+    "_share_logits",
+    "_forget",
+    "_send_inputs",
+    "_send_outputs",
+)
 _PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")
 # Specs are read from modules' numbers and switches, but for these, and from these settings of their configs.
 _FREE_ATTRIBUTES = ("training", "layer_idx", "gradient_checkpointing", "vocab_size", "padding_idx")

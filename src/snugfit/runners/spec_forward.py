@@ -1,23 +1,28 @@
 """A decode step on accelerators, from the model's block specs: few kernels, and none of transformers' bookkeeping."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers import DynamicCache
 
 from snugfit.backends.copies import move
+from snugfit.distributed.stages import Stages
 from snugfit.distributed.tensor_parallel import TensorParallelMatrix
 from snugfit.kernels.device import DeviceWeight, multiply_all
 from snugfit.kernels.layers import Layers, NormWeights, Tables
 from snugfit.modeling.block_spec import EMBEDDING, LAYERS, ROTARY
 from snugfit.modeling.longrope import LongRope
 from snugfit.runners.device_experts import DeviceExperts
-from snugfit.runners.device_step import ANGLES, TOKEN, DeviceForward, DeviceStep
+from snugfit.runners.device_forward import DeviceForward
+from snugfit.runners.device_step import ANGLES, TOKEN, DeviceStep
 from snugfit.runners.module_state import tensor_at
+from snugfit.runners.recurrent_states import RecurrentStates
 from snugfit.spec.blocks import MLP, Attention, BlockSpec, Linear, Mixture, ModelSpec, Norm, Opaque
 from snugfit.spec.plan import Plan
 from snugfit.weights.matrix import DeviceMatrix
@@ -31,34 +36,46 @@ Function = Callable[[Tensor], Tensor]
 class SpecForward(DeviceForward):
     """It holds the weights that the model has now, so make another once those may have changed."""
 
-    def __init__(self, model: Any, spec: ModelSpec, plan: Plan, rope: LongRope, layers: Layers) -> None:
-        self.name, self.longest_span = f"fused {layers.name}", 1 + plan.rewind_tokens
+    def __init__(
+        self, model: Any, spec: ModelSpec, plan: Plan, rope: LongRope, stages: Stages | None, layers: Layers
+    ) -> None:
+        self.name, self.longest_span = f"fused {layers.name}", 1 + plan.rewind_tokens * plan.anatomy.rewinds
         self._spec, self._layers, self._first = spec, layers, torch.device(plan.accelerators[0].name)
-        devices = {block: torch.device(stage.name) for stage in plan.accelerators for block in stage.blocks}
-        self._blocks = [
-            _Block(model.get_submodule(f"{LAYERS}.{index}"), block, devices[f"{LAYERS}.{index}"], layers, plan)
+        self.states, self._stages, devices = RecurrentStates(model, plan.workload.batch), stages, plan.block_devices
+        self._blocks = {
+            index: _Block(model.get_submodule(name), block, torch.device(devices[name]), layers, plan)
             for index, block in enumerate(spec.blocks)
+            if (name := f"{LAYERS}.{index}") in devices  # or else another pipeline stage has it
+        }
+        attentions = [block.mixer for block in spec.blocks if isinstance(block.mixer, Attention)]
+        self.any_width = all(layers.attends_in_place(each, plan.footprint.narrow) for each in attentions)
+        self._embedding, self._head = model.get_submodule(EMBEDDING), _projection(model, [spec.head])
+        self._norm = _feeding(_norm_weights(model, spec.norm), model, [spec.head])
+        self._forms = [
+            (kind, block.mixer.rotary) if isinstance(block.mixer, Attention) and block.mixer.rotary else None
+            for kind, block in zip(spec.rotary_kinds, spec.blocks, strict=True)
         ]
-        self.any_width = all(layers.attends_in_place(each.attention, plan.footprint.narrow) for each in self._blocks)
-        self._embedding, self._norm = model.get_submodule(EMBEDDING), _norm_weights(model, spec.norm)
-        self._head = _projection(model, [spec.head])
-        forms = [(kind, each.attention.rotary) for kind, each in zip(spec.rotary_kinds, self._blocks, strict=True)]
-        self._forms = [form if form[1] else None for form in forms]
         self._angles = {form: _angles(model, *form, plan, rope) for form in dict.fromkeys(filter(None, self._forms))}
 
     def __call__(self, step: DeviceStep) -> Tensor:
         spec, x = self._spec, self._embedding(step.inputs[TOKEN])
-        stream = _Stream(x if spec.embedding_factor == 1 else x * spec.embedding_factor, self._layers)
+        x = x if spec.embedding_factor == 1 else x * spec.embedding_factor
+        stream = _Stream(self._stages.enter(x) if self._stages else x, self._layers)
         angles = {form: table.index_select(1, step.inputs[ANGLES]) for form, (table, _) in self._angles.items()}
         tables: dict[object, Tables] = {}
-        for index, (block, form) in enumerate(zip(self._blocks, self._forms, strict=True)):
+        cache = DynamicCache()
+        cache.layers = [self.states.layer(index, len(x)) for index in range(len(spec.blocks))]
+        for index, block in self._blocks.items():
             stream.move(block.device)
-            if form and (form, block.device) not in tables:
+            if (form := self._forms[index]) and (form, block.device) not in tables:
                 cos, sin = move(angles[form], block.device)
                 tables[form, block.device] = Tables(cos, sin, self._angles[form][1])
-            block.run(stream, step, index, tables.get((form, block.device)))
+            block.run(stream, _Place(step, index, tables.get((form, block.device)), cache))
         stream.move(self._first)
+        if self._stages:
+            self._stages.leave(stream.read(None))
         logits = self._head(stream.read(self._norm))
+        logits = self._stages.share(logits) if self._stages else logits
         logits = logits if spec.logit_factor == 1 else logits * spec.logit_factor
         return (logits / spec.logit_cap).tanh() * spec.logit_cap if spec.logit_cap else logits
 
@@ -87,33 +104,63 @@ class _Stream:
             self._x = move(self.read(None), device)
 
 
+class _Place(NamedTuple):
+    """What a block's mixer needs in one step."""
+
+    step: DeviceStep
+    layer: int
+    tables: Tables | None
+    recurrent_cache: DynamicCache
+
+
+Mixer = Callable[[Tensor, _Place], Tensor]
+
+
 class _Block:
     def __init__(self, root: nn.Module, spec: BlockSpec, device: torch.device, layers: Layers, plan: Plan) -> None:
-        mixer = spec.mixer
-        assert isinstance(mixer, Attention)
-        self.device, self.attention, self._spec, self._layers = device, mixer, spec, layers
-        self._norms = [
-            _norm_weights(root, norm) if norm else None for norm in (*spec.mixer_norms, *spec.feed_forward_norms)
-        ]
-        self._head_norms = tuple(_norm_weights(root, norm) for norm in mixer.norms)
-        self._inputs, self._output = _projection(root, mixer.inputs), _projection(root, [mixer.output])
-        self._sinks = tensor_at(root, f"{mixer.path}.sinks") if mixer.sinks else None
+        self.device, self._spec, self._layers = device, spec, layers
+        norms = [_norm_weights(root, norm) if norm else None for norm in (*spec.mixer_norms, *spec.feed_forward_norms)]
+        if isinstance(mixer := spec.mixer, Attention):
+            self._mixer, norms[0] = _attention(root, mixer, layers), _feeding(norms[0], root, mixer.inputs)
+        else:
+            self._mixer = partial(_call_recurrent, root.get_submodule(mixer.path))
         if isinstance(part := spec.feed_forward, Opaque):
             self._feed_forward: Function = partial(_call_opaque, root.get_submodule(part.path))
+        elif isinstance(part, MLP):
+            self._feed_forward, norms[2] = _mlp(root, part, layers), _feeding(norms[2], root, part.inputs)
         else:
-            self._feed_forward = (
-                _mlp(root, part, layers) if isinstance(part, MLP) else _mixture(root, part, layers, plan)
-            )
+            self._feed_forward = _mixture(root, part, layers, plan)
+        self._norms = norms
 
-    def run(self, stream: _Stream, step: DeviceStep, index: int, tables: Tables | None) -> None:
-        layers, spec, cache = self._layers, self.attention, step.caches.tensors[index]
-        window, x = step.window(index, self.device), stream.read(self._norms[0])
-        queries = layers.append(self._inputs(x), spec, self._head_norms, tables, cache, window)
-        self._add(stream, self._output(layers.attend(queries, spec, cache, window, self._sinks)), self._norms[1])
+    def run(self, stream: _Stream, place: _Place) -> None:
+        x = stream.read(self._norms[0])
+        self._add(stream, self._mixer(x, place), self._norms[1])
         self._add(stream, self._feed_forward(x if self._spec.parallel else stream.read(self._norms[2])), self._norms[3])
 
     def _add(self, stream: _Stream, result: Tensor, norm: NormWeights | None) -> None:
         stream.add(self._layers.normalize(result, norm)[0] if norm else result, self._spec.scale)
+
+
+def _attention(root: nn.Module, spec: Attention, layers: Layers) -> Mixer:
+    norms = tuple(_norm_weights(root, norm) for norm in spec.norms)
+    inputs, output = _projection(root, spec.inputs), _projection(root, [spec.output])
+    sinks = tensor_at(root, f"{spec.path}.sinks") if spec.sinks else None
+
+    def run(x: Tensor, place: _Place) -> Tensor:
+        cache, window = place.step.caches.tensors[place.layer], place.step.window(place.layer, x.device)
+        qkv, gates = inputs(x), None
+        if spec.gated:
+            queries, gates = qkv[:, : 2 * spec.output.cols].unflatten(1, (spec.heads, 2, -1)).unbind(2)
+            qkv = torch.cat([queries, qkv[:, 2 * spec.output.cols :].unflatten(1, (-1, spec.head_size))], 1).flatten(1)
+        mixed = layers.attend(layers.append(qkv, spec, norms, place.tables, cache, window), spec, cache, window, sinks)
+        return output(mixed if gates is None else mixed * gates.sigmoid().flatten(1))
+
+    return run
+
+
+def _call_recurrent(module: nn.Module, x: Tensor, place: _Place) -> Tensor:
+    y: Tensor = module(hidden_states=x[:, None], cache=place.recurrent_cache, attention_mask=None)
+    return y.view(x.shape)
 
 
 def _mlp(root: nn.Module, spec: MLP, layers: Layers) -> Function:
@@ -147,16 +194,28 @@ def _call_opaque(module: nn.Module, x: Tensor) -> Tensor:
 
 def _projection(root: nn.Module, linears: Sequence[Linear]) -> Function:
     """Their results side by side. Neighbours in one kernel's layout share a launch, and other modules are called."""
+    parts: list[Function] = [
+        weights[0] if isinstance(weights[0], nn.Module) else partial(multiply_all, weights=weights, biases=biases)
+        for weights, biases in _launches(root, linears)
+    ]
+    return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], 1)
+
+
+def _feeding(norm: NormWeights | None, root: nn.Module, linears: Sequence[Linear]) -> NormWeights | None:
+    """The norm, told of the first product that reads its result."""
+    weights = _launches(root, linears)[0][0]
+    return replace(norm, feeds=weights) if norm and isinstance(weights[0], DeviceWeight) else norm
+
+
+def _launches(root: nn.Module, linears: Sequence[Linear]) -> list[tuple[Any, ...]]:
+    """The weights and the biases of each."""
 
     def kind(run: tuple[Any, Tensor | None]) -> object:
         weight, bias = run
         return (weight.kernel, weight.scheme, bias is None) if isinstance(weight, DeviceWeight) else weight
 
-    parts: list[Function] = []
-    for key, runs in groupby((run for each in linears for run in _runs(root.get_submodule(each.path))), kind):
-        weights, biases = zip(*runs, strict=True)
-        parts.append(key if isinstance(key, nn.Module) else partial(multiply_all, weights=weights, biases=biases))
-    return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], 1)
+    runs = (run for each in linears for run in _runs(root.get_submodule(each.path)))
+    return [tuple(zip(*alike, strict=True)) for _, alike in groupby(runs, kind)]
 
 
 def _runs(module: Any) -> list[tuple[Any, Tensor | None]]:

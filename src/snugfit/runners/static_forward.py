@@ -4,86 +4,37 @@ The model sees a batch that is padded on the left to a fixed width. So every num
 token to token, and the real positions are only in tensors.
 """
 
-import copy
-from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
-from transformers.cache_utils import LinearAttentionLayer
 
 from snugfit.modeling.kv_cache import can_rewind
 from snugfit.modeling.probe import forward_options
-from snugfit.runners.batched_cache import STATES
-from snugfit.runners.device_step import POSITION, TOKEN, Caches, DeviceForward, DeviceStep
-from snugfit.runners.step import Span
-
-Key = tuple[int, str, int]  # a layer, the name of its states, and which of those
+from snugfit.runners.device_forward import DeviceForward
+from snugfit.runners.device_step import POSITION, TOKEN, DeviceStep
+from snugfit.runners.recurrent_states import RecurrentStates
 
 
 class StaticForward(DeviceForward):
-    """Recurrent state is copied into tensors of its own before a step, and back after it."""
-
     name = "transformers'"
 
     def __init__(self, model: Any, batch: int) -> None:
-        self._model, self._batch, self._layers = model, batch, DynamicCache(config=model.config).layers
-        self._held: dict[Key, Tensor] = {}  # each with a row for every sequence of a batch
-        self._templates: dict[int, Any] = {}  # recurrent layers, but for their states
+        self._model, self.states = model, RecurrentStates(model, batch)
 
     def __call__(self, step: DeviceStep) -> Tensor:
         cache, inputs = _StaticCache(), step.inputs
-        cache.layers, cache.width = [self._layer(index, step) for index in range(len(self._layers))], step.width
+        cache.layers = [self._layer(index, step) for index in range(len(self.states.fresh_layers))]
+        cache.width = step.width
         placed = {"input_ids": inputs[TOKEN, :, None], "position_ids": inputs[POSITION, :, None]}
         mask = step.window(None, inputs.device).visible.long()
         logits: Tensor = self._model(**placed, attention_mask=mask, **forward_options(self._model, cache, 1)).logits
         return logits[:, -1]
 
-    def before(self, spans: Sequence[Span], size: int, caches: Caches) -> None:
-        if not self._held:
-            for key, state in _states(caches, spans[0]):
-                self._held[key] = state.new_zeros(self._batch, *state.shape[1:])
-                self._templates[key[0]] = template = copy.copy(caches.states[spans[0].slot][key[0]])
-                template.cumulative_length_linear = torch.zeros_like(template.cumulative_length_linear)
-                vars(template).update({name: dict.fromkeys(getattr(template, name)) for name in STATES})
-        # The padding repeats the last token, and needs its state too if it is to write the same keys.
-        for held, own in self._pairs([*spans, *[spans[-1]] * (size - len(spans))], caches):
-            torch._foreach_copy_(held, own)
-
-    def after(self, spans: Sequence[Span], caches: Caches) -> None:
-        for held, own in self._pairs(spans, caches):
-            torch._foreach_copy_(own, held)
-        counts = [
-            caches.states[span.slot][index].cumulative_length_linear for span in spans for index in self._templates
-        ]
-        for device in {count.device for count in counts}:
-            torch._foreach_add_([count for count in counts if count.device == device], 1)
-
-    def _pairs(self, spans: Sequence[Span], caches: Caches) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """Rows of its own tensors, and the sequences' states for them, in groups that one launch can copy."""
-        groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
-        for row, span in enumerate(spans if self._held else ()):
-            for key, state in _states(caches, span):
-                held, own = groups.setdefault((state.device, state.dtype), ([], []))
-                held.append(self._held[key][row : row + 1])
-                own.append(state)
-        yield from groups.values()
-
     def _layer(self, index: int, step: DeviceStep) -> Any:
-        if can_rewind(fresh := self._layers[index]):
+        if can_rewind(fresh := self.states.fresh_layers[index]):
             return _StaticLayer(step, index, getattr(fresh, "sliding_window", None))
-        layer = copy.copy(self._templates.get(index, fresh))
-        for name in STATES if index in self._templates else ():
-            held = {key: self._held.get((index, name, key)) for key in getattr(layer, name)}
-            setattr(layer, name, {key: None if t is None else t[: step.inputs.shape[1]] for key, t in held.items()})
-        return layer
-
-
-def _states(caches: Caches, span: Span) -> Iterator[tuple[Key, Tensor]]:
-    for index, layer in caches.states.get(span.slot, {}).items():
-        for name in STATES if type(layer) is LinearAttentionLayer else ():
-            yield from (((index, name, key), t) for key, t in getattr(layer, name).items() if t is not None)
+        return self.states.layer(index, step.inputs.shape[1])
 
 
 class _UnknownLength:

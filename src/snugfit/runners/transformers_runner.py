@@ -55,17 +55,17 @@ class TransformersRunner:
 
     def forward(self, spans: Sequence[Span], decoder: GraphDecoder | None = None) -> list[Tensor]:
         """The `decoder` takes the spans that it can."""
-        most = self._guard.plan.step_tokens
-        if stages := self._guard.stages:
-            most = stages.micro_batch_tokens(sum(len(span.tokens) for span in spans)) or most
-            with stages.overlapping():
-                found = self._logits(spans, most)
-            return stages.shared([found[span.slot] for span in spans])
         found = {}
         if decoder and (taken := decoder.choose(spans)):
             with self._guard.planned_forward(1, 1):
                 found = dict(zip((span.slot for span in taken), decoder.decode(taken, self._caches), strict=True))
-        found |= self._logits([span for span in spans if span.slot not in found], most)
+        rest, most = [span for span in spans if span.slot not in found], self._guard.plan.step_tokens
+        if rest and (stages := self._guard.stages):
+            with stages.overlapping():
+                own = self._logits(rest, stages.micro_batch_tokens(sum(len(span.tokens) for span in rest)) or most)
+            found |= zip(own, stages.shared([*own.values()]), strict=True)
+        else:
+            found |= self._logits(rest, most)
         return [found[span.slot] for span in spans]
 
     def _logits(self, spans: Sequence[Span], most: int) -> dict[int, Tensor]:
@@ -139,6 +139,9 @@ class TransformersRunner:
                 layer.keys, layer.values = layer.keys[..., :-extra, :], layer.values[..., :-extra, :]
                 if layer.is_sliding:
                     layer.cumulative_length = span.past
+            elif extra and layer.is_initialized and self._guard.stages:
+                # It only counts the tokens of another stage's layer, and captured steps did not add theirs.
+                layer.update(*[layer.keys.new_zeros(1, 1, -extra, 1)] * 2)
         return [state[i] if i in state else self._stored_layer(i, span) for i in range(len(self._layers))]
 
     def _stored_layer(self, index: int, span: Span) -> Any:

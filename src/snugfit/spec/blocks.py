@@ -217,7 +217,7 @@ class ModelSpec:
 
     @property
     def has_device_form(self) -> bool:
-        return all(isinstance(block.mixer, Attention) and not block.mixer.gated for block in self.blocks)
+        return any(isinstance(block.mixer, Attention) for block in self.blocks)
 
 
 def workspace_stride(floats: int) -> int:

@@ -125,6 +125,11 @@ class Plan:
         return {stage.name: stage.peak_bytes for stage in self.accelerators}
 
     @property
+    def block_devices(self) -> dict[str, str]:
+        """The accelerator of each block, by their names."""
+        return {block: stage.name for stage in self.accelerators for block in stage.blocks}
+
+    @property
     def offloaded(self) -> frozenset[str]:
         return self.streamed | self.pinned
 
@@ -302,7 +307,8 @@ def compiles(bits: float | None, hardware: Hardware, workload: Workload) -> bool
 
 def captures(anatomy: Anatomy, hardware: Hardware, workload: Workload) -> bool:
     able = hardware.abilities is not None and hardware.abilities.captures
-    return able and bool(anatomy.graph_form) and not workload.tuning and workload.mesh.pp == 1
+    formed = anatomy.graph_form == "spec" or (anatomy.graph_form == "static" and workload.mesh.pp == 1)
+    return able and formed and not workload.tuning
 
 
 def graph_tokens(workload: Workload) -> int:

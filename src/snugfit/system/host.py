@@ -23,7 +23,8 @@ from snugfit.system import cgroup
 FREE_SHARE = 0.95  # of free memory, taken when the user names no limit
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from glibc's malloc.h
 _DEFAULT_MMAP_MAX = 65536
-_CODE = re.compile(r"^(\w+)-(\w+) r-xp .*/.*\.so[.\d]*\n(?:\w+:.*\n)*?Anonymous: +(\d+)", re.MULTILINE)  # in smaps
+# Read-only mappings of libraries, in smaps.
+_LIBRARIES = re.compile(r"^(\w+)-(\w+) r-([x-])p [^/\n]*(/.*\.so[.\d]*)\n(?:\w+:.*\n)*?Anonymous: +(\d+)", re.MULTILINE)
 
 
 def resident_bytes() -> int:
@@ -103,11 +104,15 @@ def release_memory(collect: bool = False) -> None:
         libc.malloc_trim(0)
 
 
-def unmap_library_code() -> None:
-    """Unmaps the pages of libraries' code, most of which ran once at import. What runs again is paged back in."""
+def unmap_library_code(finished: Path | None = None) -> None:
+    """Unmaps the pages of libraries' code, most of which ran once at import. What runs again is paged back in.
+
+    Libraries in the folder `finished` lose the pages of their constants too.
+    """
     with suppress(OSError):
-        for start, stop, modified in _CODE.findall(Path("/proc/self/smaps").read_text(errors="replace")):
-            if modified == "0":
+        mappings = _LIBRARIES.findall(Path("/proc/self/smaps").read_text(errors="replace"))
+        for start, stop, kind, path, modified in mappings:
+            if modified == "0" and (kind == "x" or (finished and Path(path).is_relative_to(finished))):
                 address, length = ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(int(stop, 16) - int(start, 16))
                 ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
 

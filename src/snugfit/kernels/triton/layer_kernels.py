@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from snugfit.kernels.triton.unpacking import rotate_runs
+
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
@@ -17,6 +19,8 @@ def normalize(
     out: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    rotated: tl.tensor,  # or None. It gets what `rotated_inputs` would make of `out`, with those `channels`.
+    channels: tl.tuple,
     scale: float,
     epsilon: float,
     offset: float,
@@ -37,7 +41,15 @@ def normalize(
     values *= offset if weight is None else offset + tl.load(weight + col, mask=inside, other=0).to(tl.float32)
     if bias is not None:
         values += tl.load(bias + col, mask=inside, other=0).to(tl.float32)
-    tl.store(out + at, values.to(out.dtype.element_ty), mask=inside)
+    values = values.to(out.dtype.element_ty)
+    tl.store(out + at, values, mask=inside)
+    if rotated is not None:
+        for matrix in tl.static_range(len(channels)):
+            scaled = values.to(tl.float32)
+            if channels[0] is not None:
+                scaled *= tl.load(channels[matrix] + col, mask=inside, other=0)
+            turned = tl.reshape(rotate_runs(tl.reshape(scaled, (block // 64, 64))), (block,))
+            tl.store(rotated + matrix * tl.num_programs(0) * size + at, turned, mask=inside)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from snugfit.kernels.layers import Layers, NormWeights, Tables
 from snugfit.kernels.routing import Routing
 from snugfit.kernels.triton import layer_kernels as kernels
 from snugfit.kernels.triton.launch import has_tensor_cores, launch, power_of_two
+from snugfit.kernels.triton.products import promise_rotated
 from snugfit.kernels.window import KeysAndValues, Window
 from snugfit.spec.blocks import Activation, Attention, Router
 from snugfit.spec.scheme import CACHE_SCALE_COLS
@@ -25,11 +26,12 @@ class TritonLayers(Layers):
     ) -> tuple[Tensor, Tensor]:
         spec, x, added = norm.spec, x.contiguous(), None if added is None else added.contiguous()
         out, summed, block = torch.empty_like(x), x if added is None else torch.empty_like(x), power_of_two(spec.size)
+        rotated, channels = promise_rotated(out, norm.feeds)
         launch(
             kernels.normalize,
             (x.numel() // spec.size,),
-            *(x, added, summed, out, norm.weight, norm.bias, float(scale), float(spec.epsilon), float(spec.offset)),
-            *(spec.size, spec.centred, block),
+            *(x, added, summed, out, norm.weight, norm.bias, rotated, channels),
+            *(float(scale), float(spec.epsilon), float(spec.offset), spec.size, spec.centred, block),
             num_warps=min(max(block // 256, 1), 16),
         )
         return out, summed

@@ -18,11 +18,12 @@ VECTOR_TOKENS = 2  # up to so many, each token unpacks the weights for itself
 WARP_CHUNKS, MOST_WARPS = 8, 8  # a warp takes eight chunks of a tile at a time, and a thread four rows of one
 BUSY_PROGRAMS = 512  # the columns are split until there are about so many, which fill a large GPU
 BLOCK_ROWS, ROTATED_RUNS = 64, 32
+_ROTATED = "_snugfit_rotated"
 
 
 def multiply(x: Tensor, weights: Sequence[DeviceWeight], biases: Sequence[Tensor | None]) -> Tensor:
     """Contiguous [tokens, cols] by weights of one scheme, with their results side by side."""
-    if len(x) <= (VECTOR_TOKENS if has_tensor_cores(x) else 16):
+    if _is_few(x):
         return _by_vectors(x, weights, biases, None)
     parts = [_by_tiles(x, each, None) for each in weights]
     parts = [part if bias is None else part.add_(bias) for part, bias in zip(parts, biases, strict=True)]
@@ -45,6 +46,22 @@ def unpack(weight: DeviceWeight, dtype: torch.dtype, ids: Tensor | None = None) 
     return out
 
 
+def promise_rotated(x: Tensor, weights: Sequence[DeviceWeight]) -> tuple[Tensor | None, tuple[Tensor | None, ...]]:
+    """A tensor and channel scales with which the kernel that writes `x` must also do the work of `rotated_inputs`.
+
+    The product of `x` and `weights` then needs one launch. The tensor is None where that product rotates nothing.
+    """
+    if not (weights and weights[0].scheme.rotated and _is_few(x)) or x.shape[1] % ROTATED_COLS:
+        return None, (None,)
+    rotated = x.new_empty((len(weights), *x.shape), dtype=torch.float32)
+    vars(x)[_ROTATED] = {tuple(weights): rotated}
+    return rotated, tuple(each.parts.get(CHANNELS) for each in weights)
+
+
+def _is_few(x: Tensor) -> bool:
+    return len(x) <= (VECTOR_TOKENS if has_tensor_cores(x) else 16)
+
+
 def _by_vectors(
     x: Tensor, weights: Sequence[DeviceWeight], biases: Sequence[Tensor | None], ids: Tensor | None
 ) -> Tensor:
@@ -54,7 +71,9 @@ def _by_vectors(
     *tiles, tile_count = accumulate((ceil_div(count, TILE_ROWS) for count in rows), initial=0)
     *outputs, width = accumulate(rows, initial=0)
     y = x.new_empty(pairs, width)
-    if first.scheme.rotated:
+    if (ready := vars(x).get(_ROTATED, {}).get(tuple(weights))) is not None:
+        x = ready
+    elif first.scheme.rotated:
         rotated = x.new_empty((len(weights), pairs, first.cols), dtype=torch.float32)
         grid = ceil_div(first.cols, ROTATED_RUNS * ROTATED_COLS), pairs, len(weights)
         launch(kernels.rotated_inputs, grid, x, rotated, ids, channels, pairs_each, first.cols, ROTATED_RUNS)
