@@ -9,6 +9,13 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedToken
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 VOCAB = 300
+# A chat template with tools. It lists only their names, since each byte is a token.
+HERMES = (
+    "{% for each in tools or [] %}{{ each.function.name }} {% endfor %}"
+    "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
 
 # Every family has its own names for the same sizes.
 SIZES = {
@@ -138,6 +145,11 @@ def tiny_tokenizer():
     template = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
     template += "{% if add_generation_prompt %}<s>assistant:{% endif %}"
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def tool(name, properties, required=(), **more):
+    parameters = {"type": "object", "properties": properties, "required": [*required], **more}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
 def save_tiny(folder, family="llama", **changes):

@@ -250,7 +250,8 @@ def test_a_spelled_token_gains_no_space_from_sentencepiece():
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template()
     )
-    ids = ChatTemplate(tokenizer).encode_prompt(turns("a</s> b"))
+    chat = ChatTemplate(tokenizer)
+    ids = chat.special.encode(chat.render(*chat.prepare(turns("a</s> b"), None, False), True))
     assert [pieces[token] for token in ids] == ["<s>", *"u:a</s>\u2581b", "</s>", "<s>", *"a:"]
 
 

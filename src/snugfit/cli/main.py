@@ -9,14 +9,20 @@ from typing import Annotated
 import typer
 
 from snugfit import __version__
-from snugfit.cli import cache, devices, evaluate, export, plan, quantize, run, terminal, train
+from snugfit.cli import cache, devices, evaluate, export, plan, quantize, run, serve, terminal, train
 from snugfit.cli.options import Verbose, command
 from snugfit.io.streams import open_missing_streams
 from snugfit.spec.errors import ResultWarning, SnugfitError, summarize
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 _VERBS = {
     "run": run.run,
+    "serve": serve.serve,
     "plan": plan.plan,
     "quantize": quantize.quantize,
     "eval": evaluate.evaluate,

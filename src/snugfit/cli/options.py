@@ -7,11 +7,15 @@ from typing import Annotated, Any
 import typer
 
 from snugfit.cli.config import apply_config
-from snugfit.spec.declarations import REQUIRED, TRAIN, options_of
+from snugfit.spec.declarations import REQUIRED, RUN, TRAIN, options_of
 from snugfit.spec.errors import InputError
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a checkpoint folder, or a folder snugfit wrote.")
+]
+Question = Annotated[
+    str | None,
+    typer.Argument(metavar="[PROMPT]", help="Answer this, followed by any piped input, and exit. Without it, chat."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show tracebacks and other libraries' warnings.")]
@@ -30,6 +34,7 @@ def command(verb: str, function: Callable[[Keywords, bool], None]) -> Callable[.
         function(keywords, json)
 
     declared: list[tuple[str, Any, Any]] = [("context_", typer.Context, REQUIRED), ("model", Model, REQUIRED)]
+    declared += [("question", Question, None)] * (verb == RUN)
     for option in options_of(verb):
         flags = option.flags or ("--" + option.name.replace("_", "-"),)
         info = typer.Option(*flags, metavar=option.metavar, help=option.helps.get(verb, option.help))

@@ -1,33 +1,41 @@
 """`snugfit run`."""
 
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
+from json import dumps
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from snugfit.cli import options, terminal
 from snugfit.cli.startup import import_library
-from snugfit.cli.summary import describe_peaks, summarize
-from snugfit.spec.declarations import SAMPLING_OPTIONS
+from snugfit.cli.summary import summarize
+from snugfit.io.paths import user_path
+from snugfit.io.text import TextFile
+from snugfit.spec.declarations import RUN, SAMPLING_OPTIONS
 from snugfit.spec.errors import InputError
 from snugfit.spec.options import Options, parse_options, parse_sampling
-from snugfit.spec.plan import Plan
 from snugfit.spec.settings import Sampling
+from snugfit.spec.sizes import MIB, format_size
 
 if TYPE_CHECKING:
     from snugfit.distributed.controller import Controller
-    from snugfit.engine.chat import Conversation
-    from snugfit.engine.request import Reply
+
+MAX_SCHEMA_FILE_BYTES, MAX_PIPED_BYTES = MIB, 8 * MIB
 
 
 def run(keywords: options.Keywords, json: bool) -> None:
     """Answer a prompt or a file of them, or chat, within a memory limit."""
     fit = parse_options(**{name: value for name, value in keywords.items() if value is not None})
-    sampling = parse_sampling(**{option.name: keywords[option.name] for option in SAMPLING_OPTIONS})
-    if keywords["prompt"] is not None and keywords["input"] is not None:
-        raise InputError("Give either --prompt or --input, not both.")
+    if sum(keywords[name] is not None for name in ("question", "prompt", "input")) > 1:
+        raise InputError("Give only one of PROMPT, --prompt and --input.")
+    settings = {option.name: keywords[option.name] for option in SAMPLING_OPTIONS if RUN in option.verbs}
+    sampling = parse_sampling(**settings | {"json_schema": _read_schema(keywords["json_schema"])})
+    fit = replace(fit, constrained=sampling.json_schema is not None)
+    if keywords["question"] is not None:
+        keywords["prompt"] = "\n\n".join(filter(None, (keywords["question"], _piped_text(keywords["encoding"]))))
 
     import_library()
     from snugfit.loading.launch import run_on_ranks
@@ -38,46 +46,44 @@ def run(keywords: options.Keywords, json: bool) -> None:
     run_on_ranks(work, fit.devices, fit.limits, terminal.ProgressDisplay())
 
 
+def _read_schema(name: str | None) -> str | None:
+    return None if name is None else "".join(TextFile(user_path(name), MAX_SCHEMA_FILE_BYTES).pieces())
+
+
 def _chat(controller: "Controller", fit: Options, sampling: Sampling, keywords: options.Keywords, json: bool) -> None:
+    from snugfit.cli.answers import Answers
     from snugfit.engine.chat import Conversation
     from snugfit.loading.planning import plan_here, require_fit
 
     model, prompt = keywords["model"], keywords["prompt"]
+    answers = Answers(json, markdown=sampling.json_schema is None and not keywords["raw"])
+    if interactive := prompt is None and sys.stdin.isatty():
+        from snugfit.cli.chat import Chat  # before the plan, which counts what is imported
     planned = plan_here(model, replace(fit, starts_ranks=True), controller)
-    terminal.tell(*summarize(require_fit(model, planned.plan)))
-    chat = Conversation(controller, planned, sampling, keywords["raw"], keywords["system"], prompt)
-    if prompt is not None:
-        _answer(chat, prompt, json)
-    elif sys.stdin.isatty():
-        _converse(chat, json)
-    else:
-        for line in _piped_lines():
-            _answer(chat, line, json)
+    require_fit(model, planned.plan)
+    conversation = Conversation(planned, sampling, keywords["raw"], keywords["system"], prompt)
+    terminal.tell(*summarize(conversation.planned.plan))
+    conversation.load(controller)
+    if interactive:
+        Chat(conversation, answers).run()
+        return
+    for text in _piped_lines() if prompt is None else [prompt]:
+        terminal.tell(answers.describe(conversation, answers.show(conversation, conversation.ask(text))))
 
 
-def _converse(chat: "Conversation", json: bool) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401 (gives input() line editing and history)
-    terminal.tell(
-        "Ctrl-C stops an answer. Ctrl-D ends the chat." if chat.controller.size == 1 else "Ctrl-D ends the chat."
-    )
-    while True:
+def _piped_text(encoding: str | None) -> str:
+    """It is read as a file is, so its encoding is detected."""
+    if sys.stdin.isatty():
+        return ""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data := sys.stdin.buffer.read(MAX_PIPED_BYTES + 1))
+        file.flush()
+        if len(data) > MAX_PIPED_BYTES:
+            raise InputError(f"Standard input is longer than the {format_size(MAX_PIPED_BYTES)} that snugfit reads.")
         try:
-            if not sys.stdout.isatty():
-                terminal.write("> ", sys.stderr)
-            line = input("> " if sys.stdout.isatty() else "")
-        except EOFError:
-            terminal.tell("")
-            return
-        try:
-            if line.strip():
-                _answer(chat, line, json)
-        except KeyboardInterrupt:
-            if chat.controller.size > 1:  # the other ranks are in the middle of the answer
-                raise
-            terminal.tell("")
+            return "".join(TextFile(Path(file.name), MAX_PIPED_BYTES, encoding).pieces()).strip("\n") if data else ""
         except InputError as error:
-            terminal.tell(f"error: {error}")
+            raise InputError(str(error).replace(file.name, "Standard input")) from error
 
 
 def _piped_lines() -> Iterator[str]:
@@ -92,26 +98,10 @@ def _piped_lines() -> Iterator[str]:
         raise InputError(f"Standard input is not {error.encoding} text.") from error
 
 
-def _answer(chat: "Conversation", text: str, json: bool) -> None:
-    from snugfit.loading.launch import cluster_peaks
-
-    answer = chat.reply(text, (lambda piece: None) if json else terminal.write)
-    peaks = cluster_peaks(chat.controller, chat.plan)
-    _show(answer if json else replace(answer, text=""), chat.plan, peaks, json)  # the text is out already
-    if answer.stop_reason == "context":
-        terminal.tell(f"The answer stops here because the context of {chat.plan.workload.context:,} tokens is full.")
-    cached = f" ({answer.cached_tokens:,} cached)" * bool(answer.cached_tokens)
-    drafted = f" {answer.accepted_tokens:,} of {answer.drafted_tokens:,} draft tokens were accepted."
-    terminal.tell(
-        f"Prompt {answer.prompt_tokens:,} tokens{cached} at {answer.prefill_tokens_per_second:.1f}/s, "
-        f"answer {len(answer.token_ids):,} at {answer.decode_tokens_per_second:.1f}/s."
-        f"{drafted * bool(answer.drafted_tokens)} {_described(peaks, chat.plan)}"
-    )
-
-
 def _answer_file(
     controller: "Controller", fit: Options, sampling: Sampling, keywords: options.Keywords, json: bool
 ) -> None:
+    from snugfit.cli.answers import peak_line, show_json
     from snugfit.data.examples import DataOptions
     from snugfit.data.locate import open_data
     from snugfit.engine.batch_planning import Prompts, plan_batches
@@ -128,25 +118,17 @@ def _answer_file(
     terminal.tell(*summarize(require_fit(model, planned.plan)))
     engine = start_engine(controller, planned)
     plan, start, tokens, cut = engine.plan, time.perf_counter(), 0, 0
-    encoded = seeded(prompts.encode(engine_parts(engine.model).template, plan), sampling)
+    encoded = seeded(prompts.encode(engine_parts(engine.model).format, plan, sampling), sampling)
     for done, answer in enumerate(replies(controller, engine, encoded), 1):
         tokens, cut = tokens + len(answer.token_ids), cut + (answer.stop_reason == "context")
         peaks = cluster_peaks(controller, plan)
-        _show(answer if json else replace(answer, text=f"[{done}] {answer.text}\n"), plan, peaks, json)
+        if json:
+            show_json(answer, plan, peaks)
+        else:
+            terminal.show(f"[{done}] {answer.text}", *(dumps(call["function"]) for call in answer.tool_calls), "")
         if done == prompts.count or not done % plan.workload.batch:
             speed = f"{tokens:,} tokens at {tokens / (time.perf_counter() - start):.1f}/s"
             terminal.tell(f"{done:,} of {prompts.count:,} answered: {speed}, prompts included.")
     if cut:
         terminal.tell(f"{cut:,} of the answers stop early because the context of {plan.workload.context:,} was full.")
-    terminal.tell(_described(peaks, plan))
-
-
-def _show(answer: "Reply", plan: Plan, peaks: dict[str, int], json: bool) -> None:
-    if json:
-        terminal.show_json(answer.to_dict() | {"plan": plan.to_dict(), "measured_peak_bytes": peaks})
-    else:
-        terminal.show(answer.text)
-
-
-def _described(peaks: dict[str, int], plan: Plan) -> str:
-    return describe_peaks(peaks, {device.name: device.peak_bytes for device in plan.devices})
+    terminal.tell(peak_line(peaks, plan))

@@ -20,7 +20,12 @@ LOG_SECONDS = 15  # between two lines about one task, where there is no terminal
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
-def write(text: str, stream: TextIO | None = None) -> None:
+def escaped(text: str) -> str:
+    """With control characters spelled out."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def write(text: str, stream: TextIO | None = None, dim: bool = False) -> None:
     stream = stream or sys.stdout
     # Under torchrun, results come from rank 0, and anything else once from each host.
     if (
@@ -28,9 +33,10 @@ def write(text: str, stream: TextIO | None = None) -> None:
         and os.environ.get("RANK" if stream is sys.stdout else "LOCAL_RANK", "0") != "0"
     ):
         return
-    text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    text = escaped(text)
     if stream.isatty():
         text = text.replace("\r", "")
+        text = f"\x1b[2m{text}\x1b[22m" if dim and os.environ.get("TERM") != "dumb" else text
     encoding = stream.encoding or "utf-8"
     with _hanging_up() if stream is sys.stderr else nullcontext():
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
@@ -71,6 +77,11 @@ def show(*lines: str) -> None:
 def tell(*lines: str) -> None:
     """Anything that is not a result."""
     write("".join(f"{line}\n" for line in lines), sys.stderr)
+
+
+def whisper(text: str) -> None:
+    """A piece of a model's reasoning."""
+    write(text, sys.stderr, dim=True)
 
 
 def show_json(content: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from snugfit.data.messages import REASONING_KEYS, Message, linked
 from snugfit.data.special_tokens import SpecialTokens, unmarked
-from snugfit.modeling.tokenizer import Tokenizer, encode
+from snugfit.modeling.tokenizer import Tokenizer
 from snugfit.spec.errors import InputError, summarize
 
 Tools = list[Any] | None
@@ -21,20 +21,10 @@ _SYSTEM, _QUESTION, _ANSWER = ({"role": role, "content": f"Trial{role}"} for rol
 
 
 class ChatTemplate:
-    """Rendered texts contain the escape marks of `SpecialTokens`. `now` is for templates that write the date."""
+    """Rendered texts contain the escape marks of `SpecialTokens`. `now` fixes the date, for templates that write it."""
 
     def __init__(self, tokenizer: Tokenizer, now: datetime | None = None) -> None:
-        self.tokenizer, self._now, self.special = tokenizer, now or datetime.now(), SpecialTokens(tokenizer)
-
-    def encode_prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
-        """Ends with the generation prompt. A model without a chat template continues the plain text."""
-        if not self.tokenizer.chat_template:
-            if tools:
-                raise InputError("The model has no chat template, so it cannot be given tools.")
-            return encode(self.tokenizer, "".join(message["content"] for message in messages))
-        messages, tools = self.prepare(messages, tools, answered=False)
-        self.check_context(text := self.render(messages, tools, generation_prompt=True), messages, tools)
-        return self.special.encode(text)
+        self.tokenizer, self._now, self.special = tokenizer, now, SpecialTokens(tokenizer)
 
     def prepare(self, messages: list[Message], tools: Tools, answered: bool) -> tuple[list[Message], Tools]:
         """Adapts messages for `render`. A system message that would be refused or dropped joins the next user turn."""
@@ -45,8 +35,9 @@ class ChatTemplate:
             prepared[1:] = _without_system(prepared[1:])
         return prepared, self.special.protect(tools)
 
-    def render(self, messages: list[Message], tools: Tools, generation_prompt: bool) -> str:
-        return self._render(list(map(_in_parts, messages)) if self._takes_parts else messages, tools, generation_prompt)
+    def render(self, messages: list[Message], tools: Tools, generation_prompt: bool, **variables: Any) -> str:
+        messages = list(map(_in_parts, messages)) if self._takes_parts else messages
+        return self._render(messages, tools, generation_prompt, **variables)
 
     def check_context(self, text: str, messages: list[Message], tools: Tools) -> None:
         """Refuses tools and tool results that the template drops, as many silently do."""
@@ -142,15 +133,16 @@ class ChatTemplate:
         except ValueError as error:
             raise InputError(f"The model has no chat template to use: {summarize(error)} --raw skips it.") from error
 
-    def _render(self, messages: list[Message], tools: Tools, generation_prompt: bool) -> str:
-        dated = _DATE.sub(lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False), self._source(tools))
+    def _render(self, messages: list[Message], tools: Tools, generation_prompt: bool, **variables: Any) -> str:
+        now = self._now or datetime.now()
+        dated = _DATE.sub(lambda call: json.dumps(now.strftime(call[2]), ensure_ascii=False), self._source(tools))
         try:
             options: dict[str, Any] = {
                 "chat_template": dated,
                 "add_generation_prompt": generation_prompt,
                 "tokenize": False,
             }
-            return str(self.tokenizer.apply_chat_template(messages, tools=tools, **options))
+            return str(self.tokenizer.apply_chat_template(messages, tools=tools, **variables | options))
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(
                 f"The model's chat template failed: {unmarked(summarize(error))} --raw skips it."

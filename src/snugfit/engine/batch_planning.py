@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from snugfit.data.chat_template import ChatTemplate
 from snugfit.data.examples import Data
-from snugfit.engine.prompts import encode_prompt
+from snugfit.engine.chat_format import ChatFormat
+from snugfit.engine.prompts import Prompt, encode_prompt
+from snugfit.engine.schemas import has_strict_tool
 from snugfit.loading.planning import Planned, plan_on, request_for
 from snugfit.planner.mesh_search import search_meshes
 from snugfit.planner.request import CACHED_BITS_SLACK
@@ -28,13 +29,13 @@ class Prompts:
         if not self.count:
             raise InputError(f"{data.name} holds no prompts.")
 
-    def encode(self, template: ChatTemplate, plan: Plan) -> Iterator[list[int]]:
+    def encode(self, form: ChatFormat, plan: Plan, sampling: Sampling) -> Iterator[Prompt]:
         for example in self._data:
             messages = example.prompt()
             if self._system and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": self._system})
             try:
-                yield encode_prompt(template, messages, self._raw, plan, example.tools)
+                yield encode_prompt(form, messages, self._raw, plan, example.tools, sampling)
             except InputError as error:
                 raise InputError(f"{example.place}: {error}") from error
 
@@ -42,9 +43,11 @@ class Prompts:
 def plan_batches(single: Planned, prompts: Prompts, sampling: Sampling, batch: int | None) -> Planned:
     """Checks every prompt against the plan for one, and then picks the context and the batch that were left out."""
     source, fit, plan = single.source, replace(single.fit, starts_ranks=True), single.plan
-    template = ChatTemplate(source.require_tokenizer(plan.workload.adapter))
-    longest = max(map(len, prompts.encode(template, plan)))
-    del template  # the plan counts one tokenizer, and calibration loads its own
+    form, longest = ChatFormat(source.require_tokenizer(plan.workload.adapter)), 0
+    for prompt in prompts.encode(form, plan, sampling):
+        longest = max(longest, len(prompt.ids))
+        fit = replace(fit, constrained=True) if has_strict_tool(prompt.tools) else fit
+    del form  # the plan counts one tokenizer, and calibration loads its own
     release_memory(collect=True)
     if fit.context is None and sampling.max_new_tokens:
         fit = replace(fit, context=min(longest + sampling.max_new_tokens, plan.workload.context))

@@ -1,14 +1,16 @@
 """`snugfit run`'s chat: a conversation's history, and the engine that answers it."""
 
-from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
-from snugfit.data.chat_template import ChatTemplate
 from snugfit.data.messages import Message
 from snugfit.distributed.controller import Controller
+from snugfit.engine.chat_format import ChatFormat
 from snugfit.engine.load import engine_parts
-from snugfit.engine.prompts import encode_prompt, fit_chat
+from snugfit.engine.prompts import ANSWER_SHARE, TooLongError, encode_prompt, fit_chat
 from snugfit.engine.ranks import start_engine
-from snugfit.engine.request import Reply
+from snugfit.engine.request import Reply, Request
+from snugfit.loading.growth import grown
 from snugfit.loading.planning import Planned
 from snugfit.modeling.tokenizer import Tokenizer
 from snugfit.spec.errors import InputError
@@ -17,50 +19,67 @@ from snugfit.system.host import release_memory
 
 
 class Conversation:
-    """`prompt`, if it is known already, is checked before any weights are fetched."""
+    """Its `planned` has the context that it needs. `load` it before it answers."""
 
-    def __init__(
-        self,
-        controller: Controller,
-        planned: Planned,
-        sampling: Sampling,
-        raw: bool,
-        system: str | None,
-        prompt: str | None,
-    ) -> None:
+    def __init__(self, planned: Planned, sampling: Sampling, raw: bool, system: str | None, prompt: str | None) -> None:
+        """`prompt`, if it is the only one, is checked now, before any weights are fetched."""
         if planned.plan.mesh.dp > 1:
             raise InputError(
                 "Replicas share the prompts of an --input file. For one prompt or a chat, use --tp or --pp."
             )
-        self.controller, self._sampling, self._raw = controller, sampling, raw
-        self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
-        tokenizer: Tokenizer | None = planned.source.require_tokenizer(planned.plan.workload.adapter)
-        if tokenizer is not None and prompt is not None:
-            encode_prompt(ChatTemplate(tokenizer), self._with(prompt), raw, planned.plan)
-        if planned.plan.quantize_peak_bytes or planned.draft:
-            tokenizer = None  # calibration and the draft's check load their own, and the plan counts one
+        self.system, self._sampling, self._raw = system, sampling, raw
+        self.turns: list[Message] = []  # all of them, whether the context still holds them or not
+        self._forgotten = 0  # of the first turns
+        self._tokenizer: Tokenizer | None = planned.source.require_tokenizer(planned.plan.workload.adapter)
+        self.planned = grown(planned) if prompt is None else self._with_room_for(prompt, planned)
+
+    def load(self, controller: Controller) -> None:
+        if self.planned.plan.quantize_peak_bytes or self.planned.draft:
+            self._tokenizer = None  # calibration and the draft's check load their own, and the plan counts one
             release_memory(collect=True)
-        self._engine = start_engine(controller, planned, tokenizer)
-        self.plan, self._template = self._engine.plan, engine_parts(self._engine.model).template
+        self.controller, self._engine = controller, start_engine(controller, self.planned, self._tokenizer)
+        self.plan, self._format = self._engine.plan, engine_parts(self._engine.model).format
 
-    def reply(self, text: str, on_text: Callable[[str], None]) -> Reply:
-        """If it raises, the conversation stays as it was."""
-        most = self._sampling.max_new_tokens
-        messages, prompt = fit_chat(self._template, self._with(text), self._raw, self.plan, None, most)
-        request = self._engine.start(prompt, self._sampling)
-        try:
-            for piece in request:
-                on_text(piece)
-        finally:
-            request.cancel()
-        reply = request.result()
-        self._messages = [*messages, {"role": "assistant", "content": self._said(reply.text)}]
-        return reply
+    @property
+    def messages(self) -> list[Message]:
+        return self._with_system(self.turns)
 
-    def _with(self, text: str) -> list[Message]:
-        return [*self._messages, {"role": "user", "content": text}]
+    def replace(self, messages: list[Message]) -> None:
+        """The system prompt is that of `messages`, if they start with one."""
+        first = bool(messages) and messages[0]["role"] == "system"
+        self.system, self.turns, self._forgotten = messages[0]["content"] if first else None, messages[first:], 0
+
+    def ask(self, text: str, after: int | None = None) -> Request:
+        """Starts the answer to `text`, which follows all turns or the first `after`. `keep` adds the two."""
+        turns = [*self.turns[:after], {"role": "user", "content": text}]
+        known = turns[min(self._forgotten, len(turns) - 1) :]
+        fitted, prompt = fit_chat(self._format, self._with_system(known), self._raw, self.plan, None, self._sampling)
+        self._asked = turns, len(turns) - len(fitted) + bool(self.system)
+        # With a fixed seed, another try would give the same answer.
+        sampling = self._sampling if after is None else replace(self._sampling, seed=None)
+        return self._engine.start(prompt, sampling)
+
+    def keep(self, reply: Reply) -> None:
+        turns, self._forgotten = self._asked
+        self.turns = [*turns, reply.to_message() | {"content": self._said(reply.text)}]
+
+    def _with_system(self, turns: list[Message]) -> list[Message]:
+        return [{"role": "system", "content": self.system}, *turns] if self.system else turns
+
+    def _with_room_for(self, text: str, planned: Planned) -> Planned:
+        """A single prompt grows the context only as far as it needs."""
+        assert self._tokenizer is not None
+        form, messages = ChatFormat(self._tokenizer), self._with_system([{"role": "user", "content": text}])
+
+        def wanted(within: Planned) -> int:
+            tokens = len(encode_prompt(form, messages, self._raw, within.plan, None, self._sampling).ids)
+            return tokens + (self._sampling.max_new_tokens or planned.plan.workload.context // ANSWER_SHARE)
+
+        with suppress(TooLongError):
+            return grown(planned, enough=wanted(planned))
+        return grown(planned, enough=wanted(grown(planned)))
 
     def _said(self, text: str) -> str:
-        """An answer as later turns see it. Special tokens set its thoughts apart, and templates drop those."""
-        parts = [text] if self._raw else self._template.special.pattern.split(text)
+        """An answer as later turns see it. Special tokens of an unknown kind may set thoughts apart in it."""
+        parts = [text] if self._raw else self._format.special.pattern.split(text)
         return next((part for part in reversed(parts) if part.strip()), "")

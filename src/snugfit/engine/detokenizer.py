@@ -3,7 +3,7 @@
 `tokenizers.DecodeStream` does not serve: tokenizers written in Python lack it, and it cannot flush its last bytes.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from snugfit.modeling.tokenizer import Tokenizer
 
@@ -18,7 +18,10 @@ class Detokenizer:
         stop_strings: Sequence[str],
         hidden: Container[int | None],
         on_text: Callable[[str], None],
+        controls: Mapping[int, str] | None = None,
     ) -> None:
+        self.control_starts: set[int] = set()  # where in the text those of the `controls` tokens start
+        self._controls = controls or {}
         self.ids: list[int] = []
         self.text, self.stopped = "", False
         self._tokenizer, self._on_text, self._hidden = tokenizer, on_text, hidden
@@ -36,7 +39,10 @@ class Detokenizer:
         self.stopped = token in self._stop_tokens
         if token not in self._hidden and not self.stopped:
             self._visible.append(token)
-            self._emit(self._new_text(final=False), final=False)
+            new = self._new_text(final=False)
+            if token in self._controls:
+                self.control_starts.add(len(self.text) + len(self._held) + new.rfind(self._controls[token]))
+            self._emit(new, final=False)
         return self.stopped
 
     def finish(self) -> None:

@@ -6,11 +6,12 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from snugfit.data.chat_template import ChatTemplate
 from snugfit.distributed.controller import Controller, Worker
 from snugfit.distributed.remote_calls import remote
 from snugfit.distributed.torchrun import torchrun_rank
+from snugfit.engine.chat_format import ChatFormat
 from snugfit.engine.core import EngineCore
 from snugfit.engine.hf_generate import route_generate
 from snugfit.engine.speculative import Speculator
@@ -19,12 +20,17 @@ from snugfit.loading.launch import run_on_ranks, start_ranks
 from snugfit.loading.planning import Planned, plan_here, require_fit
 from snugfit.modeling.skeleton import Model
 from snugfit.modeling.tokenizer import Tokenizer
+from snugfit.planner.text_memory import grammar_bytes
 from snugfit.runners.model_runner import ModelRunner
-from snugfit.spec.errors import InputError
+from snugfit.spec.errors import DoesNotFitError, InputError
 from snugfit.spec.mesh import Degrees
 from snugfit.spec.options import Options
 from snugfit.spec.progress import Progress
+from snugfit.spec.sizes import format_size
 from snugfit.system.forks import ForkSafeLock
+
+if TYPE_CHECKING:
+    from snugfit.engine.constraint import Constraints
 
 _PARTS = "_snugfit_engine"
 _LOADED: list[Model] = []  # a model cannot be sent between ranks, so each finds its own here
@@ -37,10 +43,32 @@ class EngineParts:
         self.core, self._tokenizer = core, tokenizer
         self.encoding = ForkSafeLock()  # a tokenizer's settings change from one call to the next
         self._seeds = None if seed is None else random.Random(seed)
+        self._constraints: tuple[list[int], Constraints] | None = None  # with the stop tokens that they were made for
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_constraints": None}  # which cannot be copied
 
     @cached_property
-    def template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer())
+    def format(self) -> ChatFormat:
+        return ChatFormat(self._tokenizer())
+
+    def constraints(self, stops: list[int]) -> "Constraints":
+        """Made on first use. A plan that did not count them must have that much to spare."""
+        if self._constraints and self._constraints[0] == stops:
+            return self._constraints[1]
+        plan = self.core.guard.plan
+        needed = grammar_bytes(plan.anatomy.vocab_size, plan.workload.batch) * (not plan.workload.constrained)
+        if needed > plan.limit_bytes - plan.memory.total:
+            raise DoesNotFitError(
+                f"A schema or an enforced tool call takes {format_size(needed)}, which the limit does not leave. "
+                "Give Engine the model's name and not a loaded model, so that the plan counts it."
+            )
+        with self.encoding.lock:
+            from snugfit.engine.constraint import Constraints
+
+            self._constraints = None
+            self._constraints = stops, Constraints(self.format, plan.anatomy.vocab_size, stops)
+            return self._constraints[1]
 
     def next_seed(self) -> int:
         """For a request that has none."""

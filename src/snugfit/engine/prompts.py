@@ -2,40 +2,89 @@
 
 import warnings
 from bisect import bisect_left
+from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
+from typing import Any
 
-from snugfit.data.chat_template import ChatTemplate, Tools
-from snugfit.data.messages import Message
+from snugfit.data.chat_template import Tools
+from snugfit.data.messages import Message, as_messages, as_tools, linked
+from snugfit.data.special_tokens import unmarked
+from snugfit.engine.chat_format import ChatFormat
+from snugfit.engine.schemas import check_tools
 from snugfit.io.text import PIECE_CHARS
-from snugfit.modeling.tokenizer import encode, encode_long
+from snugfit.modeling.tokenizer import Tokenizer, encode, encode_long
 from snugfit.runners.guard import check_prompt
 from snugfit.spec.errors import InputError
 from snugfit.spec.plan import Plan
+from snugfit.spec.settings import Sampling
 
 MAX_PROMPT_CHARS = 2**21
 ANSWER_SHARE = 4  # old turns are dropped until a quarter of the context is free
+_NO_TEMPLATE = {
+    True: "Tools need the chat template, which --raw skips.",
+    False: "The model has no chat template, so it cannot be given tools.",
+}
 
 
 class TooLongError(InputError):
     """The prompt leaves no room to answer."""
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """Tokens that have been checked, and what their answer is parsed by."""
+
+    ids: list[int]
+    chat: bool = False  # they have been through the chat template
+    tools: Tools = None  # that the answer may call
+
+
+def conversation(messages: Any, tools: Any, place: str) -> tuple[list[Message], Tools]:
+    """From a user's message or a list of messages, as a caller gave them."""
+    found = [{"role": "user", "content": messages}] if isinstance(messages, str) else as_messages(list(messages), place)
+    listed = as_tools(tools, place) if tools else None
+    return linked(found, listed), listed
+
+
 def encode_prompt(
-    template: ChatTemplate, messages: list[Message], raw: bool, plan: Plan, tools: Tools = None
-) -> list[int]:
-    text = "".join(message["content"] for message in messages)
+    form: ChatFormat, messages: list[Message], raw: bool, plan: Plan, tools: Tools, sampling: Sampling
+) -> Prompt:
+    """A model without a chat template continues the plain text."""
+    tools, tokenizer = _callable(tools, sampling), form.tokenizer
+    _check_chars(text := "".join(message["content"] for message in messages))
+    if raw or not tokenizer.chat_template:
+        if tools:
+            raise InputError(_NO_TEMPLATE[raw])
+        _count_in_pieces(tokenizer, text, raw, plan)
+        return Prompt(check_tokens(encode(tokenizer, text, raw=raw), plan))
+    _count_in_pieces(tokenizer, text, False, plan)
+    _check_chars(whole := form.prompt_text(messages, tools, sampling))
+    if len(whole) > len(text) + PIECE_CHARS:  # tools, calls and reasoning
+        _count_in_pieces(tokenizer, unmarked(whole), True, plan)
+    return Prompt(check_tokens(form.special.encode(whole), plan), True, tools)
+
+
+def _callable(tools: Tools, sampling: Sampling) -> Tools:
+    check_tools(tools or [])
+    names, choice = [tool["function"]["name"] for tool in tools or ()], sampling.tool_choice
+    if choice == "required" and not names:
+        raise InputError("tool_choice is required, but there are no tools.")
+    if isinstance(choice, tuple) and choice[0] not in names:
+        raise InputError(f"tool_choice names {choice[0][:60]!r}, which is not among the tools.")
+    return None if choice == "none" else tools
+
+
+def _check_chars(text: str) -> None:
     if len(text) > MAX_PROMPT_CHARS:
         raise TooLongError(f"The prompt is longer than the {MAX_PROMPT_CHARS:,} characters that snugfit reads.")
-    if len(text) > PIECE_CHARS:  # counted in pieces first, so that a prompt too long to run costs no memory
-        pieces = (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
-        for tokens in accumulate(map(len, encode_long(template.tokenizer, pieces, raw))):
-            _check_length(tokens, plan)
-    if raw and tools:
-        raise InputError("Tools need the chat template, which --raw skips.")
-    return check_tokens(
-        encode(template.tokenizer, text, raw=True) if raw else template.encode_prompt(messages, tools), plan
-    )
+
+
+def _count_in_pieces(tokenizer: Tokenizer, text: str, raw: bool, plan: Plan) -> None:
+    """So that a prompt too long to run costs no memory."""
+    pieces = (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
+    for tokens in accumulate(map(len, encode_long(tokenizer, pieces, raw))) if len(text) > PIECE_CHARS else ():
+        _check_length(tokens, plan)
 
 
 def check_tokens(ids: list[int], plan: Plan) -> list[int]:
@@ -48,21 +97,21 @@ def check_tokens(ids: list[int], plan: Plan) -> list[int]:
 
 
 def fit_chat(
-    template: ChatTemplate, messages: list[Message], raw: bool, plan: Plan, tools: Tools, max_new_tokens: int | None
-) -> tuple[list[Message], list[int]]:
+    form: ChatFormat, messages: list[Message], raw: bool, plan: Plan, tools: Tools, sampling: Sampling
+) -> tuple[list[Message], Prompt]:
     """Drops the oldest turns until there is room to answer. System messages and the last turn always stay."""
     context, starts = plan.workload.context, [i for i, each in enumerate(messages) if each["role"] == "user"]
-    most = context - min(max_new_tokens or context, context // ANSWER_SHARE)
+    most = context - min(sampling.max_new_tokens or context, context // ANSWER_SHARE)
     firsts = [0, *starts[1:]]
 
     @cache
-    def attempt(first: int) -> tuple[list[Message], list[int]]:
+    def attempt(first: int) -> tuple[list[Message], Prompt]:
         kept = [each for index, each in enumerate(messages) if index >= first or each["role"] == "system"]
-        return kept, encode_prompt(template, kept, raw, plan, tools)
+        return kept, encode_prompt(form, kept, raw, plan, tools, sampling)
 
     def fits(first: int) -> bool:
         try:
-            return len(attempt(first)[1]) <= most
+            return len(attempt(first)[1].ids) <= most
         except TooLongError:
             return False
 

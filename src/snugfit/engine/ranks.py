@@ -10,11 +10,12 @@ from itertools import islice
 
 from torch import Tensor
 
-from snugfit.data.chat_template import ChatTemplate
 from snugfit.distributed.controller import Controller, Worker
 from snugfit.distributed.remote_calls import remote
+from snugfit.engine.chat_format import ChatFormat
 from snugfit.engine.engine import Engine
 from snugfit.engine.load import engine_parts, with_engine
+from snugfit.engine.prompts import Prompt
 from snugfit.engine.request import Reply
 from snugfit.loading.assembly import prepare
 from snugfit.loading.launch import start_ranks
@@ -37,7 +38,7 @@ def start_engine(controller: Controller, planned: Planned, tokenizer: Tokenizer 
     return engine
 
 
-def replies(controller: Controller, engine: Engine, prompts: Iterable[tuple[list[int], Sampling]]) -> Iterator[Reply]:
+def replies(controller: Controller, engine: Engine, prompts: Iterable[tuple[Prompt, Sampling]]) -> Iterator[Reply]:
     """In order."""
     mesh, rest = engine.plan.mesh, iter(prompts)
     if mesh.dp == 1:
@@ -65,9 +66,9 @@ class _OnEveryRank:
 def _load(worker: Worker, planned: Planned, seed: int, tokenizer: Tokenizer | None = None) -> None:
     finish, adapter = prepare(planned, worker.progress, worker.groups), planned.plan.workload.adapter
     # Before the weights, since parsing it takes more memory than keeping it.
-    template = ChatTemplate(planned.source.require_tokenizer(adapter) if tokenizer is None else tokenizer)
+    form = ChatFormat(planned.source.require_tokenizer(adapter) if tokenizer is None else tokenizer)
     parts = engine_parts(model := with_engine(planned, finish(), seed + worker.groups.place.replica))
-    parts.template = template
+    parts.format = form
     if planned.plan.mesh.size > 1 and planned.plan.mesh.dp == 1:
         parts.core.runner.refresh(lambda: False)
     worker.work = Engine(model)
@@ -81,5 +82,5 @@ def _execute(worker: Worker, step: Step, own: Runner | None = None) -> list[Tens
 
 
 @remote
-def _answer_share(worker: Worker, prompts: list[tuple[list[int], Sampling]]) -> list[Reply]:
+def _answer_share(worker: Worker, prompts: list[tuple[Prompt, Sampling]]) -> list[Reply]:
     return list(worker.work.replies(prompts[worker.groups.place.replica :: worker.groups.mesh.dp]))

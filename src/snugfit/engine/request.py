@@ -1,12 +1,15 @@
 """A request to the engine: its text as it streams, and its reply."""
 
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from snugfit.data.messages import Message
+from snugfit.engine.answer import Answer
+from snugfit.engine.answer_parser import Delta
+from snugfit.engine.call_formats import Call
 from snugfit.engine.core import EngineCore
-from snugfit.engine.detokenizer import Detokenizer
+from snugfit.engine.sampler import Logprobs
 from snugfit.engine.sequence import Sequence
 
 
@@ -23,18 +26,25 @@ class Reply:
     stop_reason: str  # eos (a stop token or string), length, context or cancelled
     drafted_tokens: int  # in speculative decoding
     accepted_tokens: int  # of those
+    reasoning: str = ""  # which `text` leaves out, like the calls
+    tool_calls: list[Call] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)  # of each token, if they were asked for
 
     def to_dict(self) -> dict[str, Any]:
-        return {"guessed_tokens" if name == "drafted_tokens" else name: value for name, value in vars(self).items()}
+        found = {"guessed_tokens" if name == "drafted_tokens" else name: value for name, value in vars(self).items()}
+        return {name: value for name, value in found.items() if value or name != "logprobs"}
+
+    def to_message(self) -> Message:
+        """As the next turn of the conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
 
 class Request:
     """An answer in progress. It advances while any thread waits for an answer from the same engine."""
 
-    def __init__(
-        self, core: EngineCore, sequence: Sequence, text: Detokenizer, pieces: deque[str], max_new_tokens: int | None
-    ) -> None:
-        self.sequence, self._core, self._text, self._pieces = sequence, core, text, pieces
+    def __init__(self, core: EngineCore, sequence: Sequence, answer: Answer, max_new_tokens: int | None) -> None:
+        self.sequence, self.answer, self._core = sequence, answer, core
         self._prompt_tokens, self._max_new_tokens = len(sequence.tokens), max_new_tokens
 
     def cancel(self) -> None:
@@ -44,16 +54,24 @@ class Request:
     def __iter__(self) -> "TextStream":
         return TextStream(self)
 
-    def next_piece(self) -> str | None:
-        """Waits for more text. None after the last."""
-        self._core.run_until(self.sequence, lambda: self._pieces)
-        if not self._pieces:
+    def deltas(self) -> Iterator[Delta]:
+        """The text, the reasoning and the tool calls, as they come. Leaving the loop early cancels the request."""
+        try:
+            yield from iter(self.next_delta, None)
+        finally:
+            self.cancel()
+
+    def next_delta(self) -> Delta | None:
+        """Waits for more. None after the last."""
+        deltas = self.answer.deltas
+        self._core.run_until(self.sequence, lambda: deltas)
+        if not deltas:
             self.result()
-        return self._pieces.popleft() if self._pieces else None
+        return deltas.popleft() if deltas else None
 
     def result(self) -> Reply:
         """Waits for the end of the answer."""
-        sequence = self.sequence
+        sequence, answer = self.sequence, self.answer
         try:
             self._core.run_until(sequence)
         finally:
@@ -61,11 +79,11 @@ class Request:
         if sequence.error:
             raise sequence.error
         if sequence.finished:
-            self._text.finish()
-        ids, times = self._text.ids[:], sequence.times
-        reason = "eos" if self._text.stopped else "length" if len(ids) == self._max_new_tokens else "context"
+            answer.finish()
+        ids, times = answer.ids[:], sequence.times
+        reason = "eos" if answer.stopped else "length" if len(ids) == self._max_new_tokens else "context"
         return Reply(
-            text=self._text.text,
+            text="".join(answer.parts["text"]),
             token_ids=ids,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=sequence.cached_tokens,
@@ -76,6 +94,9 @@ class Request:
             stop_reason=reason if sequence.finished else "cancelled",
             drafted_tokens=sequence.drafted_tokens,
             accepted_tokens=sequence.accepted_tokens,
+            reasoning="".join(answer.parts["reasoning"]),
+            tool_calls=answer.parts["tool_call"][:],
+            logprobs=sequence.sampler.logprobs[:],
         )
 
 
@@ -87,8 +108,7 @@ class TextStream(Iterator[str]):
 
     def __next__(self) -> str:
         try:
-            if (piece := self._request.next_piece()) is None:
-                raise StopIteration
+            piece: str = next(each.value for each in iter(self._request.next_delta, None) if each.field == "text")
         except BaseException:
             self.close()
             raise

@@ -1,12 +1,13 @@
 """Picks one sequence's tokens from its logits, after transformers' logits processors."""
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from snugfit.engine.logit_rules import LogitRules
 from snugfit.modeling import compat
 from snugfit.modeling.skeleton import Model, quiet
 from snugfit.runners.graph_sampler import GraphSampler, pick, reads_ids, settings_of
@@ -14,6 +15,14 @@ from snugfit.spec.errors import SnugfitError
 from snugfit.spec.settings import Sampling
 
 GREEDY_BELOW = 1e-4  # a smaller temperature would overflow the logits
+
+
+class Logprobs(NamedTuple):
+    """Of one position, by the model's own logits."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens, with theirs
 
 
 class Sampler:
@@ -39,6 +48,9 @@ class Sampler:
         self._settings = settings_of(processors) if graphs else None
         self._graphs, self._known = None if self._settings is None else graphs, 0
         self._noise: deque[Tensor] = deque()
+        self.rules: LogitRules | None = None
+        self.top_logprobs: int | None = None  # None records no `logprobs`
+        self.logprobs: list[Logprobs] = []
 
     @classmethod
     def of(
@@ -75,15 +87,23 @@ class Sampler:
         if self._temperature is not None:
             self._ahead(0)
             noise = self._noise.popleft()
-        logits = logits.to(self._device)
+        own = logits.to(self._device)
+        logits = self.rules.apply(own) if self.rules else own
         if self._graphs:
             padded = None if ids is None else self._ids[:, : self._graphs.context]
             token = int(self._graphs.pick(self._settings, self._processors, logits, padded, noise))
         else:
             token = int(pick(self._processors, logits, ids, noise))
         if token < 0:
-            remedy = " They may have overflowed: use --dtype bfloat16 or float32." * (logits.dtype == torch.float16)
+            remedy = " They may have overflowed: use --dtype bfloat16 or float32." * (own.dtype == torch.float16)
             raise SnugfitError(f"The model's logits are not finite.{remedy}")
+        if self.rules:
+            self.rules.advance(token)
+        if self.top_logprobs is not None:
+            values, top = (every := own.float().log_softmax(-1)).topk(min(self.top_logprobs, len(own)))
+            self.logprobs.append(
+                Logprobs(token, float(every[token]), [*zip(top.tolist(), values.tolist(), strict=True)])
+            )
         return token
 
     def perturb(self, ahead: int, logits: Tensor) -> Tensor:
@@ -94,6 +114,7 @@ class Sampler:
     def clear(self) -> None:
         """Frees its tensors, once the sequence has ended."""
         self._noise.clear()
+        self.rules = None
         self._ids, self._known = self._ids[:, :0].clone(), 0
 
     def _ahead(self, count: int) -> Tensor:
@@ -108,13 +129,15 @@ def sampling_settings(model: Model, sampling: Sampling) -> dict[str, Any]:
     config = model.generation_config
     settings: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
     settings |= {"prompt_lookup_num_tokens": None, "stop_strings": None, "guidance_scale": None}
+    if sampling.repetition_penalty is not None:
+        settings["repetition_penalty"] = float(sampling.repetition_penalty)
     if sampling.temperature is None:
-        sample = bool(config.do_sample) or sampling.top_p is not None
+        sample = bool(config.do_sample) or (sampling.top_p, sampling.top_k, sampling.min_p) != (None,) * 3
     else:
         sample = sampling.temperature >= GREEDY_BELOW
     if not sample:
         return settings | {"do_sample": False}
-    chosen = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+    chosen = {"temperature": sampling.temperature, "top_p": sampling.top_p, "min_p": sampling.min_p}
     # transformers would otherwise add a top-k of 50 that nobody asked for.
-    settings |= {"do_sample": True, "top_k": config.top_k or 0}
+    settings |= {"do_sample": True, "top_k": config.top_k or 0 if sampling.top_k is None else sampling.top_k}
     return settings | {name: float(value) for name, value in chosen.items() if value is not None}

@@ -1,11 +1,13 @@
 """Text to tokens."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from snugfit.io.text import read_json
 from snugfit.modeling.skeleton import Config, quiet
@@ -14,6 +16,8 @@ from snugfit.spec.errors import InputError, summarize
 Tokenizer = PreTrainedTokenizerBase
 
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # in byte-level BPE
+_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")  # a multimodal model's template may be only there
 _VOCABULARIES = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json", "tokenizer_config.json")
 
@@ -68,3 +72,18 @@ def leading_tokens(tokenizer: Tokenizer) -> list[int]:
     """What the tokenizer puts before any text, such as a beginning-of-sequence token."""
     bos = tokenizer.bos_token_id
     return [bos] if isinstance(bos, int) and encode(tokenizer, "a")[:1] == [bos] else []
+
+
+def token_bytes(tokenizer: Tokenizer) -> Callable[[int], bytes]:
+    """A function that gives what a token adds to a text, which may be part of a character."""
+    byte_level, added = tokenizer.tokenize(" a\n")[-1:] == ["\u010a"], tokenizer.get_added_vocab()
+
+    def of(token: int) -> bytes:
+        piece: Any = tokenizer.convert_ids_to_tokens(token) or ""
+        if isinstance(piece, bytes) or piece in added:
+            return piece if isinstance(piece, bytes) else str(piece).encode()
+        if byte_level:
+            return bytes(_BYTE_OF.get(letter, ord("?")) for letter in piece)
+        return bytes.fromhex(piece[3:5]) if _BYTE_PIECE.fullmatch(piece) else piece.replace("\u2581", " ").encode()
+
+    return of

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
+from snugfit.planner.text_memory import text_bytes
 from snugfit.spec.anatomy import POOL_RANK, Anatomy, Footprint, Param
 from snugfit.spec.blocks import ring_tokens
 from snugfit.spec.hardware import Abilities, Accelerator, Hardware
@@ -149,6 +150,7 @@ def run_memory(
         (SAMPLING_COPIES + workload.draft_tokens) * 4 * anatomy.vocab_size
     )  # a draft token's position keeps its noise
     text = workload.context * (PROMPT_BYTES_PER_TOKEN + workload.batch * ID_BYTES)
+    text += text_bytes(anatomy.vocab_size, workload)
     portable = not hardware.native_kernel and anatomy.bits is not None
     loading = 0 if anatomy.bits is not None else SLAB_SCRATCH_BYTES + conversion_bytes(anatomy)
     return Memory(

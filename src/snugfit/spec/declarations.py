@@ -12,14 +12,23 @@ from typing import Any
 from snugfit.spec.errors import InputError
 from snugfit.spec.gguf_types import MIXES
 from snugfit.spec.hardware import parse_devices, parse_limits
-from snugfit.spec.settings import DEFAULT_CONTEXT, Recipe, parse_bits, parse_cache_bits, parse_threads
+from snugfit.spec.json_limits import parse_schema
+from snugfit.spec.settings import (
+    DEFAULT_CONTEXT,
+    Recipe,
+    parse_bits,
+    parse_cache_bits,
+    parse_logit_bias,
+    parse_threads,
+    parse_tool_choice,
+)
 from snugfit.spec.targets import TARGETS
 from snugfit.spec.tuning import DEFAULT_BATCH, Tuning
 
-RUN, PLAN, QUANTIZE, EVAL, TRAIN, EXPORT = "run", "plan", "quantize", "eval", "train", "export"
-LOAD = "load"  # in Python only
+RUN, SERVE, PLAN, QUANTIZE, EVAL, TRAIN, EXPORT = "run", "serve", "plan", "quantize", "eval", "train", "export"
+LOAD, CHAT = "load", "chat"  # in Python only
 REQUIRED: Any = ...
-_INFERENCE, _TUNING = (LOAD, RUN, PLAN, EVAL), (PLAN, TRAIN)
+_INFERENCE, _TUNING = (LOAD, RUN, SERVE, PLAN, EVAL), (PLAN, TRAIN)
 _PLANNED = (*_INFERENCE, TRAIN)
 _ALL = (*_PLANNED, QUANTIZE, EXPORT)
 
@@ -75,12 +84,15 @@ MODEL_OPTIONS = (
            "Bits per weight: auto (the most that fit), none, 2, 3, 4, 5, 6 or 8.", parse_bits),
     Option("context", _PLANNED, int, None, "N",
            f"Tokens of prompt and answer. Default: {DEFAULT_CONTEXT}, or the model's limit if less.",
-           helps={TRAIN: "Cut examples to this many tokens. Default: the longest example, whole."}),
-    Option("batch", (LOAD, RUN, PLAN, TRAIN), int, 1, "N",
+           helps={RUN: f"Tokens of prompt and answer. Default: {DEFAULT_CONTEXT}, or in a chat what memory is left.",
+                  SERVE: "Tokens of each request's prompt and answer. Default: what memory is left for.",
+                  TRAIN: "Cut examples to this many tokens. Default: the longest example, whole."}),
+    Option("batch", (LOAD, RUN, SERVE, PLAN, TRAIN), int, 1, "N",
            "Sequences that run at once. Default: 1, or with --input the fastest count.",
            helps={PLAN: f"Sequences, or examples in a training step. Default: 1, or {DEFAULT_BATCH} to train.",
+                  SERVE: "Answers that run at once. Default: up to 8, in memory that is left over.",
                   TRAIN: "Examples in an optimizer step."},
-           defaults={RUN: None, PLAN: None, TRAIN: DEFAULT_BATCH}),
+           defaults={RUN: None, SERVE: None, PLAN: None, TRAIN: DEFAULT_BATCH}),
     Option("forward_tokens", (LOAD,), int, None, "N", "Plan for calls of the model on this many tokens, with logits."),
     Option("adapter", (*_INFERENCE, EXPORT), str, None, "DIR", "A LoRA adapter, from `train` or PEFT.",
            partial(_text, "The adapter must be a folder"), helps={EXPORT: "A LoRA adapter to merge."}),
@@ -88,12 +100,13 @@ MODEL_OPTIONS = (
     Option("cache_bits", _INFERENCE, str, "auto", "B",
            "KV cache precision: auto (8 if that saves much streaming), none or 8.", parse_cache_bits),
     _flag("page_cache", _PLANNED, "Read weights through the page cache. Default: if free memory holds them.", None),
-    Option("draft", (LOAD, RUN, PLAN), str, None, "MODEL",
+    Option("draft", (LOAD, RUN, SERVE, PLAN), str, None, "MODEL",
            "Speculative decoding with this small model, which must have the same tokenizer.",
            partial(_text, "The draft must be a model's name or folder")),
-    _flag("lookup", (LOAD, RUN, PLAN), "Speculative decoding by prompt lookup, for answers that repeat their prompt."),
-    Option("tp", (LOAD, RUN, *_TUNING), int, None, "N", "Tensor parallelism: ranks that share each matrix."),
-    Option("pp", (LOAD, RUN, *_TUNING), int, None, "N", "Pipeline parallelism: stages that share the blocks."),
+    _flag("lookup", (LOAD, RUN, SERVE, PLAN),
+          "Speculative decoding by prompt lookup, for answers that repeat their prompt."),
+    Option("tp", (LOAD, RUN, SERVE, *_TUNING), int, None, "N", "Tensor parallelism: ranks that share each matrix."),
+    Option("pp", (LOAD, RUN, SERVE, *_TUNING), int, None, "N", "Pipeline parallelism: stages that share the blocks."),
     Option("dp", (RUN, *_TUNING), int, None, "N", "Data parallelism: replicas that share the examples or prompts."),
     _flag("shard", _TUNING, "Shard the weights among replicas, as in FSDP or ZeRO-3. Default: if need be.", None),
     Option("method", (*_PLANNED, QUANTIZE, EXPORT), str, None, "M", "How to quantize: default, best, hqq or rtn.",
@@ -117,10 +130,31 @@ SAMPLING_OPTIONS = (
     Option("seed", (RUN,), int, None, "N", "Makes sampling repeatable."),
     Option("stop", (RUN,), list[str], None, "TEXT", "End the answer before this text. May be repeated.", _strings),
     _flag("ignore_eos", (RUN,), "Go on past the model's stop tokens."),
+    Option("top_k", (RUN,), int, None, "N", "Sample from this many of the likeliest tokens. 0 is all."),
+    Option("min_p", (RUN,), float, None, "P", "Leave out tokens with less than this share of the likeliest's chance."),
+    Option("repetition_penalty", (RUN,), float, None, "X", "Above 1, tokens that have occurred are less likely."),
+    Option("presence_penalty", (RUN,), float, None, "X", "Subtracted from the logits of tokens that the answer has."),
+    Option("frequency_penalty", (RUN,), float, None, "X", "The same, for each time that the answer has them."),
+    Option("json_schema", (RUN,), str, None, "FILE", "Answer with JSON that follows this schema.", parse_schema),
+    _flag("thinking", (RUN,), "Whether a reasoning model thinks before it answers. Default: the model's.", None),
+    Option("reasoning_effort", (RUN,), str, None, "E", "low, medium or high, for a model whose template takes it."),
+    Option("logit_bias", (CHAT,), dict, None, None, "Added to the logits of these tokens.", parse_logit_bias),
+    Option("logprobs", (CHAT,), int, None, None, "Report log-probabilities, with so many of the likeliest tokens."),
+    Option("tool_choice", (CHAT,), str, "auto", None, "auto, none, required, or a function.", parse_tool_choice),
+    _flag("parallel_tool_calls", (CHAT,), "An answer may have several calls.", True),
+)
+_SERVING = (
+    Option("host", (SERVE,), str, "127.0.0.1", "ADDRESS", "Where to listen. All but loopback need --api-key."),
+    Option("port", (SERVE,), int, 8000, "N", "The port. 0 takes a free one."),
+    Option("api_key", (SERVE,), str, None, "KEY", "The bearer token that clients need. Default: $SNUGFIT_API_KEY."),
+    _flag("no_api_key", (SERVE,), "Let anyone who can reach --host use the model."),
+    Option("allow_host", (SERVE,), list[str], None, "NAME", "Another name for the server. May be repeated."),
+    Option("allow_origin", (SERVE,), list[str], None, "URL", "A web page's origin that may call it. May be repeated."),
+    Option("queue", (SERVE,), int, 64, "N", "Requests that may wait for their turn. More get 429."),
 )
 _OUTPUT = ("--output", "-o")
 _INPUTS = (
-    Option("prompt", (RUN,), str, None, "TEXT", "Answer this and exit. Without it or --input, chat."),
+    Option("prompt", (RUN,), str, None, "TEXT", "As PROMPT, but standard input is not read."),
     Option("input", (RUN,), str, None, "FILE", "Prompts to answer in batches: data as `train` takes it."),
     Option("system", (RUN,), str, None, "TEXT", "The system prompt. It stays when a long chat drops its oldest turns."),
     Option("text", (EVAL,), str, REQUIRED, "FILE", "The text to predict."),
@@ -181,7 +215,7 @@ _DATA = (
     _flag("raw", (RUN, TRAIN), "Use the text as it is, without the chat template."),
 )
 # fmt: on
-OPTIONS = (*_INPUTS, *_QUANTIZING, *MODEL_OPTIONS, *SAMPLING_OPTIONS, *_TRAINING, *_DATA)
+OPTIONS = (*_INPUTS, *_QUANTIZING, *MODEL_OPTIONS, *SAMPLING_OPTIONS, *_SERVING, *_TRAINING, *_DATA)
 
 
 def options_of(verb: str) -> list[Option]:

@@ -1,6 +1,6 @@
 """The options that say how a model should fit, once they are checked. spec/declarations.py declares them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from snugfit.spec.anatomy import Anatomy
@@ -43,6 +43,8 @@ class Options:
     chosen: frozenset[str] = frozenset()  # the settings of `recipe` that the user gave
     starts_ranks: bool = False  # the plan may choose tensor parallelism, though no degree was asked for
     base_checksum: str | None = None  # of the quantized weights that the adapter learned on
+    constrained: bool = False  # as in Workload, like the next
+    served: bool = False
 
     def workload(self, anatomy: Anatomy) -> Workload:
         most = anatomy.max_context
@@ -54,9 +56,8 @@ class Options:
                 f"A {anatomy.model_type} model cannot take back a token, so --draft and --lookup do not work."
             )
         tokens = self.forward_tokens
-        return Workload(
-            context, self.batch, tokens is not None, tokens, bool(self.draft), self.lookup, tuning=self.tuning
-        )
+        workload = Workload(context, self.batch, tokens is not None, tokens, bool(self.draft), self.lookup)
+        return replace(workload, tuning=self.tuning, constrained=self.constrained, served=self.served)
 
 
 def parse_options(*, tuning: Tuning | None = None, degrees: Degrees | None = None, **keywords: Any) -> Options:

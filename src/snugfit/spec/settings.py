@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from snugfit.spec.checks import check_choice, check_count
+from snugfit.spec.checks import check_choice, check_count, check_number
 from snugfit.spec.errors import InputError
 from snugfit.spec.hardware import Abilities
 from snugfit.spec.mesh import Mesh, Place
@@ -25,6 +25,17 @@ GPTQ_PANEL_COLS = 3072  # `best` has the whole Hessian within runs of this many 
 
 MAX_DRAFT_TOKENS = 15  # verified in one forward pass, beside the token that is known
 MAX_STOPS, MAX_STOP_CHARS = 64, 1000
+MAX_LOGPROBS = 20
+TOOL_CHOICES = ("auto", "none", "required")
+REASONING_EFFORTS = ("minimal", "low", "medium", "high", "xhigh")
+_RANGES: tuple[tuple[str, Any, Any, int], ...] = (
+    ("top_k", check_count, 0, MAX_CONTEXT),
+    ("min_p", check_number, 0, 1),
+    ("repetition_penalty", check_number, 0.01, 100),
+    ("presence_penalty", check_number, -2, 2),
+    ("frequency_penalty", check_number, -2, 2),
+    ("logprobs", check_count, 0, MAX_LOGPROBS),
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,8 @@ class Workload:
     tuning: Tuning | None = None  # to train, with `batch` examples a step
     mesh: Mesh = field(default_factory=Mesh)
     place: Place | None = None  # if this is the work of one rank
+    constrained: bool = False  # answers may be held to a grammar
+    served: bool = False  # requests come over HTTP
 
     def __post_init__(self) -> None:
         check_count("context", self.context, 2, MAX_CONTEXT)
@@ -135,6 +148,18 @@ class Sampling:
     seed: int | None = None
     ignore_eos: bool = False
     stop: tuple[str, ...] = ()  # the answer ends before any of these
+    top_k: int | None = None  # 0 for all tokens
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None  # subtracted from the logit of each token that the answer has already
+    frequency_penalty: float | None = None  # the same, for each time that it has it
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, what is added to its logit)
+    logprobs: int | None = None  # report each token's log-probability, and those of so many likeliest ones
+    json_schema: str | None = None  # as text
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
+    tool_choice: str | tuple[str, ...] = "auto"  # one of TOOL_CHOICES, or the name of the tool to call
+    parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
         if len(self.stop) > MAX_STOPS or not all(
@@ -149,6 +174,14 @@ class Sampling:
             raise InputError(f"temperature must be from 0 (greedy) to 1,000, not {self.temperature}.")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
+        for name, check, least, most in _RANGES:
+            if (value := getattr(self, name)) is not None:
+                check(name, value, least, most)
+        for token, bias in self.logit_bias:
+            check_count("A token in logit_bias", token, 0, MAX_CONTEXT)
+            check_number("A value in logit_bias", bias, -100, 100)
+        if self.reasoning_effort is not None:
+            check_choice("reasoning_effort", self.reasoning_effort, REASONING_EFFORTS)
 
 
 def parse_bits(bits: int | str | None) -> Bits:
@@ -178,3 +211,20 @@ def parse_width(bits: int | str) -> int:
     if str(bits).strip() not in map(str, WIDTHS):
         raise InputError(f"Cannot quantize to {str(bits)[:40]!r} bits. Choose 2, 3, 4, 5, 6 or 8.")
     return int(bits)
+
+
+def parse_tool_choice(choice: Any) -> str | tuple[str, ...]:
+    """One of TOOL_CHOICES, or OpenAI's object that names a function."""
+    function = choice.get("function") if isinstance(choice, Mapping) else None
+    if isinstance(function, Mapping) and isinstance(function.get("name"), str):
+        return (function["name"],)
+    check_choice("tool_choice", choice, TOOL_CHOICES)
+    return str(choice)
+
+
+def parse_logit_bias(biases: Any) -> tuple[tuple[int, float], ...]:
+    """Its tokens may be in text, as keys are in JSON."""
+    if not isinstance(biases, Mapping | None):
+        raise InputError(f"logit_bias must map tokens to numbers, not {biases!r:.60}.")
+    tokens = (int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key for key in biases or ())
+    return tuple(zip(tokens, (biases or {}).values(), strict=True))

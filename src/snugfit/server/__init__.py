@@ -1,0 +1,1 @@
+"""`snugfit serve`: OpenAI's HTTP interface to the engine."""
