@@ -172,8 +172,8 @@ def test_calls_that_a_template_drops_are_written_for_it():
     turns = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}|{% endfor %}"
     messages = [{"role": "assistant", "content": "", "tool_calls": [{"function": CALLS[1]}]}]
     assert '<tool_call>\n{"name": "wait", "arguments": {}}' in prompt_text(f"Use <tool_call>. {turns}", messages, TOOLS)
-    with pytest.raises(InputError, match="does not know how this model writes tool calls"):
-        prompt_text(turns, [{"role": "user", "content": "a"}], TOOLS)
+    with pytest.raises(InputError, match="no place for tool calls"):
+        prompt_text(turns, messages, TOOLS)
 
 
 @pytest.mark.parametrize(

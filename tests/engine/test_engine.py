@@ -144,7 +144,7 @@ def test_a_change_that_leaves_little_trace_is_noticed(stored, change):
     engine, block = snugfit.Engine(model), model.model.layers[0]
     request = engine.submit(prompt := token_ids()[0], **options)
     if change == "hook":  # it is there for the request's end, and gone before the next
-        request.next_piece()
+        request.next_delta()
         with block.register_forward_hook(lambda module, args, output: -output):
             prompt = torch.cat([prompt, torch.tensor(request.result().token_ids)])
     else:

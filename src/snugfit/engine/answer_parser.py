@@ -120,14 +120,14 @@ def _calls_of(event: dict[str, Any]) -> list[Call]:
 def _call(value: Any) -> Call:
     function = value.get("function") if isinstance(value, dict) else None
     function = function if isinstance(function, dict) else value
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(name := function.get("name", function.get("tool_name")), str):
         raise ValueError("a call has no name")
     arguments = function.get("arguments", function.get("parameters", {} if len(function) == 1 else None))
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise ValueError("a call's arguments are not an object")
-    name = secrets.token_hex(5)[:9]  # Mistral's templates take only ids of nine letters and digits
-    return {"id": name, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    own_id = secrets.token_hex(5)[:9]  # Mistral's templates take only ids of nine letters and digits
+    return {"id": own_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _with_plain_types(tool: dict[str, Any]) -> dict[str, Any]:

@@ -124,6 +124,7 @@ def _dsml(section: str) -> CallFormat:
 _PARAMETERS = _raw("<parameter=KEY>\nVALUE\n</parameter>\n")
 _NAME = r"(?P<name>[\w.\-]+)"
 _KIMI_CALL = "<|tool_call_begin|>functions."
+_COMMAND_CALL = '\n    {"tool_call_id": "0", "tool_name": "'
 
 # fmt: off
 CALL_FORMATS = {
@@ -166,6 +167,9 @@ CALL_FORMATS = {
     "Granite 3": _list("<|tool_call|>", "", sign="<|tool_call|>"),
     "Nemotron": _list("<TOOLCALL>", "</TOOLCALL>"),
     "Apriel": _list("<tool_calls>", "</tool_calls>"),
+    "Command": CallFormat(
+        f"<|START_ACTION|>[{_COMMAND_CALL}", '", "parameters": ', f"}},{_COMMAND_CALL}", "}\n]<|END_ACTION|>",
+        _field(r"<\|START_ACTION\|>", r"<\|END_ACTION\|>")),
     "Llama 3": CallFormat(
         '{"name": "', '", "parameters": ', None, "}",
         _field(r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', "")),

@@ -28,8 +28,6 @@ class ChatFormat(ChatTemplate):
             prepared = [*map(self._with_written_calls, prepared)]
         text = self.render(prepared, listed, generation_prompt=True, **self._variables(sampling))
         self.check_context(text, prepared, listed)
-        if tools and not (self.calls or self.response_template):
-            raise InputError("snugfit does not know how this model writes tool calls, so it cannot be given tools.")
         return self._without_thinking(text) if sampling.thinking is False else text
 
     @property

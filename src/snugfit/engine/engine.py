@@ -60,6 +60,11 @@ class Engine:
         plan: Plan = vars(self.model)["snugfit_plan"]
         return plan
 
+    @property
+    def parses_calls(self) -> bool:
+        """Whether it knows how the model writes tool calls. Otherwise they stay in the text."""
+        return bool(self._parts.format.calls or self._parts.format.response_template)
+
     def chat(self, messages: Given, *, tools: Tools = None, raw: bool = False, **sampling: Any) -> Reply:
         """The next answer of a conversation. If the context is full, the oldest turns are dropped, with a warning."""
         return self.submit(messages, tools=tools, raw=raw, **sampling).result()

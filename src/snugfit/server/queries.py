@@ -106,6 +106,8 @@ def read_query(engine: Engine, body: bytes, chat: bool) -> Query:
         prompts.append(_prompt(engine, each, tools, sampling, chat))
         if (held := held + WAITING_TOKEN_BYTES * len(prompts[-1].ids)) > waiting_bytes(workload):
             raise ApiError(400, "The request needs more memory than the plan has for one. Send less at a time.", name)
+    if prompts[0].tools and not engine.parses_calls:
+        raise ApiError(400, "snugfit does not know how this model writes tool calls.", "tools", "unsupported_parameter")
     with _blaming("logit_bias" if sampling.logit_bias else "response_format" if sampling.json_schema else "tools"):
         engine.rules(prompts[0], sampling)
     return Query(chat, prompts, sampling, n, stream, include_usage, held, _answer_bytes(engine, prompts, sampling, n))
