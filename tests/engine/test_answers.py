@@ -212,6 +212,21 @@ def test_answers_follow_their_schema_beside_others_and_with_draft_tokens(engine)
     assert free.result().text == engine.chat("b", max_new_tokens=40, ignore_eos=True, temperature=0).text
 
 
+def test_a_date_is_one_that_exists():
+    form, schema = chat_format(), {"type": "array", "items": {"type": "string", "format": "date"}}
+    dates = (
+        "2024-02-29",
+        "2000-02-29",
+        "0001-12-31",
+        "2023-02-28",
+        "2023-02-29",
+        "1900-02-29",
+        "0000-01-01",
+        "2023-04-31",
+    )
+    assert [allowed(form, json.dumps([each]), None, json_schema=schema) for each in dates] == [True] * 4 + [False] * 4
+
+
 def test_a_long_bounded_string_outlasts_the_lexers_cache():
     text = json.dumps("é a" * 700, ensure_ascii=False)
     assert allowed(chat_format(), text, None, json_schema={"type": "string", "maxLength": 2100})

@@ -11,7 +11,11 @@ from snugfit.engine.schemas import alternatives, has_strict_tool
 from snugfit.spec.errors import InputError
 from snugfit.spec.settings import Sampling
 
-JSON_SPACE = r"[ \n\t]{1,32}"  # with no bound, a model may write space until its context is full
+JSON_SPACE = r"( |\n {0,32})"  # given more freedom, a model may write space until its context is full
+# llguidance's dates include the year 0 and every 29 February, which validators refuse.
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_REAL_DATE = f"^({_YEAR}-(0[13-9]|1|02-[01]|02-2[0-8])|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _STRING_RULES = ("pattern", "format", "minLength", "maxLength")
 _PREAMBLE = (
     '%llguidance {"no_forcing": true}',  # the model chooses how to cut fixed text into tokens
@@ -84,7 +88,7 @@ class _Grammar:
     def json(self, schema: dict[str, Any], lenient: bool = False) -> str:
         """If `lenient`, keywords that cannot be enforced are passed over."""
         options = {"x-guidance": {"whitespace_pattern": JSON_SPACE, "lenient": lenient}}
-        return self.rule(f"%json {json.dumps(schema | options, ensure_ascii=False)}")
+        return self.rule(f"%json {json.dumps(_with_real_dates(schema) | options, ensure_ascii=False)}")
 
     def calls(self, form: CallFormat, tools: Iterable[dict[str, Any]], parallel: bool) -> str:
         """From the first one's name on."""
@@ -126,3 +130,10 @@ class _Grammar:
             else:
                 return f"{opening} {self.until(self.pieces(after))}"
         return " | ".join(options)
+
+
+def _with_real_dates(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return [*map(_with_real_dates, schema)] if isinstance(schema, list) else schema
+    found = {key: each if key in ("const", "enum") else _with_real_dates(each) for key, each in schema.items()}
+    return {"pattern": _REAL_DATE} | found if schema.get("format") in ("date", "date-time") else found
