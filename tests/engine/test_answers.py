@@ -294,3 +294,19 @@ def test_run_shows_reasoning_apart_from_the_answer(cli, llama, own, tmp_path):
     assert found["reasoning"] == tiny_tokenizer().decode(found["token_ids"], skip_special_tokens=True).strip()
     (schema := tmp_path / "schema.json").write_text(json.dumps({"enum": ["é", "ü"]}, ensure_ascii=False), "utf-16")
     assert json.loads(cli(*arguments[:4], "--no-thinking", "--json-schema", schema).out) in ("é", "ü")
+
+
+COSTLY = {
+    "patterns that all apply": {"allOf": [{"type": "string", "pattern": f"a{n}"} for n in range(500)]},
+    "a product of unions": {
+        "allOf": [{"anyOf": [{"required": [f"{m}{n}"]} for n in range(6)]} for m in "abcdefghijkl"]
+    },
+    "wide classes": {"type": "string", "pattern": r"\p{L}" * 10_000},
+}
+
+
+@pytest.mark.parametrize("name", COSTLY)
+def test_a_schema_that_is_costly_to_compile_is_refused_and_the_next_one_works(engine, name):
+    with pytest.raises(InputError, match=r"cannot be enforced: it takes more than \d+ (MiB|seconds) to compile"):
+        engine.chat("a", json_schema=COSTLY[name])
+    assert json.loads(engine.chat("a", json_schema={"const": name}).text) == name

@@ -1,19 +1,22 @@
 """Constrained decoding with llguidance: which tokens a grammar allows next. Imported on first use."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from torch import Tensor
 
 from snugfit.engine.chat_format import ChatFormat
+from snugfit.engine.grammar_trial import LIMITS, GrammarTrial
 from snugfit.modeling.tokenizer import token_bytes
-from snugfit.spec.errors import InputError, SnugfitError
+from snugfit.planner.text_memory import MATCHER_BYTES
+from snugfit.spec.errors import InputError
+from snugfit.system.forks import ForkSafeLock
 from snugfit.system.host import release_memory
 
-# planner/text_memory.py counts on these. A state of the lexer takes under a kilobyte.
-_LIMITS = LLParserLimits(max_lexer_states=8192, max_grammar_size=50_000, verbose_errors=False)
+KNOWN_GRAMMARS = 1024
 
 
 @dataclass
@@ -43,8 +46,15 @@ class Constraints:
         self._tokenizer = LLTokenizer(wrapper, eos_token=list(stops), slices=LLTokenizer.json_slices())
         tokens.clear()
         release_memory()
+        self._trial, self._trying = GrammarTrial(MATCHER_BYTES), ForkSafeLock()
+        self._sound = deque[int](maxlen=KNOWN_GRAMMARS)  # hashes of those that have passed the trial
 
     def new(self, grammar: str) -> "Constraint":
+        if hash(grammar) not in self._sound:
+            with self._trying.lock:
+                if error := self._trial.error(grammar):
+                    raise InputError(f"The schema cannot be enforced: {_cause(error)}")
+            self._sound.append(hash(grammar))
         return Constraint(self._tokenizer, grammar)
 
 
@@ -53,10 +63,7 @@ class Constraint:
 
     def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
         self._tokenizer, self._grammar, self._tokens = tokenizer, grammar, list[int]()
-        self._matcher: LLMatcher | None = None
-        if (matcher := self._current()).is_error():
-            raise InputError(f"The schema cannot be enforced: {_cause(matcher)}")
-        self.clear()  # a sequence that waits holds no matcher
+        self._matcher: LLMatcher | None = None  # a sequence that waits holds none
 
     def forbidden(self) -> Tensor:
         """[vocabulary] booleans, on the host."""
@@ -65,7 +72,7 @@ class Constraint:
             self.clear()
             allowed = (matcher := self._current()).compute_logit_bias()
             if matcher.is_error():
-                raise SnugfitError(f"The answer cannot be held to its schema any further: {_cause(matcher)}")
+                raise InputError(f"The answer cannot be held to its schema: {_cause(matcher.get_error())}")
         return torch.frombuffer(bytearray(allowed), dtype=torch.uint8) == 0
 
     def advance(self, token: int) -> None:
@@ -79,12 +86,12 @@ class Constraint:
 
     def _current(self) -> LLMatcher:
         if self._matcher is None:
-            self._matcher = LLMatcher(self._tokenizer, self._grammar, log_level=0, limits=_LIMITS)
+            self._matcher = LLMatcher(self._tokenizer, self._grammar, log_level=0, limits=LIMITS)
             self._matcher.consume_tokens(self._tokens)
         return self._matcher
 
 
-def _cause(matcher: LLMatcher) -> str:
+def _cause(error: str) -> str:
     """Without the place in the grammar, which the user did not write."""
-    line = matcher.get_error().strip().splitlines()[0]
+    line = error.strip().splitlines()[0]
     return (line.partition("): ")[2] if line.startswith("at ") else line)[:300]

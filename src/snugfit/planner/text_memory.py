@@ -5,7 +5,8 @@ from snugfit.spec.sizes import MIB
 
 # Allowances. benchmarks/serving.py checks them.
 TRIE_BYTES_PER_ENTRY = 512  # of the vocabulary, while llguidance's trie is built
-GRAMMAR_BYTES, MATCHER_BYTES = 16 * MIB, 6 * MIB  # its code and one grammar as it compiles; each sequence's matcher
+GRAMMAR_BYTES = 32 * MIB  # llguidance's code, and the process that tries each grammar first
+MATCHER_BYTES = 8 * MIB  # for each sequence. A grammar that takes more to compile is refused.
 SERVER_BYTES = 8 * MIB  # connections' buffers, and code that pages in
 PARSING_COPIES = 24  # of one body, in wide characters, while it is parsed, templated and tokenized
 WAITING_TOKEN_BYTES, ANSWER_TOKEN_BYTES = 40, 192
