@@ -299,7 +299,7 @@ def test_run_shows_reasoning_apart_from_the_answer(cli, llama, own, tmp_path):
 COSTLY = {
     "patterns that all apply": {"allOf": [{"type": "string", "pattern": f"a{n}"} for n in range(500)]},
     "a product of unions": {
-        "allOf": [{"anyOf": [{"required": [f"{m}{n}"]} for n in range(6)]} for m in "abcdefghijkl"]
+        "allOf": [{"anyOf": [{"type": "object", "properties": {m + n: {}}} for n in "012345"]} for m in "abcdefghijkl"]
     },
     "wide classes": {"type": "string", "pattern": r"\p{L}" * 10_000},
 }
