@@ -2,16 +2,17 @@
 
 import json
 import os
+import warnings
 from unittest import mock
 
 import gguf
 import pytest
 import torch
-from checks import edit_json, logits, relative_error
+from checks import dense_state, edit_json, logits, relative_error
 from exports import as_stock, export, llama_cpp_predictions, llama_cpp_tokens, needs_llama_cpp, save_adapter
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import save_tiny, tiny_tokenizer
+from tiny import save_tiny, tiny_tokenizer, token_ids
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -28,6 +29,15 @@ TEXT = BUILT_IN.read_text(encoding="utf-8")
 HARD = "It's 1234567,  I'LL say:\n\n\tcamelCase  HTTPServer (x+=1);\r\n a/b 你好，世界 😀 é </s> end   "  # noqa: RUF001
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ROPE = {"rope_theta": 100.0, "original_max_position_embeddings": 32}
+LONGROPE = {"rope_type": "longrope", "partial_rotary_factor": 0.5, "long_factor": [1, 2, 3, 5], "short_factor": [1] * 4}
+GRANITE = {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+DELTA_NET |= {"layer_types": ["linear_attention", "full_attention"] * 2}
 SMALL_CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
 
 
@@ -83,17 +93,32 @@ def test_blocks_decode_to_the_grid_that_was_stored(bits, group_size, symmetry, f
         ("gemma2", SMALL_CAPS | {"query_pre_attn_scalar": 24}),
         ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"] * 2, "query_pre_attn_scalar": 24}),
         ("gpt2", {}),
+        ("granite", GRANITE),
+        ("granitemoe", GRANITE),
+        ("smollm3", {}),
+        ("phi3", {"sliding_window": None}),
+        ("phi3", {"rope_parameters": LONGROPE | ROPE, "original_max_position_embeddings": 32, "sliding_window": None}),
+        ("gpt_oss", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
+        ("qwen2_moe", {}),
+        ("qwen3_5_text", DELTA_NET),
+        ("qwen3_5_moe_text", DELTA_NET),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
-def test_llama_cpp_predicts_what_transformers_does(tmp_path, family, changes):
+def test_llama_cpp_predicts_what_transformers_does_and_so_does_the_file_read_back(tmp_path, family, changes):
     save_tiny(dense := tmp_path / "dense", family, **changes)
     stored = snugfit.quantize(dense, tmp_path / "stored", target="gguf", method="rtn").path
     # With packed weights, llama.cpp rounds activations to 8 bits, which may also change the choice of an expert.
     for model, error in ((dense, 3e-3), (stored, 0.08)):
         result = snugfit.export(model, model.with_suffix(".gguf"), "gguf")
         assert result.exact
-        assert error_in_llama_cpp(result.path, as_stock(dense, model)) < error
+        stock = as_stock(dense, model)
+        assert error_in_llama_cpp(result.path, stock) < error
+        with warnings.catch_warnings(action="error"):
+            read = snugfit.load(result.path, dtype="float32", context=64, forward_tokens=64)
+        torch.testing.assert_close(dense_state(read), stock.state_dict(), rtol=1e-6, atol=1e-6)
+        ids = token_ids(length=48)
+        assert relative_error(logits(read, ids), logits(stock, ids)) < (1e-5 if model == dense else error)
 
 
 @needs_llama_cpp
@@ -256,7 +281,9 @@ def test_llama_cpp_gives_the_same_tokens(tmp_path, style):
     path = snugfit.export(tmp_path / "dense", tmp_path / "out.gguf", "gguf").path
     assert fields(path)["tokenizer.ggml.pre"] == ("default" if "spaced" in style else style)
     text = f"{TEXT[:6000]}<think>{HARD}"
-    assert llama_cpp_tokens(path, text) == AutoTokenizer.from_pretrained(tmp_path / "dense")(text).input_ids
+    ids, read = AutoTokenizer.from_pretrained(tmp_path / "dense")(text).input_ids, snugfit.Engine(path).tokenizer
+    assert llama_cpp_tokens(path, text) == ids == read(text).input_ids
+    assert read.decode(read(TEXT[:900] + HARD[:70]).input_ids, skip_special_tokens=True) == TEXT[:900] + HARD[:70]
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import logging
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import huggingface_hub
@@ -13,7 +15,7 @@ import pytest
 import torch
 import transformers
 from checks import contents, edit_json, logits
-from exports import save_adapter
+from exports import export, save_adapter
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 from safetensors.torch import load, save
@@ -22,6 +24,7 @@ from tuning import train
 import snugfit
 from snugfit import InputError, SnugfitError
 from snugfit.data.locate import open_data
+from snugfit.formats.gguf import header
 from snugfit.hub import repository
 
 NAME = "owner/tiny"
@@ -78,7 +81,7 @@ def _entry(name, data):
     entry = {"type": "file", "path": name, "size": len(data)}
     entry["oid"] = hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
     large = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
-    return entry | ({"lfs": large} if name.endswith(".safetensors") else {})
+    return entry | ({"lfs": large} if name.endswith((".safetensors", ".gguf")) else {})
 
 
 class Hub(ThreadingHTTPServer):
@@ -283,3 +286,31 @@ def test_from_pretrained_finds_a_stored_model_on_the_hub(hub, stored, tmp_path):
         assert (model.snugfit_plan.bits, model.name_or_path) == (4, NAME)
     fetched = {path.name for path in (tmp_path / "other").glob("*/snapshots/*/inner/*")}
     assert fetched == contents(stored).keys()
+
+
+def test_only_the_named_gguf_file_is_downloaded_and_only_to_run(hub, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(header, "PIECE_BYTES", 4096)
+    path = export(llama, tmp_path / "tiny.gguf", bits=8).path
+    others = dict.fromkeys(["tiny-Q4_0.gguf", "tiny-IQ4_NL.gguf", "tiny-UD-Q8_0_XL.gguf", "mmproj-Q8_0.gguf"], b"x")
+    hub.push(others | {"Q8_0/tiny.q8_0.gguf": path.read_bytes()}, keep=False)
+    plan = snugfit.plan(f"{NAME}:Q8_0")
+    assert (plan.kept, plan.bits, plan.first_run.download_bytes) == ("keep", 8, path.stat().st_size)
+    assert hub.weight_bytes < path.stat().st_size / 4
+    with pytest.raises(InputError, match=r"no file for Q4_K_M. It has Q8_0/tiny.q8_0.gguf, tiny-IQ4_NL.gguf"):
+        snugfit.plan(f"{NAME}:Q4_K_M")
+    expected = logits(snugfit.load(path))
+    assert torch.equal(logits(snugfit.load(f"{NAME}:Q8_0")), expected)
+    assert [each.name for each in (tmp_path / "hf").glob("*/snapshots/**/*.gguf")] == ["tiny.q8_0.gguf"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(logits(snugfit.load(f"{NAME}:Q8_0")), expected)
+
+
+def test_a_download_that_the_disk_cannot_hold_is_not_begun(hub, monkeypatch):
+    plan = snugfit.plan(NAME, bits=4, method="rtn")
+    needs, sent = plan.first_run, hub.weight_bytes
+    assert needs.download_bytes == len(hub.commits[hub.head]["model.safetensors"])
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=needs.disk_bytes - 1))
+    with pytest.raises(SnugfitError, match=r"Downloading owner/tiny needs .* for the quantized model"):
+        snugfit.load(NAME, bits=4, method="rtn")
+    assert hub.weight_bytes == sent
+    assert snugfit.load(NAME, bits="none").snugfit_plan.fits

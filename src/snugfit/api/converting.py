@@ -15,11 +15,15 @@ from snugfit.data.locate import open_data
 from snugfit.distributed.controller import Controller
 from snugfit.exporting.report import Exported
 from snugfit.formats.stored.manifest import MANIFEST_FILE, read_manifest
+from snugfit.hub.model_files import ModelFiles
 from snugfit.io.paths import output_path
 from snugfit.jobs.generated_calibration import generated
 from snugfit.jobs.quantization import quantize_within, quantizing_devices
 from snugfit.loading.launch import cluster_hardware, run_on_ranks
-from snugfit.loading.sources import open_model
+from snugfit.loading.sources import base_of_adapter, open_model
+from snugfit.modeling.source import Source
+from snugfit.planner.imports import forms_for
+from snugfit.planner.quantize_time import QUICK
 from snugfit.quantizing.calibration import built_in, from_data
 from snugfit.quantizing.in_place import Calibrate, quantize_in_place
 from snugfit.quantizing.job import Job
@@ -31,7 +35,7 @@ from snugfit.spec.hardware import Limits, parse_devices
 from snugfit.spec.mesh import MAX_RANKS
 from snugfit.spec.options import parse_options
 from snugfit.spec.progress import QUIET, Progress, check_listener
-from snugfit.spec.settings import Recipe, parse_threads, parse_width
+from snugfit.spec.settings import KEEP, Recipe, parse_threads, parse_width
 from snugfit.spec.sizes import parse_size
 from snugfit.spec.targets import FORMATS, GGUF, parse_target, parse_type
 from snugfit.system.cores import restoring_threads, use_threads
@@ -51,6 +55,8 @@ def quantize(
     method: str = "default",
     target: str | None = None,
     calibration: PathLike | None = None,
+    adapter: PathLike | None = None,
+    force_adapter: bool = False,
     columns: Columns = None,
     encoding: str | None = None,
     memory: str | int | None = None,
@@ -65,7 +71,8 @@ def quantize(
     """Writes a folder that `load` opens, at `bits` (4 if neither is given) or in `size` bytes of weights.
 
     `calibration` is data as `train` takes it, or "generated" for text that the model writes. An interrupted call
-    continues from its last finished block when it is made again. `target` is the command's `--for`.
+    continues from its last finished block when it is made again. `target` is the command's `--for`. An `adapter` is
+    merged first.
     """
     check_listener(progress)
     if bits is not None and size is not None:
@@ -79,8 +86,9 @@ def quantize(
         runtime.check_options(width, method, group_size, layout)
     if calibration is not None and not recipe.calibrated and size is None:
         raise InputError(f"The {method} method uses no calibration. Leave it out, or choose default or best.")
-    fit = parse_options(**locals())
+    model, fit = base_of_adapter(model, parse_options(**locals()))
     folder, names, limits = output_path(output), fit.devices, fit.limits
+    reworked = method != Recipe.method or any(each is not None for each in (group_size, layout, calibration))
     if ranks is not None:
         check_count("ranks", ranks, 1, MAX_RANKS)
 
@@ -92,6 +100,9 @@ def quantize(
         source, _ = open_model(model, fit, common_dtypes(devices))
         hardware = cluster_hardware(controller, limits, devices, source.anatomy.dtype, fit.threads)
         text = text or generated(replace(hardware, accelerators=hardware.accelerators[:1], hosts=1, ranks=None))
+        if kept := _kept_form(source, bits, size is not None or runtime is not None or reworked):
+            job = Job(source, QUICK, None, kept=kept)
+            return quantize_within(job, text, folder, replace(hardware, accelerators=()), controller.size, controller)
         settled = recipe_for(source, runtime, recipe, group_size)
         if (folder / MANIFEST_FILE).is_file():  # the same command finds its result, wherever that was made
             settled = settled.like(read_manifest(folder).settings)
@@ -99,7 +110,24 @@ def quantize(
         count = controller.size if controller.size > 1 else ranks or max(len(devices), 1)
         return quantize_within(job, text, folder, hardware, count, controller)
 
-    return run_on_ranks(work, names, limits, progress)
+    if fit.adapter is None:
+        return run_on_ranks(work, names, limits, progress)
+    from snugfit.exporting.merging import quantize_merged  # no other verb's limit should pay for gguf
+
+    def merged(files: ModelFiles) -> Report:
+        nonlocal model, fit
+        model, fit = files, replace(fit, adapter=None, force_adapter=False, revision=None)
+        return run_on_ranks(work, names, limits, progress)
+
+    settings = [width, size_bytes, method, group_size, layout, target, calibration and str(calibration)]
+    return quantize_merged(model, fit, folder, settings, merged, progress)
+
+
+def _kept_form(source: Source, bits: int | str | None, reworked: bool) -> str:
+    """A quantized checkpoint keeps its codes, unless another width or way to quantize it is asked for."""
+    if source.imported is None or reworked:
+        return ""
+    return next(iter(forms_for(source.imported, KEEP if bits is None else parse_width(bits))), "")
 
 
 @restoring_threads()

@@ -1,23 +1,18 @@
-"""`load`, `plan` and `evaluate`."""
+"""`load` and `plan`."""
 
 from dataclasses import replace
 
 import torch
 
 from snugfit.api.aliases import Devices, PathLike
-from snugfit.backends.survey import common_dtypes
 from snugfit.engine.load import load_model
-from snugfit.io.paths import user_path
-from snugfit.io.text import TextFile
-from snugfit.jobs.evaluation import MAX_TEXT_BYTES, Evaluation, evaluate_text
-from snugfit.loading.planning import check_weights, plan_elsewhere, plan_here, start_devices
-from snugfit.loading.sources import open_model, open_other
+from snugfit.loading.outlook import alternatives, first_run
+from snugfit.loading.planning import check_weights, plan_elsewhere, plan_here
 from snugfit.modeling.skeleton import Model
-from snugfit.spec.checks import check_choice, check_count
+from snugfit.spec.checks import check_choice
 from snugfit.spec.options import parse_options
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import QUIET, Progress, check_listener
-from snugfit.spec.settings import MAX_CONTEXT
 from snugfit.spec.tuning import DEFAULT_BATCH, TASKS, Patterns, parse_tuning
 from snugfit.system.cores import restoring_threads
 
@@ -90,6 +85,7 @@ def plan(
     trust_remote_code: bool = False,
     revision: str | None = None,
     hardware: PathLike | None = None,
+    compare: bool = False,
     task: str = "infer",
     rank: int = 16,
     dropout: float = 0.0,
@@ -105,6 +101,8 @@ def plan(
 ) -> Plan:
     """What `load` would do, or `train` for a `task`, here or on `hardware`, with no weights downloaded. See `fits`.
 
+    With `compare`, its `choices` has the plan at each width.
+
     With several accelerators it may choose tensor parallelism, as `snugfit run` does. `load` starts no ranks, so its
     plan is then the one for `tp=1, pp=1, dp=1`.
     """
@@ -116,47 +114,8 @@ def plan(
     fit = replace(fit, starts_ranks=True)
     planned = plan_here(model, fit) if hardware is None else plan_elsewhere(model, fit, hardware)
     check_weights(planned.source)
-    made = planned.plan
+    made = replace(planned.plan, first_run=first_run(planned, here=hardware is None))
+    made = replace(made, choices=alternatives(planned, here=hardware is None)) if compare else made
     if hardware is None or memory is not None:
         return made
     return replace(made, advice=tuple(line.replace("--memory ", "--hardware ") for line in made.advice))
-
-
-@restoring_threads()
-def evaluate(
-    model: PathLike,
-    text: PathLike,
-    *,
-    reference: PathLike | None = None,
-    adapter: PathLike | None = None,
-    force_adapter: bool = False,
-    max_tokens: int | None = None,
-    encoding: str | None = None,
-    memory: str | int | None = None,
-    bits: int | str | None = "auto",
-    context: int | None = None,
-    device: Devices = "auto",
-    threads: int | None = None,
-    cache_bits: int | str | None = "auto",
-    page_cache: bool | None = None,
-    method: str | None = None,
-    group_size: int | None = None,
-    layout: str | None = None,
-    dtype: str | torch.dtype = "auto",
-    trust_remote_code: bool = False,
-    revision: str | None = None,
-    progress: Progress = QUIET,
-) -> Evaluation:
-    """Perplexity on the file `text`, in windows of `context` tokens, of the model that `load` would give.
-
-    With a `reference`, which runs at the precision it is stored in, also the KL divergence from it.
-    """
-    fit = parse_options(**locals())
-    check_listener(progress)
-    if max_tokens is not None:
-        check_count("max-tokens", max_tokens, 2, MAX_CONTEXT)
-    content = TextFile(user_path(text), MAX_TEXT_BYTES, encoding)
-    devices = start_devices(fit)
-    source, fit = open_model(model, fit, common_dtypes(devices))
-    original = None if reference is None else open_other(reference, source, fit, common_dtypes(devices))
-    return evaluate_text(source, original, fit, devices, content, max_tokens, progress)

@@ -8,6 +8,7 @@ from typer import Argument, Option, Typer
 from snugfit.backends.startup import import_torch
 from snugfit.cli import options, terminal
 from snugfit.spec.errors import InputError
+from snugfit.spec.settings import AFFINE, KEPT
 from snugfit.spec.sizes import format_size
 
 if TYPE_CHECKING:
@@ -20,21 +21,25 @@ app = Typer(
 
 @app.command("list")
 def list_models(json: options.Json = False, verbose: options.Verbose = False) -> None:
-    """Show what the cache holds."""
+    """Show the quantized models, and Hugging Face's downloads."""
     import_torch()
     from snugfit.formats.stored.model_cache import cache_root, list_entries
+    from snugfit.hub.downloads import downloaded_models, downloads_root
 
-    entries = list_entries()
+    entries, downloads = list_entries(), downloaded_models()
     if json:
-        terminal.show_json(
-            {"folder": str(cache_root()), "entries": [asdict(e) | {"path": str(e.path)} for e in entries]}
-        )
+        listed = [asdict(entry) | {"path": str(entry.path)} for entry in entries]
+        models = [{"model": name, "size_bytes": size} for name, size in downloads.items()]
+        terminal.show_json({"folder": str(cache_root()), "entries": listed, "downloads": models})
         return
     if entries:
-        terminal.show(
-            *terminal.table([("Id", "Model", "Bits", "Method", "Size", "State"), *map(_row, entries)], "<<><><")
-        )
+        head = "Id", "Model", "Revision", "Bits", "Method", "Layout", "Group", "Dtype", "Size", "State"
+        terminal.show(*terminal.table([head, *map(_row, entries)], "<<<><<><><"))
     terminal.show(f"{format_size(sum(entry.size_bytes for entry in entries))} in {cache_root()}")
+    if downloads:
+        rows = [("Download", "Size"), *((name, format_size(size)) for name, size in downloads.items())]
+        total = f"{format_size(sum(downloads.values()))} in {downloads_root()}. `hf cache rm model/NAME` deletes one."
+        terminal.show("", *terminal.table(rows, "<>"), total)
 
 
 @app.command("remove")
@@ -56,5 +61,9 @@ def remove(
 
 
 def _row(entry: "CacheEntry") -> tuple[str, ...]:
-    bits, method = (str(entry.settings.get(key, "")) for key in ("bits", "method"))
-    return entry.id, entry.model, bits, method, format_size(entry.size_bytes), entry.state
+    settings = entry.settings
+    bits, method, group, dtype = (str(settings.get(key) or "") for key in ("bits", "method", "group_size", "dtype"))
+    bits += f" mixed{''.join(f'/{each}' for each in settings.get('widths', ()))}" * bool(settings.get("mixed"))
+    layout = "" if not settings or method in KEPT else str(settings.get("layout", AFFINE))
+    described = entry.revision[:8], bits, method, layout, group, dtype
+    return entry.id, entry.model, *described, format_size(entry.size_bytes), entry.state

@@ -11,7 +11,7 @@ from snugfit.spec.declarations import REQUIRED, RUN, TRAIN, options_of
 from snugfit.spec.errors import InputError
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a checkpoint folder, or a folder snugfit wrote.")
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a folder, a GGUF file, or owner/repo:Q4_K_M.")
 ]
 Question = Annotated[
     str | None,

@@ -186,7 +186,7 @@ def _precision(made: Plan) -> str:
         return "full tuning"
     if made.bits is None:
         return f"{made.anatomy.dtype}, not quantized"
-    return f"{made.bits} bits{' on average' if made.mixed or made.bits % 1 else ''}"
+    return f"{made.bits} bits{' on average' if made.mixed or made.bits % 1 else ''}{', as published' * bool(made.kept)}"
 
 
 def _tunes_all(made: Plan) -> bool:

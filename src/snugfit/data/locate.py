@@ -12,7 +12,7 @@ from huggingface_hub import metadata_load
 from snugfit.data.examples import Data, DataOptions
 from snugfit.data.records import kind_of
 from snugfit.data.splits import choose_files, folder_files
-from snugfit.hub.repository import Repository, open_dataset
+from snugfit.hub.repository import Repository, open_listed
 from snugfit.io.paths import user_path
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import QUIET, Progress
@@ -42,7 +42,8 @@ def open_data(
     local = os.path.lexists(path) or os.path.isdir(path.parent) or kind_of(path)  # noqa: PTH112
     if local or isinstance(name, os.PathLike) or not _HUB_NAME.fullmatch(stem):
         return Data(text, [user_path(text)], options)
-    repository = open_dataset(*stem.split("@"))
+    dataset, _, revision = stem.partition("@")
+    repository = open_listed(dataset, revision or None, {"repo_type": "dataset"})
     pinned = ":".join([f"{repository.name}@{repository.commit}", *tags])
     return Data(text, _download(repository, tags, splits, progress), options, pinned)
 

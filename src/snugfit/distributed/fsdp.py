@@ -18,7 +18,7 @@ from snugfit.distributed.groups import Groups
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.stored.reader import Store
 from snugfit.kernels import dispatch
-from snugfit.kernels.device import CHANNELS, DeviceWeight
+from snugfit.kernels.device import DeviceWeight
 from snugfit.kernels.dispatch import Slab
 from snugfit.modeling.block_io import detach_carried
 from snugfit.modeling.skeleton import Model
@@ -27,7 +27,7 @@ from snugfit.quant.packed import PackedWeight
 from snugfit.spec.anatomy import OUTER, Param
 from snugfit.spec.mesh import MAX_RANKS
 from snugfit.spec.plan import Plan
-from snugfit.spec.scheme import TILE_ROWS
+from snugfit.spec.scheme import COLUMN_PARTS, TILE_ROWS
 from snugfit.spec.sizes import ceil_div, round_up
 from snugfit.system.host import allocate
 from snugfit.weights.trainable import TrainableMatrix, add_at
@@ -80,7 +80,11 @@ class Shards:
         if param.scheme is None:
             return {"values": ((count, param.cols), dtype or getattr(torch, param.dtype))}
         tile = param.scheme.layouts(TILE_ROWS, param.cols)
-        return {part: ((count, layout.nbytes // 4), torch.float32) for part, layout in tile.items() if part != CHANNELS}
+        return {
+            part: ((count, layout.nbytes // 4), torch.float32)
+            for part, layout in tile.items()
+            if part not in COLUMN_PARTS
+        }
 
     def local_shard(self, param: Param) -> tuple[range, dict[str, Tensor]]:
         """The rows or tiles in this replica's shard, and its local tensors for them."""
@@ -107,10 +111,12 @@ class Shards:
             at = expert * units + start - span.start
             for part, target in local.items():
                 target[at : at + stop - start].copy_(parts[part].flatten(1).view(target.dtype))
-        for each in param.each_expert() if param.scheme and param.scheme.channel_scales else ():
+        for each in param.each_expert() if param.scheme and param.scheme.column_part else ():
             first = weights.read_slab(param, each, 0, min(TILE_ROWS, param.rows), staging)
             assert isinstance(first, PackedWeight)
-            self.matrices[param.name].channels[each] = first.parts()[CHANNELS].to(self._groups.device, copy=True)
+            self.matrices[param.name].channels[each] = first.parts()[first.scheme.column_part or ""].to(
+                self._groups.device, copy=True
+            )
 
     def wrap(self, model: Model) -> None:
         for name, unit in self._units.items():
@@ -199,7 +205,7 @@ class ShardedMatrix(TrainableMatrix):
             part: each.view(getattr(torch, layouts[part].dtype)).view(layouts[part].shape)
             for part, each in held.items()
         }
-        parts |= {CHANNELS: self.channels[expert]} if self.channels else {}
+        parts |= {param.scheme.column_part: self.channels[expert]} if param.scheme.column_part else {}
         if parts["codes"].is_cpu:
             return PackedWeight(param.scheme, param.rows, param.cols, **parts)
         device, dtype = parts["codes"].device, getattr(torch, param.dtype)

@@ -23,10 +23,11 @@ from snugfit.io.atomic_write import AtomicWrite, atomic_write
 from snugfit.jobs.quantization import quantize_within
 from snugfit.loading.assembly import open_cached
 from snugfit.loading.machine import this_machine
-from snugfit.loading.planning import cache_job
+from snugfit.loading.planning import cache_job, kept_job, may_keep
 from snugfit.loading.sources import open_model
 from snugfit.modeling.source import Source, open_source
 from snugfit.planner.advice import memory_option
+from snugfit.planner.imports import forms_for
 from snugfit.planner.memory import export_peak
 from snugfit.quantizing.calibration import built_in
 from snugfit.spec.checks import check_choice
@@ -49,8 +50,6 @@ def open_job(
     fit: Options,
 ) -> Job:
     """The bits of `fit` are those of the base that its adapter is merged into."""
-    if fit.bits != "auto" and fit.adapter is None:
-        raise InputError("--base-bits needs --adapter.")
     if target and target.format != format:
         raise InputError(f"{target.name} takes --format {target.format}, not {format}.")
     mix = target if target and target.is_mix else None
@@ -62,7 +61,9 @@ def open_job(
         check_choice("method", method, ("best", "default"))
     if format == HF and bits:
         raise InputError("The hf format is dense. Leave out --bits, or choose gguf or compressed-tensors.")
-    source, base = _open_base(model, fit)
+    source, base, fit = _open_base(model, fit, keeps=format != HF and not (mix or bits))
+    if fit.bits != "auto" and fit.adapter is None:
+        raise InputError("--base-bits needs --adapter.")
     manifest = fetch_manifest(source.origin) if source.stored else None
     if (
         manifest
@@ -89,14 +90,26 @@ def open_job(
     return job
 
 
-def _open_base(model: str | os.PathLike[str], fit: Options) -> tuple[Source, QuantizedBase | None]:
-    """The dtype of `fit` is that of the export, and has no say in how the base is quantized."""
-    source, trained = open_model(model, replace(fit, dtype="auto") if fit.adapter else fit)
-    bits, base = trained.bits, None
-    if not source.stored and isinstance(bits, int | Mixed):
+def _open_base(
+    model: str | os.PathLike[str], fit: Options, keeps: bool
+) -> tuple[Source, QuantizedBase | None, Options]:
+    """The dtype of `fit` is that of the export, and has no say in how the base is quantized.
+
+    If it `keeps` them, a quantized checkpoint's codes are exported through the model cache.
+    """
+    source, trained = open_model(model, replace(fit, dtype="auto"))
+    bits, base, fit = trained.bits, None, replace(fit, adapter=trained.adapter)
+    forms = (
+        forms_for(source.imported, bits) if not source.stored and may_keep(source, trained) and source.imported else ()
+    )
+    if forms and (keeps or bits != "auto"):
+        base = QuantizedBase(*kept_job(source, forms[0]), trained)
+    elif not source.stored and isinstance(bits, int | Mixed):
         mean, mixed = (bits.mean, True) if isinstance(bits, Mixed) else (bits, False)
         base = QuantizedBase(*cache_job(source, trained.recipe, mean, mixed), trained)
-    return open_source(source.origin, fit.dtype, fit.trust_remote_code) if fit.adapter else source, base
+    if fit.adapter or fit.dtype != "auto":
+        source = open_source(source.origin, fit.dtype, fit.trust_remote_code)
+    return source, base, fit
 
 
 def export_within(job: Job, format: str, output: Path, fit: Options, progress: Progress) -> Exported:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snugfit.exporting.merged_weights import Form
 from snugfit.quant.packed import Grid
-from snugfit.spec.gguf_types import TYPES
+from snugfit.spec.gguf_types import MXFP4, TYPES
 from snugfit.spec.scheme import Scheme
 
 BLOCK_COLS = 32  # of the smallest types
@@ -39,7 +39,10 @@ def encode(grid: Grid, scheme: Scheme) -> Tensor:
 
 def _small_block(grid: Grid, codes: Tensor, scheme: Scheme) -> list[Tensor]:
     """Its scale, its offset (Q4_1, Q5_1), its fifth bits (Q5), then its codes."""
-    if scheme.float_zeros:
+    if scheme == MXFP4:
+        assert grid.block_scales is not None
+        fields = [((grid.scales * grid.block_scales[..., 0]).log2() + 128).clamp_(min=0).to(torch.uint8)]
+    elif scheme.float_zeros:
         fields = [grid.scales.half(), _offsets(grid)]
     elif scheme.levels:
         fields = [grid.scales.half()]

@@ -13,6 +13,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
@@ -20,7 +21,8 @@ from snugfit.data.chat_template import tokenizer_stops
 from snugfit.exporting.gguf_blocks import AFFINE_FORMS, BLOCK_COLS, FORMS, encode
 from snugfit.exporting.job import Job, Step
 from snugfit.exporting.merged_weights import Form, Weights
-from snugfit.formats.gguf.families import Architecture
+from snugfit.formats.gguf.architecture import Architecture
+from snugfit.formats.gguf.placement import Piece, Placement
 from snugfit.formats.gguf.vocabulary import Vocabulary
 from snugfit.io.atomic_write import AtomicWrite
 from snugfit.io.tensors import file_checksum, raw_bytes
@@ -37,26 +39,22 @@ STEP_BYTES = 256 * MIB  # the most that a killed run loses, beyond one tensor
 # The record is known only at the end, so it gets a key of fixed length, first in the file.
 RECORD_KEY, RECORD_BYTES = "snugfit.export", 8192
 _DENSE = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"} | {f"Q{n}_K": f"MOSTLY_Q{n}_K_M" for n in (3, 4, 5)}
 
 
 @dataclass(frozen=True)
 class _Tensor:
-    name: str
+    piece: Piece
     param: Param  # with the dtype to write, if it has no form
     form: Form | None
-    rows: range  # of each matrix in it; empty for a vector
 
     @property
     def kind(self) -> GGMLQuantizationType:
         return GGMLQuantizationType[self.form.name if self.form else _DENSE[self.param.dtype]]
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.param.shape[:-2], len(self.rows), self.param.cols) if self.rows else self.param.shape
-
-    @property
     def nbytes(self) -> int:
-        return prod(gguf.quant_shape_to_byte_shape(self.shape, self.kind))
+        return prod(gguf.quant_shape_to_byte_shape(self.piece.shape, self.kind))
 
     @property
     def room(self) -> int:
@@ -100,7 +98,7 @@ class GgufWriter:
     def __init__(self, job: Job) -> None:
         self._job, source = job, job.source
         self._architecture = Architecture(source)
-        self._names = gguf.get_tensor_name_map(self._architecture.family.arch, self._architecture.layers)
+        self._placement = Placement(source.config, source.name)
         self._kinds = mixed_types(job.mix.name, source.anatomy) if job.mix else {}
         self._tensors = [tensor for param in job.params for tensor in self._place(param)]
         self.nbytes = sum(tensor.room for tensor in self._tensors)
@@ -137,41 +135,35 @@ class GgufWriter:
         pending.commit(FILENAME)
 
     def _place(self, param: Param) -> list[_Tensor]:
-        rows = range(param.rows if len(param.shape) > 1 else 0)
-        pieces = {param.name: rows}
-        if param.experts:  # by the names of Qwen's, which llama.cpp knows for every family
-            stem, half = param.name.rpartition(".")[0], len(rows) // 2
-            joined = {f"{stem}.gate_proj.weight": rows[:half], f"{stem}.up_proj.weight": rows[half:]}
-            pieces = joined if param.name.endswith("gate_up_proj") else {f"{param.name}.weight": rows}
         written = param if param.is_matrix else replace(param, dtype="float32")
-        tensors = []
-        for name, own in pieces.items():
-            if (known := self._names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
-                raise InputError(f"llama.cpp has no place for {param.name} of {self._job.source.name}.")
-            tensors.append(_Tensor(known, written, self._form(param), own))
-        return tensors
+        return [_Tensor(piece, written, self._form(param, piece)) for piece in self._placement.pieces(param)]
 
-    def _form(self, param: Param) -> Form | None:
+    def _form(self, param: Param, piece: Piece) -> Form | None:
         """Picks the smallest GGUF type that keeps the codes, or else the most precise. `job.bits` fixes the width."""
-        if self._job.mix:
-            return FORMS[self._kinds[param.name]] if param.name in self._kinds else None
-        bits = self._job.bits
-        if not param.is_matrix or param.cols % BLOCK_COLS or not (bits or param.scheme):
+        job, inputs = self._job, piece.inputs
+        if not param.is_matrix or param.cols % BLOCK_COLS or piece.axis is not None:
             return None
-        bits = bits and (OUTER_BITS if param.role == "head" else bits)
+        if inputs is not None and (inputs.view(-1, BLOCK_COLS).diff() != 1).any():  # its blocks would be cut
+            return None
+        if job.mix or not (job.bits or param.scheme):
+            return FORMS[self._kinds[param.name]] if param.name in self._kinds else None
+        bits = job.bits and (OUTER_BITS if param.role == "head" else job.bits)
         forms = [form for form in AFFINE_FORMS if bits in (None, form.scheme.bits)]
-        return next((form for form in forms if self._job.keeps(param, form.scheme)), forms[0 if bits else -1])
+        exact = [*forms, *(FORMS.values() if not bits and inputs is None else ())]
+        return next((form for form in exact if job.keeps(param, form.scheme)), forms[0 if bits else -1])
 
     def _write_header(self, path: Path) -> None:
         """Writes the header, and extends the file to its full length."""
-        factors = self._architecture.frequency_factors
+        factors = self._architecture.tensors
         writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[self._architecture.family.arch])
         writer.add_string(RECORD_KEY, " " * RECORD_BYTES)
         self._describe(writer)
-        if factors is not None:
-            writer.add_tensor_info("rope_freqs.weight", factors.shape, np.dtype("float32"), factors.nbytes)
+        for name, values in factors.items():
+            writer.add_tensor_info(name, values.shape, np.dtype("float32"), values.nbytes)
         for tensor in self._tensors:
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("float32"), tensor.nbytes, tensor.kind)
+            writer.add_tensor_info(
+                tensor.piece.name, tensor.piece.shape, np.dtype("float32"), tensor.nbytes, tensor.kind
+            )
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -180,7 +172,8 @@ class GgufWriter:
             writer.close()
         with path.open("r+b") as file:
             start = file.seek(round_up(path.stat().st_size, gguf.GGUF_DEFAULT_ALIGNMENT))
-            start += 0 if factors is None else round_up(file.write(raw_bytes(factors)), gguf.GGUF_DEFAULT_ALIGNMENT)
+            for values in factors.values():
+                start = file.seek(start + round_up(file.write(raw_bytes(values)), gguf.GGUF_DEFAULT_ALIGNMENT))
             file.truncate(start + self.nbytes)
             os.fsync(file.fileno())
         del writer
@@ -189,10 +182,15 @@ class GgufWriter:
     def _describe(self, writer: gguf.GGUFWriter) -> None:
         job, counts = self._job, Counter[str]()
         for tensor in self._tensors:
-            counts[tensor.kind.name] += prod(tensor.shape) * (tensor.param.role == "linear")
+            counts[tensor.kind.name] += prod(tensor.piece.shape) * (tensor.param.role == "linear")
         usual = job.mix.name if job.mix else counts.most_common(1)[0][0]
-        writer.add_name(Path(str(job.manifest.source.get("model")) if job.manifest else job.source.name).name)
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if usual == "F32" else f"MOSTLY_{usual}"])
+        base = Path(str(job.manifest.source.get("model")) if job.manifest else job.source.name).name
+        base, tuned = base.removesuffix(".gguf"), job.adapter.path.parent.resolve().name if job.adapter else None
+        writer.add_name(f"{base}-{tuned}" if tuned else base)
+        if tuned:
+            writer.add_basename(base)
+            writer.add_finetune(tuned)
+        writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual}")])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         self._describe_sampling(writer)
         self._architecture.describe(writer)
@@ -214,26 +212,42 @@ class GgufWriter:
         with path.open("r+b") as file:
             start = file.seek(-tail_bytes, os.SEEK_END)
             for tensor in tensors:
-                for piece in map(Tensor.contiguous, self._pieces(tensor, weights)):
-                    file.write(raw_bytes(piece))
-                assert file.tell() == start + tensor.nbytes
-                start = file.seek(start + tensor.room)
+                for offset, data in _runs(tensor, weights):
+                    assert offset + data.nbytes <= tensor.nbytes
+                    file.seek(start + offset)
+                    file.write(raw_bytes(data := data.contiguous()))
+                start += tensor.room
             file.flush()
             os.fsync(file.fileno())
 
-    def _pieces(self, tensor: _Tensor, weights: Weights) -> Iterator[Tensor]:
-        param, form, family = tensor.param, tensor.form, self._architecture.family
-        paired = family.paired_rotation and tensor.name.split(".")[-2] in ("attn_q", "attn_k")
-        head_size = self._architecture.head_size if paired else 1
-        runs: Iterator[Tensor]
-        for expert in param.each_expert():
-            if form:
-                runs = (
-                    encode(grid, form.scheme) for grid in weights.grids(param, expert, tensor.rows, form, head_size)
-                )
-            else:
-                runs = weights.dense(param, expert, tensor.rows, head_size)
-            for run in runs:
-                if paired:
-                    run = run.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-                yield run + family.norm_offset if family.norm_offset and param.name.endswith("norm.weight") else run
+
+def _runs(tensor: _Tensor, weights: Weights) -> Iterator[tuple[int, Tensor]]:
+    """The tensor's bytes in runs, each with its offset. The model's rows are read in their own order."""
+    piece, param = tensor.piece, tensor.param
+    if piece.axis is not None:
+        yield 0, piece.to_file(torch.cat([*weights.dense(param, None, range(0))]).view(param.shape))
+        return
+    places = torch.full((param.rows,), -1).index_copy_(0, piece.outputs, torch.arange(len(piece.outputs)))
+    rows = range(int(piece.outputs.min()), int(piece.outputs.max()) + 1)
+    for expert in param.each_expert():
+        done = rows.start
+        for run in _rows(tensor, weights, expert, rows):
+            own, order = places[done : (done := done + len(run))].sort()
+            own, order = own[own >= 0] + (expert or 0) * len(piece.outputs), order[own >= 0]
+            cuts = (own.diff() > 1).nonzero()[:, 0] + 1
+            for at, data in zip(own.tensor_split(cuts), run[order].tensor_split(cuts), strict=True):
+                if len(at):
+                    yield int(at[0]) * data[0].nbytes, data
+
+
+def _rows(tensor: _Tensor, weights: Weights, expert: int | None, rows: range) -> Iterator[Tensor]:
+    """With their columns in the file's order."""
+    param, form, inputs = tensor.param, tensor.form, tensor.piece.inputs
+    if form is None:
+        yield from (run if inputs is None else run[:, inputs] for run in weights.dense(param, expert, rows))
+        return
+    for grid in weights.grids(param, expert, rows, form):
+        run = encode(grid, form.scheme)
+        if inputs is not None:
+            run = run.view(len(run), param.cols // BLOCK_COLS, -1)[:, inputs[::BLOCK_COLS] // BLOCK_COLS].flatten(1)
+        yield run

@@ -66,11 +66,11 @@ class Weights:
     def restore(self, state: dict[str, Any]) -> None:
         self.losses = {name: Loss(**loss) for name, loss in state.items()}
 
-    def dense(self, param: Param, expert: int | None, rows: range, multiple: int = 1) -> Iterator[Tensor]:
-        """Yields rows in the param's dtype, as the checkpoint writer's `Read`, in runs that `multiple` divides."""
+    def dense(self, param: Param, expert: int | None, rows: range) -> Iterator[Tensor]:
+        """Yields rows in the param's dtype, as the checkpoint writer's `Read`."""
         reason = "an adapter is merged" if param.name in self._merged else f"{param.dtype} has too few digits for them"
         loss = self.losses.setdefault(param.name, Loss("rounded", param.dtype, reason))
-        for run in self._runs(param, expert, rows, multiple):
+        for run in self._runs(param, expert, rows):
             written = run.values.to(getattr(torch, param.dtype))
             if written.is_floating_point() and written.dtype != run.values.dtype:
                 finite = run.values.isfinite()  # some masks hold infinity on purpose
@@ -79,14 +79,14 @@ class Weights:
                 loss.add(run.values.where(finite, 0), written.where(finite, 0), run.update)
             yield written
 
-    def grids(self, param: Param, expert: int | None, rows: range, form: Form, multiple: int = 1) -> Iterator[Grid]:
+    def grids(self, param: Param, expert: int | None, rows: range, form: Form) -> Iterator[Grid]:
         """Yields the solved codes, or the stored ones if `form` can hold them, or else quantizes uncalibrated."""
         kept = param.scheme if not self._solved and keeps(param, form.scheme, param.name in self._merged) else None
         loss = self.losses.setdefault(param.name, self._loss(param, form, bool(kept)))
         start, as_solved = rows.start, replace(param, scheme=form.scheme)
         if self._solved and param.name not in self._verified:
             self._solved.verify(as_solved)
-        for run in self._runs(param, expert, rows, multiple):
+        for run in self._runs(param, expert, rows):
             if self._solved:
                 grid = self._solved.read_grid(as_solved, expert, start, start := start + len(run.values))[0]
             elif kept and run.grid:
@@ -108,15 +108,14 @@ class Weights:
         cause = "has no scales for input channels" if param.scheme.channel_scales else "cannot hold their grid"
         return Loss("requantized", form.name, f"it {cause}")
 
-    def _runs(self, param: Param, expert: int | None, rows: range, multiple: int) -> Iterator[_Run]:
+    def _runs(self, param: Param, expert: int | None, rows: range) -> Iterator[_Run]:
         if isinstance(self._reader, Store) and param.name not in self._verified:
             self._reader.verify(param)
         self._verified.add(param.name)
         if len(param.shape) not in (2, 3) or "float" not in param.dtype or not param.count:
             yield self._checked(param, _Run(self._reader.read(_widened(param))))
             return
-        unit = CHUNK_COLS if multiple == 1 else multiple
-        step = max(EXPORT_RUN_WEIGHTS // param.cols // unit, 1) * unit
+        step = max(EXPORT_RUN_WEIGHTS // param.cols // CHUNK_COLS, 1) * CHUNK_COLS
         for each in (expert,) if rows else param.each_expert():
             wanted = rows or range(param.rows)
             for start in wanted[::step]:

@@ -50,7 +50,10 @@ def _explained(error: Exception, name: str, kind: str) -> SnugfitError:
         return NoSuchRevisionError(f"{name} has no such revision on {hub}. Name a branch, tag or commit.")
     if isinstance(cause, errors.RemoteEntryNotFoundError):
         filename = cause.response.url.path.rpartition("/")[2]
-        return InputError(f"There is no {filename} for {name} on {hub}. Check the spelling.")
+        advice = (
+            f"Name a GGUF file by its type, as in {name}:Q4_K_M" if "gguf" in name.lower() else "Check the spelling"
+        )
+        return InputError(f"There is no {filename} for {name} on {hub}. {advice}.")
     if isinstance(cause, errors.HFValidationError) or status in (401, 404):
         return InputError(
             f"There is no folder {name}, and {hub} has no such {kind} that you may read. "

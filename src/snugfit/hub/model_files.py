@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,8 +16,9 @@ from snugfit.io.digests import digest_of, sampled_digest, sha256_of
 from snugfit.io.paths import user_path
 from snugfit.io.tensors import file_checksum
 from snugfit.io.text import read_json
-from snugfit.spec.errors import InputError
+from snugfit.spec.errors import InputError, WriteError
 from snugfit.spec.progress import QUIET, Progress
+from snugfit.spec.sizes import format_size
 
 CONFIG_FILE, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
@@ -108,10 +110,37 @@ class ModelFiles:
             raise InputError(f"{path} has no weight_map from tensor names to files.")
         return sorted(set(shards.values()))
 
+    @property
+    def weights_holder(self) -> "ModelFiles":
+        """Where the files that `weight_files` names are."""
+        return self
+
+    def weight_bytes(self, missing: bool = False) -> int:
+        """Of the weight files on the Hub, or of those that are `missing` here. 0 for a local model."""
+        holder = self.weights_holder
+        if not (listing := holder.repository and holder.repository.listing):
+            return 0
+        names = (name for name in self.weight_files() if not (missing and (holder.folder / name).exists()))
+        return sum(listed.size for name in names if (listed := listing.get(holder.remote_path(name))))
+
+    def require_disk(self, output: Path | None = None, output_bytes: int = 0) -> None:
+        """Refuses a download that its disk has no room for, with an output that may be on the same disk."""
+        if (repository := self.weights_holder.repository) and (needed := self.weight_bytes(missing=True)):
+            folder = next(each for each in (repository.cache, *repository.cache.parents) if each.exists())
+            shared = output is not None and output.stat().st_dev == folder.stat().st_dev
+            begun = (path for pattern in ("*/*.incomplete", "*/*.partial") for path in repository.cache.glob(pattern))
+            free = shutil.disk_usage(folder).free + sum(path.stat().st_size for path in begun)
+            if free < needed + shared * output_bytes:
+                beside = f", and {format_size(output_bytes)} for the quantized model," * shared
+                raise WriteError(
+                    f"Downloading {self.name} needs {format_size(needed)}{beside} in {folder}, which has "
+                    f"{format_size(free)} free. Make room, or set HF_HUB_CACHE to a folder on another disk."
+                )
+
     def revision(self) -> str:
         """Changes with the config, weights, tokenizer, generation config or trusted code, and with nothing else."""
         names = {CONFIG_FILE, _MANIFEST_FILE, *self._settings(), *self.weight_files()}
-        return digest_of({name: self._version(name) for name in names if self.has(name)})[:40]
+        return digest_of({name: self.version(name) for name in names if self.has(name)})[:40]
 
     def earlier_revisions(self) -> list[str]:
         """What snugfit 0.1 recorded as the revision of these files: a commit, or a digest of a folder's listing."""
@@ -131,7 +160,7 @@ class ModelFiles:
 
     def fingerprint(self) -> str:
         """A digest of the weight files' SHA-256 hashes. It is the same on the Hub and in any copy."""
-        return digest_of(sorted(map(self._sha256, self.weight_files())))
+        return digest_of(sorted(map(self.weights_holder.sha256, self.weight_files())))
 
     def sample(self) -> str:
         """A quick digest of some pages of the weights that are on disk. snugfit 0.1 recorded it for a folder."""
@@ -189,15 +218,15 @@ class ModelFiles:
         path = self.folder / filename
         return path.readlink().name if self.repository and path.is_symlink() else None
 
-    def _version(self, filename: str) -> object:
+    def version(self, filename: str) -> object:
         if digest := self._listed_digest(filename):
             return digest
         path = self.folder / filename
-        if _holds_weights(filename):  # too large to read for a plan
+        if _holds_weights(filename) or filename.lower().endswith(".gguf"):  # too large to read for a plan
             return path.stat().st_size, path.stat().st_mtime_ns, sampled_digest([path])
         return file_checksum(path)
 
-    def _sha256(self, filename: str) -> str:
+    def sha256(self, filename: str) -> str:
         if SHA256.fullmatch(digest := self._listed_digest(filename) or ""):
             return digest
         if (path := self.fetch(filename)) is None:
@@ -240,10 +269,11 @@ def locate(
             advice = (
                 " It is an adapter: name its base, and give this as --adapter." * (folder / ADAPTER_CONFIG).exists()
             )
+            advice += next((f" Name a GGUF file itself, as in {path}." for path in sorted(folder.glob("*.gguf"))), "")
             raise InputError(f"{folder} has no {CONFIG_FILE}, so it is not a model folder.{advice}")
         return ModelFiles.local(folder.resolve(), trust_remote_code)
     if os.path.exists(folder) and name:  # noqa: PTH110
-        raise InputError(f"{folder} is a file. Name the folder that holds the model's {CONFIG_FILE}.")
+        raise InputError(f"{folder} is a file. Name the folder that holds the model's {CONFIG_FILE}, or a .gguf file.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"{name[:200]!r} is neither a folder nor a Hugging Face id such as owner/model.")
     repository = open_repository(name, str(PurePosixPath(subfolder, CONFIG_FILE)), revision, client)

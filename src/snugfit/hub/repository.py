@@ -15,12 +15,12 @@ from huggingface_hub import (
     _CACHED_NO_EXIST,
     RepoFile,
     constants,
-    dataset_info,
     errors,
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
     list_repo_tree,
+    repo_info,
     try_to_load_from_cache,
 )
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
@@ -191,21 +191,22 @@ def open_repository(name: str, path: str, revision: str | None, client: Mapping[
     return Repository(name, snapshot.name, snapshot.parents[1], client, branch if behind else None)
 
 
-def open_dataset(name: str, revision: str | None = None) -> Repository:
-    """Opens a dataset at a branch's newest commit, or at the last one read if the Hub cannot be reached."""
-    cache = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}")
-    if COMMIT.fullmatch(branch := revision or constants.DEFAULT_REVISION):
-        return Repository(name, branch, cache, {"repo_type": "dataset"})
+def open_listed(name: str, revision: str | None, client: Mapping[str, Any]) -> Repository:
+    """Opens it at a branch's newest commit, or at the last one read if the Hub cannot be reached. Fetches no file."""
+    kind, branch = str(client.get("repo_type", "model")), revision or constants.DEFAULT_REVISION
+    cache = Path(client.get("cache_dir") or constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}")
+    if COMMIT.fullmatch(branch):
+        return Repository(name, branch, cache, client)
     try:
-        with hub_errors(name, "dataset"):
-            commit = str(dataset_info(name, revision=revision, expand=["sha"]).sha)
+        with hub_errors(name, kind):
+            commit = str(repo_info(name, revision=revision, repo_type=kind, expand=["sha"]).sha)  # type: ignore[arg-type]
     except SnugfitError:
         if not (cache / "refs" / branch).is_file():
             raise
         commit = (cache / "refs" / branch).read_text()
     if not COMMIT.fullmatch(commit):
         raise SnugfitError(f"Downloading {name} failed: the Hub names no commit of it.")
-    return Repository(name, commit, cache, {"repo_type": "dataset"}, branch)
+    return Repository(name, commit, cache, client, branch)
 
 
 def _newest_commit(name: str, path: str, branch: str, client: Mapping[str, Any]) -> str | None:
@@ -240,7 +241,7 @@ def _listed(files: Mapping[str, Any]) -> dict[str, Listed]:
 
 
 def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     pending = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     pending.write_bytes(content)
     pending.replace(path)

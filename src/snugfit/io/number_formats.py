@@ -10,15 +10,13 @@ from snugfit.io.tensors import FileTensor
 from snugfit.spec.errors import InputError
 from snugfit.spec.sizes import ceil_div
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # OCP Microscaling FP4; the top bit is the sign
-_MX_BLOCK = 32
 _SCALE_DTYPES = ("float32", "bfloat16", "float16", "float8_e8m0fnu", "uint8")
 PIECE_VALUES = 2**19  # converted at a time
 
 
 @dataclass(frozen=True)
 class Published:
-    """A checkpoint's tensor that needs no decoding. Its subclasses decode FP8 and MXFP4."""
+    """A checkpoint's tensor that needs no decoding. Its subclasses decode other number formats."""
 
     data: FileTensor
     flipped: bool = False  # the file has the last two dimensions swapped
@@ -38,6 +36,10 @@ class Published:
         out = torch.empty(len(rows), len(cols), dtype=self.data.torch_dtype)
         self.data.read_strided(out, (matrix * height + rows.start) * width + cols.start, width)
         return out
+
+    def is_unused(self) -> bool:
+        """Whether the model can do without it, if its config has no place for it."""
+        return False
 
     def stored_rows(self, matrix: int, start: int, stop: int) -> Tensor:
         return self.block(matrix, range(start, stop), range(self.stored_shape[-1]))
@@ -78,7 +80,7 @@ class Fp8(Published):
         shared = prod(self.scales.shape) == 1  # by every expert too
         top, bottom = rows.start // self.tile[0], ceil_div(rows.stop, self.tile[0])
         stored = self.scales.read(0 if shared else (matrix * down + top) * across, (bottom - top) * across)
-        scales = (_power_of_two(stored) if stored.itemsize == 1 else stored.float()).view(-1, across)
+        scales = (power_of_two(stored) if stored.itemsize == 1 else stored.float()).view(-1, across)
         scales = scales[torch.arange(rows.start, rows.stop) // self.tile[0] - top]
         return (
             super()
@@ -106,26 +108,6 @@ def with_fp8_scales(name: str, values: Published, scales: FileTensor, block: tup
     return Fp8(values.data, values.flipped, scales=scales, tile=tile)
 
 
-def _power_of_two(exponents: Tensor) -> Tensor:
+def power_of_two(exponents: Tensor) -> Tensor:
     """Decodes E8M0, a byte that is only an exponent."""
     return torch.exp2(exponents.view(torch.uint8).float() - 127)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mxfp4(Published):
-    """`data` is [..., rows, blocks, 16] bytes of two values each, low nibble first. Scales are powers of two."""
-
-    scales: FileTensor
-
-    @property
-    def stored_shape(self) -> tuple[int, ...]:
-        return *self.data.shape[:-2], self.data.shape[-2] * _MX_BLOCK
-
-    def block(self, matrix: int, rows: range, cols: range) -> Tensor:
-        height, blocks, width = self.data.shape[-3:]
-        first, count = (matrix * height + rows.start) * blocks, len(rows) * blocks
-        pairs = self.data.read(first * width, count * width)
-        table = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
-        values = table[torch.stack([pairs & 15, pairs >> 4], dim=-1).int()].view(count, _MX_BLOCK)
-        values.mul_(_power_of_two(self.scales.read(first, count))[:, None])
-        return values.view(len(rows), -1)[:, cols.start : cols.stop]

@@ -7,7 +7,7 @@ import math
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,8 +16,7 @@ from torch import Tensor
 from snugfit.backends.survey import measured_peaks
 from snugfit.formats.stored.model_cache import cache_root
 from snugfit.io.spill import Spill, Spilled
-from snugfit.io.text import TextFile
-from snugfit.jobs.evaluation_windows import Window, text_windows
+from snugfit.jobs.evaluation_windows import Window
 from snugfit.loading.assembly import assemble, obtain_weights
 from snugfit.loading.machine import this_machine
 from snugfit.loading.onto_host import Weights
@@ -27,6 +26,7 @@ from snugfit.modeling.skeleton import quiet
 from snugfit.modeling.source import Source
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
 from snugfit.planner.plan import make_plan
+from snugfit.runners.guard import Guard
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.options import Options
@@ -42,6 +42,16 @@ SPILL_BYTES = 4 * GIB  # of logits in one turn, or half of the free disk if that
 
 
 @dataclass(frozen=True)
+class Scores:
+    """How well a model predicts the answers of examples, each token given those before it."""
+
+    examples: int
+    loss: float  # in nats, for each token
+    accuracy: float  # the share of tokens that it ranks first
+    exact: float  # the share of examples in which it ranks all first, and so would give that answer greedily
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """Means over the `tokens` tokens that were predicted. `kl` is KL(reference || model), in nats."""
 
@@ -52,10 +62,23 @@ class Evaluation:
     reference_perplexity: float | None = None
     kl: float | None = None
     top1_agreement: float | None = None
+    answers: Scores | None = None  # of examples
+    answers_before: Scores | None = None  # without the adapter
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: value for name, value in vars(self).items() if value is not None}
-        return figures | {"plan": self.plan.to_dict()}
+        scores = {name: asdict(value) for name, value in figures.items() if isinstance(value, Scores)}
+        return figures | scores | {"plan": self.plan.to_dict()}
+
+
+@dataclass(frozen=True)
+class TaskResults:
+    tasks: Mapping[str, Mapping[str, float]]  # lm-eval's metrics, by task
+    plan: Plan
+    measured_peak_bytes: Mapping[str, int]
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"plan": self.plan.to_dict()}
 
 
 @dataclass
@@ -64,12 +87,24 @@ class _Sums:
     reference_loss: float = 0.0
     kl: float = 0.0
     agreed: float = 0.0
+    right: int = 0
+    wrong_windows: set[int] = field(default_factory=set)
 
-    def add(self, logits: Tensor, targets: Tensor, next_reference: Callable[[], Tensor] | None = None) -> None:
+    def scores(self, windows: list[Window]) -> Scores:
+        tokens = _predicted(windows)
+        return Scores(len(windows), self.loss / tokens, self.right / tokens, 1 - len(self.wrong_windows) / len(windows))
+
+    def add(
+        self, window: int, logits: Tensor, targets: Tensor, next_reference: Callable[[], Tensor] | None = None
+    ) -> None:
         """Takes [tokens, vocabulary] logits a row at a time: float32 copies of them all would not be in the plan."""
         for row, target in enumerate(targets.tolist()):
+            if target < 0:
+                continue
             own = logits[row].cpu().float().log_softmax(-1)
             self.loss -= float(own[target])
+            self.right += (right := int(own.argmax()) == target)
+            self.wrong_windows.update(() if right else [window])
             if next_reference is not None:
                 true = next_reference().float().log_softmax(-1)
                 self.reference_loss -= float(true[target])
@@ -84,18 +119,16 @@ class _Subject:
     plan: Plan
 
 
-def evaluate_text(
+def evaluate_windows(
     source: Source,
     reference: Source | None,
     fit: Options,
     devices: Sequence[torch.device],
-    text: TextFile,
-    max_tokens: int | None,
+    windows: list[Window],
+    examples: bool,
     progress: Progress,
 ) -> Evaluation:
-    context = min(fit.workload(each.anatomy).context for each in (source, reference) if each)
-    fit = replace(fit, context=context, batch=1)
-    windows = text_windows(source, reference, text, context, max_tokens)  # first, so that the plans count them
+    """The windows exist before the plans, which so count them. If they are `examples`, their answers are scored too."""
     hardware = this_machine(fit.limits, devices, source.anatomy.dtype, fit.threads)
     running = _running_plan(source, fit, hardware)
     if running.quantize_peak_bytes:
@@ -108,16 +141,21 @@ def evaluate_text(
     if reference and original:
         _compare(subject, _subject(reference, fit, original, hardware, progress), windows, sums, progress)
     else:
-        with progress.task("Evaluating", tokens) as advance:
-            for logits, targets in _predictions(subject, windows, advance):
-                sums.add(logits, targets)
-                del logits
+        _score(subject, windows, sums, progress)
+    before = _Sums() if examples and subject.plan.workload.adapter else None
+    if before:
+        plain = replace(subject.plan, workload=replace(subject.plan.workload, adapter=None))
+        _score(replace(subject, plan=plain), windows, before, progress)
     host.release_memory(collect=True)
-    if not all(map(math.isfinite, asdict(sums).values())):
+    if not math.isfinite(sums.loss + sums.reference_loss + sums.kl):
         raise SnugfitError("The logits are not finite, so the text has no perplexity.")
     result = Evaluation(
         _perplexity(sums.loss / tokens), tokens, subject.plan, measured_peaks(subject.plan.accelerator_peaks)
     )
+    if examples:
+        result = replace(
+            result, answers=sums.scores(windows), answers_before=before.scores(windows) if before else None
+        )
     if reference is None:
         return result
     return replace(
@@ -146,40 +184,53 @@ def _subject(source: Source, fit: Options, running: Plan, hardware: Hardware, pr
     return _Subject(source, weights, _scoring_plan(source, running, hardware))
 
 
-def _predictions(subject: _Subject, windows: list[Window], advance: Advance) -> Iterator[tuple[Tensor, Tensor]]:
-    """Logits of [tokens, vocabulary] and the tokens they predict. The model is in memory only meanwhile."""
+def _predictions(subject: _Subject, windows: list[Window], advance: Advance) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """A window's index, and a run of its `window_logits`. The model is in memory only meanwhile."""
     host.release_memory(collect=True)
-    loaded = assemble(subject.source, subject.weights, subject.plan, QUIET)
-    model, chunk = loaded.model, subject.plan.footprint.chunk
-    for window in windows:
-        ids, cache = torch.tensor([window]), loaded.guard.new_cache()
-        for inputs, targets in zip(ids[:, :-1].split(chunk, 1), ids[0, 1:].split(chunk), strict=True):
-            with torch.no_grad(), quiet(), loaded.guard.rope.within(len(window) - 1):
-                logits = model(input_ids=inputs, **forward_options(model, cache, 0)).logits[0]
-            yield logits, targets
+    guard = assemble(subject.source, subject.weights, subject.plan, QUIET).guard
+    for index, window in enumerate(windows):
+        for logits, targets in window_logits(guard, window):
+            yield index, logits, targets
             del logits
-            advance(len(targets))
-        del cache
+            advance(int((targets >= 0).sum()))
+
+
+def window_logits(guard: Guard, window: Window) -> Iterator[tuple[Tensor, Tensor]]:
+    """Runs of logits, [tokens, vocabulary], and the window's tokens that they predict."""
+    model, chunk, marked, cache = guard.model, guard.plan.footprint.chunk, torch.tensor(window), guard.new_cache()
+    ids = torch.where(marked < 0, ~marked, marked)[None]
+    for inputs, targets in zip(ids[:, :-1].split(chunk, 1), marked[1:].split(chunk), strict=True):
+        with torch.no_grad(), quiet(), guard.rope.within(len(window) - 1):
+            logits = model(input_ids=inputs, **forward_options(model, cache, 0)).logits[0]
+        yield logits, targets
+        del logits
+
+
+def _score(subject: _Subject, windows: list[Window], sums: _Sums, progress: Progress) -> None:
+    with progress.task("Evaluating", _predicted(windows)) as advance:
+        for index, logits, targets in _predictions(subject, windows, advance):
+            sums.add(index, logits, targets)
+            del logits
 
 
 def _compare(subject: _Subject, reference: _Subject, windows: list[Window], sums: _Sums, progress: Progress) -> None:
     anatomy = reference.plan.anatomy
     with Spill(cache_root()) as spill, progress.task("Evaluating", 2 * _predicted(windows)) as advance:
         room = min(SPILL_BYTES, shutil.disk_usage(cache_root()).free // 2)
-        turn = max(room // (len(windows[0]) * anatomy.vocab_size * ITEM_BYTES[anatomy.dtype]), 1)
+        turn = max(room // (max(map(len, windows)) * anatomy.vocab_size * ITEM_BYTES[anatomy.dtype]), 1)
         for start in range(0, len(windows), turn):
             spill.clear()
             rows: deque[Spilled] = deque()
-            for logits, _ in _predictions(reference, windows[start : start + turn], advance):
-                rows.extend(spill.put(row.cpu()) for row in logits)
+            for _, logits, targets in _predictions(reference, windows[start : start + turn], advance):
+                rows.extend(spill.put(row.cpu()) for row, target in zip(logits, targets, strict=True) if target >= 0)
                 del logits
-            for logits, targets in _predictions(subject, windows[start : start + turn], advance):
-                sums.add(logits, targets, lambda: spill.get(rows.popleft()))  # noqa: B023
+            for index, logits, targets in _predictions(subject, windows[start : start + turn], advance):
+                sums.add(start + index, logits, targets, lambda: spill.get(rows.popleft()))  # noqa: B023
                 del logits
 
 
 def _predicted(windows: list[Window]) -> int:
-    return sum(len(window) - 1 for window in windows)
+    return sum(token >= 0 for window in windows for token in window[1:])
 
 
 def _perplexity(loss: float) -> float:

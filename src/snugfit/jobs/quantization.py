@@ -76,10 +76,9 @@ def quantize_within(
     found = controller.call(own_peaks)[:count]
     measured = {str(device): own for device, (own, _) in zip(devices, found, strict=False) if device != CPU}
     planned = dict.fromkeys(measured, max(planned.values(), default=0)) | {HOST: count * peak}
-    entries = read_manifest(output).entries.values()
-    errors = {entry.param.name: entry.error for entry in entries if entry.error is not None}
     measured[HOST] = sum(process for _, process in found)
-    return Report(tuple(entry.param for entry in entries), errors, output, measured, planned)
+    report = Report.of(read_manifest(output).entries.values(), output)
+    return replace(report, measured_peak_bytes=measured, planned_peak_bytes=planned)
 
 
 @remote

@@ -14,10 +14,10 @@ from snugfit.kernels.routing import Routing
 from snugfit.kernels.verification import disagreement, random_inputs
 from snugfit.quant.packed import PackedWeight
 from snugfit.spec.errors import summarize
-from snugfit.spec.scheme import TILE_ROWS, Layout, Scheme
+from snugfit.spec.scheme import COLUMN_PARTS, TILE_ROWS, Layout, Scheme
 from snugfit.spec.sizes import ceil_div
 
-CHANNELS = "channel_scales"  # the one part that has no rows
+CHANNELS = "channel_scales"
 CHECKED_TOKENS = 3
 
 
@@ -210,7 +210,7 @@ class DeviceWeight:
 
     def _tiles(self, index: slice | Tensor, rows: int) -> "DeviceWeight":
         parts, count = dict(self.parts), ceil_div(self.rows, TILE_ROWS)
-        for name in parts.keys() - {CHANNELS}:
+        for name in parts.keys() - COLUMN_PARTS:
             dim = self.kernel.row_dims.get(name, 0)
             tiled = torch.unflatten(parts[name], dim, (count, -1))
             parts[name] = tiled[(slice(None),) * dim + (index,)].flatten(dim, dim + 1)

@@ -93,7 +93,8 @@ def dense(slab: Slab, dtype: torch.dtype, ids: Tensor | None = None) -> Tensor:
     if isinstance(slab, Tensor):
         return slab.to(dtype, copy=True) if ids is None else slab[ids].to(dtype)
     if ids is not None and isinstance(slab, PackedWeight) and ids.is_cpu and (kernel := kernel_for(slab.scheme)):
-        return native.look_up(native.in_memory(slab, kernel), ids).to(dtype)  # rounded as a resident matrix's rows are
+        rows = native.look_up(native.in_memory(slab, kernel), ids)  # rounded as a resident matrix's rows are
+        return (rows if slab.order is None else slab.by_input(rows)).to(dtype)
     if ids is not None:
         return slab.look_up(ids, dtype) if isinstance(slab, DeviceWeight) else slab.dequantize(ids).to(dtype)
     return torch.cat([run.to(dtype) for run in _unpacked(slab, dtype)])

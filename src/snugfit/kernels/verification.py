@@ -35,6 +35,8 @@ def random_weight(scheme: Scheme, rows: int, cols: int) -> PackedWeight:
     scales = torch.where(uniform(rows, groups) < 0.5, -scales, scales) if signed else scales
     grid = Grid(codes, scales, zeros if scheme.float_zeros else zeros.round(), blocks)
     channels = (uniform(cols) + 0.5) / 16 * (random_signs(cols) if scheme.rotated else 1)
+    if scheme.permuted:
+        return pack(grid, scheme, channels.argsort().int())
     return pack(grid, scheme, channels if scheme.channel_scales else None)
 
 

@@ -124,12 +124,13 @@ def _obtain_weights(
 ) -> tuple[Weights, Plan]:
     spare_bytes = (plan.limit_bytes - plan.memory.total) // groups.host_group.count
     if source.stored:
+        source.origin.require_disk()
         return Store(source.origin, progress), plan
     if plan.bits is None:
         checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
         checkpoint.check_room(source.anatomy, spare_bytes)
         return checkpoint, plan
-    job, folder = cache_job(source, fit.recipe.on(plan.hardware.abilities), plan.bits, plan.mixed)
+    job, folder = cache_job(source, fit.recipe.on(plan.hardware.abilities), plan.bits, plan.mixed, plan.kept)
     device = torch.device(next((stage.name for stage in plan.accelerators if stage.quantize_peak_bytes), HOST))
     if plan.shares and device.type != HOST:
         device = groups.device

@@ -49,7 +49,7 @@ def _ladder(batch: int, context: int, most_batch: int, longest: int, enough: int
 
 def _costs_nothing(larger: Plan, plan: Plan, named_limit: bool) -> bool:
     def kept(each: Plan) -> object:
-        return each.bits, each.mixed, each.footprint.narrow, each.mesh, each.host_bytes, each.disk_bytes
+        return each.bits, each.mixed, each.kept, each.footprint.narrow, each.mesh, each.host_bytes, each.disk_bytes
 
     modest = larger.memory.total - plan.memory.total <= (plan.limit_bytes - plan.memory.total) // UNASKED_SHARE
     prefills = larger.step_tokens >= min(plan.step_tokens, CHUNK)

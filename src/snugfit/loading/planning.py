@@ -25,6 +25,7 @@ from snugfit.loading.speed_probe import known_speeds, measure_speeds
 from snugfit.modeling.source import Source
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES
 from snugfit.planner.plan import make_plan
+from snugfit.planner.quantize_time import QUICK
 from snugfit.planner.request import Request
 from snugfit.planner.search import LEAST_CHUNK, resident_plan
 from snugfit.quantizing.calibration import built_in
@@ -35,7 +36,7 @@ from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.mesh import Degrees
 from snugfit.spec.options import Options
 from snugfit.spec.plan import Plan
-from snugfit.spec.settings import AFFINE, DTYPES, MAX_CONTEXT, Bits, Recipe
+from snugfit.spec.settings import AFFINE, DTYPES, KEEP_8, KEPT, MAX_CONTEXT, Bits, Recipe
 from snugfit.system import host
 
 DRAFT_BITS, DRAFT_CHUNK = 4, 64  # a draft should take little from the model
@@ -51,7 +52,7 @@ class Planned:
 
 def check_weights(source: Source) -> None:
     """What loading would refuse, as far as the headers of the files show it."""
-    if not source.stored:
+    if not (source.stored or source.imported):
         check_headers(source.origin, source.skeleton(), source.anatomy)
 
 
@@ -120,7 +121,7 @@ def _plan_draft(draft: Source, fit: Options, request: Request, use_cache: bool) 
     if not draft.anatomy.rewinds:
         raise InputError(f"{draft.name} cannot take back a rejected token, so it cannot be a draft.")
     context = min(request.workload.context, draft.anatomy.max_context or MAX_CONTEXT)
-    bits: Bits = "auto" if draft.stored else DRAFT_BITS
+    bits: Bits = "auto" if draft.stored else KEEP_8 if draft.imported else DRAFT_BITS
     own = Options(fit.limits, fit.devices, bits, context, fit.batch, Recipe(), fit.dtype, False, cache_bits="none")
     hardware, chunk = request.hardware, min(max(DRAFT_CHUNK // fit.batch, LEAST_CHUNK), context)
     asked = request_for(draft, own, replace(hardware, accelerators=hardware.accelerators[:1]), use_cache)
@@ -173,6 +174,7 @@ def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
         plan,
         bits=earlier.bits,
         mixed=earlier.mixed,
+        kept=earlier.kept,
         quantize_peak_bytes=earlier.quantize_peak_bytes,
         accelerators=tuple(replace(stage, quantize_peak_bytes=peaks[stage.name]) for stage in plan.accelerators),
     )
@@ -192,7 +194,9 @@ def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: boo
         starts_ranks=fit.starts_ranks,
     )
     if not source.stored:
-        return replace(request, cached=_cached(source, recipe)) if use_cache else request
+        request = replace(request, imported=source.imported, keeps=may_keep(source, fit))
+        ready = (form for form in KEPT if source.imported and kept_job(source, form)[1].exists())
+        return replace(request, cached=_cached(source, recipe), converted=frozenset(ready)) if use_cache else request
     manifest = fetch_manifest(source.origin)
     anatomy = manifest.apply(source.anatomy, source.name)
     if isinstance(fit.bits, int) and not manifest.has_width(fit.bits, anatomy):
@@ -206,11 +210,27 @@ def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: boo
     return replace(request, anatomy=anatomy)
 
 
-def cache_job(source: Source, recipe: Recipe, bits: float, mixed: bool) -> tuple[Job, Path]:
+def may_keep(source: Source, fit: Options) -> bool:
+    """Whether the options leave a quantized checkpoint its codes."""
+    if fit.bits in KEPT and not source.imported:
+        raise InputError(f"{source.name} has no quantized codes to keep. Choose auto, none or a width.")
+    if fit.bits in KEPT and fit.chosen:
+        raise InputError(f"--bits {fit.bits} quantizes nothing. Leave out --method, --group-size and --layout.")
+    return not fit.chosen
+
+
+def kept_job(source: Source, form: str) -> tuple[Job, Path]:
+    job = Job(source, QUICK, None, kept=form, cached=True)
+    return job, cache_path({"model": source.name, "revision": source.origin.revision()}, job.settings)
+
+
+def cache_job(source: Source, recipe: Recipe, bits: float, mixed: bool, kept: str = "") -> tuple[Job, Path]:
     """The quantizing that a plan calls for, and where in the cache its result goes.
 
     Unless a layout was chosen, an affine model that is there already serves: an adapter may have learned on it.
     """
+    if kept:
+        return kept_job(source, kept)
     own = Job(source, recipe, built_in().name, bits, mixed, cached=True, speeds=known_speeds())
     jobs, named = [own, replace(own, recipe=recipe.like({}))], [*revisions(source)]
     found = [

@@ -7,18 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from snugfit.formats.huggingface.config_changes import config_changes
+from snugfit.formats.huggingface.reader import check_headers
+from snugfit.formats.locate import locate_model
+from snugfit.formats.own_layout import OwnLayout
 from snugfit.formats.peft.adapter import open_adapter, verify_adapter
 from snugfit.formats.peft.base_model import Base, describe_precision, is_quantized_as, match_base, read_base
+from snugfit.formats.quantized.kept import imported_anatomy
 from snugfit.formats.stored.integrity import verify_files
 from snugfit.formats.stored.manifest import find_manifest
-from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, ModelFiles, locate
+from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE, ModelFiles
 from snugfit.io.paths import user_path
 from snugfit.io.text import read_json
+from snugfit.modeling.checkpoint_files import is_fp8, quantization_of
 from snugfit.modeling.skeleton import read_config
 from snugfit.modeling.source import Source, open_source
 from snugfit.spec.errors import InputError
 from snugfit.spec.options import Options
-from snugfit.spec.settings import DTYPES
+from snugfit.spec.settings import DTYPES, KEPT
 
 Name = str | os.PathLike[str]
 OTHER_SHARDS = "Weights are compared file by file, so the same tensors saved again in other shards count as different."
@@ -26,7 +31,8 @@ OTHER_SHARDS = "Weights are compared file by file, so the same tensors saved aga
 
 def open_model(model: Name, fit: Options, dtypes: Collection[str] = DTYPES) -> tuple[Source, Options]:
     """With an adapter, `fit` comes back with the adapter's own choice for each option that the user left out."""
-    origin = locate(model, fit.trust_remote_code, revision=fit.revision)
+    model, fit = base_of_adapter(model, fit)
+    origin = locate_model(model, fit.trust_remote_code, revision=fit.revision)
     if fit.adapter is None:
         return _open(origin, fit, dtypes), fit
     verify_adapter(folder := user_path(fit.adapter))
@@ -55,7 +61,7 @@ def open_model(model: Name, fit: Options, dtypes: Collection[str] = DTYPES) -> t
 
 def open_other(model: Name, main: Source, fit: Options, dtypes: Collection[str]) -> Source:
     """A draft or reference model. Trust in the `main` model's code extends only to the very same code."""
-    origin = locate(model)
+    origin = locate_model(model)
     if main.origin.trust_remote_code and _code(trusted := replace(origin, trust_remote_code=True)) == _code(
         main.origin
     ):
@@ -73,7 +79,39 @@ def open_other(model: Name, main: Source, fit: Options, dtypes: Collection[str])
 def _open(origin: ModelFiles, fit: Options, dtypes: Collection[str]) -> Source:
     verify_files(origin)
     _refuse_embedded_adapter(origin, fit.adapter)
-    return open_source(origin, fit.dtype, origin.trust_remote_code, dtypes)
+    return open_with_codes(origin, fit.dtype, dtypes)
+
+
+def open_with_codes(origin: ModelFiles, dtype: str, dtypes: Collection[str] = DTYPES) -> Source:
+    """As `open_source`. If another tool has quantized the checkpoint, its headers are read too."""
+    source, settings = open_source(origin, dtype, origin.trust_remote_code, dtypes), quantization_of(origin)
+    if source.stored or is_fp8(settings) or not (settings or isinstance(origin, OwnLayout)):
+        return source
+    if matched := check_headers(origin, source.skeleton(), source.anatomy):
+        return replace(source, imported=imported_anatomy(source.anatomy, matched))
+    if any(name.endswith(".bin") for name in origin.weight_files()):
+        raise InputError(f"{origin.name} is quantized in .bin files. Name the folder that `hf download` gives for it.")
+    return source
+
+
+def base_of_adapter(model: Name, fit: Options) -> tuple[Name, Options]:
+    """An adapter's folder stands for its base with the adapter. A local base may be beside that folder, or here."""
+    if isinstance(model, ModelFiles) or not os.fspath(model):
+        return model, fit
+    folder = user_path(model)
+    if not os.path.isfile(folder / ADAPTER_CONFIG) or (folder / CONFIG_FILE).exists():  # noqa: PTH113
+        return model, fit
+    if fit.adapter is not None:
+        raise InputError(f"{folder} is an adapter already. Name its base, or leave out --adapter.")
+    name = read_base(folder).name or ""
+    if not name or name.startswith((".", os.sep)):
+        places = (folder.resolve().parent / name, Path(name)) if name else ()
+        if not (found := [place for place in places if place.exists()]):
+            raise InputError(
+                f"{folder} is an adapter, and its base {name[:200]} is not here. Name that, and give this as --adapter."
+            )
+        name = str(found[0].resolve())
+    return name, replace(fit, adapter=str(folder))
 
 
 def _refuse_embedded_adapter(origin: ModelFiles, adapter: str | None) -> None:
@@ -116,9 +154,11 @@ def _as_trained(fit: Options, base: Base, folder: Path, dtypes: Collection[str])
         fit = replace(fit, bits=base.bits, base_checksum=None if fit.chosen else base.quantized)
     if fit.bits == "none" or not settings or base.bits is None:
         return fit
+    fit = replace(fit, dtype=settings["dtype"]) if fit.dtype == "auto" and settings.get("dtype") in dtypes else fit
+    if base.bits in KEPT or fit.bits in KEPT:
+        return fit
     recipe = {key: settings[key] for key in ("method", "group_size") if key not in fit.chosen}
-    dtype = settings["dtype"] if fit.dtype == "auto" and settings.get("dtype") in dtypes else fit.dtype
-    return replace(fit, recipe=replace(fit.recipe, **recipe).like(settings), dtype=dtype)
+    return replace(fit, recipe=replace(fit.recipe, **recipe).like(settings), chosen=fit.chosen | {*recipe})
 
 
 def _refuse_or_warn(problem: str, remedy: str, forced: bool) -> None:

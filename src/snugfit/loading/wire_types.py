@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.distributed import wire
+from snugfit.formats.locate import locate_model
 from snugfit.formats.peft.adapter import fingerprint
-from snugfit.hub.model_files import CONFIG_FILE, ModelFiles, locate
+from snugfit.hub.model_files import CONFIG_FILE, ModelFiles
 from snugfit.io.atomic_write import AtomicWrite
-from snugfit.modeling.source import Source, open_source
+from snugfit.loading.sources import open_with_codes
+from snugfit.modeling.source import Source
 from snugfit.spec.anatomy import Anatomy
 from snugfit.spec.errors import InputError
 from snugfit.spec.tuning import Adapter
@@ -33,14 +35,14 @@ def _describe_source(source: Source) -> dict[str, Any]:
 
 def _reopen_source(sent: dict[str, Any]) -> Source:
     name, trusted = sent["name"], sent["trust_remote_code"]
-    if sent["commit"] is None and not Path(name).is_dir():
+    if sent["commit"] is None and not Path(name).exists():
         raise InputError(f"It does not see {name}. Every host needs the model at the same path.")
     options = {key: value for key, value in sent["options"].items() if key in SHARED_OPTIONS}
-    origin = locate(name, trusted, sent["subfolder"], sent["commit"], **options)
+    origin = locate_model(name, trusted, sent["subfolder"], sent["commit"], **options)
     for part, digest in _contents(origin).items():
         if digest != sent["contents"][part]:
             raise InputError(f"It sees {part} in {name} than rank 0 does. Every host needs the same copy.")
-    return open_source(origin, sent["dtype"], trusted)
+    return open_with_codes(origin, sent["dtype"])
 
 
 def _contents(origin: ModelFiles) -> dict[str, str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from snugfit.hub.model_files import CONFIG_FILE, TOKENIZER_CONFIG, ModelFiles, locate
 from snugfit.io.text import read_json
@@ -30,6 +31,7 @@ class Source:
     anatomy: Anatomy
     measure: Measure
     stored: bool  # whether it is in snugfit's quantized format
+    imported: Anatomy | None = None  # with the checkpoint's own schemes, if another tool has quantized it
     _traces: dict[object, TrainingTrace] = field(default_factory=dict, compare=False)
 
     @property
@@ -89,10 +91,21 @@ def open_source(
     origin = locate(model, trust_remote_code)
     marker = quantization_of(origin)
     stored = marker.get("quant_method") == "snugfit"
-    config = read_config(origin)
+    _refuse_encoder(origin, config := read_config(origin))
     usual = (
         marker.get("dtype") if stored else weights_dtype(origin) if config.dtype is None and dtype == "auto" else None
     )
     resolved = resolve_dtype(config, dtype, usual, dtypes)
     inspector = Inspector(build_skeleton(config, resolved, trust_remote_code))
     return Source(origin, config, inspector.anatomy, inspector.measure, stored)
+
+
+def _refuse_encoder(origin: ModelFiles, config: Config) -> None:
+    """transformers would put a head for text on it, and that would write nonsense."""
+    masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and getattr(config, "is_decoder", None) is False
+    writes = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ["CausalLM"])
+    if origin.has("1_Pooling/config.json") or (masked and not writes):
+        raise InputError(
+            f"{origin.name} is an embedding model or an encoder: it gives vectors, and cannot write text. "
+            "snugfit.quantize_module can quantize it from Python."
+        )

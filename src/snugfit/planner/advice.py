@@ -1,5 +1,6 @@
 """Advice on options that would make a plan fit or run faster. Each suggestion is planned before it is made."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -89,7 +90,7 @@ def _remedies(request: Request, plan: Plan) -> Iterator[str]:
         yield "--cache-bits 8 would fit."
     if request.draft and search(replace(request, draft=None)).fits:
         yield "It would fit without --draft."
-    if plan.quantize_peak_bytes and search(replace(request, recipe=Recipe("rtn"))).fits:
+    if plan.quantize_peak_bytes and not plan.kept and search(replace(request, recipe=Recipe("rtn"))).fits:
         yield "--method rtn would fit, at a cost in quality."
     for other in _with_fewer_bits(request, plan):
         yield f"--bits {other.bits} would fit."
@@ -132,7 +133,7 @@ def _with_fewer_bits(request: Request, plan: Plan) -> Iterator[Plan]:
     tuning = request.workload.tuning
     if request.anatomy.bits is None and not (tuning and tuning.task == "full"):
         for bits in (4, 3):
-            if bits < (plan.bits or 16) and (other := search(replace(request, bits=bits))).fits:
+            if bits < (plan.bits or 16) and (other := search(replace(request, bits=bits))).fits and not other.kept:
                 yield other
 
 
@@ -148,7 +149,16 @@ def advise(request: Request, plan: Plan) -> tuple[str, ...]:
     if not plan.fits:
         return tuple(_remedies(request, plan))
     faster = () if plan.shares else (_train_faster if plan.training else _faster)(request, plan)
-    return (*_without_kernel(plan), *faster)
+    return (*_changed_values(request, plan), *_without_kernel(plan), *faster)
+
+
+def _changed_values(request: Request, plan: Plan) -> Iterator[str]:
+    if request.imported and plan.bits and not plan.kept:
+        yield "The checkpoint is quantized already, so this rounds it a second time. --bits keep runs its own values."
+    again = [param for param in plan.anatomy.matrices if plan.kept and param.scheme and param.reason]
+    for kind, count in Counter(param.reason for param in again).items():
+        bits = max(param.scheme.bits for param in again if param.scheme and param.reason == kind)
+        yield f"{count:,} matrices are quantized from {kind} to {bits} bits. The others keep the checkpoint's values."
 
 
 def _without_kernel(plan: Plan) -> Iterator[str]:
@@ -159,4 +169,4 @@ def _without_kernel(plan: Plan) -> Iterator[str]:
             widths = " and ".join(map(str, abilities.widths))
             yield f"This device has kernels only at {widths} bits, which run far faster."
         else:
-            yield "This device has no kernel for this layout. A model quantized with --layout affine runs far faster."
+            yield "This device has no kernel for this layout. Quantized with --layout affine, it runs far faster."

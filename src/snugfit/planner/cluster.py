@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from snugfit.planner.memory import QUANTIZER_RESIDUE_BYTES, solver_bytes
-from snugfit.planner.placement import plan_quantize, problem
+from snugfit.planner.placement import choice_peak, problem
 from snugfit.planner.request import Choice, Request
 from snugfit.planner.training_state import State
 from snugfit.spec.anatomy import OUTER
@@ -57,11 +57,7 @@ def combined(request: Request, choice: Choice, shares: Sequence[Plan]) -> Plan:
     mesh = first.mesh
     count, ranks = ranks_per_host(hardware, mesh), [shares[mesh.place(rank).stage] for rank in range(mesh.size)]
     hosts = [ranks[start : start + count] for start in range(0, mesh.size, count)]
-    quantizing = (
-        plan_quantize(replace(request, hardware=rank_hardware(hardware, mesh)), choice.mixed)
-        if choice.quantizing
-        else 0
-    )
+    quantizing = choice_peak(replace(request, hardware=rank_hardware(hardware, mesh)), choice)
     training = first.training and replace(
         first.training,
         recomputed=frozenset(block for share in shares for block in share.recomputed or ()),
@@ -82,6 +78,7 @@ def combined(request: Request, choice: Choice, shares: Sequence[Plan]) -> Plan:
         workload=replace(request.workload, mesh=mesh),
         bits=choice.bits,
         mixed=choice.mixed,
+        kept=choice.kept,
         hardware=hardware,
         memory=max(
             (sum((share.memory for share in host), Memory()) for host in hosts), key=lambda memory: memory.total
@@ -111,7 +108,9 @@ def _trained_count(request: Request, choice: Choice) -> int:
 def _device(request: Request, choice: Choice, share: Plan, rank: int) -> AcceleratorPlan:
     hardware, (accelerator,) = request.hardware, share.accelerators
     limit = hardware.accelerators[rank % ranks_per_host(hardware, share.mesh)].limit_bytes
-    solving = (accelerator.memory.runtime + solver_bytes(request.anatomy, request.recipe)) * choice.quantizing
+    solving = (accelerator.memory.runtime + solver_bytes(request.anatomy, request.recipe)) * (
+        choice.quantizing and not choice.kept
+    )
     name = device_name(hardware, share.mesh, rank)
     return replace(
         accelerator, name=name, limit_bytes=limit, quantize_peak_bytes=solving * (solving <= accelerator.limit_bytes)

@@ -158,6 +158,9 @@ def _choices(request: Request) -> Iterator[Choice]:
     tuning = request.workload.tuning
     if tuning and tuning.task == "full":
         request = replace(request, bits="none")
+    if request.imported:
+        yield from (choice for choice in choices(request) if not choice.mixed or request.bits != "auto")
+        return
     yield (first := next(choices(request)))
     if request.bits == "auto" and first.bits is None and request.anatomy.matrices and not (tuning and tuning.earlier):
         yield from (

@@ -6,6 +6,7 @@ from dataclasses import replace
 from snugfit.planner.accelerators import spread
 from snugfit.planner.eviction import evict_codes, pool_experts
 from snugfit.planner.memory import quantize_peak, slot_bytes, solver_bytes, startup_peak
+from snugfit.planner.quantize_time import QUICK
 from snugfit.planner.request import Choice, Request
 from snugfit.spec.anatomy import Footprint
 from snugfit.spec.plan import Memory, Plan, expert_pairs, expert_slot_bytes
@@ -24,11 +25,12 @@ def unplaced(request: Request, choice: Choice, footprint: Footprint, memory: Mem
         footprint=footprint,
         bits=choice.bits,
         mixed=choice.mixed,
+        kept=choice.kept,
         streamed=frozenset(),
         slots=slots,
         hardware=request.hardware,
         memory=replace(memory, weights=choice.weight_bytes + choice.anatomy.buffer_bytes),
-        quantize_peak_bytes=max(plan_quantize(request, choice.mixed) if choice.quantizing else 0, drafting),
+        quantize_peak_bytes=max(choice_peak(request, choice), drafting),
         startup_peak_bytes=startup_peak(choice.anatomy, request.hardware),
         tokens_per_second=0,
         page_cache=request.page_cache is not False or bool(request.hardware.accelerators),
@@ -47,6 +49,12 @@ def place(request: Request, plan: Plan, beside: Mapping[str, int]) -> Plan:
     return _streamed(plan, request.page_cache) if plan.slots else plan
 
 
+def choice_peak(request: Request, choice: Choice) -> int:
+    """The host's peak while the weights of that choice are made, or 0 if they exist."""
+    request = replace(request, recipe=QUICK) if choice.kept else request
+    return plan_quantize(request, choice.mixed) if choice.quantizing else 0
+
+
 def plan_quantize(request: Request, mixed: bool) -> int:
     """The host's peak while the checkpoint is quantized."""
     length = request.recipe.window_tokens(request.anatomy.max_context)
@@ -58,7 +66,7 @@ def _reserve_for_quantizing(request: Request, plan: Plan) -> Plan:
     """The first accelerator does the solving, if it has room. Otherwise the host does."""
     first, *others = plan.accelerators
     needed = first.memory.runtime + solver_bytes(request.anatomy, request.recipe) if plan.quantize_peak_bytes else 0
-    if needed > first.limit_bytes:
+    if needed > first.limit_bytes or plan.kept:
         return plan
     return replace(plan, accelerators=(replace(first, quantize_peak_bytes=needed), *others))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from snugfit.planner import bit_allocation
+from snugfit.planner.imports import forms_for, kept_bits, stored_form, usual_width
 from snugfit.spec.anatomy import Anatomy, Footprint, Fusion
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.mesh import Degrees
@@ -36,6 +37,9 @@ class Request:
     trace_training: TraceTraining | None = None  # needed to train, or for a pipeline
     degrees: Degrees = field(default_factory=Degrees)
     starts_ranks: bool = False  # it may choose tensor parallelism, though no degree was asked for
+    imported: Anatomy | None = None  # with the checkpoint's own schemes, if it is quantized
+    keeps: bool = True  # its codes may be kept. They are not if a method or layout was asked for.
+    converted: frozenset[str] = frozenset()  # its forms that are in the model cache
 
     @property
     def fusion(self) -> Fusion:
@@ -53,6 +57,7 @@ class Choice:
     weight_bytes: int
     mixed: bool = False
     quantizing: bool = False
+    kept: str = ""
 
 
 def choices(request: Request) -> Iterator[Choice]:
@@ -61,12 +66,19 @@ def choices(request: Request) -> Iterator[Choice]:
     if tuning and tuning.earlier and anatomy.bits is None and request.workload.place is None:
         earlier = tuning.earlier
         dense = Choice(anatomy, None, anatomy.weight_bytes)
-        yield dense if earlier.bits is None else _quantized(request, earlier.bits, earlier.mixed)
+        if earlier.kept:
+            yield _kept(request, earlier.kept)
+        else:
+            yield dense if earlier.bits is None else _quantized(request, earlier.bits, earlier.mixed)
         return
     final = bits == "none" or not anatomy.matrices or any(param.scheme for param in anatomy.params)
-    if final or bits == "auto":
+    if final or (bits == "auto" and not request.imported):
         yield Choice(anatomy, anatomy.bits, anatomy.weight_bytes)
     if final:
+        return
+    forms = forms_for(request.imported, bits) if request.imported and request.keeps else ()
+    yield from (_kept(request, form) for form in forms)
+    if forms and bits != "auto":
         return
     if isinstance(bits, Mixed):
         yield _quantized(request, bits.mean, mixed=True)
@@ -74,9 +86,26 @@ def choices(request: Request) -> Iterator[Choice]:
     if isinstance(bits, int):
         yield _quantized(request, bits, mixed=False)
         return
-    for step in bit_allocation.AUTO_STEPS:
+    for step in _auto_steps(request):
         if request.recipe.calibrated or step in bit_allocation.auto_widths(request.recipe):
             yield _quantized(request, step, request.recipe.calibrated and bit_allocation.AUTO_FLOOR < step < 8)
+
+
+def _auto_steps(request: Request) -> list[float]:
+    """Never more bits than a quantized checkpoint has, and a whole bit fewer to be worth a second rounding."""
+    if request.imported is None:
+        return [*bit_allocation.AUTO_STEPS]
+    width = usual_width(request.imported)
+    most = width - 1 if request.keeps else max(width, bit_allocation.AUTO_FLOOR)
+    return [step for step in bit_allocation.AUTO_STEPS if step <= most]
+
+
+def _kept(request: Request, form: str) -> Choice:
+    assert request.imported is not None
+    anatomy = stored_form(request.imported, form)
+    return Choice(
+        anatomy, kept_bits(request.imported), anatomy.weight_bytes, False, form not in request.converted, form
+    )
 
 
 def _quantized(request: Request, bits: float, mixed: bool) -> Choice:
@@ -98,7 +127,7 @@ def most_precise(request: Request, place: Callable[[Choice], Plan]) -> tuple[Cho
 
 def _prefer_cached(request: Request, choice: Choice, place: Callable[[Choice], Plan]) -> tuple[Choice, Plan] | None:
     resumed = request.workload.tuning and request.workload.tuning.earlier
-    if request.bits != "auto" or not choice.quantizing or choice.bits is None or resumed:
+    if request.bits != "auto" or not choice.quantizing or choice.bits is None or choice.kept or resumed:
         return None
     for bits, mixed in sorted(request.cached, reverse=True):
         if max(choice.bits - CACHED_BITS_SLACK, bit_allocation.AUTO_FLOOR) <= bits <= choice.bits:

@@ -78,6 +78,8 @@ def region_bounds(region: Region, params: Mapping[str, Param], parts: int) -> tu
     if not all(name in params and params[name].is_matrix for name in (*region.opening, region.closing)):
         return None
     closing = params[region.closing]
+    if closing.scheme and closing.scheme.permuted:  # a run of its inputs is spread over all of its groups
+        return None
     needs = [(TILE_ROWS, params[name].rows) for name in region.opening if params[name].scheme]
     needs += [(closing.scheme.cut_cols, closing.cols)] if closing.scheme else []
     return _bounds(region.units, lcm(*(step // gcd(step, size // region.units) for step, size in needs)), parts)

@@ -69,7 +69,7 @@ class State:
     def _shard_bytes(self, param: Param) -> int:
         """One shard of a frozen matrix, which is split by tiles. Every shard has the channel scales."""
         tiles = ceil_div((param.experts or 1) * ceil_div(param.rows, TILE_ROWS), self.shards)
-        scales = 4 * param.cols if param.scheme and param.scheme.channel_scales else 0
+        scales = 4 * param.cols if param.scheme and param.scheme.column_part else 0
         return tiles * (param.slab_bytes(TILE_ROWS) - scales) + scales * (param.experts or 1) + 4 * DEVICE_ALIGNMENT
 
     def state_tiers(self, moments: Tier) -> dict[str, StateTiers]:

@@ -10,10 +10,10 @@ from torch.nn.functional import pad
 
 from snugfit.quant.rotation import rotate
 from snugfit.quant.scales import decode_scales, encode_scales
-from snugfit.spec.scheme import CHUNK_COLS, ROTATED_COLS, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
+from snugfit.spec.scheme import CHUNK_COLS, COLUMN_PARTS, ROTATED_COLS, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
 from snugfit.spec.sizes import ceil_div, round_up
 
-PARTS = ("codes", "scales", "zeros", "block_scales", "channel_scales")
+PARTS = ("codes", "scales", "zeros", "block_scales", *COLUMN_PARTS)
 _QUADS = CHUNK_COLS // 4
 _PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # widths, low bits first
 
@@ -81,6 +81,7 @@ class PackedWeight:
     zeros: Tensor | None = None
     block_scales: Tensor | None = None
     channel_scales: Tensor | None = None
+    order: Tensor | None = None  # the input that each stored column takes
 
     def __post_init__(self) -> None:
         # The kernels trust these shapes with raw pointers.
@@ -104,7 +105,7 @@ class PackedWeight:
         """A view of rows start to stop. `start` is a multiple of TILE_ROWS."""
         stop = min(stop, self.rows)
         tiles = slice(start // TILE_ROWS, ceil_div(stop, TILE_ROWS))
-        parts = {name: part if name == "channel_scales" else part[tiles] for name, part in self.parts().items()}
+        parts = {name: part if name in COLUMN_PARTS else part[tiles] for name, part in self.parts().items()}
         return PackedWeight(self.scheme, stop - start, self.cols, **parts)
 
     def unpack(self, ids: Tensor | None = None) -> Grid:
@@ -123,11 +124,17 @@ class PackedWeight:
 
     def dequantize(self, ids: Tensor | None = None) -> Tensor:
         """Every row, or the rows `ids`, in float32."""
-        values = self.unpack(ids).dequantize(self.scheme)
+        return self.by_input(self.unpack(ids).dequantize(self.scheme))
+
+    def by_input(self, values: Tensor) -> Tensor:
+        """Applies the channel scales or the order to the values of a `Grid`, which it may overwrite."""
+        if self.order is not None:
+            return torch.empty_like(values).index_copy_(1, self.order.long(), values)
         return values if self.channel_scales is None else values.mul_(self.channel_scales)
 
 
-def pack(grid: Grid, scheme: Scheme, channel_scales: Tensor | None = None) -> PackedWeight:
+def pack(grid: Grid, scheme: Scheme, columns: Tensor | None = None) -> PackedWeight:
+    """`columns` is the scheme's `column_part`."""
     rows, cols = grid.codes.shape
 
     def tiled(per_row: Tensor) -> Tensor:
@@ -146,7 +153,8 @@ def pack(grid: Grid, scheme: Scheme, channel_scales: Tensor | None = None) -> Pa
         for name, part in parts.items()
     }
     planes = _split_planes(quads, scheme.bits)
-    return PackedWeight(scheme, rows, cols, planes, **lanes_last, channel_scales=channel_scales)
+    by_column = {} if columns is None else {scheme.column_part or "channel_scales": columns}
+    return PackedWeight(scheme, rows, cols, planes, **lanes_last, **by_column)
 
 
 def expert_parts(parts: Mapping[str, Tensor], expert: int | None) -> dict[str, Tensor]:

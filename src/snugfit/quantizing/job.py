@@ -6,6 +6,7 @@ from typing import Any
 
 from snugfit.modeling.source import Source
 from snugfit.planner import bit_allocation
+from snugfit.planner.imports import kept_bits, stored_form
 from snugfit.planner.quantize_time import QUICK, notice, quantize_seconds
 from snugfit.quantizing.targets import restrict
 from snugfit.spec.anatomy import Anatomy
@@ -23,7 +24,7 @@ FILE_BYTES = 4096  # of padding in each file
 
 @dataclass(frozen=True)
 class Job:
-    """Give `bits` or `size_bytes`."""
+    """Give `bits`, `size_bytes` or `kept`."""
 
     source: Source
     recipe: Recipe
@@ -33,6 +34,7 @@ class Job:
     size_bytes: int | None = None  # of the weight files
     target: Target | None = None  # another runtime, which must hold the result exactly
     cached: bool = False  # the result stays on this machine, so it may name the user's folders
+    kept: str = ""  # one of KEPT, for a checkpoint that is quantized already
     speeds: Speeds = field(default_factory=Speeds, compare=False)  # only to say how long it will take
 
     def __post_init__(self) -> None:
@@ -53,6 +55,9 @@ class Job:
     @property
     def settings(self) -> dict[str, Any]:
         """The settings as the manifest stores them."""
+        if self.kept and (imported := self.source.imported):
+            own = {"method": self.kept, "bits": kept_bits(imported), "mixed": False, "dtype": imported.dtype}
+            return own | dict.fromkeys(("size_bytes", "group_size", "calibration"))
         return {
             "method": self.recipe.method,
             "bits": self.bits,
@@ -65,7 +70,7 @@ class Job:
 
     def weight_bytes(self) -> int:
         """An upper bound on the weights' size."""
-        if self.target and self.target.is_mix:
+        if self.kept or (self.target and self.target.is_mix):
             return self.anatomy({}).weight_bytes
         if self.size_bytes is None:
             assert self.bits is not None
@@ -73,10 +78,14 @@ class Job:
         widest = bit_allocation.smallest_size(self._unquantized, WIDTHS[-1], self.recipe)
         return min(self.size_bytes - self._overhead(), widest)
 
+    def seconds(self, threads: int, int16: bool) -> float:
+        """A forecast, for the host."""
+        return quantize_seconds(self._unquantized, self.recipe, self.measures_sensitivity, self.speeds, threads, int16)
+
     def time_notice(self, threads: int, int16: bool) -> str | None:
         """How long it will take on the host, and the quick way if that is long."""
         machine, anatomy = (self.speeds, threads, int16), self._unquantized
-        seconds = quantize_seconds(anatomy, self.recipe, self.measures_sensitivity, *machine)
+        seconds = self.seconds(threads, int16)
         # A size needs the sensitivity whatever the method, but a plan's mixed widths have a whole one below them.
         width = f" --bits {max(each for each in WIDTHS if each <= self.bits)}" if self.mixed and self.bits else ""
         quick_seconds = quantize_seconds(anatomy, QUICK, self.size_bytes is not None, *machine)
@@ -86,6 +95,8 @@ class Job:
 
     def anatomy(self, sensitivity: dict[str, float]) -> Anatomy:
         """The model's anatomy, with a scheme for every matrix."""
+        if self.kept and self.source.imported:
+            return stored_form(self.source.imported, self.kept)
         if self.target and self.target.is_mix:
             kinds = mixed_types(self.target.name, self._unquantized)
             return self._unquantized.with_schemes({name: TYPES[kind] for name, kind in kinds.items()})

@@ -10,6 +10,7 @@ import torch
 from snugfit.backends.registry import CPU
 from snugfit.distributed.groups import SOLO, HostGroup
 from snugfit.formats.huggingface.reader import Checkpoint
+from snugfit.formats.quantized.kept import imported_anatomy
 from snugfit.formats.stored.integrity import write_checks
 from snugfit.formats.stored.manifest import Entry, Manifest
 from snugfit.formats.stored.writer import complete, finished_entries, is_whole, unit_files, writing_store
@@ -22,6 +23,7 @@ from snugfit.quant.statistics import Sample, Statistics
 from snugfit.quantizing.calibration import Calibration, Windows
 from snugfit.quantizing.correction import ErrorCorrection
 from snugfit.quantizing.host_products import uses_int16
+from snugfit.quantizing.importing import warn_of_changes, write_imported
 from snugfit.quantizing.job import Job
 from snugfit.quantizing.observed import Backing, read_dense
 from snugfit.quantizing.sensitivity import measure_sensitivity
@@ -73,12 +75,15 @@ def _convert_on_first_rank(
             host_group.share(None)
             return False
         pending.require_room("The quantized model", job.weight_bytes())
+        job.source.origin.require_disk(pending.folder, job.weight_bytes())
         if device == CPU and (notice := job.time_notice(torch.get_num_threads(), uses_int16())):
             progress.note(notice)
         source = job.source
         windows = _windows(job, calibration, pending, progress)
         checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
         checkpoint.check_room(source.anatomy, spare_bytes)
+        if job.kept:  # the files themselves may show more than their headers did
+            job = replace(job, source=replace(source, imported=imported_anatomy(source.anatomy, checkpoint.matched)))
         anatomy = job.anatomy(_sensitivity(job, checkpoint, windows, pending, device, progress))
         release_memory(collect=True)
         unmap_library_code()
@@ -93,6 +98,8 @@ def _convert_on_first_rank(
         entries = {e.param.name: e for name in files.values() for e in finished_entries(pending, name) or ()}
         _complete(job, pending.folder, entries)
         pending.commit()
+    if job.kept:
+        warn_of_changes(entries.values())
     return True
 
 
@@ -147,16 +154,46 @@ def _write_units(
     host_group: HostGroup,
 ) -> None:
     """Writes this rank's share of the files that are `left`, which maps units to file names."""
-    correcting = job.recipe.corrects(anatomy.bits)
-    count = 1 if correcting else host_group.count  # each block then needs the result of the one before
+    count = 1 if job.recipe.corrects(anatomy.bits) else host_group.count  # then a block needs the one before it
     own = [*left][len(left) * host_group.index // count : len(left) * (host_group.index + 1) // count]
+    if job.kept:
+        _import_units(checkpoint, anatomy, pending, {unit: left[unit] for unit in own}, progress)
+    else:
+        _solve_units(job, checkpoint, anatomy, windows, pending, own, device, progress)
+
+
+def _import_units(
+    checkpoint: Checkpoint, anatomy: Anatomy, pending: AtomicWrite, files: dict[str, str], progress: Progress
+) -> None:
+    with single_threaded_workers() as workers, progress.task("Converting", len(files)) as advance:
+        for unit, filename in files.items():
+            params = [param for param in anatomy.params if param.unit == unit]
+            _remember(pending, filename, write_imported(pending.folder / filename, params, checkpoint, workers))
+            release_memory()
+            advance(1)
+
+
+def _remember(pending: AtomicWrite, filename: str, written: list[Entry]) -> None:
+    pending.remember(filename, {entry.param.name: entry.to_dict() for entry in written})
+
+
+def _solve_units(
+    job: Job,
+    checkpoint: Checkpoint,
+    anatomy: Anatomy,
+    windows: Windows,
+    pending: AtomicWrite,
+    own: list[str],
+    device: torch.device,
+    progress: Progress,
+) -> None:
     units, files = anatomy.units[: anatomy.units.index(own[-1]) + 1] if own else (), unit_files(anatomy)
     threads = torch.get_num_threads()
     with ExitStack() as stack:
         spill, carried = (stack.enter_context(Spill(pending.folder)) for _ in range(2))
         workers = stack.enter_context(_workers(device == CPU or job.recipe.calibrated))
         backing, calibrator = Backing(checkpoint, device, workers if device == CPU else CALLER), None
-        correction = ErrorCorrection(anatomy, workers, spill, carried) if correcting else None
+        correction = ErrorCorrection(anatomy, workers, spill, carried) if job.recipe.corrects(anatomy.bits) else None
         if job.recipe.calibrated and own:
             keep = spill.keep if job.recipe.method == "best" else None
             calibrator = SequentialCalibration(job.source, backing, windows, set(own), keep, correction)
@@ -171,8 +208,9 @@ def _write_units(
                 correction.find_layers(unit)
             if unit in own:
                 solving = replace(backing, workers=workers)
-                written = write_unit(path, params, solving, observed, job.recipe.method, correction)
-                pending.remember(files[unit], {entry.param.name: entry.to_dict() for entry in written})
+                _remember(
+                    pending, files[unit], write_unit(path, params, solving, observed, job.recipe.method, correction)
+                )
             del observed
             if correction:
                 correction.finish(unit, path)

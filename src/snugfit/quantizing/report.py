@@ -1,11 +1,12 @@
 """The report on a quantized model: its size, bit widths and largest errors."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from snugfit.formats.stored.manifest import Entry
 from snugfit.spec.anatomy import Param
 
 WORST_LAYERS = 5
@@ -20,6 +21,11 @@ class Report:
     path: Path | None = None
     measured_peak_bytes: Mapping[str, int] = field(default_factory=dict)  # by device, like the next
     planned_peak_bytes: Mapping[str, int] = field(default_factory=dict)
+
+    @staticmethod
+    def of(entries: Collection[Entry], path: Path) -> "Report":
+        errors = {entry.param.name: entry.error for entry in entries if entry.error is not None}
+        return Report(tuple(entry.param for entry in entries), errors, path)
 
     @property
     def size_bytes(self) -> int:

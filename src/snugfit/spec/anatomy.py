@@ -30,7 +30,7 @@ class Param:
     dtype: str
     unit: str
     role: Role = "dense"
-    reason: str = ""  # why it is not quantized
+    reason: str = ""  # why it is not quantized, or for an imported matrix what it is quantized again from
     transposed: bool = False  # the model holds it as [in, out]
     scheme: Scheme | None = None
     cut: Cut | None = None  # `shape` is then that of one rank's part

@@ -8,6 +8,7 @@ from snugfit.spec.anatomy import Anatomy, Footprint, Param
 from snugfit.spec.blocks import ring_tokens
 from snugfit.spec.hardware import HOST, Hardware
 from snugfit.spec.mesh import Mesh
+from snugfit.spec.outlook import Alternative, FirstRun
 from snugfit.spec.settings import MAX_DRAFT_TOKENS, Workload
 from snugfit.spec.sizes import PAGE_BYTES, round_up
 from snugfit.spec.training import Tier, Training
@@ -90,9 +91,12 @@ class Plan:
     draft: "Plan | None" = None  # of the draft model, on the same device as the first blocks
     training: Training | None = None
     shares: tuple["Plan", ...] = ()  # with several ranks, for each stage the plan of its fullest rank
+    kept: str = ""  # one of KEPT, if the weights have the codes of a quantized checkpoint
     reason: str = ""  # why this mesh was chosen
     problem: str = ""  # why it does not fit
     advice: tuple[str, ...] = ()
+    first_run: FirstRun | None = None  # only `plan` gives these two
+    choices: tuple[Alternative, ...] = ()
 
     @property
     def fits(self) -> bool:
@@ -267,6 +271,7 @@ class Plan:
         return {
             "fits": self.fits,
             "bits": self.bits,
+            "kept": self.kept or None,
             "dtype": (self.training or self.anatomy).dtype,
             "cache_bits": 8 if self.footprint.narrow else None,
             "runner": None
@@ -297,6 +302,8 @@ class Plan:
             "speed_measured": self.speed_measured,
             "problem": self.problem or None,
             "advice": list(self.advice),
+            "first_run": self.first_run and asdict(self.first_run),
+            "choices": [asdict(each) for each in self.choices],
         }
 
 

@@ -15,6 +15,7 @@ CHUNK_COLS = 32
 VECTOR_BYTES = 64
 HALF_CHUNK = 16  # the smallest group
 ROTATED_COLS = 64  # mixed by one Hadamard matrix
+COLUMN_PARTS = ("channel_scales", "order")  # of a packed matrix: they have a value for each column, and no rows
 WHOLE_ROW = 0  # as the size of a group or a block
 DEVICE_ALIGNMENT = 512  # bytes, as accelerators' allocators give and their kernels expect
 DEVICE_RUN_ROWS = 65520  # the most whole tiles that every vendor's kernel takes in one call
@@ -71,6 +72,7 @@ class Scheme:
     block_size: int = WHOLE_ROW
     scale_bits: int = 8  # of an int8 scale or a min, that the solvers may use
     rotated: bool = False  # the columns are mixed, ROTATED_COLS at a time
+    permuted: bool = False  # the columns are stored in another order, as with GPTQ's act-order
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or self.bits not in WIDTHS:
@@ -86,7 +88,9 @@ class Scheme:
         blocks = not self.block_size or (self.group_size and not self.block_size % max(self.group_size, CHUNK_COLS))
         mins = not self.mins or (self.scale_type == "int8" and not self.levels and not self.channel_scales)
         zeros = self.scale_type == "float16" or self.levels or self.mins
-        if not (known and blocks and mins and zeros) or self.block_size < 0 or (self.float_zeros and not self.affine):
+        order = not (self.permuted and (self.channel_scales or self.rotated))
+        fractions = not (self.float_zeros and (self.levels or self.mins or self.rotated))
+        if not (known and blocks and mins and zeros and order and fractions) or self.block_size < 0:
             raise InputError(f"{self} is not a layout that snugfit knows.")
 
     def _suits_kernels(self) -> bool:
@@ -105,7 +109,11 @@ class Scheme:
     @property
     def affine(self) -> bool:
         """Whether it is all integer codes and zero-points, as other runtimes' kernels take."""
-        return not (self.levels or self.mins or self.rotated)
+        return not (self.levels or self.mins or self.rotated or self.permuted)
+
+    @property
+    def column_part(self) -> str | None:
+        return "order" if self.permuted else "channel_scales" if self.channel_scales else None
 
     @property
     def table(self) -> tuple[float, ...]:
@@ -126,7 +134,7 @@ class Scheme:
 
     @property
     def cut_cols(self) -> int:
-        """The columns can be split at any multiple of this."""
+        """The columns can be split at any multiple of this, unless they are permuted."""
         return lcm(ROTATED_COLS if self.rotated else CHUNK_COLS, self.group_size or 1, self.block_size or 1)
 
     def group_cols(self, cols: int) -> int:
@@ -156,8 +164,8 @@ class Scheme:
         if narrow:
             blocks = ceil_div(cols, self.block_cols(cols))
             layouts["block_scales"] = Layout((*stack, tiles, blocks, 1 + self.mins, TILE_ROWS), "float16")
-        if self.channel_scales:
-            layouts["channel_scales"] = Layout((*stack, cols), "float32")
+        if self.column_part:
+            layouts[self.column_part] = Layout((*stack, cols), "int32" if self.permuted else "float32")
         return layouts
 
     def device_bytes(self, rows: int, cols: int) -> int:

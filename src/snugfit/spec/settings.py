@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from snugfit.spec.checks import check_choice, check_count, check_number
 from snugfit.spec.errors import InputError
@@ -45,7 +45,9 @@ class Mixed:
     mean: float
 
 
-Bits = int | Mixed | Literal["auto", "none"]
+# For a checkpoint that is quantized already: its own codes, with its dense matrices as they are, or at 8 bits.
+KEEP, KEEP_8 = KEPT = "keep", "keep-8"
+Bits = int | Mixed | str  # a word is auto, none or one of KEPT
 
 
 @dataclass(frozen=True)
@@ -186,12 +188,10 @@ class Sampling:
 
 def parse_bits(bits: int | str | None) -> Bits:
     word = str(bits).strip().lower()
-    if word == "auto":
-        return "auto"
-    if word == "none":
-        return "none"
+    if word in ("auto", "none", *KEPT):
+        return word
     if word not in map(str, WIDTHS):
-        raise InputError(f"{word[:40]!r} is not a choice of bits. Choose auto, none, 2, 3, 4, 5, 6 or 8.")
+        raise InputError(f"{word[:40]!r} is not a choice of bits. Choose auto, none, keep, keep-8, 2, 3, 4, 5, 6 or 8.")
     return int(word)
 
 

@@ -31,6 +31,7 @@ class Earlier:
     mixed: bool
     micro_batch: int
     loss_tokens: int
+    kept: str = ""
 
 
 @dataclass(frozen=True)

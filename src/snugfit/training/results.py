@@ -85,7 +85,7 @@ class Result:
             return Base(name, origin.commit, manifest.weights, manifest.checksum, manifest.settings)
         if plan.bits is None:
             return Base(name, origin.commit, origin.fingerprint(), None, {})
-        job, cached = cache_job(self.source, self.fit.recipe, plan.bits, plan.mixed)
+        job, cached = cache_job(self.source, self.fit.recipe, plan.bits, plan.mixed, plan.kept)
         checksum = read_manifest(cached).checksum if cached.exists() else None
         return Base(name, origin.commit, origin.fingerprint(), checksum, job.settings)
 

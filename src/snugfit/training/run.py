@@ -15,6 +15,7 @@ from snugfit.loading.launch import cluster_peaks, start_ranks
 from snugfit.loading.planning import Planned, plan_for, require_fit, with_training_dtype
 from snugfit.loading.sources import OTHER_SHARDS, open_model
 from snugfit.modeling.source import Source
+from snugfit.planner.imports import forms_for
 from snugfit.spec.errors import InputError
 from snugfit.spec.options import Options
 from snugfit.spec.plan import Plan
@@ -102,7 +103,7 @@ def train_into(output: Path, job: Job, controller: Controller, signals: Signals)
             signals,
         )
         assert plan.training is not None
-        chosen = Earlier(plan.bits, plan.mixed, plan.training.micro_batch, plan.training.loss_tokens)
+        chosen = Earlier(plan.bits, plan.mixed, plan.training.micro_batch, plan.training.loss_tokens, plan.kept)
         entries: dict[str, Any] = {
             "identity": identity,
             "course": asdict(job.course),
@@ -202,7 +203,9 @@ def _identity(job: Job, folder: RunFolder, data: TokenizedData) -> dict[str, Any
 
 def _position(job: Job, folder: RunFolder, held_out: TokenizedData | None) -> Position:
     bits = folder.record["plan"].get("bits") or "none" if folder.record else job.fit.bits
-    if job.fit.bits not in ("auto", bits) and not job.source.stored:
+    imported, kept = job.source.imported, folder.record.get("plan", {}).get("kept")
+    same = imported and kept in forms_for(imported, job.fit.bits)
+    if job.fit.bits not in ("auto", bits) and not same and not job.source.stored:
         raise InputError(f"{folder.path} holds a run with bits {bits}, not {job.fit.bits}. Name a new folder.")
     position, digest = folder.checkpoints.position(), held_out.digest if held_out else None
     if position.held_out != digest:  # losses on other examples cannot be compared

@@ -13,29 +13,11 @@ import gguf
 from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
 
+from snugfit.formats.gguf.pre_tokenizers import KNOWN_STOPS, PRE_TOKENIZERS, SPACE
 from snugfit.modeling.source import Source
 from snugfit.modeling.tokenizer import Tokenizer, encode, leading_tokens
 from snugfit.spec.errors import InputError
 
-SPACE = "\u2581"  # as SentencePiece writes it
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_SUFFIX, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER, _SIGNS = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r" ?[^\s\p{L}\p{N}]+"
-_WORDS = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|DIGITS|{_SIGNS}[\r\n]*|{_SPACES}"
-_CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+SUFFIX|{_LEAD}{_UPPER}+{_LOWER}*SUFFIX|DIGITS|{_SIGNS}[\r\n/]*|{_SPACES}"
-# Each pre-tokenizer's name in llama.cpp, the patterns that it splits by in turn, and its `ignore_merges`.
-_PRE_TOKENIZERS = (
-    ("gpt-2", (_GPT2,), False),
-    ("smollm", (r"\p{N}", _GPT2), False),
-    ("qwen2", (_WORDS.replace("DIGITS", r"\p{N}"),), False),
-    ("llama-bpe", (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),), True),
-    ("dbrx", (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),), False),
-    ("tekken", (_CASED.replace("DIGITS", r"\p{N}").replace("SUFFIX", ""),), True),
-    ("gpt-4o", (_CASED.replace("DIGITS", r"\p{N}{1,3}").replace("SUFFIX", f"{_SUFFIX}?"),), False),
-)
-# llama.cpp stops at these, whatever the file says.
-_KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>")
 # Each pre-tokenizer splits this text differently, as do the others that llama.cpp knows.
 _PROBE = (
     "It's 1234567 o'clock, I'LL say:  42 camelCase HTTPServer\t(x+=1);\n\n  a/b.\n/c\r\n$9.50 -- d'un caf\u00e9 "
@@ -155,7 +137,7 @@ class Vocabulary:
         )
         turns = [token for token, text in texts.items() if text and text in str(template or "")]
         first, turn = self._stops[:1], (turns or self._stops)[:1]
-        others = [token for token, text in texts.items() if token not in first + turn and text not in _KNOWN_STOPS]
+        others = [token for token, text in texts.items() if token not in first + turn and text not in KNOWN_STOPS]
         return first + others if first == turn and len(others) > 1 else first + turn + others
 
     def _merges_plain_text(self) -> bool:
@@ -172,7 +154,7 @@ class Vocabulary:
         if own is None or (normalizer and normalizer.normalize_str(_PROBE) != _PROBE):
             return ""
         words, skips = [word for word, _ in own.pre_tokenize_str(_PROBE)], self._backend.model.ignore_merges
-        alike = [(name, whole) for name, patterns, whole in _PRE_TOKENIZERS if _split(patterns) == words]
+        alike = [(name, whole) for name, patterns, whole in PRE_TOKENIZERS if _split(patterns) == words]
         return min(alike, key=lambda found: found[1] != skips, default=("", False))[0]
 
 

@@ -3,15 +3,23 @@
 import copy
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
+from snugfit.formats.quantized.tensor import Quantized
 from snugfit.io.number_formats import Published
 from snugfit.modeling.skeleton import Model, find_blocks
 from snugfit.spec.anatomy import Anatomy, Param
@@ -54,13 +62,20 @@ class Conversion:
     def per_expert(self, param: Param) -> bool:
         return all("*" in pattern and len(found) == param.experts for pattern, found in self.sources.items())
 
+    def stacked(self, param: Param, expert: int | None) -> list[Published] | None:
+        """The tensors whose rows, one after another, are that expert's. None if the conversion does more than that."""
+        steps = [(type(step), getattr(step, "dim", None)) for step in self.converter.operations]
+        plain = steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+        if not plain or expert is None or not self.per_expert(param):
+            return None
+        return [self.sources[pattern][expert][1] for pattern in self.converter.source_patterns]
 
+
+Matched = dict[str, list[tuple[str, Published | Conversion]]]  # for each tied name of a tensor that is there
 Found = dict[str, tuple[Published | Conversion, tuple[int, ...]]]  # by the model's name, with its shape
 
 
-def match_tensors(
-    name: str, tensors: Mapping[str, Published], model: Model, anatomy: Anatomy
-) -> dict[str, list[tuple[str, Published | Conversion]]]:
+def match_tensors(name: str, tensors: Mapping[str, Published], model: Model, anatomy: Anatomy) -> Matched:
     """Maps each of the model's tensors to its sources in the checkpoint, one for each tied name that is there."""
     found, unplaced = _resolve(name, tensors, model)
     matched, names = {}, aliases(model)
@@ -69,7 +84,10 @@ def match_tensors(
         if not matched[param.name]:
             raise InputError(f"The checkpoint of {name} has no tensor for {param.name}.")
         alias, source = matched[param.name][0]
-        if (shape := found[alias][1]) != param.shape:
+        shape = found[alias][1]
+        if isinstance(source, Quantized) and param.transposed and not param.experts:  # a Conv1D, which became linear
+            matched[param.name][0], shape = (alias, replace(source, flipped=True)), shape[::-1]
+        if shape != param.shape:
             raise InputError(f"{param.name} is {shape} in {name}, but its config calls for {param.shape}.")
         for each in [source] if isinstance(source, Published) else source.all_sources():
             if "float" in param.dtype and type(each) is Published and not each.data.torch_dtype.is_floating_point:
@@ -98,7 +116,7 @@ def _resolve(name: str, tensors: Mapping[str, Published], model: Model) -> tuple
                     attempts.append(rename_source_key(spelling, *rules, model.base_model_prefix, wanted))
         target, pattern = attempts[-1]
         if target not in wanted:
-            unplaced += dict.fromkeys(renamed for renamed, _ in attempts[::2])
+            unplaced += () if tensors[key].is_unused() else dict.fromkeys(renamed for renamed, _ in attempts[::2])
         elif pattern is None:
             found[target] = tensors[key], tensors[key].shape
         else:

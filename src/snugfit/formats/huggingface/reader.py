@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.formats.huggingface.matching import Conversion, match_tensors
+from snugfit.formats.huggingface.matching import Conversion, Matched, match_tensors
+from snugfit.formats.huggingface.shards import open_shards, peek_shards
+from snugfit.formats.own_layout import OwnLayout
 from snugfit.hub.model_files import ModelFiles
 from snugfit.io.number_formats import Published
 from snugfit.io.safetensors import verify_safetensors
-from snugfit.modeling.checkpoint_files import open_shards, peek_shards
 from snugfit.modeling.skeleton import Model
 from snugfit.planner.memory import SLAB_SCRATCH_BYTES, conversion_bytes
 from snugfit.spec.anatomy import Anatomy, Param
@@ -22,10 +23,25 @@ from snugfit.spec.sizes import format_size
 from snugfit.system.forks import ForkSafeLock
 
 
-def check_headers(origin: ModelFiles, skeleton: Model, anatomy: Anatomy) -> None:
-    """Refuses a checkpoint that does not match its config, without downloading any weights."""
-    if tensors := peek_shards(origin):
-        match_tensors(origin.name, tensors, skeleton, anatomy)
+def check_headers(origin: ModelFiles, skeleton: Model, anatomy: Anatomy) -> Matched | None:
+    """Refuses a checkpoint that does not match its config, without downloading any weights. None if it cannot tell."""
+    if isinstance(origin, OwnLayout):
+        return origin.match(skeleton, anatomy)
+    return match_tensors(origin.name, tensors, skeleton, anatomy) if (tensors := peek_shards(origin)) else None
+
+
+def _open(origin: ModelFiles, skeleton: Model, anatomy: Anatomy, progress: Progress) -> Matched:
+    origin.require_disk()
+    if isinstance(origin, OwnLayout):
+        for name in origin.weight_files():
+            origin.fetch(name, progress)
+        return origin.match(skeleton, anatomy)
+    if not all((origin.folder / name).exists() for name in origin.weight_files()):
+        check_headers(origin, skeleton, anatomy)
+    tensors = open_shards(origin, progress)
+    for path in {tensor.data.file.path for tensor in tensors.values() if tensor.data.file.path.suffix != ".bin"}:
+        verify_safetensors(path)
+    return match_tensors(origin.name, tensors, skeleton, anatomy)
 
 
 class Checkpoint:
@@ -37,12 +53,7 @@ class Checkpoint:
     def __init__(self, origin: ModelFiles, skeleton: Model, anatomy: Anatomy, progress: Progress) -> None:
         self._model, self._converting = skeleton, ForkSafeLock()
         self._last: tuple[tuple[str, int | None], Tensor] | None = None
-        if not all((origin.folder / name).exists() for name in origin.weight_files()):
-            check_headers(origin, skeleton, anatomy)
-        tensors = open_shards(origin, progress)
-        for path in {tensor.data.file.path for tensor in tensors.values() if tensor.data.file.path.suffix != ".bin"}:
-            verify_safetensors(path)
-        matched = match_tensors(origin.name, tensors, skeleton, anatomy)
+        self.matched = matched = _open(origin, skeleton, anatomy, progress)
         for param in anatomy.params:
             _check_tie(origin.name, param, [source for _, source in matched[param.name]])
         self._sources = {name: found[0] for name, found in matched.items()}

@@ -13,7 +13,7 @@ from snugfit.io.paths import shareable_name, user_path
 from snugfit.io.safetensors import read_metadata
 from snugfit.io.text import read_json
 from snugfit.spec.errors import InputError
-from snugfit.spec.settings import Bits, Mixed
+from snugfit.spec.settings import KEPT, Bits, Mixed
 from snugfit.spec.tuning import ADAPTER_WEIGHTS, RUN_FILE
 
 BASE_KEY = "snugfit.base"  # in the metadata of the adapter's weights
@@ -38,6 +38,8 @@ class Base:
         own_text = not (settings.get("calibration") or "built-in").startswith("built-in")
         if own_text or settings.get("size_bytes") or settings.get("target"):
             return None
+        if settings.get("method") in KEPT:
+            return str(settings["method"])
         if settings.get("bits") is None:
             return "none"
         return Mixed(settings["bits"]) if settings["mixed"] else int(settings["bits"])
@@ -104,6 +106,8 @@ def is_quantized_as(base: Base, origin: ModelFiles, manifest: Manifest) -> bool:
 def describe_precision(settings: Mapping[str, Any] | None) -> str:
     if not settings:
         return "unquantized weights"
+    if settings.get("method") in KEPT:
+        return f"published weights (--bits {settings['method']})"
     bits = f"{settings['bits']}-bit" if settings.get("bits") else "mixed-precision"
     layout = f", {settings['layout']} layout" if "layout" in settings else ""
     return f"{bits} weights (method {settings.get('method')}, group size {settings.get('group_size')}{layout})"

@@ -32,6 +32,7 @@ class CacheEntry:
     size_bytes: int
     state: str  # ready, partial or damaged
     path: Path
+    revision: str = ""
 
 
 def cache_root() -> Path:
@@ -95,9 +96,10 @@ def _describe(folder: Path, entry_id: str) -> CacheEntry:
     try:
         raw = read_json(folder / (JOB_FILE if partial else MANIFEST_FILE))
         model, settings = str(raw["source"]["model"]), dict(raw["settings"])
+        revision = str(raw["source"].get("revision", ""))
     except (InputError, KeyError, TypeError, ValueError):
         return CacheEntry(entry_id, "", {}, nbytes, "partial" if partial else "damaged", folder)
-    return CacheEntry(entry_id, model, settings, nbytes, "partial" if partial else "ready", folder)
+    return CacheEntry(entry_id, model, settings, nbytes, "partial" if partial else "ready", folder, revision)
 
 
 def _prefix(source: Mapping[str, Any]) -> str:

@@ -20,7 +20,7 @@ from snugfit.quant.packed import Grid, PackedWeight, carve, expert_parts
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import QUIET, Progress
-from snugfit.spec.scheme import CHUNK_COLS, ITEM_BYTES, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
+from snugfit.spec.scheme import CHUNK_COLS, COLUMN_PARTS, ITEM_BYTES, TILE_ROWS, VECTOR_BYTES, Layout, Scheme
 from snugfit.spec.sizes import PAGE_BYTES, ceil_div, round_up
 from snugfit.system.host import allocate_shares
 
@@ -90,7 +90,7 @@ class Store:
 
         def add(start: int, slab: PackedWeight) -> None:
             for part, tensor in slab.parts().items() if not param.cut else ():
-                if part != "channel_scales" or not start:
+                if part not in COLUMN_PARTS or not start:
                     digests[part].update(raw_bytes(tensor))
 
         yield add
@@ -125,8 +125,7 @@ class Store:
         buffer = torch.empty(param.slab_bytes(stop - first) + 1024, dtype=torch.uint8)  # with room to align its parts
         packed = self.read_slab(param, expert, first, stop, buffer)
         grid = packed.unpack().rows_from(start - first)
-        values = grid.dequantize(param.scheme)
-        return grid, values if packed.channel_scales is None else values.mul_(packed.channel_scales)
+        return grid, packed.by_input(grid.dequantize(param.scheme))
 
     def _fill(self, param: Param, expert: int | None, start: int, parts: Mapping[str, Tensor]) -> None:
         assert param.scheme is not None
@@ -177,7 +176,7 @@ class DirectReader:
         file, offsets = self._store.locate(param, expert, start)
         tiles = slice(start // TILE_ROWS, ceil_div(stop, TILE_ROWS))
         kept = self.grids.get(param.name, {})
-        parts = {part: held if part == "channel_scales" else held[tiles] for part, held in kept.items()}
+        parts = {part: held if part in COLUMN_PARTS else held[tiles] for part, held in kept.items()}
         for part, layout in _layouts(param.scheme, stop - start, param.cols).items():
             if part in kept:
                 continue
@@ -206,7 +205,7 @@ def _locate(
     offsets = {}
     for part, found in parts.items():
         matrix = found.shape[1:] if param.experts else found.shape
-        within = 0 if part == "channel_scales" else start // TILE_ROWS * prod(matrix[1:])
+        within = 0 if part in COLUMN_PARTS else start // TILE_ROWS * prod(matrix[1:])
         offsets[part] = found.offset + ((expert or 0) * prod(matrix) + within) * ITEM_BYTES[found.dtype]
     return found.file, offsets
 

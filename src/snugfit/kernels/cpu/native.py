@@ -15,7 +15,7 @@ from snugfit.quant.packed import PARTS, PackedWeight
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.levels import SCALE_TYPES
-from snugfit.spec.scheme import TILE_ROWS, Scheme
+from snugfit.spec.scheme import COLUMN_PARTS, TILE_ROWS, Scheme
 from snugfit.spec.sizes import ceil_div
 
 try:
@@ -127,14 +127,22 @@ def _addresses(parts: Mapping[str, Tensor]) -> dict[str, int]:
 
 
 def _describe(scheme: Scheme, rows: int, cols: int, places: Mapping[str, int], file: int = -1) -> bytes:
-    return _native.weight(tuple(places.get(name, 0) for name in PARTS), _form(scheme, rows, cols), file)
+    parts = *(name for name in PARTS if name not in COLUMN_PARTS), scheme.column_part or ""
+    return _native.weight(tuple(places.get(name, 0) for name in parts), _form(scheme, rows, cols), file)
 
 
 @lru_cache(256)
 def _form(scheme: Scheme, rows: int, cols: int) -> tuple[int, ...]:
     zero_type = 3 if scheme.levels else 2 if scheme.mins else int(scheme.float_zeros)  # as Zeros in csrc/kernel.h
     sizes = rows, cols, scheme.group_cols(cols), scheme.block_cols(cols), scheme.bits
-    return _table(scheme.table), *sizes, SCALE_TYPES.index(scheme.scale_type), zero_type, scheme.rotated
+    return (
+        _table(scheme.table),
+        *sizes,
+        SCALE_TYPES.index(scheme.scale_type),
+        zero_type,
+        scheme.rotated,
+        scheme.permuted,
+    )
 
 
 @cache
@@ -192,8 +200,11 @@ def add_reversed(total: Tensor, x: Tensor, weight: PackedWeight) -> None:
     plain = total.dtype == torch.float32 and total.is_contiguous() and total.is_cpu and x.is_cpu
     if not plain or (x.shape, total.shape) != ((len(x), weight.rows), (len(x), weight.cols)):
         raise ValueError(f"cannot add {tuple(x.shape)} times a {weight.shape} weight to {tuple(total.shape)}")
-    call = x.data_ptr(), x.stride(0), total.data_ptr(), len(x), DTYPES[x.dtype], torch.get_num_threads()
+    stored = total if weight.order is None else torch.zeros_like(total)
+    call = x.data_ptr(), x.stride(0), stored.data_ptr(), len(x), DTYPES[x.dtype], torch.get_num_threads()
     _native.add_reversed(in_memory(weight, "").description, *call)
+    if weight.order is not None:
+        total.index_add_(1, weight.order, stored)
 
 
 def dequantize(weight: PackedWeight) -> Tensor:
@@ -201,6 +212,7 @@ def dequantize(weight: PackedWeight) -> Tensor:
     stride = (len(weight.codes) | 1) * TILE_ROWS  # an odd count of cache lines, so that columns share no cache set
     values = torch.empty(weight.cols, stride, dtype=torch.float32, device="cpu")
     _native.dequantize(in_memory(weight, "").description, values.data_ptr(), stride, torch.get_num_threads())
+    values = values if weight.order is None else values[weight.order.argsort()]
     return values[:, : weight.rows].T
 
 

@@ -64,7 +64,7 @@ struct Weight {
   const uint8_t* scales;        // [tiles, groups, 16]
   const uint8_t* zeros;         // [tiles, groups, 16], unless there are none
   const uint8_t* block_scales;  // [tiles, blocks, 1 or with mins 2, 16] float16, if scales are one byte
-  const float* channel_scales;  // [cols] or null
+  const float* channel_scales;  // [cols] or null. If `permuted`, int32: the input that each column takes.
   const LevelTable* table;      // null if the levels are evenly spaced
   int64_t rows, cols;
   int64_t chunks, groups, chunks_per_group, blocks, groups_per_block;
@@ -73,7 +73,7 @@ struct Weight {
   Scales scale_type;
   Zeros zero_type;
   bool halved;  // a group is half a chunk, and `chunks_per_group` is 1
-  bool rotated;
+  bool rotated, permuted;
   int file = -1;  // a descriptor
   // With a stream, the codes come from it in slabs of `slab_tiles` tiles, from `first_slab` of its schedule on.
   Stream* stream = nullptr;
@@ -87,6 +87,8 @@ struct Weight {
     blocks = scale_type == Scales::kFloat16 ? 0 : ceil_div(groups, groups_per_block);
   }
 
+  // Of a column, in memory. Unpacking leaves permuted columns as they are stored.
+  float channel_scale(int64_t col) const { return channel_scales && !permuted ? channel_scales[col] : 1; }
   int64_t tiles() const { return ceil_div(rows, kTileRows); }
   bool dense() const { return !bits; }
   bool narrow_table() const { return table && table->narrow; }

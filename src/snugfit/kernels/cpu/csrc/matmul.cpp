@@ -38,7 +38,14 @@ int read_run(const Weight& w, int64_t tile, int64_t tiles, uint8_t* buffer, Weig
 }
 
 CLONED void read_scaled(const Rows& x, int64_t token, const Weight& w, const float* channels, float* __restrict row) {
-  if (channels && x.dtype == Dtype::kFloat32) {
+  if (w.permuted) {
+    const auto* order = reinterpret_cast<const uint32_t*>(channels);
+    const auto input = [&](int64_t i) { return std::min<int64_t>(order[i], w.cols - 1); };
+    if (x.dtype == Dtype::kFloat32)
+      for (int64_t i = 0; i < w.cols; ++i) row[i] = x.floats(token)[input(i)];
+    else
+      for (int64_t i = 0; i < w.cols; ++i) read_floats(x.dtype, x.base, x.at(token) + input(i), 1, row + i);
+  } else if (channels && x.dtype == Dtype::kFloat32) {
     const float* values = x.floats(token);
     for (int64_t i = 0; i < w.cols; ++i) row[i] = values[i] * channels[i];
   } else {

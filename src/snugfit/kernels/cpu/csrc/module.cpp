@@ -91,12 +91,12 @@ PyObject* py_table(PyObject*, PyObject* args) {
 PyObject* py_weight(PyObject*, PyObject* args) {
   Weight w{};
   int64_t group_cols, block_cols;
-  int rotated;
-  if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&LLLLiiip)i", address, &w.codes, address, &w.scales, address, &w.zeros,
+  int rotated, permuted;
+  if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&LLLLiiipp)i", address, &w.codes, address, &w.scales, address, &w.zeros,
                         address, &w.block_scales, address, &w.channel_scales, address, &w.table, &w.rows, &w.cols,
-                        &group_cols, &block_cols, &w.bits, &w.scale_type, &w.zero_type, &rotated, &w.file))
+                        &group_cols, &block_cols, &w.bits, &w.scale_type, &w.zero_type, &rotated, &permuted, &w.file))
     return nullptr;
-  w.rotated = rotated, w.divide(group_cols, block_cols);
+  w.rotated = rotated, w.permuted = permuted, w.divide(group_cols, block_cols);
   return sealed(w);
 }
 

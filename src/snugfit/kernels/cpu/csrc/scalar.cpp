@@ -120,7 +120,7 @@ void look_up(const Weight& w, int64_t id, float* out) {
     }
   }
   if (w.rotated) rotate_row(out, w.cols);
-  for (int64_t col = 0; w.channel_scales && col < w.cols; ++col) out[col] *= w.channel_scales[col];
+  for (int64_t col = 0; w.channel_scales && col < w.cols; ++col) out[col] *= w.channel_scale(col);
 }
 
 }  // namespace snugfit

@@ -84,7 +84,7 @@ ALWAYS_INLINE void unpack_chunks(const Weight& w, int64_t tile, int64_t first, i
     }
     if (rotates) rotate_tile(values);
     for (int64_t col = std::max(left, first * kChunkCols); col < std::min(chunk * kChunkCols, end); ++col) {
-      const float factor = (w.channel_scales ? w.channel_scales[col] : 1) * (rotates ? 0.125f : 1);
+      const float factor = w.channel_scale(col) * (rotates ? 0.125f : 1);
       Octet* own = reinterpret_cast<Octet*>(out + (col - first * kChunkCols) * stride);
       own[0] = values[col - left][0] * factor, own[1] = values[col - left][1] * factor;
     }
