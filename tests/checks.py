@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from tiny import tiny_config, tiny_model, token_ids
+from tiny import tiny_config, tiny_image_text_model, tiny_model, token_ids
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, LogitsProcessorList
 
 import snugfit
@@ -129,6 +129,22 @@ def check_family(family, folder, original=None):
     )
     together = engine_logits(load_with(folder / "stored", device="cpu", context=64, forward_tokens=8, batch=3), 2)
     assert (error := relative_error(together, engine_logits(resident))) < 2e-3, f"batched, it is off by {error:.2g}"
+    return report
+
+
+def check_image_text(family, folder):
+    """Text through an image-text family: unquantized, and quantized in the engine. Returns the quantizer's report."""
+    (original := tiny_image_text_model(family)).save_pretrained(folder / "original")
+    options, expected = {"device": "cpu", "context": 64, "forward_tokens": 8}, logits(original, token_ids(length=24))
+    model = snugfit.load(folder / "original", bits="none", **options)
+    assert (error := relative_error(generated_logits(model)[:, 0], expected[0, 19:23])) < 2e-3, f"off by {error:.2g}"
+    assert (error := relative_error(engine_logits(model), expected[0, 19:23])) < 2e-3, (
+        f"the engine is off by {error:.2g}"
+    )
+    report = snugfit.quantize(folder / "original", folder / "stored", bits=8, group_size=32, device="cpu")
+    resident, streamed = (load_with(folder / "stored", tier, batch=3, **options) for tier in (None, "streamed"))
+    assert torch.equal(engine_logits(streamed), engine_logits(resident)), "it differs when streamed"
+    assert (error := relative_error(engine_logits(resident, 2), expected[0, 19:23])) < 0.2, f"8 bits lose {error:.2g}"
     return report
 
 

@@ -39,7 +39,10 @@ def main(*chosen):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(50)
     transformers.logging.disable_progress_bar()
-    families, failed = chosen or re.findall(r"\| `(\S+)` \| works", TABLE.read_text()), []
+    families, failed = (
+        chosen or re.findall(r"\| `(\S+)` \| works", TABLE.read_text().partition("image-text models\n")[0]),
+        [],
+    )
     for family in families:
         with tempfile.TemporaryDirectory() as folder:
             try:

@@ -59,7 +59,10 @@ def sweep(family, verbose):
 
 def main(*chosen):
     page = Path(__file__).parents[1] / "docs" / "models.md"
-    families, wrong = chosen or re.findall(r"\| `(\S+)` \| works", page.read_text()), False
+    families, wrong = (
+        chosen or re.findall(r"\| `(\S+)` \| works", page.read_text().partition("image-text models\n")[0]),
+        False,
+    )
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tuning", "snugfit.api"])
     with ProcessPoolExecutor(mp_context=context, max_tasks_per_child=1) as pool:

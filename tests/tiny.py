@@ -5,7 +5,7 @@ import inspect
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 VOCAB = 300
@@ -33,7 +33,7 @@ SIZES = {
         mamba_num_heads n_mamba_heads chunk_size mamba_chunk_size laurel_rank""",
     12: "sliding_window attention_chunk_size attention_window_size window_size sliding_window_size",
     4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_blocks
-        num_encoder_layers num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
+        depth num_encoder_layers num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
         encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads num_experts num_local_experts
         n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads index_n_heads
         swa_num_attention_heads""",
@@ -101,6 +101,15 @@ SPECIAL = {
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
 }
+# A head of 16 has 8 frequencies, which the three axes of an image share. Some families rotate half of it.
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+_AXES = "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen2_5_omni qwen3_omni_moe paddleocr_vl glm4v glm_ocr cosmos3_edge"
+SPECIAL |= {f"{name}_text": {"rope_parameters": MROPE} for name in _AXES.split()}
+SPECIAL["glm4v_moe_text"] = {"rope_parameters": MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}}
+SPECIAL["ernie4_5_vl_moe_text"] = {
+    "rope_parameters": MROPE | {"mrope_section": [3, 3, 2]},
+    "moe_intermediate_size": [32, 32],
+}
 
 
 def tiny_config(family, **changes):
@@ -126,11 +135,19 @@ def _shrunk(kind, changes):
     return kind(**options | changes)
 
 
-def tiny_model(family, **changes):
+def tiny_image_text_model(family, **changes):
+    """Its parts are of the kinds that its default config has."""
+    usual, parts = CONFIG_MAPPING[family](), {}
+    for name in (name for name in usual.sub_configs if getattr(usual, name, None) is not None):
+        parts[name] = _shrunk(kind := type(getattr(usual, name)), SPECIAL.get(kind.model_type, {}))
+    return tiny_model(family, AutoModelForImageTextToText, **parts | changes)
+
+
+def tiny_model(family, kind=AutoModelForCausalLM, **changes):
     """Its weights are large and its biases not zero, so that a mistake anywhere shows in the logits."""
     torch.manual_seed(0)
     config = tiny_config(family, **changes)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, experts_implementation="eager")
+    model = kind.from_config(config, dtype=torch.float32, experts_implementation="eager")
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter) * 0.06

@@ -1,5 +1,6 @@
 """The official client and plain HTTP, against a real server process."""
 
+import base64
 import json
 import signal
 import socket
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import openai
 import pytest
+from image_models import conversation, picture, save_image_model, stock_answer
 from servers import serving
 from starlette.datastructures import Headers
 from tiny import HERMES, save_tiny, tool
@@ -244,3 +246,25 @@ def test_it_does_not_start_unsafely_or_on_a_port_in_use(cli, llama):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = cli("serve", llama, "--port", taken.getsockname()[1])
     assert (result.code, "Cannot listen" in result.err) == (2, True)
+
+
+def test_an_image_is_a_data_url_and_never_a_path(tmp_path):
+    model, processor = save_image_model(tmp_path, "qwen3_vl")
+    (image := picture(0)).save(path := tmp_path / "picture.png")
+    tokens = stock_answer(model, processor, conversation([image, "Hi"]), 12)[0]
+
+    def ask(url, text="Hi"):
+        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
+        return client.chat.completions.create(messages=[{"role": "user", "content": parts}], **GREEDY)
+
+    with serving(tmp_path, "--batch", 2) as server:
+        client, url = (
+            server.client(),
+            f"data:image/png;base64,{base64.b64encode(path.read_bytes() + bytes(2**21)).decode()}",
+        )
+        assert ask(url).choices[0].message.content == processor.tokenizer.decode(tokens)
+        for other in (str(path), path.as_uri(), f"{server.url}/health"):
+            with pytest.raises(openai.BadRequestError, match="must be a data URL"):
+                ask(other)
+        with pytest.raises(openai.APIStatusError, match="Apart from images"):
+            ask(url, "x" * 2**21)

@@ -112,6 +112,8 @@ class Chat:
 
     def _save(self, name: str) -> None:
         path, messages = _path(name), self._conversation.messages
+        if any("images" in message for message in messages):
+            raise InputError("A conversation with images cannot be saved.")
         if path.exists() and path not in self._own_files:
             raise InputError(f"{name} exists already. Give another name.")
         with writing(path):

@@ -33,7 +33,9 @@ def run(keywords: options.Keywords, json: bool) -> None:
         raise InputError("Give only one of PROMPT, --prompt and --input.")
     settings = {option.name: keywords[option.name] for option in SAMPLING_OPTIONS if RUN in option.verbs}
     sampling = parse_sampling(**settings | {"json_schema": _read_schema(keywords["json_schema"])})
-    fit = replace(fit, constrained=sampling.json_schema is not None)
+    if keywords["image"] and keywords["input"] is not None:
+        raise InputError("--image is for one prompt or a chat, not for --input.")
+    fit = replace(fit, constrained=sampling.json_schema is not None, vision=bool(keywords["image"]))
     if keywords["question"] is not None:
         keywords["prompt"] = "\n\n".join(filter(None, (keywords["question"], _piped_text(keywords["encoding"]))))
 
@@ -59,9 +61,14 @@ def _chat(controller: "Controller", fit: Options, sampling: Sampling, keywords: 
     answers = Answers(json, markdown=sampling.json_schema is None and not keywords["raw"])
     if interactive := prompt is None and sys.stdin.isatty():
         from snugfit.cli.chat import Chat  # before the plan, which counts what is imported
+    images = []
+    if keywords["image"]:
+        from snugfit.vision.pictures import open_picture
+
+        images = [*map(open_picture, keywords["image"])]
     planned = plan_here(model, replace(fit, starts_ranks=True), controller)
     require_fit(model, planned.plan)
-    conversation = Conversation(planned, sampling, keywords["raw"], keywords["system"], prompt)
+    conversation = Conversation(planned, sampling, keywords["raw"], keywords["system"], prompt, images)
     terminal.tell(*summarize(conversation.planned.plan))
     conversation.load(controller)
     if interactive:

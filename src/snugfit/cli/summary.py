@@ -145,6 +145,7 @@ def _host_table(made: Plan) -> list[str]:
         ("Scratch", memory.scratch, ""),
         ("Prefetch", memory.prefetch, f"{made.slots} slots" if made.slots else ""),
         *([("Draft", memory.draft, _precision(made.draft))] if made.draft else []),
+        *([("Vision", memory.vision, f"images of up to {seen.tokens:,} tokens")] if (seen := workload.vision) else []),
         ("Runtime", memory.runtime, "Python, torch, tokenizer"),
     ]
     rows = [

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from snugfit.data.messages import REASONING_KEYS, Message, linked
+from snugfit.data.messages import IMAGE, REASONING_KEYS, Message, linked
 from snugfit.data.special_tokens import SpecialTokens, unmarked
 from snugfit.modeling.tokenizer import Tokenizer
 from snugfit.spec.errors import InputError, summarize
@@ -36,7 +36,7 @@ class ChatTemplate:
         return prepared, self.special.protect(tools)
 
     def render(self, messages: list[Message], tools: Tools, generation_prompt: bool, **variables: Any) -> str:
-        messages = list(map(_in_parts, messages)) if self._takes_parts else messages
+        messages = [_in_parts(each) if self._takes_parts or IMAGE in each["content"] else each for each in messages]
         return self._render(messages, tools, generation_prompt, **variables)
 
     def check_context(self, text: str, messages: list[Message], tools: Tools) -> None:
@@ -171,7 +171,10 @@ def shows(text: str, value: str) -> bool:
 
 
 def _in_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    texts = [text for text in re.split(f"({IMAGE})", message["content"]) if text] or [""]
+    return message | {
+        "content": [{"type": "image"} if text == IMAGE else {"type": "text", "text": text} for text in texts]
+    }
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

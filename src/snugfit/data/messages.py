@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections import deque
 from typing import Any
 
@@ -9,6 +10,9 @@ from snugfit.data.rows import column_name
 from snugfit.spec.errors import InputError
 
 MAX_MESSAGES = 2000
+IMAGE = (
+    f"I{secrets.token_hex(12)}I"  # in a content, where the next of the message's `images` is. No text has it by chance.
+)
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"), "assistant"),

@@ -1,9 +1,11 @@
 """`snugfit run`'s chat: a conversation's history, and the engine that answers it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from snugfit.data.messages import Message
+from snugfit.data.messages import IMAGE, Message
 from snugfit.distributed.controller import Controller
 from snugfit.engine.chat_format import ChatFormat
 from snugfit.engine.load import engine_parts
@@ -17,17 +19,29 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.settings import Sampling
 from snugfit.system.host import release_memory
 
+if TYPE_CHECKING:
+    from snugfit.vision.pictures import Picture
+
 
 class Conversation:
     """Its `planned` has the context that it needs. `load` it before it answers."""
 
-    def __init__(self, planned: Planned, sampling: Sampling, raw: bool, system: str | None, prompt: str | None) -> None:
-        """`prompt`, if it is the only one, is checked now, before any weights are fetched."""
+    def __init__(
+        self,
+        planned: Planned,
+        sampling: Sampling,
+        raw: bool,
+        system: str | None,
+        prompt: str | None,
+        images: Sequence["Picture"] = (),
+    ) -> None:
+        """`prompt`, if it is the only one, is checked before any weights are fetched. The first gets the `images`."""
         if planned.plan.mesh.dp > 1:
             raise InputError(
                 "Replicas share the prompts of an --input file. For one prompt or a chat, use --tp or --pp."
             )
         self.system, self._sampling, self._raw = system, sampling, raw
+        self._images = [*images]
         self.turns: list[Message] = []  # all of them, whether the context still holds them or not
         self._forgotten = 0  # of the first turns
         self._tokenizer: Tokenizer | None = planned.source.require_tokenizer(planned.plan.workload.adapter)
@@ -51,7 +65,9 @@ class Conversation:
 
     def ask(self, text: str, after: int | None = None) -> Request:
         """Starts the answer to `text`, which follows all turns or the first `after`. `keep` adds the two."""
-        turns = [*self.turns[:after], {"role": "user", "content": text}]
+        images = self._images if after is None else self.turns[after].get("images")
+        seen = {"content": IMAGE * len(images) + text.replace(IMAGE, ""), "images": images} if images else {}
+        turns = [*self.turns[:after], {"role": "user", "content": text} | seen]
         known = turns[min(self._forgotten, len(turns) - 1) :]
         fitted, prompt = fit_chat(self._format, self._with_system(known), self._raw, self.plan, None, self._sampling)
         self._asked = turns, len(turns) - len(fitted) + bool(self.system)
@@ -60,7 +76,7 @@ class Conversation:
         return self._engine.start(prompt, sampling)
 
     def keep(self, reply: Reply) -> None:
-        turns, self._forgotten = self._asked
+        (turns, self._forgotten), self._images = self._asked, []
         self.turns = [*turns, reply.to_message() | {"content": self._said(reply.text)}]
 
     def _with_system(self, turns: list[Message]) -> list[Message]:
@@ -73,6 +89,7 @@ class Conversation:
 
         def wanted(within: Planned) -> int:
             tokens = len(encode_prompt(form, messages, self._raw, within.plan, None, self._sampling).ids)
+            tokens += len(self._images) * vision.tokens if (vision := within.plan.workload.vision) else 0
             return tokens + (self._sampling.max_new_tokens or planned.plan.workload.context // ANSWER_SHARE)
 
         with suppress(TooLongError):

@@ -4,15 +4,21 @@ import json
 import re
 from copy import deepcopy
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snugfit.data.chat_template import ChatTemplate, Tools
 from snugfit.data.messages import Message, linked
 from snugfit.data.special_tokens import any_of
 from snugfit.engine.call_formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, ReasoningFormat
+from snugfit.loading.planning import Planned
+from snugfit.modeling.tokenizer import Tokenizer
 from snugfit.spec.errors import InputError
 from snugfit.spec.settings import Sampling
 
+if TYPE_CHECKING:
+    from snugfit.vision.encoder import ImageEncoder
+
+NOT_PLANNED = "The plan has no room for images. Give --vision, or vision=True, to plan for them."
 _ARGUMENTS = {"trialkey": "trialvalue"}
 _PARAMETERS = {"type": "object", "properties": {"trialkey": {"type": "string", "description": "Trial."}}}
 _TOOLS = [{"type": "function", "function": {"name": "trialtool", "description": "Trial.", "parameters": _PARAMETERS}}]
@@ -21,6 +27,20 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class ChatFormat(ChatTemplate):
+    def __init__(self, tokenizer: Tokenizer, planned: Planned | None = None) -> None:
+        """It reads images if `planned` is for them."""
+        super().__init__(tokenizer)
+        self._planned = planned
+        self._encoder: ImageEncoder | None = None
+
+    def image_encoder(self) -> "ImageEncoder":
+        from snugfit.vision.encoder import ImageEncoder
+
+        if self._planned is None or (vision := (workload := self._planned.plan.workload).vision) is None:
+            raise InputError((self._planned and self._planned.blindness) or NOT_PLANNED)
+        self._encoder = self._encoder or ImageEncoder(self._planned.source, self.tokenizer, vision, workload.context)
+        return self._encoder
+
     def prompt_text(self, messages: list[Message], tools: Tools, sampling: Sampling) -> str:
         """Ends with the generation prompt, and has the escape marks of `SpecialTokens`."""
         prepared, listed = self.prepare(messages, tools, answered=False)

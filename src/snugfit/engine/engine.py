@@ -14,6 +14,7 @@ from snugfit.engine.answer import Answer
 from snugfit.engine.answer_parser import AnswerParser
 from snugfit.engine.detokenizer import Detokenizer
 from snugfit.engine.grammar import answer_grammar
+from snugfit.engine.image_parts import image_message
 from snugfit.engine.load import EngineParts, engine_parts, load_model
 from snugfit.engine.logit_rules import LogitRules
 from snugfit.engine.prompts import Prompt, check_tokens, conversation, encode_prompt, fit_chat
@@ -42,6 +43,7 @@ class Engine:
 
     Every method takes the sampling keywords of docs/python.md, such as `max_new_tokens`, `temperature` and
     `json_schema`. What is left out comes from the model's generation config. `raw` skips the chat template.
+    `image` is a path, bytes or an image of Pillow's, or a list of them.
     """
 
     def __init__(self, model: str | os.PathLike[str] | Model, *, progress: Progress = QUIET, **options: Any) -> None:
@@ -49,7 +51,7 @@ class Engine:
         check_listener(progress)
         if isinstance(model, nn.Module) and options:
             raise InputError(f"The model is loaded already, so {', '.join(options)} cannot be given.")
-        fit = replace(parse_options(**options), constrained=True)
+        fit = replace(parse_options(**options), constrained=True, offers_vision=True)
         loaded = model if isinstance(model, nn.Module) else load_model(model, fit, progress)
         self._parts: EngineParts = engine_parts(loaded)
         self.model, self.tokenizer = loaded, self._parts.format.tokenizer
@@ -65,17 +67,29 @@ class Engine:
         """Whether it knows how the model writes tool calls. Otherwise they stay in the text."""
         return bool(self._parts.format.calls or self._parts.format.response_template)
 
-    def chat(self, messages: Given, *, tools: Tools = None, raw: bool = False, **sampling: Any) -> Reply:
+    def chat(
+        self, messages: Given, *, image: Any = None, tools: Tools = None, raw: bool = False, **sampling: Any
+    ) -> Reply:
         """The next answer of a conversation. If the context is full, the oldest turns are dropped, with a warning."""
-        return self.submit(messages, tools=tools, raw=raw, **sampling).result()
+        return self.submit(messages, image=image, tools=tools, raw=raw, **sampling).result()
 
-    def stream(self, messages: Given, *, tools: Tools = None, raw: bool = False, **sampling: Any) -> Iterator[str]:
+    def stream(
+        self, messages: Given, *, image: Any = None, tools: Tools = None, raw: bool = False, **sampling: Any
+    ) -> Iterator[str]:
         """As `chat`, but gives the text in pieces. Leaving the loop early cancels the request."""
-        return iter(self.submit(messages, tools=tools, raw=raw, **sampling))
+        return iter(self.submit(messages, image=image, tools=tools, raw=raw, **sampling))
 
-    def submit(self, messages: Given, *, tools: Tools = None, raw: bool = False, **sampling: Any) -> Request:
+    def submit(
+        self, messages: Given, *, image: Any = None, tools: Tools = None, raw: bool = False, **sampling: Any
+    ) -> Request:
         """As `chat`, but returns at once. Iterate over the request, or call its `result()` or `cancel()`."""
         settings = parse_sampling(**sampling)
+        if image is not None:
+            if not isinstance(messages, str):
+                raise InputError(
+                    "`image` goes with one user's message. In a conversation, make it a part of a content."
+                )
+            messages = [image_message(messages, image)]
         return self.start(self.encode(messages, tools, raw, settings, chat=True), settings)
 
     def generate(
@@ -101,7 +115,7 @@ class Engine:
             if tools:
                 raise InputError("Tools need the chat template, so they cannot be given with token ids.")
             return Prompt(check_tokens(list(prompt), self.plan))
-        messages, tools = conversation(prompt, tools, "The prompt")
+        messages, tools = conversation(prompt, tools, "The prompt", files=not self.plan.workload.served)
         with self._parts.encoding.lock:
             if chat:
                 return fit_chat(self._parts.format, messages, raw, self.plan, tools, sampling)[1]

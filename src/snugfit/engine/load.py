@@ -5,7 +5,7 @@ import random
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from snugfit.distributed.controller import Controller, Worker
@@ -19,7 +19,6 @@ from snugfit.loading.assembly import Loaded, prepare
 from snugfit.loading.launch import run_on_ranks, start_ranks
 from snugfit.loading.planning import Planned, plan_here, require_fit
 from snugfit.modeling.skeleton import Model
-from snugfit.modeling.tokenizer import Tokenizer
 from snugfit.planner.text_memory import grammar_bytes
 from snugfit.runners.model_runner import ModelRunner
 from snugfit.spec.errors import DoesNotFitError, InputError
@@ -39,8 +38,8 @@ _LOADED: list[Model] = []  # a model cannot be sent between ranks, so each finds
 class EngineParts:
     """What every `Engine` on one model shares."""
 
-    def __init__(self, core: EngineCore, tokenizer: Callable[[], Tokenizer], seed: int | None) -> None:
-        self.core, self._tokenizer = core, tokenizer
+    def __init__(self, core: EngineCore, form: Callable[[], ChatFormat], seed: int | None) -> None:
+        self.core, self._form = core, form
         self.encoding = ForkSafeLock()  # a tokenizer's settings change from one call to the next
         self._seeds = None if seed is None else random.Random(seed)
         self._constraints: tuple[list[int], Constraints] | None = None  # with the stop tokens that they were made for
@@ -50,7 +49,7 @@ class EngineParts:
 
     @cached_property
     def format(self) -> ChatFormat:
-        return ChatFormat(self._tokenizer())
+        return self._form()
 
     def constraints(self, stops: list[int]) -> "Constraints":
         """Made on first use. A plan that did not count them must have that much to spare."""
@@ -80,8 +79,8 @@ def with_engine(planned: Planned, loaded: Loaded, seed: int | None = None) -> Mo
     guard, plan, draft = loaded.guard, loaded.plan, loaded.draft.guard if loaded.draft else None
     speculator = Speculator(guard, draft) if plan.workload.draft_tokens else None
     core = EngineCore(guard, ModelRunner(guard), speculator)
-    source = planned.source
-    vars(loaded.model)[_PARTS] = EngineParts(core, lambda: source.require_tokenizer(plan.workload.adapter), seed)
+    tokenizer = partial(planned.source.require_tokenizer, plan.workload.adapter)
+    vars(loaded.model)[_PARTS] = EngineParts(core, lambda: ChatFormat(tokenizer(), planned), seed)
     if not planned.plan.shares and (
         speculator or plan.native or ((plan.fused or plan.captured) and plan.anatomy.rewinds)
     ):

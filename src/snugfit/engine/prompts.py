@@ -3,14 +3,15 @@
 import warnings
 from bisect import bisect_left
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
 from snugfit.data.chat_template import Tools
-from snugfit.data.messages import Message, as_messages, as_tools, linked
+from snugfit.data.messages import Message, as_tools, linked
 from snugfit.data.special_tokens import unmarked
 from snugfit.engine.chat_format import ChatFormat
+from snugfit.engine.image_parts import with_images
 from snugfit.engine.schemas import check_tools
 from snugfit.io.text import PIECE_CHARS
 from snugfit.modeling.tokenizer import Tokenizer, encode, encode_long
@@ -40,9 +41,11 @@ class Prompt:
     tools: Tools = None  # that the answer may call
 
 
-def conversation(messages: Any, tools: Any, place: str) -> tuple[list[Message], Tools]:
-    """From a user's message or a list of messages, as a caller gave them."""
-    found = [{"role": "user", "content": messages}] if isinstance(messages, str) else as_messages(list(messages), place)
+def conversation(messages: Any, tools: Any, place: str, files: bool = True) -> tuple[list[Message], Tools]:
+    """From a user's message or a list of messages, as a caller gave them. With `files`, an image may be a path."""
+    found = (
+        [{"role": "user", "content": messages}] if isinstance(messages, str) else with_images(messages, place, files)
+    )
     listed = as_tools(tools, place) if tools else None
     return linked(found, listed), listed
 
@@ -53,7 +56,10 @@ def encode_prompt(
     """A model without a chat template continues the plain text."""
     tools, tokenizer = _callable(tools, sampling), form.tokenizer
     _check_chars(text := "".join(message["content"] for message in messages))
+    pictures = [picture for message in messages for picture in message.get("images", ())]
     if raw or not tokenizer.chat_template:
+        if pictures:
+            raise InputError("Images need a chat template, which places them.")
         if tools:
             raise InputError(_NO_TEMPLATE[raw])
         _count_in_pieces(tokenizer, text, raw, plan)
@@ -62,7 +68,10 @@ def encode_prompt(
     _check_chars(whole := form.prompt_text(messages, tools, sampling))
     if len(whole) > len(text) + PIECE_CHARS:  # tools, calls and reasoning
         _count_in_pieces(tokenizer, unmarked(whole), True, plan)
-    return Prompt(check_tokens(form.special.encode(whole), plan), True, tools)
+    if not pictures:
+        return Prompt(check_tokens(form.special.encode(whole), plan), True, tools)
+    ids = form.image_encoder().tokens(whole, pictures, form.special.encode, partial(_check_length, plan=plan))
+    return Prompt(check_tokens(ids, plan), True, tools)
 
 
 def _callable(tools: Tools, sampling: Sampling) -> Tools:

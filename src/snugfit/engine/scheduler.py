@@ -93,7 +93,8 @@ def next_span(sequence: Sequence, count: int) -> Span:
     """Its first `count` tokens that are not cached. The pool fills in the offset."""
     assert sequence.slot is not None
     past = len(sequence.slot.tokens)
-    return Span(sequence.slot.id, 0, past, sequence.tokens[past : past + count], total=len(sequence.tokens))
+    tokens, (images, shift) = sequence.tokens[past : past + count], sequence.images_from(past)
+    return Span(sequence.slot.id, 0, past, tokens, total=len(sequence.tokens), images=images, shift=shift)
 
 
 def _uncached(sequence: Sequence) -> int:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from snugfit.engine.kv_pool import Slot
 from snugfit.engine.sampler import Sampler
+from snugfit.runners.image_tokens import ImageToken
 
 
 @dataclass(eq=False)
@@ -27,6 +29,15 @@ class Sequence:
     cancelled: bool = False
     error: BaseException | None = None
     changed: threading.Event = field(default_factory=threading.Event)  # wakes the thread that waits for it
+
+    def __post_init__(self) -> None:
+        self._images = [index for index, token in enumerate(self.tokens) if isinstance(token, ImageToken)]
+
+    def images_from(self, start: int) -> tuple[bool, int]:
+        """Whether any token from there on is an image's, and what those before add to the positions."""
+        count = bisect_left(self._images, start)
+        last = self.tokens[self._images[count - 1]] if count else None
+        return count < len(self._images), last.shift if isinstance(last, ImageToken) else 0
 
     @property
     def done(self) -> bool:

@@ -52,7 +52,9 @@ class Speculator:
             likely = [branch for chance, branch in sorted(each.others, reverse=True) if chance >= to_verify]
             branches, tokens = likely[: (each.most - len(each.tokens)) * takes_branches], span.tokens + each.tokens
             sequence.drafted_tokens += len(each.tokens) + len(branches)
-            extended.append((sequence, replace(span, tokens=tokens, outputs=len(tokens), branches=branches)))
+            extended.append(
+                (sequence, replace(span, tokens=[*map(int, tokens)], outputs=len(tokens), branches=branches))
+            )
         return extended
 
     def release(self, sequence: Sequence) -> None:
@@ -114,7 +116,7 @@ class DraftModel:
                 budget -= len(new)
         step, last = self.pool.step(work), self._plan.anatomy.vocab_size - 1
         # Vocabularies may be padded to different sizes.
-        spans = [replace(span, tokens=[min(token, last) for token in span.tokens]) for span in step.spans]
+        spans = [replace(span, tokens=[min(int(token), last) for token in span.tokens]) for span in step.spans]
         outputs = self._runner.execute(replace(step, spans=spans))
         return [(each, logits[0]) for each, logits in zip(complete, outputs, strict=True) if each]
 

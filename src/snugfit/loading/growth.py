@@ -32,7 +32,7 @@ def grown(planned: Planned, batch: bool = False, enough: int = MOST_CONTEXT) -> 
 
     named = planned.fit.limits.host is not None
     count = bisect_left(sizes, True, key=lambda size: not _costs_nothing(attempt(size).plan, plan, named))
-    return attempt(sizes[count - 1]) if count else planned
+    return replace(attempt(sizes[count - 1]), blindness=planned.blindness) if count else planned
 
 
 def _ladder(batch: int, context: int, most_batch: int, longest: int, enough: int) -> list[tuple[int, int]]:
@@ -48,9 +48,6 @@ def _ladder(batch: int, context: int, most_batch: int, longest: int, enough: int
 
 
 def _costs_nothing(larger: Plan, plan: Plan, named_limit: bool) -> bool:
-    def kept(each: Plan) -> object:
-        return each.bits, each.mixed, each.kept, each.footprint.narrow, each.mesh, each.host_bytes, each.disk_bytes
-
     modest = larger.memory.total - plan.memory.total <= (plan.limit_bytes - plan.memory.total) // UNASKED_SHARE
     prefills = larger.step_tokens >= min(plan.step_tokens, CHUNK)
-    return larger.fits and kept(larger) == kept(plan) and prefills and (named_limit or modest)
+    return larger.fits and larger.holds_like(plan) and prefills and (named_limit or modest)

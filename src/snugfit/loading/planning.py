@@ -1,7 +1,7 @@
 """Gathers what the planner needs: the machine as it is now, the model, and what the model cache holds."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -37,9 +37,11 @@ from snugfit.spec.mesh import Degrees
 from snugfit.spec.options import Options
 from snugfit.spec.plan import Plan
 from snugfit.spec.settings import AFFINE, DTYPES, KEEP_8, KEPT, MAX_CONTEXT, Bits, Recipe
+from snugfit.spec.sizes import MIB
 from snugfit.system import host
 
 DRAFT_BITS, DRAFT_CHUNK = 4, 64  # a draft should take little from the model
+MEASURING_BYTES = 384 * MIB  # that a processor may take for its largest image
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Planned:
     fit: Options
     plan: Plan
     draft: "Planned | None" = None
+    blindness: str = ""  # why it cannot read images, if that was looked into
 
 
 def check_weights(source: Source) -> None:
@@ -60,7 +63,32 @@ def plan_here(model: str | os.PathLike[str], fit: Options, controller: Controlle
     controller = controller or Controller()
     devices = start_devices(fit, controller)
     source, draft, fit = open_sources(model, fit, common_dtypes(devices))
-    return plan_for(source, draft, with_training_dtype(fit, bool(devices), common_dtypes(devices)), devices, controller)
+    fit = with_training_dtype(fit, bool(devices), common_dtypes(devices))
+    return _with_vision(source, fit, lambda own: plan_for(source, draft, own, devices, controller))
+
+
+def _with_vision(source: Source, fit: Options, plan: Callable[[Options], Planned]) -> Planned:
+    """For images if they were asked for, or if they are offered and change nothing else."""
+    if not fit.vision:
+        plain = plan(fit)
+        if fit.vision is False or not fit.offers_vision:
+            return plain
+        if source.blindness:
+            return replace(plain, blindness=source.blindness)
+        if plain.plan.mesh.size > 1 or plain.plan.limit_bytes - plain.plan.memory.total < MEASURING_BYTES:
+            return plain
+    from snugfit.vision.measuring import measure_vision  # no other limit should pay for its imports
+
+    try:
+        vision = measure_vision(source, fit.workload(source.anatomy).context)
+    except InputError as error:
+        if fit.vision:
+            raise
+        return replace(plan(fit), blindness=str(error))
+    seeing = plan(replace(fit, measured_vision=vision, starts_ranks=False))
+    if seeing.plan.mesh.size > 1:
+        raise InputError("Images are read in one process. Leave out --tp, --pp and --dp.")
+    return seeing if fit.vision or (seeing.plan.fits and seeing.plan.holds_like(plain.plan)) else plan(fit)
 
 
 def plan_elsewhere(model: str | os.PathLike[str], fit: Options, hardware: str | os.PathLike[str]) -> Planned:
@@ -69,7 +97,8 @@ def plan_elsewhere(model: str | os.PathLike[str], fit: Options, hardware: str | 
     source, draft, fit = open_sources(model, fit, DTYPES)
     fit = with_training_dtype(fit, bool(other_machine(machine, fit.devices, fit.limits, "").accelerators), DTYPES)
     described = other_machine(machine, fit.devices, fit.limits, (fit.tuning or source.anatomy).dtype)
-    return plan_on(source, draft, fit, replace(described, threads=fit.threads or described.threads), use_cache=False)
+    described = replace(described, threads=fit.threads or described.threads)
+    return _with_vision(source, fit, lambda own: plan_on(source, draft, own, described, use_cache=False))
 
 
 def with_training_dtype(fit: Options, accelerated: bool, dtypes: Collection[str]) -> Options:

@@ -5,6 +5,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Auto
 
 from snugfit.modeling.skeleton import Model, quiet, read_config
 from snugfit.modeling.source import Source
+from snugfit.modeling.text_model import decoder_path
 
 
 def text_prefixes(source: Source) -> tuple[str, str]:
@@ -18,7 +19,7 @@ def text_prefixes(source: Source) -> tuple[str, str]:
             whole = kind.from_config(config)  # type: ignore[no-untyped-call]
     except (ValueError, ImportError):  # transformers has no such class, or it needs a library that is not installed
         return "", ""
-    found = _prefix_of(whole, type(own.base_model))
+    found = _prefix_of(whole, type(own.base_model)) or ((path := decoder_path(whole)) and f"{path}.")
     return (_prefix_of(own, type(own.base_model)) or "", found) if found else ("", "")
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -23,6 +23,7 @@ from snugfit.hub.model_files import CONFIG_FILE, ModelFiles
 from snugfit.io.text import read_json
 from snugfit.modeling import compat
 from snugfit.modeling.mamba_scan import continue_scans
+from snugfit.modeling.text_model import remove_towers, runs_whole, text_config
 from snugfit.spec.errors import InputError, summarize
 from snugfit.spec.settings import DTYPES
 from snugfit.system.forks import ForkSafeLock
@@ -82,7 +83,7 @@ def read_config(origin: ModelFiles, text_only: bool = True) -> Config:
     except Exception as error:
         raise InputError(f"{path} is not a valid config: {summarize(error)}") from error
     config.name_or_path = str(origin.folder)
-    return _text_model(config, origin.name) if text_only and not (remote and origin.trust_remote_code) else config
+    return text_config(config, origin.name) if text_only and not (remote and origin.trust_remote_code) else config
 
 
 def _check_counts(raw: dict[str, Any], name: str) -> None:
@@ -92,22 +93,6 @@ def _check_counts(raw: dict[str, Any], name: str) -> None:
         for pattern, most in MAX_COUNTS.items():
             if isinstance(value, int) and value > most and re.fullmatch(pattern, key):
                 raise InputError(f"The config of {name} sets {key} to {value:,}. snugfit accepts up to {most:,}.")
-
-
-def _text_model(config: Config, name: str) -> Config:
-    text = getattr(config, "text_config", None)
-    if isinstance(text, Config) and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
-        text.dtype = text.dtype or config.dtype
-        if isinstance(tied := getattr(config, "tie_word_embeddings", None), bool):
-            text.tie_word_embeddings = tied  # the head belongs to the outer model
-        text.name_or_path = config.name_or_path
-        return text
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise InputError(
-            f"{name} is a {config.model_type} model, which is not a causal language model. "
-            "snugfit.quantize_module can quantize it from Python."
-        )
-    return config
 
 
 def resolve_dtype(config: Config, asked: str, usual: str | None, supported: Collection[str]) -> torch.dtype:
@@ -126,22 +111,27 @@ def resolve_dtype(config: Config, asked: str, usual: str | None, supported: Coll
 
 
 def required_attention(config: Config) -> str | None:
-    return "eager" if getattr(config, "attn_logit_softcapping", None) else None  # sdpa has no soft cap
+    return (
+        "eager" if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None) else None
+    )  # sdpa has no soft cap
 
 
-def build_skeleton(config: Config, dtype: torch.dtype, trust_remote_code: bool = False) -> Model:
-    """Every tensor is on the meta device."""
+def build_skeleton(config: Config, dtype: torch.dtype, trust_remote_code: bool = False, towers: bool = False) -> Model:
+    """Every tensor is on the meta device. With `towers` it is a whole image-text model."""
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
     # Eager experts multiply one expert at a time, which is what a packed or streamed stack can do.
     options = {"dtype": dtype, "experts_implementation": "eager", "trust_remote_code": trust_remote_code}
     if attention := required_attention(config):
         options["attn_implementation"] = attention
+    kind: Any = AutoModelForImageTextToText if towers or runs_whole(config) else AutoModelForCausalLM
     try:
         with torch.device("meta"), quiet():
-            model: Model = AutoModelForCausalLM.from_config(config, **options)
+            model: Model = kind.from_config(config, **options)
     except Exception as error:
         raise InputError(f"transformers cannot build this {config.model_type} model: {summarize(error)}") from error
+    if runs_whole(config) and not towers:
+        remove_towers(model)
     if wide := [pattern.replace("*", ".*") for pattern in compat.float32_patterns(model, dtype)]:
         tensors = model.state_dict()
         for name, names in aliases(model).items():

@@ -41,7 +41,15 @@ class Source:
     @property
     def multimodal(self) -> bool:
         """Whether `config` is only the text model's part of the one that was published."""
-        return "text_config" in read_json(self.origin.folder / CONFIG_FILE) and not hasattr(self.config, "text_config")
+        published = read_json(self.origin.folder / CONFIG_FILE)
+        return any(key in published and not hasattr(self.config, key) for key in ("text_config", "vision_config"))
+
+    @property
+    def blindness(self) -> str:
+        """Why it has no tower to read images with, or an empty string."""
+        if not any("vision" in key or "text_config" in key for key in read_json(self.origin.folder / CONFIG_FILE)):
+            return f"{self.name} is not an image-text model, so it cannot read images."
+        return f"{self.name} holds only a text model. For images, name the one that it was made from." * self.stored
 
     def earlier_revisions(self) -> list[str]:
         """What snugfit 0.1 recorded for these files. It could misread FP8 scales, so what it made of FP8 is redone."""

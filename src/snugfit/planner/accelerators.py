@@ -51,7 +51,8 @@ def spread(plan: Plan, beside: Mapping[str, int]) -> Plan:
     accelerators = min((_split(plan, pieces, "nbytes") for pieces in arrangements), key=_fullest)
     # Where the host computes experts, its workspace takes the place of what staged the weights.
     workspace = 4 * plan.step_tokens * plan.anatomy.workspace_floats * bool(plan.slots and plan.anatomy.expert_pairs)
-    host = Memory(plan.memory.runtime, scratch=max(memory.staging_bytes(plan.anatomy), workspace * (not plan.training)))
+    scratch = max(memory.staging_bytes(plan.anatomy), workspace * (not plan.training))
+    host = Memory(plan.memory.runtime, scratch=scratch, vision=plan.memory.vision)
     if not plan.slots:
         return replace(plan, accelerators=accelerators, memory=host)
     offloaded = _offload(plan, accelerators, host)

@@ -160,6 +160,7 @@ def run_memory(
         activations=HEAP_SLACK * footprint.activation_bytes + footprint.workspace_bytes,
         logits=logit_bytes(footprint, workload) + workload.batch * sampling,
         scratch=max(SLAB_SCRATCH_BYTES if portable else NATIVE_SCRATCH_BYTES, loading),
+        vision=workload.vision.nbytes(workload.batch, workload.context) if workload.vision else 0,
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from snugfit.kernels.cpu.program import Batch, KVLayers, Program, Sequences
 from snugfit.modeling.block_spec import BODY, EMBEDDING
 from snugfit.runners.guard import Guard, float16_overflow
+from snugfit.runners.image_tokens import Table, depth_of, is_plain, span_table
 from snugfit.runners.module_state import is_hooked
 from snugfit.runners.native_model import NativeModel, Tables
 from snugfit.runners.slot_states import SequenceState, SlotStates
@@ -29,7 +30,7 @@ class NativeRunner:
     def __init__(
         self, guard: Guard, model: NativeModel, programs: tuple[Program, Program], rings: tuple[int, ...]
     ) -> None:
-        self._guard, self._model, self._programs = guard, model, programs
+        self._guard, self._model, self._programs, self._rings = guard, model, programs, rings
         self.dtype: torch.dtype = getattr(torch, guard.plan.anatomy.dtype)
         blocks = model.spec.blocks
         # The attention of each layer that is in the KV pool.
@@ -77,6 +78,10 @@ class NativeRunner:
         if not 0 <= min(tokens) <= max(tokens) < (size := self._embedding_rows):
             raise IndexError(f"a token is outside the embedding, which has {size:,} rows")
         program, space = self._programs[len(tokens) >= TORCH_DENSE_TOKENS], guard.compiled.space
+        if depth := depth_of(spans):
+            with_images = self._model.program(self._rings, False, depth)
+            assert with_images is not None  # it takes the same tensors
+            program = with_images
         batch = Batch(space.take(program, len(tokens)), (1, len(tokens)), self.dtype)
         batch.use_tokens(tokens, wanted, self._model.spec.head.rows)
         batch.use_tables(self._tables(spans), self._model.table_widths)
@@ -96,17 +101,20 @@ class NativeRunner:
 
     def _tables(self, spans: Sequence[Span]) -> Tables:
         rope, first = self._guard.rope, spans[0]
-        if len(spans) == len(first.tokens) == 1 and not first.branches:
-            return self._next_table(first.past, first.total)
-        positions = [[*range(span.past, span.length), *(b.position for b in span.branches)] for span in spans]
-        if rope.switch is None:
+        if len(spans) == len(first.tokens) == 1 and not (first.branches or first.images):
+            return self._next_table(first.past + first.shift, first.total)
+        if rope.switch is None and all(map(is_plain, spans)):
+            positions = ([*range(span.past, span.length), *(b.position for b in span.branches)] for span in spans)
             return self._model.rotary([each for own in positions for each in own], self.dtype)
-        parts = []
-        for span, own in zip(spans, positions, strict=True):
+        parts, kinds = [], range(len(self._model.table_widths))
+        for span in spans:
             with rope.within(span.total):
-                parts.append(self._model.rotary(own, self.dtype))
+                parts.append([span_table(span, partial(self._table, kind)) for kind in kinds])
         by_kind = zip(*parts, strict=True)
         return [(torch.cat([cos for cos, _ in kind], 1), torch.cat([sin for _, sin in kind], 1)) for kind in by_kind]
+
+    def _table(self, kind: int, positions: list[int]) -> Table:
+        return self._model.rotary(positions, self.dtype)[kind]
 
     def _next_table(self, position: int, total: int) -> Tables:
         rope, (positions, long, tables) = self._guard.rope, self._ahead

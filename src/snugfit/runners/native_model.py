@@ -12,6 +12,7 @@ from snugfit.kernels.cpu import operations as op
 from snugfit.kernels.cpu.program import Batch, Program
 from snugfit.modeling.block_spec import BODY, EMBEDDING, LAYERS, ROTARY
 from snugfit.runners.builder import Builder, NotNativeError
+from snugfit.runners.image_tokens import put_rows
 from snugfit.runners.lowering import RESIDUAL, Place, lower_block
 from snugfit.runners.module_state import Programs, is_intercepted
 from snugfit.spec.blocks import ModelSpec, Opaque
@@ -39,21 +40,26 @@ class NativeModel:
         table = self._kinds.index(self.spec.rotary_kinds[layer])
         return Place(layer, table, self.table_widths[table], self.spec.windows[layer], ring)
 
-    def program(self, rings: tuple[int, ...], torch_dense: bool = False) -> Program | None:
-        """`rings` has the `Place.ring` of each block to run. None if the kernel cannot take some tensor."""
-        return self.programs.get((rings, torch_dense), partial(self._build, rings, torch_dense))
+    def program(self, rings: tuple[int, ...], torch_dense: bool = False, depth: int = 0) -> Program | None:
+        """`rings` has the `Place.ring` of each block to run. None if the kernel cannot take some tensor.
 
-    def _build(self, rings: tuple[int, ...], torch_dense: bool) -> Program | None:
+        It puts in so many layers of the rows that images' tokens have.
+        """
+        return self.programs.get((rings, torch_dense, depth), partial(self._build, rings, torch_dense, depth))
+
+    def _build(self, rings: tuple[int, ...], torch_dense: bool, depth: int) -> Program | None:
         spec, hidden, blocks = self.spec, self.spec.norm.size, self.model.get_submodule(LAYERS)
         builder = Builder(self.model, max(block.floats for block in spec.blocks), self.instruction_set, torch_dense)
         try:
-            self._embed(builder)
+            self._embed(builder, depth > 0)
             for layer, ring in enumerate(rings):
                 block = builder.root = blocks[layer]
                 # A hook sees every token.
-                last = layer == len(rings) - 1 and all(_is_stock(module) for module in block.modules())
+                last = layer == len(rings) - 1 >= depth - 1 and all(_is_stock(module) for module in block.modules())
                 following = (blocks[layer + 1], spec.blocks[layer + 1]) if layer + 1 < len(rings) else None
                 lower_block(builder, spec.blocks[layer], replace(self.place(layer, ring), following=following), last)
+                if layer + 1 < depth:
+                    builder.call(partial(_put_images, hidden, layer + 1))
             builder.add(*[op.Select(hidden)] * (not builder.selected))
             builder.root, builder.selected = self.model, True
             builder.normalize(spec.norm, op.Runs(RESIDUAL, hidden), RESIDUAL)
@@ -66,7 +72,7 @@ class NativeModel:
         )
         return builder.finish()
 
-    def _embed(self, builder: Builder) -> None:
+    def _embed(self, builder: Builder, images: bool) -> None:
         module, row = self.model.get_submodule(EMBEDDING), op.Runs(RESIDUAL, self.spec.norm.size)
         stock = module is self._embedding and not is_intercepted(module) and module.max_norm is None
         if (
@@ -78,6 +84,8 @@ class NativeModel:
             _rescale(builder, row, rounded=False, factor=1.0 if scale is None else float(scale.to(module.weight.dtype)))
         else:
             builder.call(partial(_look_up, module, row))
+        if images:
+            builder.call(partial(_put_images, row.width, 0))
         _rescale(builder, row, rounded=True, factor=self.spec.embedding_factor)
 
 
@@ -94,3 +102,7 @@ def _rescale(builder: Builder, row: op.Runs, rounded: bool, factor: float, cap: 
 
 def _look_up(embedding: nn.Module, row: op.Runs, batch: Batch) -> None:
     batch.columns(row.at, row.width).copy_(embedding(torch.tensor([batch.ids])))
+
+
+def _put_images(hidden: int, layer: int, batch: Batch) -> None:
+    put_rows(batch.columns(RESIDUAL, hidden)[0], batch.ids, layer)

@@ -25,6 +25,8 @@ class Span:
     outputs: int = 1  # how many of the last tokens need logits
     branches: list[Branch] = field(default_factory=list)  # they are cached after the tokens, and all need logits
     total: int = 0  # the whole sequence's length, which selects LongRoPE's factors
+    images: bool = False  # some of the tokens may be an image's
+    shift: int = 0  # that the images before it add to its rotary positions
 
     @property
     def length(self) -> int:

@@ -19,6 +19,7 @@ from snugfit.runners.batched_cache import batched
 from snugfit.runners.device_step import Caches
 from snugfit.runners.graph_decoder import GraphDecoder
 from snugfit.runners.guard import Guard
+from snugfit.runners.image_tokens import ImageToken, images_in_forward, is_plain
 from snugfit.runners.kv_storage import KVStorage
 from snugfit.runners.step import Span, Step
 from snugfit.spec.errors import SnugfitError
@@ -56,7 +57,7 @@ class TransformersRunner:
     def forward(self, spans: Sequence[Span], decoder: GraphDecoder | None = None) -> list[Tensor]:
         """The `decoder` takes the spans that it can."""
         found = {}
-        if decoder and (taken := decoder.choose(spans)):
+        if decoder and (taken := decoder.choose([*filter(is_plain, spans)])):
             with self._guard.planned_forward(1, 1):
                 found = dict(zip((span.slot for span in taken), decoder.decode(taken, self._caches), strict=True))
         rest, most = [span for span in spans if span.slot not in found], self._guard.plan.step_tokens
@@ -99,6 +100,8 @@ class TransformersRunner:
         first, plan, width = group[0], self._guard.plan, len(group[0].tokens)
         return (
             self._batches
+            and is_plain(first)
+            and is_plain(span)
             and self._guard.rope.alike(first.total, span.total)
             and width * (len(group) + 1) <= most
             and width <= max(2 * len(span.tokens), FREE_PADDING)
@@ -120,6 +123,7 @@ class TransformersRunner:
             batched(caches, spans) if len(spans) > 1 else nullcontext(caches[0]) as cache.layers,
             self._guard.planned_forward(len(spans) * width, length),
             self._guard.rope.within(spans[0].total),
+            nullcontext() if is_plain(spans[0]) else images_in_forward(model, spans[0]),
         ):
             placed = {name: tensor.to(model.device) for name, tensor in inputs.items()}
             logits: Tensor = model(**placed, **forward_options(model, cache, outputs)).logits
@@ -165,8 +169,11 @@ class TransformersRunner:
 def _pieces(span: Span, most: int) -> list[Span]:
     """Consecutive parts of at most `most` tokens. One that needs the logits of several tokens stays whole."""
     size = most if span.outputs == 1 else len(span.tokens)
-    starts = range(0, len(span.tokens), size)
-    return [replace(span, past=span.past + start, tokens=span.tokens[start : start + size]) for start in starts]
+    pieces, shift = [], span.shift
+    for start in range(0, len(span.tokens), size):
+        pieces.append(replace(span, past=span.past + start, tokens=span.tokens[start : start + size], shift=shift))
+        shift = next((t.shift for t in reversed(pieces[-1].tokens) if span.images and isinstance(t, ImageToken)), shift)
+    return pieces
 
 
 class OwnCacheRunner:

@@ -1,6 +1,7 @@
 """Reads the body of a request for completions. What would change the answer and is not supported is refused."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,18 +9,26 @@ from typing import Any
 
 from snugfit.engine.engine import Engine
 from snugfit.engine.prompts import Prompt, TooLongError
-from snugfit.planner.text_memory import ANSWER_TOKEN_BYTES, WAITING_TOKEN_BYTES, answer_bytes, waiting_bytes
+from snugfit.planner.text_memory import (
+    ANSWER_TOKEN_BYTES,
+    WAITING_TOKEN_BYTES,
+    answer_bytes,
+    text_body_bytes,
+    waiting_bytes,
+)
+from snugfit.runners.image_tokens import ImageToken
 from snugfit.server.errors import ApiError
 from snugfit.spec.checks import check_choice, check_count
 from snugfit.spec.errors import InputError
 from snugfit.spec.json_limits import MAX_VALUES, check_nesting
 from snugfit.spec.options import parse_sampling
 from snugfit.spec.settings import Sampling
-from snugfit.spec.sizes import KIB
+from snugfit.spec.sizes import KIB, format_size
 
 MAX_CHOICES = 128
 REQUEST_BYTES, VALUE_BYTES, LOGPROB_BYTES = 16 * KIB, 128, 640  # in memory: a request, a JSON value, a token's entry
 
+_DATA_URL = re.compile(rb'"(?:url|image_url|image)"\s*:\s*"data:[^"]*')
 _NUMBER = (int, float)
 _SAMPLING = {
     **dict.fromkeys(("temperature", "top_p", "min_p"), _NUMBER),
@@ -89,6 +98,12 @@ class _Fields:
 def read_query(engine: Engine, body: bytes, chat: bool) -> Query:
     """Everything that can be wrong with it shows here, before it waits."""
     workload = engine.plan.workload
+    if workload.vision and len(body) - sum(url.end() - url.start() for url in _DATA_URL.finditer(body)) > (
+        most := text_body_bytes(workload)
+    ):
+        raise ApiError(
+            413, f"Apart from images, the body is larger than the {format_size(most)} that the server reads."
+        )
     fields = _Fields(_parsed(body, MAX_VALUES + workload.context))
     given = fields.take("messages", list) if chat else fields.take("prompt", str, list)
     tools, sampling = fields.take("tools", list) if chat else None, _sampling(fields, chat)
@@ -104,7 +119,7 @@ def read_query(engine: Engine, body: bytes, chat: bool) -> Query:
     prompts, held = [], REQUEST_BYTES + _json_bytes([tools, vars(sampling)])
     for each in listed:
         prompts.append(_prompt(engine, each, tools, sampling, chat))
-        if (held := held + WAITING_TOKEN_BYTES * len(prompts[-1].ids)) > waiting_bytes(workload):
+        if (held := held + _prompt_bytes(prompts[-1])) > waiting_bytes(workload):
             raise ApiError(400, "The request needs more memory than the plan has for one. Send less at a time.", name)
     if prompts[0].tools and not engine.parses_calls:
         raise ApiError(400, "snugfit does not know how this model writes tool calls.", "tools", "unsupported_parameter")
@@ -199,6 +214,11 @@ def _prompt(engine: Engine, given: Any, tools: Any, sampling: Sampling, chat: bo
         except TooLongError as error:  # clients know it by these first words
             message = f"This model's maximum context length is {engine.plan.workload.context} tokens. {error}"
             raise ApiError(400, message, name, "context_length_exceeded") from error
+
+
+def _prompt_bytes(prompt: Prompt) -> int:
+    images = {token.key[0]: token.rows.nbytes for token in prompt.ids if isinstance(token, ImageToken)}
+    return WAITING_TOKEN_BYTES * len(prompt.ids) + sum(images.values())
 
 
 def _json_bytes(value: Any) -> int:

@@ -43,7 +43,9 @@ def serve(
     """`on_ready` gets the URL."""
     progress, routes = controller.worker.progress, Routes(serving)
     with _listening(routes, serving) as http:
-        planned = plan_here(model, replace(fit, starts_ranks=True, constrained=True, served=True), controller)
+        planned = plan_here(
+            model, replace(fit, starts_ranks=True, constrained=True, served=True, offers_vision=True), controller
+        )
         if require_fit(model, planned.plan).mesh.dp > 1:
             raise InputError("A server has one replica. Use --tp or --pp, or start a server for each replica.")
         on_plan((planned := grown(planned, batch=choose_batch)).plan)

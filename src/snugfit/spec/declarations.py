@@ -107,6 +107,7 @@ MODEL_OPTIONS = (
            partial(_text, "The draft must be a model's name or folder")),
     _flag("lookup", (LOAD, RUN, SERVE, PLAN),
           "Speculative decoding by prompt lookup, for answers that repeat their prompt."),
+    _flag("vision", (LOAD, SERVE, PLAN), "Plan for images. Default: in `serve`, if that costs nothing.", None),
     Option("tp", (LOAD, RUN, SERVE, *_TUNING), int, None, "N", "Tensor parallelism: ranks that share each matrix."),
     Option("pp", (LOAD, RUN, SERVE, *_TUNING), int, None, "N", "Pipeline parallelism: stages that share the blocks."),
     Option("dp", (RUN, *_TUNING), int, None, "N", "Data parallelism: replicas that share the examples or prompts."),
@@ -158,6 +159,7 @@ _OUTPUT = ("--output", "-o")
 _INPUTS = (
     Option("prompt", (RUN,), str, None, "TEXT", "As PROMPT, but standard input is not read."),
     Option("input", (RUN,), str, None, "FILE", "Prompts to answer in batches: data as `train` takes it."),
+    Option("image", (RUN,), list[str], None, "FILE", "A picture for the prompt, or a chat's first. May be repeated."),
     Option("system", (RUN,), str, None, "TEXT", "The system prompt. It stays when a long chat drops its oldest turns."),
     Option("text", (EVAL,), str, None, "FILE", "The text to predict."),
     Option("tasks", (EVAL,), str, None, "NAMES", "lm-eval's tasks, or their YAML files, with commas between."),

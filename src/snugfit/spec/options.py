@@ -17,6 +17,7 @@ from snugfit.spec.settings import (
     Workload,
 )
 from snugfit.spec.tuning import Tuning
+from snugfit.spec.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class Options:
     base_checksum: str | None = None  # of the quantized weights that the adapter learned on
     constrained: bool = False  # as in Workload, like the next
     served: bool = False
+    vision: bool | None = None  # whether to plan for images
+    offers_vision: bool = False  # if that is None, they are planned for where it costs nothing
+    measured_vision: Vision | None = None
 
     def workload(self, anatomy: Anatomy) -> Workload:
         most = anatomy.max_context
@@ -57,7 +61,8 @@ class Options:
             )
         tokens = self.forward_tokens
         workload = Workload(context, self.batch, tokens is not None, tokens, bool(self.draft), self.lookup)
-        return replace(workload, tuning=self.tuning, constrained=self.constrained, served=self.served)
+        workload = replace(workload, constrained=self.constrained, served=self.served)
+        return replace(workload, tuning=self.tuning, vision=self.measured_vision)
 
 
 def parse_options(*, tuning: Tuning | None = None, degrees: Degrees | None = None, **keywords: Any) -> Options:
@@ -70,8 +75,12 @@ def parse_options(*, tuning: Tuning | None = None, degrees: Degrees | None = Non
         limits, devices, **values, recipe=recipe, tuning=tuning, degrees=degrees or asked, chosen=frozenset(chosen)
     )
     Workload(MAX_CONTEXT if fit.context is None else fit.context, fit.batch, chunk=fit.forward_tokens)
-    if tuning and (fit.draft or fit.lookup or fit.adapter or fit.forward_tokens or fit.cache_bits != "auto"):
-        raise InputError("--draft, --lookup, --adapter, --cache-bits and forward_tokens are not for training.")
+    if tuning and (
+        fit.draft or fit.lookup or fit.adapter or fit.forward_tokens or fit.vision or fit.cache_bits != "auto"
+    ):
+        raise InputError(
+            "--draft, --lookup, --adapter, --vision, --cache-bits and forward_tokens are not for training."
+        )
     if tuning and tuning.task == "full" and isinstance(fit.bits, int):
         raise InputError("Quantized weights cannot be tuned in full. Leave out --bits, or use --task lora.")
     if fit.degrees.shard and not tuning:

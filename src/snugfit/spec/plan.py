@@ -27,6 +27,7 @@ class Memory:
     prefetch: int = 0
     graphs: int = 0  # what captured graphs keep for themselves
     draft: int = 0  # all that a draft model takes
+    vision: int = 0  # the tower, and the images that it reads
     adapter: int = 0
     gradients: int = 0
     optimizer: int = 0  # its moments, and master weights that are not the ones computed with
@@ -254,6 +255,14 @@ class Plan:
     def streamed_bytes_per_token(self) -> int:
         offloaded = self.offloaded - self.hosted
         return sum(self.missed(p, self.anatomy.bytes_per_token(p)) for p in self.anatomy.params if p.name in offloaded)
+
+    def holds_like(self, other: "Plan") -> bool:
+        """Whether the weights have the same bits and places, and the KV cache the same precision."""
+
+        def kept(each: Plan) -> object:
+            return each.bits, each.mixed, each.kept, each.footprint.narrow, each.mesh, each.host_bytes, each.disk_bytes
+
+        return kept(self) == kept(other)
 
     def refusal(self, model: str) -> str:
         return "\n".join([f"{model} does not fit. {self.problem}", *self.advice])

@@ -10,6 +10,7 @@ from snugfit.spec.hardware import Abilities
 from snugfit.spec.mesh import Mesh, Place
 from snugfit.spec.scheme import WIDTHS, Scheme, compact
 from snugfit.spec.tuning import Adapter, Tuning
+from snugfit.spec.vision import Vision
 
 METHODS = ("default", "best", "hqq", "rtn")
 AFFINE, COMPACT = "affine", "compact"
@@ -64,6 +65,7 @@ class Workload:
     place: Place | None = None  # if this is the work of one rank
     constrained: bool = False  # answers may be held to a grammar
     served: bool = False  # requests come over HTTP
+    vision: Vision | None = None  # prompts may have images
 
     def __post_init__(self) -> None:
         check_count("context", self.context, 2, MAX_CONTEXT)

@@ -22,6 +22,7 @@ from transformers.core_model_loading import (
 from snugfit.formats.quantized.tensor import Quantized
 from snugfit.io.number_formats import Published
 from snugfit.modeling.skeleton import Model, find_blocks
+from snugfit.modeling.text_model import DECODERS
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.errors import InputError, summarize
 from snugfit.weights.install import aliases
@@ -85,8 +86,9 @@ def match_tensors(name: str, tensors: Mapping[str, Published], model: Model, ana
             raise InputError(f"The checkpoint of {name} has no tensor for {param.name}.")
         alias, source = matched[param.name][0]
         shape = found[alias][1]
-        if isinstance(source, Quantized) and param.transposed and not param.experts:  # a Conv1D, which became linear
-            matched[param.name][0], shape = (alias, replace(source, flipped=True)), shape[::-1]
+        if isinstance(source, Published) and _is_turned(source, param, model):
+            matched[param.name][0] = alias, (turned := replace(source, flipped=not source.flipped))
+            shape = turned.shape
         if shape != param.shape:
             raise InputError(f"{param.name} is {shape} in {name}, but its config calls for {param.shape}.")
         for each in [source] if isinstance(source, Published) else source.all_sources():
@@ -98,6 +100,13 @@ def match_tensors(name: str, tensors: Mapping[str, Published], model: Model, ana
             "its config leaves out, so the answers would be wrong. Mend config.json, or save the model again."
         )
     return matched
+
+
+def _is_turned(source: Published, param: Param, model: Model) -> bool:
+    """Quantizers make a Conv1D a linear layer. Qwen3-VL's experts are published with their inputs first."""
+    if param.experts:
+        return model.config.model_type == "qwen3_moe" and len(source.shape) == 3 and source.shape != param.shape
+    return isinstance(source, Quantized) and param.transposed
 
 
 def _resolve(name: str, tensors: Mapping[str, Published], model: Model) -> tuple[Found, list[str]]:
@@ -148,7 +157,10 @@ def _left_out(unplaced: Iterable[str], model: Model) -> list[str]:
         if (match := re.match(r"(.+?)\.(\d+)\.", name)) and match[1] in stacks:
             predicts_ahead = len(blocks) <= int(match[2]) < len(blocks) + extra
             return not (predicts_ahead or name in buffers or _HARMLESS_IN_BLOCK.fullmatch(leaf))
-        if leaf != "weight" or not path or ".".join(path[:-1]) not in modules:
+        parent = modules.get(".".join(path[:-1]))
+        if (
+            leaf != "weight" or not path or parent is None or type(parent) is torch.nn.Module
+        ):  # a tower that was removed
             return False
         return bool(_OPTIONAL_LAYER.search(path[-1])) and not _OTHER_TOWER.search(path[-1])
 
@@ -163,5 +175,5 @@ def _left_out(unplaced: Iterable[str], model: Model) -> list[str]:
 
 def _spellings(key: str) -> list[str]:
     """The key, and what it would be if the text model had been saved without the multimodal one around it."""
-    before, nested, after = key.partition("language_model.")
-    return [key, before + after, after] if nested else [key]
+    parts = (key.partition(f"{decoder}.") for decoder in DECODERS)
+    return [key, *(each for before, nested, after in parts if nested for each in (before + after, after))]

@@ -18,6 +18,7 @@ from snugfit.hub.model_files import CONFIG_FILE, TOKENIZER_CONFIG, WEIGHTS_KEY, 
 from snugfit.io.safetensors import SafetensorsWriter
 from snugfit.io.text import read_json, write_json
 from snugfit.modeling.skeleton import Model
+from snugfit.modeling.text_model import EQUIVALENTS
 from snugfit.spec.anatomy import Anatomy, Param
 from snugfit.spec.scheme import Layout
 
@@ -129,6 +130,11 @@ def write_description(
 def text_settings(published: dict[str, Any], model: Model) -> dict[str, Any]:
     """The part of a config.json that `model` was built from."""
     inner = published.get("text_config")
+    if (
+        model.config.model_type in EQUIVALENTS.values()
+        and (inner or published).get("model_type") != model.config.model_type
+    ):
+        return dict(model.config.to_diff_dict())
     return inner if isinstance(inner, dict) and not hasattr(model.config, "text_config") else published
 
 
