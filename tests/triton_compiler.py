@@ -1,6 +1,7 @@
 """Compiles the Triton kernels for real chips, as they are launched at real shapes, and prints what each takes.
 
-Run it without TRITON_INTERPRET, with the chips as arguments. `--every-width` compiles each product at them all.
+Run it without TRITON_INTERPRET, with the chips as arguments. `--every-width` compiles each product at them all, and
+`--imported` for the schemes that hold other formats' codes.
 """
 
 import json
@@ -14,6 +15,7 @@ from unittest import mock
 
 import torch
 import triton
+from layouts import LAYOUTS
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -91,10 +93,14 @@ def main():
     schemes = [Scheme(4, channel_scales=True)]
     if every:
         schemes = [*(Scheme(bits, channel_scales=True) for bits in WIDTHS), Scheme(4, 64, True), *map(compact, WIDTHS)]
+    if "--imported" in sys.argv:
+        schemes = [scheme for name, scheme in LAYOUTS.items() if "compact" not in name and not scheme.permuted]
     for chip in map(int, filter(str.isdecimal, sys.argv[1:])):
 
         def report(kernel, *arguments, chip=chip, **keywords):
-            form = {name: value for name, value in keywords.items() if name in ("bits", "compact", "block_pairs")}
+            form = {
+                name: value for name, value in keywords.items() if name in ("bits", "compact", "foreign", "block_pairs")
+            }
             found = resources(compiled(chip, kernel, *arguments, **keywords))
             print(json.dumps({"chip": chip, "kernel": kernel.__name__, **form, **found}), flush=True)
 

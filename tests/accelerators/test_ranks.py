@@ -1,3 +1,4 @@
+import pytest
 from meshes import MESHES, check_logits, check_training, training_job
 from ranks import on_ranks
 from tiny import save_tiny
@@ -5,6 +6,7 @@ from tiny import save_tiny
 import snugfit
 
 
+@pytest.mark.full
 def test_each_axis_on_a_device_each_follows_one_process(several, tmp_path, pairs):
     save_tiny(dense := tmp_path / "dense", num_hidden_layers=2, head_dim=32, tie_word_embeddings=True)
     packed = snugfit.quantize(dense, tmp_path / "packed", device="cpu", group_size=32).path

@@ -1,6 +1,8 @@
 import pytest
 import torch
 from checks import check_split, generated_logits, load_with, logits, relative_error, within_plan
+from image_models import conversation, picture, save_image_model, stock_answer
+from published import published
 from tiny import save_tiny, token_ids
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
@@ -158,3 +160,22 @@ def test_a_model_on_devices_stays_there_and_is_saved_whole(kind, llama, tmp_path
     again = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", quantization_config=config, max_memory=limits)
     assert [(stage.name, stage.limit_bytes) for stage in again.snugfit_plan.accelerators] == [(f"{kind}:0", 2**30)]
     assert relative_error(logits(again.to(f"{kind}:0")), logits(model)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["gptq-4-act-order", "nvfp4"])
+def test_a_checkpoint_that_keeps_its_codes_is_split_and_offloaded(kind, name, tmp_path):
+    published(tmp_path / "source", name)
+    check_split(snugfit.quantize(tmp_path / "source", tmp_path / "kept", bits=4).path, kind)
+
+
+def test_images_reach_a_model_on_devices(kind, tmp_path):
+    model, processor = save_image_model(tmp_path, "qwen3_vl")
+    engine = snugfit.Engine(tmp_path, device=kind, context=256, batch=2)
+    seeing, plain = engine.generate(
+        [messages := conversation([picture(0), "Hi"]), "Hi"], max_new_tokens=5, temperature=0
+    )
+    assert seeing.token_ids == stock_answer(model, processor, messages, 5)[0]
+    assert (
+        plain.token_ids == snugfit.Engine(tmp_path, device="cpu").chat("Hi", max_new_tokens=5, temperature=0).token_ids
+    )
+    assert engine.plan.memory.vision > 0

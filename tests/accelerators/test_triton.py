@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from checks import relative_error
+from layouts import LAYOUTS
 
 from snugfit.backends.registry import backend_for
 from snugfit.kernels import reference
@@ -58,6 +59,31 @@ def test_products_and_unpacking_equal_the_reference(bits, dtype):
             assert agree(products.multiply(x.to(DEVICE), [placed(stored)], [None]), reference.matmul(x, stored, None))
         assert agree(products.unpack(placed(stored), dtype), stored.dequantize())
         assert agree(products.unpack(placed(stored), dtype, ids), stored.dequantize(ids.cpu()))
+
+
+@runs
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if "compact" not in name])
+def test_other_formats_codes_are_multiplied_as_they_are(name):
+    stored, ids = random_weight(LAYOUTS[name], 21, 288), torch.tensor([20, 3], device=DEVICE)
+    for x in (random_inputs(tokens, 288).to(NARROW) for tokens in (1, 5)):
+        assert agree(products.multiply(x.to(DEVICE), [placed(stored)], [None]), reference.matmul(x, stored, None))
+    assert agree(products.unpack(placed(stored), torch.float32, ids), stored.dequantize(ids.cpu()))
+
+
+@runs
+@pytest.mark.parametrize("name", ["Q4_K", "MXFP4", "act-order"])
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_so_are_their_experts(name, tokens):
+    whole = random_weight(LAYOUTS[name], 3 * 16, 64)
+    experts = [whole.slab(16 * e, 16 * e + 16) for e in range(3)]
+    experts = [
+        each if each.order is None else replace(each, order=each.order.roll(e)) for e, each in enumerate(experts)
+    ]
+    dense, each = torch.stack([expert.dequantize() for expert in experts]).to(DEVICE), [*map(placed, experts)]
+    stack = replace(each[0], parts={name: torch.stack([one.parts[name] for one in each]) for name in each[0].parts})
+    ids, x = torch.tensor([[2, token % 2] for token in range(tokens)], device=DEVICE), noise(tokens, 64, dtype=NARROW)
+    expected = torch.einsum("pc,prc->pr", x.repeat_interleave(2, 0).float(), dense[ids.flatten()])
+    assert agree(products.multiply_experts(x, stack, None, Routing(ids, ids, 3)), expected)
 
 
 @runs

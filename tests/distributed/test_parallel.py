@@ -145,6 +145,7 @@ def test_run_starts_its_own_ranks(cli, models, tmp_path):
     assert set(psutil.Process().children()) <= others
 
 
+@pytest.mark.full
 def test_a_dead_rank_stops_all_and_the_rerun_resumes(models, pairs, tmp_path):
     out = tmp_path / "out"
     line = (

@@ -37,7 +37,10 @@ def check_answer(reply, model, processor, messages):
     assert [each.logprob for each in reply.logprobs] == pytest.approx(logprobs, abs=1e-3)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize(
+    "family",
+    ["idefics3", "qwen3_vl", *(pytest.param(f, marks=pytest.mark.full) for f in ("llava", "qwen2_5_vl", "qwen3_5"))],
+)
 @pytest.mark.parametrize("native", [True, False], ids=["native", "transformers"])
 def test_answers_are_those_of_transformers(saved, family, native):
     folder, model, processor = saved(family)

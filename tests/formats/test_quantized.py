@@ -1,17 +1,17 @@
 """Checkpoints that other tools have quantized. Their own libraries packed them: see fixtures/quantized/make.py."""
 
 import json
+import subprocess
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
-from checks import dense_state, edit_json, generated_logits, load_with, logits, relative_error
+from checks import command, dense_state, edit_json, generated_logits, load_with, logits, relative_error
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from safetensors import safe_open
+from published import published
 from safetensors.torch import load_file, save_file
 from tiny import save_tiny, token_ids
 
@@ -20,22 +20,8 @@ from snugfit import InputError
 from snugfit.formats.stored.manifest import read_manifest
 from snugfit.quantizing import importing
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "quantized"
 DOWN = "model.layers.1.mlp.down_proj"
 SMALL = {"context": 64, "forward_tokens": 64}
-
-
-def published(folder, name, change=None):
-    """A checkpoint with the fixture's layers, and the model that has their values."""
-    model = save_tiny(folder, intermediate_size=128).requires_grad_(False)
-    tensors, own = load_file(folder / "model.safetensors"), load_file(FIXTURES / f"{name}.safetensors")
-    for key in [key for key in own if key.startswith("expected.")]:
-        model.get_parameter(name_of := key.removeprefix("expected.")).data = own.pop(key)
-        del tensors[name_of]
-    save_file(tensors | own | (change(own) if change else {}), folder / "model.safetensors")
-    with safe_open(FIXTURES / f"{name}.safetensors", "pt") as file:
-        edit_json(folder / "config.json", quantization_config=json.loads(file.metadata()["settings"]))
-    return model
 
 
 def worst_error(model, expected):
@@ -211,3 +197,14 @@ def test_settings_are_found_in_a_file_of_their_own(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     assert snugfit.plan(tmp_path).kept
     assert worst_error(snugfit.load(tmp_path), expected) < 1e-6
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mesh", [("--tp", 2), ("--pp", 2)], ids=str)
+@pytest.mark.parametrize("name", ["gptq-4-act-order", "awq"])
+def test_ranks_share_a_checkpoint_that_keeps_its_codes(tmp_path, name, mesh):
+    published(tmp_path, name)
+    line = command("run", tmp_path, "--prompt", "Hi", "--temperature", 0, "--max-new-tokens", 6, "--json", *mesh)
+    found = json.loads(subprocess.check_output(line, timeout=300))
+    assert found["plan"]["kept"]
+    assert found["token_ids"] == snugfit.Engine(tmp_path).chat("Hi", temperature=0, max_new_tokens=6).token_ids

@@ -253,6 +253,7 @@ def test_lm_eval_takes_a_folder_or_a_model(llama, tmp_path):
         assert judge(model) == (pytest.approx(scores, rel=1e-3), answers)
 
 
+@pytest.mark.full
 def test_the_examples_run(llama, tmp_path):
     assert "assistant" in python(EXAMPLES / "generate.py", llama, tmp_path / "saved")
     python(EXAMPLES / "finetune.py", llama, tmp_path)

@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 import torch
 from checks import relative_error
-from layouts import LAYOUTS, MXFP4
+from layouts import LAYOUTS
 
 from snugfit import InputError
 from snugfit.kernels.cpu import native
 from snugfit.kernels.verification import random_inputs, random_weight
 from snugfit.quant.packed import Grid, pack
 from snugfit.quant.scales import decode_scales, encode_scales, storable
+from snugfit.spec.gguf_types import MXFP4
 from snugfit.spec.levels import TABLES
 from snugfit.spec.scheme import Scheme, compact
 

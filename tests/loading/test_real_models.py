@@ -60,6 +60,7 @@ def test_gpt2_is_quantized_and_compared_in_less_memory_than_it_needs(tmp_path):
     assert result["perplexity"] == pytest.approx(result["reference_perplexity"], rel=0.15)
 
 
+@pytest.mark.full
 def test_a_full_context_with_a_large_vocabulary_stays_within_the_plan(tmp_path):
     save_tiny(tmp_path / "model", vocab_size=150_000, head_dim=128, max_position_embeddings=8192, num_hidden_layers=8)
     result = result_of(

@@ -130,6 +130,7 @@ def test_offload_uses_the_device_memory_it_has(source):
 
 
 @given(st.lists(st.integers(0, 6000), min_size=1, max_size=3), st.integers(300, 9000), st.sampled_from([4, "none"]))
+@pytest.mark.full
 def test_a_plan_fits_exactly_when_every_device_does(source, limits, host, bits):
     plan = search(ask(source(), [limit * MIB for limit in limits], host * MIB, bits=bits))
     assert plan.fits == all(device.peak_bytes <= device.limit_bytes for device in plan.devices)

@@ -22,7 +22,9 @@ class Triton(Kernel):
     tiles_at_once = 4
 
     def accepts(self, scheme: Scheme, cols: int, dtype: torch.dtype) -> bool:
-        return scheme.affine or (scheme.group_size != HALF_CHUNK and scheme == compact(scheme.bits, scheme.group_size))
+        if not scheme.rotated:
+            return scheme.scale_type != "e3m4"
+        return scheme.group_size != HALF_CHUNK and scheme == compact(scheme.bits, scheme.group_size)
 
     def multiply(self, x: Tensor, weight: DeviceWeight) -> Tensor:
         return self.multiply_all(x, [weight], [None])

@@ -43,7 +43,7 @@ class Abilities:
 
     captures: bool = False  # a decode step can be replayed as a graph
     widths: tuple[int, ...] = ()  # at which a kernel multiplies by affine weights
-    compact: bool = False  # and by compact ones, at every width
+    compact: bool = False  # and by those in every other layout
     expert_widths: tuple[int, ...] = ()  # at which one kernel takes all of a token's experts. 16 is unquantized.
     block_kernels: int = 60  # launched for a block with a spec
     attends_in_place: bool = False  # it reads the KV cache without gathering a copy

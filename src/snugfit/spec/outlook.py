@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 # KL divergence from the original by width, of SmolLM2-360M with the default method: see benchmarks/typical_error.py.
-TYPICAL_KL = {8: 0.0, 6: 0.0, 5: 0.0, 4: 0.0, 3: 0.0, 2: 0.0}
+TYPICAL_KL = {8: 0.0003, 6: 0.004, 5: 0.015, 4: 0.05, 3: 0.2, 2: 1.2}
 
 
 @dataclass(frozen=True)

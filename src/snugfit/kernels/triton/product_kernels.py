@@ -21,10 +21,12 @@ def vector_product(
     x: tl.tensor,  # [tokens, cols], or if the weights are compact what `rotated_inputs` made of that
     y: tl.tensor,  # [pairs, width]
     ids: tl.tensor,  # each pair's expert, or None
-    codes: tl.tuple,  # this and the next seven are tuples, with an item for each matrix
+    codes: tl.tuple,  # this and the next nine are tuples, with an item for each matrix
     scales: tl.tuple,
     zeros: tl.tuple,
     channels: tl.tuple,
+    block_scales: tl.tuple,
+    levels: tl.tuple,
     biases: tl.tuple,
     row_counts: tl.tuple,
     first_tiles: tl.tuple,
@@ -37,6 +39,7 @@ def vector_product(
     compact: tl.constexpr,
     table: tl.constexpr,
     middle: tl.constexpr,
+    foreign: tl.constexpr,
     block_chunks: tl.constexpr,
 ) -> None:
     """A program makes 16 outputs of one token. Its warps split the columns, so sums are in a fixed order."""
@@ -46,7 +49,14 @@ def vector_product(
     tile, rows = tile - _choose(first_tiles, matrix), _choose(row_counts, matrix)
     expert = 0 if ids is None else tl.load(ids + pair)
     stacked = (expert * tl.cdiv(rows, 16) + tile).to(tl.int64)
-    weight = _choose(codes, matrix), _choose(scales, matrix), _choose(zeros, matrix)
+    weight = (
+        _choose(codes, matrix),
+        _choose(scales, matrix),
+        _choose(zeros, matrix),
+        None,
+        _choose(block_scales, matrix),
+        levels[0],
+    )
     x += (matrix * tl.num_programs(1) + pair if compact else pair // pairs_each) * cols
     lane, total = tl.arange(0, 16), tl.zeros((block_chunks, 16), tl.float32)
     for first in range(0, (cols + 31) // 32, block_chunks):
@@ -56,7 +66,18 @@ def vector_product(
         if channels[0] is not None and not compact:
             inputs *= tl.load(_choose(channels, matrix) + expert * cols + col, mask=col < cols, other=0)
         steps, sizes = steps_and_scales(
-            weight, stacked, lane[None, :], chunk, chunk * 32 < cols, cols, group_chunks, bits, compact, table, middle
+            weight,
+            stacked,
+            lane[None, :],
+            chunk,
+            chunk * 32 < cols,
+            cols,
+            group_chunks,
+            bits,
+            compact,
+            table,
+            middle,
+            foreign,
         )
         total += tl.sum(steps * inputs[:, None, :], 2) * sizes
     row, sums = tile * 16 + lane, tl.sum(total, 0)
@@ -103,6 +124,7 @@ def tiled_product(
     compact: tl.constexpr,
     table: tl.constexpr,
     middle: tl.constexpr,
+    foreign: tl.constexpr,
     cores: tl.constexpr,
     split_cols: tl.constexpr,
     block_rows: tl.constexpr,
@@ -123,7 +145,20 @@ def tiled_product(
         for step in range(0, split_cols, 64):
             first = split * split_cols + step
             values = values_at(
-                weight, expert, row, row < rows, first, rows, cols, group_chunks, bits, compact, table, middle, cores
+                weight,
+                expert,
+                row,
+                row < rows,
+                first,
+                rows,
+                cols,
+                group_chunks,
+                bits,
+                compact,
+                table,
+                middle,
+                foreign,
+                cores,
             )
             col = (first + tl.arange(0, 64))[:, None]
             inside = (place < stop)[None, :] & (col < cols)
@@ -147,13 +182,14 @@ def unpack(
     compact: tl.constexpr,
     table: tl.constexpr,
     middle: tl.constexpr,
+    foreign: tl.constexpr,
     cores: tl.constexpr,
     block_rows: tl.constexpr,
 ) -> None:
     place, first = tl.program_id(0) * block_rows + tl.arange(0, block_rows), tl.program_id(1) * 64
     row = place if ids is None else tl.load(ids + place, mask=place < count, other=0)
     values = values_at(
-        weight, 0, row, place < count, first, rows, cols, group_chunks, bits, compact, table, middle, cores
+        weight, 0, row, place < count, first, rows, cols, group_chunks, bits, compact, table, middle, foreign, cores
     )
     col = (first + tl.arange(0, 64))[None, :]
     inside = (place < count)[:, None] & (col < cols)

@@ -1,7 +1,8 @@
 """Reads the stored layout within a kernel, at every width. docs/format.md describes the layout.
 
 A weight is given as a tuple of its parts: `codes` as int32 [tiles, chunks, bits, 16], `scales` [tiles, groups, 16],
-`zeros` like those, or if it is compact the scales of its rows [tiles, 16], and `channels` [cols] or None.
+`zeros` like those, or if it is compact the scales of its rows [tiles, 16], and `channels` [cols] or None. A weight
+that keeps another format's codes has a `foreign` form, and also `block_scales` and a table of `levels`, or None.
 
 A compact weight's level is its code less `middle`. With a `table` it is `code * (64 >> bits)`, plus the code's four
 bits of `table`, less `middle`: reading levels from memory would be far slower. `cores` says to use the tensor cores.
@@ -35,6 +36,45 @@ def _quads(words: tl.tensor, present: tl.tensor, first: tl.constexpr, bits: tl.c
 
 
 @triton.jit
+def _foreign_values(
+    weight: tl.tuple,
+    codes: tl.tensor,  # [a, b, 2, 16]
+    tile: tl.tensor,  # [a, b, 1], like the next three
+    lane: tl.tensor,
+    chunk: tl.tensor,
+    present: tl.tensor,
+    bits: tl.constexpr,
+    foreign: tl.constexpr,  # the columns of a group and of a block, their counts in a row, and the scales' type
+) -> tl.tensor:
+    """The weights of GGUF's K and IQ4 types, NF4, MXFP4 and NVFP4, whose groups may be half a chunk."""
+    col = chunk * 32 + tl.arange(0, 2)[None, None, :] * 16
+    present = present & (col >= 0)
+    group = (tile * foreign[2] + col // foreign[0]) * 16 + lane
+    stored = tl.load(weight[1] + group, mask=present, other=0)
+    if foreign[4] == "e4m3":  # a float16 in other places
+        byte = stored.to(tl.int32)
+        scales = ((byte & 0x80) << 8 | (byte & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(
+            tl.float32
+        ) * 256
+    elif foreign[4] == "int8":
+        scales = stored.to(tl.int8, bitcast=True).to(tl.float32)
+    else:
+        scales = stored.to(tl.float32)
+    if weight[4] is not None:
+        block = weight[4] + (tile * foreign[3] + col // foreign[1]) * (16 if weight[2] is None else 32) + lane
+        scales *= tl.load(block, mask=present, other=0).to(tl.float32)
+    if weight[5] is not None:
+        values = tl.load(weight[5] + codes) * scales[:, :, :, None]
+    elif weight[2] is None:
+        values = (codes - (1 << bits - 1)).to(tl.float32) * scales[:, :, :, None]
+    else:
+        mins = tl.load(weight[2] + group, mask=present, other=0).to(tl.float32)
+        mins *= tl.load(block + 16, mask=present, other=0).to(tl.float32)
+        values = codes.to(tl.float32) * scales[:, :, :, None] - mins[:, :, :, None]
+    return values
+
+
+@triton.jit
 def steps_and_scales(
     weight: tl.tuple,
     tile: tl.tensor,
@@ -47,21 +87,49 @@ def steps_and_scales(
     compact: tl.constexpr,
     table: tl.constexpr,
     middle: tl.constexpr,
+    foreign: tl.constexpr,
 ) -> tl.tensor:
     """Of the chunks at those [a, b] places: [a, b, 32] levels less their zero-points, and [a, b] scales."""
     chunks: tl.constexpr = (cols + 31) // 32
-    groups: tl.constexpr = (chunks + group_chunks - 1) // group_chunks
     words = weight[0] + (tile * chunks + chunk) * (bits * 16) + lane
     quads = tl.join(_quads(words, present, 0, bits), _quads(words, present, 1, bits))
     quads = tl.reshape(quads, (words.shape[0], words.shape[1], 8, 1))
-    shape: tl.constexpr = (words.shape[0], words.shape[1], 32)
-    group = (tile * groups + chunk // group_chunks) * 16 + lane
+    if foreign is None:
+        group = (tile * ((chunks + group_chunks - 1) // group_chunks) + chunk // group_chunks) * 16 + lane
+        steps, scales = _own_steps(
+            weight, quads, group, tile * 16 + lane + 0 * chunk, present, bits, compact, table, middle
+        )
+    else:
+        codes = (quads >> tl.arange(0, 4)[None, None, None, :] * 8) & 255
+        codes, grid = tl.reshape(codes, (words.shape[0], words.shape[1], 2, 16)), tl.zeros(words.shape, tl.int32)
+        places = (tile + grid)[:, :, None], (lane + grid)[:, :, None], (chunk + grid)[:, :, None]
+        steps = _foreign_values(
+            weight, codes, places[0], places[1], places[2], (present & (grid == 0))[:, :, None], bits, foreign
+        )
+        steps, scales = tl.reshape(steps, (words.shape[0], words.shape[1], 32)), tl.full(words.shape, 1, tl.float32)
+    return steps, scales
+
+
+@triton.jit
+def _own_steps(
+    weight: tl.tuple,
+    quads: tl.tensor,
+    group: tl.tensor,
+    row: tl.tensor,
+    present: tl.tensor,
+    bits: tl.constexpr,
+    compact: tl.constexpr,
+    table: tl.constexpr,
+    middle: tl.constexpr,
+) -> tl.tensor:
+    """In the affine and the compact layout."""
+    shape: tl.constexpr = (quads.shape[0], quads.shape[1], 32)
     scales = tl.load(weight[1] + group, mask=present, other=0)
     if compact:
         byte = scales.to(tl.int32)  # E3M4, which is a float16 in other places
         half = ((byte & 0x80) << 8 | (byte & 0x7F) << 6).to(tl.uint16).to(tl.float16, bitcast=True)
-        unit = tl.load(weight[2] + tile * 16 + lane + 0 * chunk, mask=present, other=0).to(tl.float32)
-        scales, zeros = half.to(tl.float32) * (unit * 4096), tl.full(words.shape, middle, tl.uint8)
+        unit = tl.load(weight[2] + row, mask=present, other=0).to(tl.float32)
+        scales, zeros = half.to(tl.float32) * (unit * 4096), tl.full(group.shape, middle, tl.uint8)
     else:
         zeros = tl.load(weight[2] + group, mask=present, other=0)
     # Converting an integer is slow. As the low bits of the float 2^23, or from bit 8 of 2^15, a code just adds to it.
@@ -116,6 +184,7 @@ def values_at(
     compact: tl.constexpr,
     table: tl.constexpr,
     middle: tl.constexpr,
+    foreign: tl.constexpr,
     cores: tl.constexpr,
 ) -> tl.tensor:
     """The weights themselves, in those rows and the 64 columns from `first` on. With 0 `bits` they are not packed."""
@@ -127,7 +196,18 @@ def values_at(
         tile, chunk = expert * tl.cdiv(rows, 16) + row.to(tl.int64) // 16, (first // 32 + tl.arange(0, 2))[None, :]
         inside = present[:, None] & (chunk * 32 < cols)
         steps, scales = steps_and_scales(
-            weight, tile[:, None], (row % 16)[:, None], chunk, inside, cols, group_chunks, bits, compact, table, middle
+            weight,
+            tile[:, None],
+            (row % 16)[:, None],
+            chunk,
+            inside,
+            cols,
+            group_chunks,
+            bits,
+            compact,
+            table,
+            middle,
+            foreign,
         )
         values = tl.reshape(steps * scales[:, :, None], (row.shape[0], 64))
         if compact:
