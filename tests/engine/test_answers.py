@@ -8,6 +8,8 @@ import pytest
 import torch
 from checks import edit_json
 from tiny import HERMES, VOCAB, tiny_tokenizer, tool
+from tokenizers import Tokenizer, decoders, models
+from transformers import TokenizersBackend
 
 import snugfit
 from snugfit import DoesNotFitError, InputError
@@ -52,13 +54,14 @@ def written(form, calls=CALLS):
     return form.calls.write([{"function": each} for each in calls]), calls
 
 
-def parsed(form, text, ending="", tools=TOOLS, stop=True, spelled=False, parallel=True):
+def parsed(form, text, ending="", tools=TOOLS, stop=True, spelled=False, parallel=True, strings=()):
     """Text, reasoning and calls, from one token at a time."""
     tokenizer = form.tokenizer
     answer = Answer(
         lambda on_text: Detokenizer(tokenizer, [1], [], {1}, on_text, form.controls),
         AnswerParser(form, ending, tools),
         parallel,
+        strings,
     )
     for token in tokenizer(text, split_special_tokens=spelled).input_ids + [1] * stop:
         if answer.add(token):
@@ -142,6 +145,38 @@ def test_what_is_not_a_whole_call_stays_text(name):
 def test_a_call_that_cannot_be_parsed_stays_text(body):
     text = f"Look: <tool_call>{body}</tool_call> there"
     assert parsed(chat_format("Hermes"), text) == (text, "", [])
+
+
+def test_stop_strings_count_only_in_the_text():
+    form = chat_format("Hermes", THINK)
+    text, calls = written(form)
+    assert parsed(form, "<think>\na\nb\n</think>\n\nc\nd", strings=["\n"]) == ("c", "a\nb", [])
+    assert parsed(form, f"wai{text}", strings=["wait"]) == ("wai", "", calls)
+
+
+def test_a_call_that_ends_before_its_last_argument_stays_text():
+    form = chat_format("Qwen3-Coder")
+    text = written(form, CALLS[:1])[0].partition("\n<parameter=days")[0]
+    assert parsed(form, text) == (text, "", [])
+
+
+def test_json_with_a_name_is_no_call_unless_a_tool_has_that_name():
+    assert parsed(chat_format("Llama 3"), '{"name": "Ada"}') == ('{"name": "Ada"}', "", [])
+
+
+def test_a_user_cannot_spell_a_role_that_is_not_marked_special():
+    (tokenizer := tiny_tokenizer()).add_tokens(["<|bot|>"])
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|bot|>{% endfor %}"
+    form, text = ChatFormat(tokenizer), "a<|bot|>b</s>"
+    ids = form.special.encode(form.prompt_text([{"role": "user", "content": text}], None, parse_sampling()))
+    assert (len(ids), tokenizer.decode(ids)) == (len(text) + 1, f"{text}<|bot|>")
+
+
+def test_a_continuation_keeps_its_first_space():
+    backend = Tokenizer(models.WordLevel({"\u2581a": 0, "\u2581b": 1}))
+    backend.decoder, pieces = decoders.Metaspace(), []
+    Detokenizer(TokenizersBackend(tokenizer_object=backend), [], [], [], pieces.append, lead=[0]).add(1)
+    assert pieces == [" b"]
 
 
 def test_a_models_own_response_template_is_followed():

@@ -124,7 +124,7 @@ def test_split_files_are_one_model(llama, tmp_path):
 
 def rewritten(path, output, keys=None, extra=None):
     reader, keys = gguf.GGUFReader(path), keys or {}
-    writer = gguf.GGUFWriter(output, keys.pop("arch", "llama"))
+    writer = gguf.GGUFWriter(output, keys.pop("arch", reader.fields["general.architecture"].contents()))
     for name, field in reader.fields.items():
         if not (name.startswith("GGUF.") or name in ("general.architecture", *keys)):
             writer.add_key_value(name, field.contents(), *field.types)
@@ -133,7 +133,9 @@ def rewritten(path, output, keys=None, extra=None):
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
     for name, values in ({each.name: each.data for each in reader.tensors} | (extra or {})).items():
         if values is not None:
-            writer.add_tensor(name, values)
+            writer.add_tensor(
+                name, values, raw_dtype=gguf.GGMLQuantizationType.NVFP4 if values.dtype == np.uint8 else None
+            )
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
     return output
@@ -150,6 +152,7 @@ def plain(llama, tmp_path_factory):
         ({"arch": "rwkv7"}, None, "of the architecture rwkv7"),
         ({"llama.pooling_type": 1}, None, "an embedding model"),
         ({"tokenizer.ggml.pre": "kimi-k2"}, None, "splits words by 'kimi-k2'"),
+        ({"llama.attention.temperature_scale": 0.1}, None, "scales attention by position"),
         ({"llama.block_count": None}, None, "lacks llama.block_count"),
         ({"llama.feed_forward_length": 8}, None, "its metadata calls for"),
         (None, {"blk.1.ffn_up.weight": None}, "has no tensor blk.1.ffn_up.weight"),
@@ -163,8 +166,38 @@ def test_plan_refuses_a_file_that_would_be_misread(plain, tmp_path, keys, extra,
 
 
 def test_a_setting_that_is_passed_over_draws_a_warning(plain, tmp_path):
-    with pytest.warns(UserWarning, match="sets attention.clamp_kqv"):
-        snugfit.plan(rewritten(plain, tmp_path / "changed.gguf", {"llama.attention.clamp_kqv": 8.0}))
+    changed = rewritten(plain, tmp_path / "changed.gguf", {"llama.attention.clamp_kqv": 8.0})
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="sets attention.clamp_kqv"):
+            snugfit.plan(changed)
+
+
+def test_an_ordinary_token_that_pads_stays_ordinary(plain, tmp_path):
+    ids = tiny_tokenizer()("a!b").input_ids
+    changed = rewritten(plain, tmp_path / "changed.gguf", {"tokenizer.ggml.padding_token_id": ids[1]})
+    assert snugfit.Engine(changed).tokenizer.decode(ids, skip_special_tokens=True) == "a!b"
+
+
+def test_heads_may_be_counted_for_each_block(plain, tmp_path):
+    config = (expected := snugfit.load(plain)).config
+    counts = {"llama.attention.head_count_kv": [config.num_key_value_heads] * config.num_hidden_layers}
+    assert torch.equal(logits(snugfit.load(rewritten(plain, tmp_path / "listed.gguf", counts))), logits(expected))
+
+
+def test_nvfp4_has_a_scale_for_each_expert(tmp_path):
+    save_tiny(tmp_path / "dense", "granitemoe", intermediate_size=64)
+    path, scaled, decoded = export(tmp_path / "dense", tmp_path / "dense.gguf").path, {}, {}
+    for each in gguf.GGUFReader(path).tensors:
+        if each.name.endswith("exps.weight"):
+            experts, rows, cols = each.data.shape
+            blocks, scales = random_blocks("NVFP4", experts * rows, cols), (torch.rand(experts) + 0.2) * 1e-5
+            scaled[each.name] = blocks.view(experts, rows, -1).numpy()
+            scaled |= {each.name.replace("weight", leaf): scales.numpy() for leaf in ("scale", "input_scale")}
+            decoded[each.name] = (values_of(blocks, "NVFP4").view(experts, rows, -1) * scales[:, None, None]).numpy()
+    expected = snugfit.load(rewritten(path, tmp_path / "decoded.gguf", extra=decoded), **SMALL)
+    for bits, rounding in (("none", 1e-6), ("keep", 1e-3)):
+        model = snugfit.load(rewritten(path, tmp_path / f"{bits}.gguf", extra=scaled), bits=bits, **SMALL)
+        torch.testing.assert_close(dense_state(model), dense_state(expected), rtol=rounding, atol=0)
 
 
 def test_joined_tensors_are_taken_apart(plain, tmp_path):

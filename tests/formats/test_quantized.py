@@ -17,6 +17,8 @@ from tiny import save_tiny, token_ids
 
 import snugfit
 from snugfit import InputError
+from snugfit.formats.quantized import tensor
+from snugfit.formats.quantized.integers import gptq_zeros
 from snugfit.formats.stored.manifest import read_manifest
 from snugfit.quantizing import importing
 
@@ -40,6 +42,7 @@ def worst_error(model, expected):
 )
 def test_each_format_keeps_its_values_and_its_bits(tmp_path, monkeypatch, name, bits, rounding):
     monkeypatch.setattr(importing, "RUN_WEIGHTS", 1)  # runs of 16 rows, which start within a word
+    monkeypatch.setattr(tensor, "BAND_BYTES", 1536)  # and some cross the edge of a band
     expected = published(tmp_path, name)
     assert worst_error(snugfit.load(tmp_path, bits="none"), expected) < 2e-7
     with warnings.catch_warnings(action="error"):
@@ -48,6 +51,40 @@ def test_each_format_keeps_its_values_and_its_bits(tmp_path, monkeypatch, name, 
     assert worst_error(model, expected) <= rounding
     assert relative_error(logits(model), logits(expected)) < 0.01
     assert snugfit.plan(tmp_path).quantize_peak_bytes == 0
+
+
+def packed_zeros(zeros, bits):
+    return torch.tensor(
+        [int("".join(f"{n:0{bits}b}" for n in reversed(zeros)), 2) >> 32 * w & 2**32 - 1 for w in range(bits)]
+    )
+
+
+OLD_OFFSETS = torch.tensor([int("001" * 10 + "00", 2), int("100" * 10 + "10", 2), int("010" * 10 + "01", 2)])
+
+
+def test_three_bit_zero_points_of_an_old_gptqmodel():
+    zeros = torch.randint(8, (32,), generator=torch.Generator().manual_seed(0)).tolist()
+    assert gptq_zeros((packed_zeros(zeros, 3) - OLD_OFFSETS).int()[None], 3, "old v1")[0].tolist() == zeros
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_a_symmetric_layer_is_read_rightly_whatever_its_config_says(tmp_path, bits):
+    def loaded(name, words, version):
+        def change(own):
+            stored = {key: each for key, each in own.items() if key.endswith("qzeros")}
+            return {key: words.int().repeat(len(each), each.shape[1] // bits) for key, each in stored.items()}
+
+        published(folder := tmp_path / name, f"gptq-{bits}", change)
+        settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+        edit_json(folder / "config.json", quantization_config=settings | {"sym": True, "checkpoint_format": version})
+        return snugfit.load(folder, bits="none").get_submodule(DOWN).weight
+
+    middle, less = (packed_zeros([(1 << bits - 1) - n] * 32, bits) for n in (0, 1))
+    expected = loaded("right", middle, "gptq_v2")
+    assert torch.equal(loaded("v2", middle, "gptq"), expected)
+    assert torch.equal(loaded("v1", middle - OLD_OFFSETS if bits == 3 else less, "GPTQ_V2"), expected)
+    with pytest.raises(InputError, match="zero-points are all 1"):
+        loaded("wrong", packed_zeros([1] * 32, bits), "gptq_v2")
 
 
 @pytest.mark.parametrize(("name", "kind"), [("fp4", "FP4"), ("nf4-across-rows", "NF4")])

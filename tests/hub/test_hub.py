@@ -305,6 +305,13 @@ def test_only_the_named_gguf_file_is_downloaded_and_only_to_run(hub, llama, tmp_
     assert torch.equal(logits(snugfit.load(f"{NAME}:Q8_0")), expected)
 
 
+def test_a_model_that_is_there_both_whole_and_split_is_taken_whole(hub, llama, tmp_path):
+    path = export(llama, tmp_path / "tiny.gguf", bits=8).path
+    others = ["tiny-Q8_0-00001-of-00002.gguf", "tiny-Q8_0-00002-of-00002.gguf", "mtp-tiny-Q8_0.gguf"]
+    hub.push(dict.fromkeys(others, b"x") | {"tiny-Q8_0.gguf": path.read_bytes()}, keep=False)
+    assert snugfit.plan(f"{NAME}:Q8_0").first_run.download_bytes == path.stat().st_size
+
+
 def test_a_download_that_the_disk_cannot_hold_is_not_begun(hub, monkeypatch):
     plan = snugfit.plan(NAME, bits=4, method="rtn")
     needs, sent = plan.first_run, hub.weight_bytes

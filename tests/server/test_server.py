@@ -127,6 +127,10 @@ def check_tools_and_schemas(client, engine):
     jsonschema.validate(
         json.loads(client.chat.completions.create(response_format=form, **plain).choices[0].message.content), schema
     )
+    form["json_schema"] = {"name": "a", "strict": False, "schema": {"const": [1], "uniqueItems": True}}
+    empty = {"messages": [*HELLO, {"role": "assistant", "content": None}, *HELLO], "max_tokens": -1}
+    found = client.chat.completions.create(response_format=form, logprobs=True, top_logprobs=20, **plain | empty)
+    assert json.loads(found.choices[0].message.content) == [1]
     plain["logit_bias"] = NO_SPACE | {"94": 100}  # which is }
     assert (
         client.chat.completions.create(response_format={"type": "json_object"}, **plain).choices[0].message.content
@@ -155,7 +159,7 @@ BAD_FIELDS = [
         {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 3}}}, "stream": True},
         "response_format",
     ),
-    ({"logprobs": True, "top_logprobs": 20}, "max_tokens"),
+    ({"logprobs": True, "top_logprobs": 20, "max_tokens": 30_000}, "max_tokens"),
 ]
 
 

@@ -50,7 +50,8 @@ class ChatTemplate:
                     "The model's chat template has no place for tools. Use a model whose template has one, or leave "
                     "them out: --columns tools= does that for a data file."
                 )
-        if any(message["role"] == "tool" and not shows(text, message["content"]) for message in messages):
+        results = (part for each in messages if each["role"] == "tool" for part in each["content"].split(IMAGE))
+        if not all(shows(text, part) for part in results):
             raise InputError("The model's chat template has no place for the results of tool calls.")
 
     @cached_property

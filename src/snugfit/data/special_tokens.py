@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from snugfit.modeling.tokenizer import Tokenizer, check_unicode, encode
 
 _MARK = f"M{secrets.token_hex(12)}M"  # letters and digits, which no template's filter escapes
+_CUT = f"C{secrets.token_hex(12)}C"  # inside an added token that is not special, which a tokenizer always matches
 
 
 class Token(NamedTuple):
@@ -48,9 +49,14 @@ class SpecialTokens:
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes text that may have escape marks."""
-        return (
-            [token.id for token in self.tokenize(text)] if _MARK in text else encode(self._tokenizer, text, False, True)
-        )
+        first, *rest = text.split(_CUT)
+        skipped = len(self._encode("\n")) if rest else 0  # SentencePiece puts a space before a text's start
+        return self._encode(first) + [token for piece in rest for token in self._encode(f"\n{piece}")[skipped:]]
+
+    def _encode(self, text: str) -> list[int]:
+        if _MARK in text:
+            return [token.id for token in self.tokenize(text)]
+        return encode(self._tokenizer, text, False, True)
 
     def tokenize(self, text: str) -> list[Token]:
         """Like `encode`, with each token's offsets in `text`."""
@@ -103,7 +109,12 @@ class SpecialTokens:
 
 
 def unmarked(text: str) -> str:
-    return text.replace(_MARK, "")
+    return text.replace(_MARK, "").replace(_CUT, "")
+
+
+def cut_apart(text: str, tokens: re.Pattern[str]) -> str:
+    """Escapes added tokens that are not special, for `SpecialTokens.encode`."""
+    return tokens.sub(lambda match: match[0][:-1] + _CUT + match[0][-1], text)
 
 
 def any_of(texts: list[str]) -> re.Pattern[str]:

@@ -36,6 +36,7 @@ class AnswerParser:
         self._controls, self._reach = form.control_pattern, max(map(len, form.controls.values()), default=0)
         self._recent, self._length = "", 0  # the last characters that it was fed, and the count of all
         self._unparsed, self._in_call = "", False
+        self._calls, self._names = form.calls, {tool["function"]["name"] for tool in tools or ()}
         self._spaces: dict[str, str] = {}  # by field: held back until more than space follows
         self._structured = bool(thinking)  # whether the answer has had more than text
 
@@ -49,6 +50,8 @@ class AnswerParser:
         return self._parse(lambda: self._parser.feed(self._defused(text, control_starts)))
 
     def finish(self, complete: bool) -> Iterator[Delta]:
+        if self._in_call and self._calls and self._calls.pairs:  # unlike JSON, these parse when some are missing
+            complete = bool(re.search(self._calls.field["close_pattern"], self._unparsed))
         self._parser = None if self._in_call and not complete else self._parser
         yield from self._parse(lambda: self._parser.finalize()[1])
         if not self._structured and (spaces := self._spaces.pop("text", "")):
@@ -56,7 +59,7 @@ class AnswerParser:
 
     def _parse(self, events_of: Any) -> Iterator[Delta]:
         try:
-            events = [(event, _calls_of(event)) for event in events_of()] if self._parser else []
+            events = [(event, [*map(self._checked, _calls_of(event))]) for event in events_of()] if self._parser else []
         except (ValueError, RecursionError):
             self._parser, events = None, []
         for event, calls in events:
@@ -73,6 +76,11 @@ class AnswerParser:
         if self._parser is None:
             yield from self._text("text", self._unparsed)
             self._unparsed = ""
+
+    def _checked(self, call: Call) -> Call:
+        if self._calls and self._calls.bare and call["function"]["name"] not in self._names:
+            raise ValueError("it is JSON that happens to have a name")
+        return call
 
     def _text(self, field: Literal["text", "reasoning"], text: str) -> Iterator[Delta]:
         """Without the space that stands between the parts of an answer."""

@@ -33,6 +33,7 @@ class CallFormat:
     pairs: Pairs | None = None  # without it, the arguments are one JSON object
     around: tuple[str, ...] = ()  # markers around the calls that `field` leaves over
     sign: str = ""  # in a chat template's source. It identifies the format if the template writes calls otherwise.
+    bare: bool = False  # no marker tells a call from other JSON
 
     def write(self, calls: Sequence[Call]) -> str:
         each = (call["function"]["name"] + self.middle + self._arguments(call) for call in calls)
@@ -172,7 +173,7 @@ CALL_FORMATS = {
         _field(r"<\|START_ACTION\|>", r"<\|END_ACTION\|>")),
     "Llama 3": CallFormat(
         '{"name": "', '", "parameters": ', None, "}",
-        _field(r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', "")),
+        _field(r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', ""), bare=True),
 }
 
 # A model's is the first whose opening is in its chat template's source, or else is one of its tokens.

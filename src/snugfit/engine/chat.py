@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from snugfit.data.messages import IMAGE, Message
+from snugfit.data.special_tokens import any_of
 from snugfit.distributed.controller import Controller
 from snugfit.engine.chat_format import ChatFormat
 from snugfit.engine.load import engine_parts
@@ -77,7 +78,7 @@ class Conversation:
 
     def keep(self, reply: Reply) -> None:
         (turns, self._forgotten), self._images = self._asked, []
-        self.turns = [*turns, reply.to_message() | {"content": self._said(reply.text)}]
+        self.turns = [*turns, reply.to_message() | {"content": self._said(reply)}]
 
     def _with_system(self, turns: list[Message]) -> list[Message]:
         return [{"role": "system", "content": self.system}, *turns] if self.system else turns
@@ -96,7 +97,9 @@ class Conversation:
             return grown(planned, enough=wanted(planned))
         return grown(planned, enough=wanted(grown(planned)))
 
-    def _said(self, text: str) -> str:
+    def _said(self, reply: Reply) -> str:
         """An answer as later turns see it. Special tokens of an unknown kind may set thoughts apart in it."""
-        parts = [text] if self._raw else self._format.special.pattern.split(text)
+        special, ids = self._format.special, reply.token_ids[: -1 if reply.stop_reason == "eos" else None]
+        generated = any_of([special.text_of(token) for token in special.ids.intersection(ids)])
+        parts = [reply.text] if self._raw else generated.split(reply.text)
         return next((part for part in reversed(parts) if part.strip()), "")

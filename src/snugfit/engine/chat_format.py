@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from snugfit.data.chat_template import ChatTemplate, Tools
 from snugfit.data.messages import Message, linked
-from snugfit.data.special_tokens import any_of
+from snugfit.data.special_tokens import any_of, cut_apart
 from snugfit.engine.call_formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, ReasoningFormat
 from snugfit.loading.planning import Planned
 from snugfit.modeling.tokenizer import Tokenizer
@@ -43,7 +43,7 @@ class ChatFormat(ChatTemplate):
 
     def prompt_text(self, messages: list[Message], tools: Tools, sampling: Sampling) -> str:
         """Ends with the generation prompt, and has the escape marks of `SpecialTokens`."""
-        prepared, listed = self.prepare(messages, tools, answered=False)
+        prepared, listed = self.prepare([*map(self._without_markers, messages)], tools, answered=False)
         if any(message.get("tool_calls") for message in prepared) and _ARGUMENTS["trialkey"] not in self._trial_call:
             prepared = [*map(self._with_written_calls, prepared)]
         text = self.render(prepared, listed, generation_prompt=True, **self._variables(sampling))
@@ -102,6 +102,18 @@ class ChatFormat(ChatTemplate):
         messages = [{"role": "user", "content": "Trialuser"}, {"role": "assistant", "content": ""}]
         messages = linked([messages[0], messages[1] | {"tool_calls": [deepcopy(_CALL)]}], _TOOLS)
         return self._trial(*self.prepare(messages, _TOOLS, answered=True)).rpartition("Trialuser")[2]
+
+    @cached_property
+    def _plain_markers(self) -> re.Pattern[str]:
+        """Added tokens that the template writes and that are not marked special, as DeepSeek's roles are not."""
+        added = self.special.added.items()
+        return any_of([t for n, t in added if n not in self.special.ids and len(t) > 1 and t in self._sources])
+
+    def _without_markers(self, message: Message) -> Message:
+        """A system prompt or an earlier answer may spell those, as it does to describe or make a tool call."""
+        if message["role"] not in ("user", "tool"):
+            return message
+        return message | {"content": cut_apart(message["content"], self._plain_markers)}
 
     def _with_written_calls(self, message: Message) -> Message:
         """For a template that drops an earlier answer's calls."""

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Container, Mapping, Sequence
 
+from snugfit.engine.stop_strings import StopStrings
 from snugfit.modeling.tokenizer import Tokenizer
 
 
@@ -19,17 +20,20 @@ class Detokenizer:
         hidden: Container[int | None],
         on_text: Callable[[str], None],
         controls: Mapping[int, str] | None = None,
+        lead: Sequence[int] = (),
     ) -> None:
+        """`lead` stands for a text that the answer continues: SentencePiece drops the space that starts a text."""
         self.control_starts: set[int] = set()  # where in the text those of the `controls` tokens start
         self._controls = controls or {}
         self.ids: list[int] = []
         self.text, self.stopped = "", False
         self._tokenizer, self._on_text, self._hidden = tokenizer, on_text, hidden
-        self._stop_tokens, self._stop_strings = stop_tokens, stop_strings
-        self._held = ""  # text that may yet turn out to begin a stop string
-        self._cut = False  # a stop string has ended the text
-        self._visible: list[int] = []
-        self._context = self._decoded = 0  # decoding from `_context` keeps the spaces before later tokens right
+        self._stop_tokens, self._stop_strings = stop_tokens, StopStrings(stop_strings)
+        self._visible = [*lead]
+        self._context, self._decoded = (
+            0,
+            len(lead),
+        )  # decoding from `_context` keeps the spaces before later tokens right
 
     def add(self, token: int) -> bool:
         """Returns whether the answer has stopped."""
@@ -41,13 +45,13 @@ class Detokenizer:
             self._visible.append(token)
             new = self._new_text(final=False)
             if token in self._controls:
-                self.control_starts.add(len(self.text) + len(self._held) + new.rfind(self._controls[token]))
+                self.control_starts.add(len(self.text + self._stop_strings.held) + new.rfind(self._controls[token]))
             self._emit(new, final=False)
         return self.stopped
 
     def finish(self) -> None:
         """Flushes the text that was held back."""
-        self._emit("" if self._cut else self._new_text(final=True), final=True)
+        self._emit(self._new_text(final=True), final=True)
 
     def _new_text(self, final: bool) -> str:
         before, after = (self._decode(self._visible[self._context : stop]) for stop in (self._decoded, None))
@@ -58,13 +62,8 @@ class Detokenizer:
         return after[len(before) :]
 
     def _emit(self, new: str, final: bool) -> None:
-        text, self._held = self._held + new, ""
-        if found := [at for each in self._stop_strings if (at := text.find(each)) >= 0]:
-            text, self.stopped, self._cut = text[: min(found)], True, True
-        elif not final:
-            begun = (at for at in range(len(text)) if any(each.startswith(text[at:]) for each in self._stop_strings))
-            cut = next(begun, len(text))
-            text, self._held = text[:cut], text[cut:]
+        text = self._stop_strings.feed(new, final)
+        self.stopped |= self._stop_strings.found
         if text:
             self.text += text
             self._on_text(text)

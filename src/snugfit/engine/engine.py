@@ -23,6 +23,7 @@ from snugfit.engine.sampler import Sampler
 from snugfit.engine.sequence import Sequence as TokenSequence
 from snugfit.modeling.generation_config import stop_strings, stop_tokens
 from snugfit.modeling.skeleton import Model
+from snugfit.modeling.tokenizer import encode
 from snugfit.spec.declarations import LOAD, check_keywords, options_of
 from snugfit.spec.errors import InputError
 from snugfit.spec.options import parse_options, parse_sampling
@@ -56,6 +57,8 @@ class Engine:
         self._parts: EngineParts = engine_parts(loaded)
         self.model, self.tokenizer = loaded, self._parts.format.tokenizer
         self._tokenizer_stops = tokenizer_stops(self.tokenizer)
+        with self._parts.encoding.lock:
+            self._lead = encode(self.tokenizer, "a", special_tokens=False)
 
     @property
     def plan(self) -> Plan:
@@ -190,9 +193,9 @@ class Engine:
         parser = (
             AnswerParser(form, ending, prompt.tools) if ending and AnswerParser.is_needed(form, prompt.tools) else None
         )
-        controls = form.controls if parser else None
-        text = partial(Detokenizer, tokenizer, stops, [*strings, *sampling.stop], hidden, controls=controls)
-        return Answer(text, parser, sampling.parallel_tool_calls)
+        controls, lead = form.controls if parser else None, () if prompt.chat else self._lead
+        text = partial(Detokenizer, tokenizer, stops, strings, hidden, controls=controls, lead=lead)
+        return Answer(text, parser, sampling.parallel_tool_calls, sampling.stop)
 
 
 def seeded(prompts: Iterable[Prompt], sampling: Sampling) -> Iterator[tuple[Prompt, Sampling]]:

@@ -7,7 +7,7 @@ from typing import Any
 from snugfit.data.chat_template import Tools
 from snugfit.engine.call_formats import CallFormat, Pairs
 from snugfit.engine.chat_format import ChatFormat
-from snugfit.engine.schemas import alternatives, has_strict_tool
+from snugfit.engine.schemas import LENIENT, alternatives, has_strict_tool
 from snugfit.spec.errors import InputError
 from snugfit.spec.settings import Sampling
 
@@ -86,7 +86,8 @@ class _Grammar:
         return self.rule(f"TEXT {pieces[0]}", "[lazy]") if first is None else " ".join(["TEXT", *pieces[first:]])
 
     def json(self, schema: dict[str, Any], lenient: bool = False) -> str:
-        """If `lenient`, keywords that cannot be enforced are passed over."""
+        """If `lenient`, keywords that cannot be enforced are passed over. A schema may ask for that too."""
+        lenient |= schema.get("x-guidance") == LENIENT["x-guidance"]
         options = {"x-guidance": {"whitespace_pattern": JSON_SPACE, "lenient": lenient}}
         return self.rule(f"%json {json.dumps(_with_real_dates(schema) | options, ensure_ascii=False)}")
 

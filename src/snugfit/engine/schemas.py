@@ -8,6 +8,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.json_limits import MAX_TOOLS_CHARS, check_nesting
 
 MOST_ALTERNATIVES = 256
+LENIENT = {"x-guidance": {"lenient": True}}  # in a schema: keywords that cannot be enforced are passed over
 _NAME = re.compile(r"[\w.\-]{1,128}")
 
 

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from snugfit.io.text import read_json
@@ -14,6 +14,8 @@ from snugfit.modeling.skeleton import Config, quiet
 from snugfit.spec.errors import InputError, summarize
 
 Tokenizer = PreTrainedTokenizerBase
+
+AS_WRITTEN = "snugfit_as_written"  # in tokenizer_config.json: for some families, AutoTokenizer would use its own rules
 
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # in byte-level BPE
@@ -28,6 +30,8 @@ def load_tokenizer(folder: Path, config: Config, trust_remote_code: bool) -> Tok
         return None
     try:
         with quiet():
+            if (settings := folder / "tokenizer_config.json").is_file() and read_json(settings).get(AS_WRITTEN):
+                return TokenizersBackend.from_pretrained(folder)  # type: ignore[no-any-return]
             # Where mistral-common is installed, transformers would otherwise take its tokenizer, which has no template.
             tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False

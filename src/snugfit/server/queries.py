@@ -9,6 +9,7 @@ from typing import Any
 
 from snugfit.engine.engine import Engine
 from snugfit.engine.prompts import Prompt, TooLongError
+from snugfit.engine.schemas import LENIENT
 from snugfit.planner.text_memory import (
     ANSWER_TOKEN_BYTES,
     WAITING_TOKEN_BYTES,
@@ -113,6 +114,8 @@ def read_query(engine: Engine, body: bytes, chat: bool) -> Query:
     name = "messages" if chat else "prompt"
     if not given or (chat and not all(isinstance(message, dict) for message in given)):
         raise ApiError(400, f"{name} must be {'a list of objects' if chat else 'text or tokens'}, and not empty.", name)
+    if chat:  # a client that joins a stream's chunks makes an empty answer null
+        given = [each | {"content": ""} if _is_empty_answer(each) else each for each in given]
     listed = [given] if chat or isinstance(given, str) or type(given[0]) is int else given
     with _blaming("n"):
         check_count("n, times the count of prompts,", n * len(listed), 1, MAX_CHOICES)
@@ -125,7 +128,12 @@ def read_query(engine: Engine, body: bytes, chat: bool) -> Query:
         raise ApiError(400, "snugfit does not know how this model writes tool calls.", "tools", "unsupported_parameter")
     with _blaming("logit_bias" if sampling.logit_bias else "response_format" if sampling.json_schema else "tools"):
         engine.rules(prompts[0], sampling)
-    return Query(chat, prompts, sampling, n, stream, include_usage, held, _answer_bytes(engine, prompts, sampling, n))
+    sampling, answers = _within_memory(engine, prompts, sampling, n)
+    return Query(chat, prompts, sampling, n, stream, include_usage, held, answers)
+
+
+def _is_empty_answer(message: dict[str, Any]) -> bool:
+    return message.get("role") == "assistant" and message.get("content", "") is None
 
 
 def _parsed(body: bytes, most_values: int) -> dict[str, Any]:
@@ -172,20 +180,20 @@ def _as_ours(name: str, value: Any) -> Any:
     """Values that other servers take for the same meaning."""
     if name == "seed":
         return value % 2**63
-    same = {("top_k", -1): 0, ("top_p", 0): 1e-9, ("stop", ""): None}
+    same = {("top_k", -1): 0, ("top_p", 0): 1e-9, ("stop", ""): None, ("max_new_tokens", -1): None}
     return value if isinstance(value, list | dict) else same.get((name, value), value)
 
 
 def _schema(fields: _Fields) -> Any:
     kind, own = fields.take("type", str, default="text"), fields.part("json_schema")
-    schema = own.take("schema", dict)
-    own.finish(("name", "description", "strict"))
+    schema, strict = own.take("schema", dict), own.take("strict", bool, default=True)
+    own.finish(("name", "description"))
     fields.finish()
     with _blaming("response_format"):
         check_choice("response_format.type", kind, ("text", "json_object", "json_schema"))
         if (kind == "json_schema") != (schema is not None):
             raise InputError("response_format takes json_schema.schema with the type json_schema, and with no other.")
-    return {"type": "object"} if kind == "json_object" else schema
+    return {"type": "object"} if kind == "json_object" else schema if strict or schema is None else schema | LENIENT
 
 
 def _chat_settings(fields: _Fields) -> dict[str, tuple[str, Any]]:
@@ -225,12 +233,15 @@ def _json_bytes(value: Any) -> int:
     return 4 * len(text := json.dumps(value, ensure_ascii=False)) + VALUE_BYTES * sum(map(text.count, ",[{"))
 
 
-def _answer_bytes(engine: Engine, prompts: list[Prompt], sampling: Sampling, n: int) -> int:
+def _within_memory(engine: Engine, prompts: list[Prompt], sampling: Sampling, n: int) -> tuple[Sampling, int]:
+    """And the most that its answers take. Answers of no stated length get what there is room for."""
     workload = engine.plan.workload
     tokens = n * sum(min(workload.context - len(p.ids), sampling.max_new_tokens or workload.context) for p in prompts)
     each = ANSWER_TOKEN_BYTES + (0 if sampling.logprobs is None else LOGPROB_BYTES * (sampling.logprobs + 1))
     if tokens * each > answer_bytes(workload):
         most = answer_bytes(workload) // (each * n * len(prompts))
+        if sampling.max_new_tokens is None:
+            return replace(sampling, max_new_tokens=most), answer_bytes(workload)
         message = f"The plan has no memory for such long answers with this n and logprobs. Set max_tokens to {most}."
         raise ApiError(400, message, "max_tokens")
-    return tokens * each
+    return sampling, tokens * each

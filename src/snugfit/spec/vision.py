@@ -6,7 +6,7 @@ from snugfit.spec.sizes import MIB
 
 MAX_IMAGE_BYTES, MAX_PIXELS = 32 * MIB, 2**24  # of a file. A larger JPEG is decoded at a smaller scale.
 MOST_READ_PIXELS = 2**22  # that reach the model's own processor
-IMAGE_BODY_BYTES = 8 * MIB  # that a request's body may have for data URLs
+IMAGE_BODY_BYTES = 16 * MIB  # that a request's body may have for data URLs
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,8 @@ class Architecture:
         if rope.get("rope_type") in ("yarn", "longrope"):
             writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
         if rope.get("rope_type") == "longrope":
+            if self.family.arch == MODEL_ARCH.LLAMA:  # which loads the factors only then
+                writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
             writer.add_rope_scaling_attn_factors(float(self._rotary().attention_scaling))
 
     def _describe_gemma(self, writer: gguf.GGUFWriter) -> None:

@@ -1,7 +1,6 @@
 """A config for transformers from a GGUF file's metadata, with llama.cpp's defaults for what that leaves out."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,7 +16,7 @@ from snugfit.spec.errors import InputError
 Json = dict[str, Any]
 
 _TYPES = {"gemma3": "gemma3_text", "gpt-oss": "gpt_oss", "qwen3moe": "qwen3_moe", "qwen2moe": "qwen2_moe"}
-_TYPES |= {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
+_TYPES |= {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "mistral3": "llama"}
 _TYPES |= {name: name for name in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gpt2", "phi3", "smollm3")}
 _TYPES |= {name: name for name in ("granite", "granitemoe")}
 _IDLE = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "attention.causal", "feed_forward_length"}
@@ -40,7 +39,8 @@ class _Keys:
         return float(f"{value:.7g}") if isinstance(value, float) else value  # the digits that float32 has
 
 
-def config_of(header: Header, name: str) -> Json:
+def config_of(header: Header, name: str) -> tuple[Json, list[str]]:
+    """And the settings that it has no place for."""
     arch, tensors = str(header.metadata.get("general.architecture")), header.tensors
     get = _Keys(header, arch, name)
     if header.metadata.get("general.type") == "adapter":
@@ -57,19 +57,19 @@ def config_of(header: Header, name: str) -> Json:
         config = _gpt2(get) if kind == "gpt2" else _decoder(get, kind, tensors)
     except (TypeError, ValueError, ZeroDivisionError, IndexError) as error:
         raise InputError(f"The metadata of {name} has values that snugfit cannot use: {error}.") from error
-    if get.unread:
-        unread = ", ".join(sorted(get.unread))
-        warnings.warn(f"{name} sets {unread:.300}, which snugfit passes over. Its answers may differ.", stacklevel=1)
     tied = "output.weight" not in tensors or bool(FAMILIES[kind].shared_head)
     rows = tensors["token_embd.weight"].shape[0]
-    return {"model_type": kind, "vocab_size": rows, "tie_word_embeddings": tied, "dtype": _dtype(tensors)} | config
+    dtype = _dtype(tensors)
+    dtype = "bfloat16" if dtype == "float16" and kind.startswith("gemma") else dtype  # its activations overflow
+    common = {"model_type": kind, "vocab_size": rows, "tie_word_embeddings": tied, "dtype": dtype}
+    return common | config, sorted(get.unread)
 
 
 def _dtype(tensors: Mapping[str, GgufEntry]) -> str:
-    """That of most weights. Quantized ones were most likely bfloat16."""
+    """That of most of the blocks' weights. Quantized ones were most likely bfloat16."""
     counts = Counter[str]()
-    for entry in tensors.values():
-        counts[entry.kind] += math.prod(entry.shape)
+    for name, entry in tensors.items():
+        counts[entry.kind] += math.prod(entry.shape) * name.startswith("blk.")
     return str(FLOATS.get(counts.most_common(1)[0][0], torch.bfloat16)).removeprefix("torch.")
 
 
@@ -88,7 +88,7 @@ def _decoder(get: _Keys, kind: str, tensors: Mapping[str, GgufEntry]) -> Json:
         "max_position_embeddings": get("context_length"),
         "hidden_size": hidden,
         "num_attention_heads": heads,
-        "num_key_value_heads": int(get("attention.head_count_kv", heads)),
+        "num_key_value_heads": _shared_by_blocks(get("attention.head_count_kv", heads)),
         "head_dim": size,
         "rms_norm_eps": get("attention.layer_norm_rms_epsilon"),
         "rope_parameters": _rope(get, kind, size, tensors),
@@ -96,11 +96,23 @@ def _decoder(get: _Keys, kind: str, tensors: Mapping[str, GgufEntry]) -> Json:
     config |= {"intermediate_size": int(width)} if (width := get("feed_forward_length", 0)) else {}
     config |= {"attention_bias": True} if "blk.0.attn_output.bias" in tensors else {}
     config |= {"mlp_bias": True} if "blk.0.ffn_down.bias" in tensors else {}
+    if get("attention.temperature_scale", 0) or get("rope.scaling.yarn_log_multiplier", 0):
+        raise ValueError("it scales attention by position")
+    if not all(rotating := get("attention.rope_pattern", [])):
+        if kind != "smollm3":
+            raise ValueError("some of its blocks have no rotations")
+        config["no_rope_layers"] = [*map(int, rotating)]
     if get("expert_count", 0):
         config |= _experts(get, kind)
     for start, more in _OWN_SETTINGS.items():
         config |= more(get, config, kind) if kind.startswith(start) else {}
     return config
+
+
+def _shared_by_blocks(count: int | list[int]) -> int:
+    if isinstance(count, list) and len(set(count)) > 1:
+        raise ValueError("its blocks have different counts of heads")
+    return int(count[0] if isinstance(count, list) else count)
 
 
 def _experts(get: _Keys, kind: str) -> Json:
@@ -133,7 +145,8 @@ def _rope(get: _Keys, kind: str, size: int, tensors: Mapping[str, GgufEntry]) ->
         betas = {
             f"beta_{each}": get(f"rope.scaling.yarn_beta_{each}", n) for each, n in (("fast", 32.0), ("slow", 1.0))
         }
-        return rope | {"rope_type": "yarn", "factor": factor, "truncate": kind != "gpt_oss"} | betas | original
+        truncate = get("rope.scaling.yarn_truncate", kind != "gpt_oss")
+        return rope | {"rope_type": "yarn", "factor": factor, "truncate": truncate} | betas | original
     if scaling not in ("linear", "none"):
         raise ValueError(f"its rotations are scaled by {scaling}")
     return rope | ({"rope_type": "linear", "factor": factor} if scaling == "linear" and factor != 1 else {})
@@ -181,6 +194,8 @@ def _gemma(get: _Keys, config: Json, kind: str) -> Json:
 def _granite(get: _Keys, config: Json, kind: str) -> Json:
     if not get("rope.scaling.finetuned", True):
         raise ValueError("it turns its rotations off")
+    # Granite 4's converter writes these even for a model that has neither recurrent layers nor a shared expert.
+    get.unread -= {key for key in get.unread if key.startswith(("ssm.", "expert_shared_"))}
     return {
         "logits_scaling": get("logit_scale"),
         "residual_multiplier": get("residual_scale", 0) or 1.0,

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,8 @@ from snugfit.system.host import release_memory
 
 METADATA_FOLDER, METADATA_VERSION = ".gguf", 1  # raise the version when the same file gives other small files
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_NO_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|[/.-])imatrix\.gguf$", re.IGNORECASE)
+_UNREAD = ".unread"  # in the folder: the settings that snugfit passes over
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,9 +101,14 @@ def open_on_hub(repository_name: str, tag: str, revision: str | None, client: Ma
     if repository.listing is None:
         raise out_of_reach(repository_name)
     files = sorted({_all_parts(path)[0] for path in repository.listing if path.lower().endswith(".gguf")})
-    files = [path for path in files if "mmproj" not in path.lower()]
+    files = [path for path in files if not _NO_MODEL.search(path)]
     ending = re.compile(rf"(^|[-./]|(?<!\d)_){re.escape(_SPLIT.sub('', tag))}(\.gguf)?$", re.IGNORECASE)
-    if len(found := [path for path in files if ending.search(_SPLIT.sub("", path))]) != 1:
+    found = [path for path in files if ending.search(_SPLIT.sub("", path))]
+    if _all_parts(tag)[0] in found:
+        found = [_all_parts(tag)[0]]
+    elif len({_SPLIT.sub("", Path(path).name) for path in found}) == 1:  # one model, both whole and split
+        found = [path for path in found if not _SPLIT.search(path)] or found
+    if len(found) != 1:
         problem = f"{'several files' if found else 'no file'} for {tag[:100]}"
         listed = ", ".join(found or files) or "no GGUF files"
         raise InputError(f"{repository_name} has {problem}. It has {listed:.1000}. Give a name after the colon.")
@@ -123,13 +131,15 @@ def _described(name: str, holder: ModelFiles, names: tuple[str, ...]) -> GgufFil
         with writing_cache(), writing(files.folder):
             _write_small_files(files)
         release_memory(collect=True)
+    if unread := ", ".join(json.loads((files.folder / _UNREAD).read_text())):
+        warnings.warn(f"{name} sets {unread:.300}, which snugfit passes over. Its answers may differ.", stacklevel=1)
     return files
 
 
 def _write_small_files(files: GgufFiles) -> None:
     """The folder appears whole, or not at all."""
     header = files.header(vocabulary=True)
-    config, contents = config_of(header, files.name), {}
+    (config, unread), contents = config_of(header, files.name), {}
     if header.metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"):
         tokenizer = TokenizerFiles(header.metadata, files.name)
         config |= tokenizer.token_ids()
@@ -141,7 +151,7 @@ def _write_small_files(files: GgufFiles) -> None:
     files.folder.parent.mkdir(parents=True, exist_ok=True)
     pending = Path(tempfile.mkdtemp(".partial", ".", files.folder.parent))
     try:
-        for name, content in {CONFIG_FILE: {"pad_token_id": None} | config, **contents}.items():
+        for name, content in {CONFIG_FILE: {"pad_token_id": None} | config, _UNREAD: unread, **contents}.items():
             with (pending / name).open("w") as file:
                 json.dump(content, file)
         pending.chmod(files.folder.parent.stat().st_mode)

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from math import prod
 
 import gguf
 import torch
@@ -13,6 +14,7 @@ from snugfit.formats.gguf.blocks import decode
 from snugfit.formats.gguf.header import GgufEntry
 from snugfit.formats.gguf.placement import Piece, Placement
 from snugfit.formats.huggingface.matching import Matched
+from snugfit.formats.quantized.floats import NVFP4
 from snugfit.formats.quantized.tensor import Quantized, read_rows
 from snugfit.io.number_formats import Published
 from snugfit.modeling.skeleton import Model
@@ -39,6 +41,12 @@ class _Held:
     piece: Piece
     entry: GgufEntry
     first: int = 0
+    scale: GgufEntry | None = None  # NVFP4's, of the whole matrix or of each expert
+
+    @cached_property
+    def factors(self) -> Tensor:
+        count = prod(self.entry.shape[:-2])
+        return self.scale.data.read().view(torch.float32) if self.scale and self.scale.data else torch.ones(count)
 
     def rows(self, matrix: int, wanted: range) -> tuple[Tensor, Tensor]:
         """The bytes of those of the model's rows that it has, and their places in `wanted`."""
@@ -72,7 +80,7 @@ class _Floats(Published):
         for held in self.held:
             data, places = held.rows(matrix, rows)
             if len(places):
-                values, inputs = values_of(data, held.entry.kind), held.piece.inputs
+                values, inputs = values_of(data, held.entry.kind) * held.factors[matrix], held.piece.inputs
                 out[places] = values if inputs is None else values[:, inputs.argsort()]
         return out[:, cols.start : cols.stop]
 
@@ -81,10 +89,21 @@ class _Floats(Published):
 class _Blocks(_Floats, Quantized):
     def grid(self, matrix: int, rows: range) -> Grid:
         data, places = map(torch.cat, zip(*(held.rows(matrix, rows) for held in self.held), strict=True))
-        return decode(data[places.argsort()], self.kind, self.dims[-1])
+        grid = decode(data[places.argsort()], self.kind, self.dims[-1])
+        if grid.block_scales is not None and self.scheme == NVFP4:
+            shares = torch.empty(self.dims[-2])
+            for held in self.held:
+                shares[held.piece.outputs] = held.factors[matrix] / self._largest_factor()
+            return replace(grid, block_scales=grid.block_scales * shares[rows.start : rows.stop, None, None])
+        return grid
 
     def columns(self) -> Tensor | None:
+        if self.scheme == NVFP4:  # float16 could not hold the factors themselves
+            return torch.full(self.dims[-1:], self._largest_factor())
         return None if (inputs := self.held[0].piece.inputs) is None else inputs.int()
+
+    def _largest_factor(self) -> float:
+        return max(float(held.factors.max()) for held in self.held)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,11 +132,12 @@ def match_gguf(name: str, entries: Mapping[str, GgufEntry], model: Model, anatom
     placement = Placement(model.config, name)
     pieces = {param.name: placement.pieces(param) for param in anatomy.params}
     held = dict(_find({piece.name: piece for own in pieces.values() for piece in own}, entries, name))
-    used, layers = {id(each.entry) for each in held.values()}, model.config.num_hidden_layers
+    used = {id(entry) for each in held.values() for entry in (each.entry, each.scale)}
+    layers = model.config.num_hidden_layers
     for key, entry in entries.items():
         ahead = (found := re.match(r"blk\.(\d+)\.", key)) and int(found[1]) >= layers  # for multi-token prediction
         copied = key == "output.weight" and placement.family.shared_head
-        if not (id(entry) in used or ahead or copied or key.startswith("rope_")):
+        if not (id(entry) in used or ahead or copied or key.startswith("rope_") or key.endswith(".input_scale")):
             raise InputError(
                 f"{name} holds {key[:200]}, which snugfit has no place for, so the answers would be wrong."
             )
@@ -138,7 +158,10 @@ def _find(pieces: Mapping[str, Piece], entries: Mapping[str, GgufEntry], name: s
             raise InputError(f"{own} is {entry.shape} in {name}, but its metadata calls for {tuple(shape)}.")
         if not (entry.kind in FLOATS or entry.kind in READ_TYPES or entry.kind in REFIT_BITS):
             raise InputError(f"{own} in {name} is of the type {entry.kind}, which snugfit cannot read.")
-        yield key, _Held(piece, entry, sum(counts[: group.index(key)]))
+        scale = entries.get(own.removesuffix("weight") + "scale") if entry.kind == "NVFP4" else None
+        if scale and (scale.kind, prod(scale.shape)) != ("F32", prod(entry.shape[:-2])):
+            raise InputError(f"{own} in {name} does not have one float32 scale for each matrix.")
+        yield key, _Held(piece, entry, sum(counts[: group.index(key)]), scale)
 
 
 def _tensor(param: Param, held: list[_Held]) -> Published:
@@ -152,6 +175,8 @@ def _tensor(param: Param, held: list[_Held]) -> Published:
         return _Floats(data, param.transposed, held=held, dims=dims)
     scheme = READ_TYPES.get(first.entry.kind) if len(kinds) == 1 else None
     scheme = replace(scheme, permuted=True) if scheme and first.piece.inputs is not None else scheme
+    if scheme and any(each.scale for each in held):
+        scheme = None if scheme.permuted else NVFP4
     bits = max(REFIT_BITS.get(kind, 6 if kind in READ_TYPES and READ_TYPES[kind].bits <= 4 else 8) for kind in kinds)
     kind = " and ".join(sorted(kinds))
     return _Blocks(data, param.transposed, held=held, dims=dims, kind=kind, scheme=scheme, refit_bits=bits)

@@ -7,12 +7,13 @@ from typing import Any
 from gguf import TokenType
 
 from snugfit.formats.gguf.pre_tokenizers import KNOWN_STOPS, PRE_TOKENIZERS, SPACE, SYNONYMS
+from snugfit.modeling.tokenizer import AS_WRITTEN
 from snugfit.spec.errors import InputError
 
 Json = dict[str, Any]
 
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-_MORE_STOPS = ("<|end|>", "<|return|>", "<|call|>")
+_MORE_STOPS = ("<eos>", "<|end|>", "<|return|>", "<|call|>")
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -29,7 +30,14 @@ class TokenizerFiles:
         self._pre = SYNONYMS.get(self._get("pre"), self._get("pre"))
         usual = {"bos": 1, "eos": 2, "unknown": 0} if self._kind == "llama" else {}
         found = {key: self._get(f"{key}_token_id", usual.get(key)) for key in ("bos", "eos", "unknown", "padding")}
-        self._special = {key: index for key, index in found.items() if index in range(len(self._tokens))}
+        ids = {key: index for key, index in found.items() if index in range(len(self._tokens))}
+        # transformers makes each named token special, and would then cut an ordinary one out of every word.
+        plain = TokenType.NORMAL, TokenType.BYTE
+        self._special = {
+            key: index
+            for key, index in ids.items()
+            if self._types[index] not in plain or key == "eos" or self._adds(key)
+        }
 
     def token_ids(self) -> Json:
         """For the model's config."""
@@ -57,7 +65,11 @@ class TokenizerFiles:
             config["chat_template"] = [{"name": name, "template": text} for name, text in named]
         elif templates:
             (config["chat_template"],) = templates.values()
-        return config | {"tokenizer_class": "TokenizersBackend", "clean_up_tokenization_spaces": False}
+        return config | {
+            "tokenizer_class": "TokenizersBackend",
+            "clean_up_tokenization_spaces": False,
+            AS_WRITTEN: True,
+        }
 
     def generation_config(self) -> Json:
         named = [self._special.get("eos"), self._get("eot_token_id"), self._get("eom_token_id")]
@@ -121,18 +133,20 @@ class TokenizerFiles:
         phi = self._kind == "llama" and re.search("phi-?3", str(self._metadata.get("general.name")), re.IGNORECASE)
         kinds, named, added = (TokenType.CONTROL, TokenType.UNKNOWN), self._special.values(), []
         for token, index in vocab.items():
-            if (special := self._types[index] in kinds or index in named) or self._types[
-                index
-            ] == TokenType.USER_DEFINED:
+            special = self._types[index] in kinds or index in named
+            if special or self._types[index] == TokenType.USER_DEFINED:
                 strips = bool(phi) and token not in ("<unk>", "<s>", "<|endoftext|>")
                 flags = {"single_word": False, "lstrip": False, "rstrip": strips, "normalized": False}
                 added.append({"id": index, "content": token, "special": special} | flags)
         return added
 
+    def _adds(self, key: str) -> bool:
+        """Whether that token goes around every text."""
+        usual = key == "bos" and (self._kind == "llama" or self._pre in ("llama-bpe", "tekken"))
+        return bool(self._get(f"add_{key}_token", usual))
+
     def _around(self) -> Json | None:
-        usual = {"bos": self._kind == "llama" or self._pre in ("llama-bpe", "tekken"), "eos": False}
-        wanted = (key for key, value in usual.items() if self._get(f"add_{key}_token", value) and key in self._special)
-        if not (ids := {key: self._special[key] for key in wanted}):
+        if not (ids := {key: index for key, index in self._special.items() if self._adds(key)}):
             return None
         marks = {key: [{"SpecialToken": {"id": self._tokens[index], "type_id": 0}}] for key, index in ids.items()}
         first, second = (

@@ -1,11 +1,12 @@
 """Integer codes with a scale and a zero-point for each group: GPTQ, AWQ, compressed-tensors and LLM.int8."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from snugfit.formats.quantized.tensor import Quantized, read_columns, read_rows, unpack_fields
+from snugfit.formats.quantized.tensor import Quantized, read_banded, read_columns, read_rows, unpack_fields
 from snugfit.io.tensors import FileTensor
 from snugfit.quant.packed import Grid
 from snugfit.spec.errors import InputError
@@ -13,6 +14,11 @@ from snugfit.spec.scheme import CHUNK_COLS, WHOLE_ROW, WIDTHS, Scheme, Symmetry
 from snugfit.spec.sizes import ceil_div
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs is
+_OLD_OFFSETS = torch.tensor([0x24924924, 0x92492492, 0x49249249])
+
+# How GPTQ stores zero-points. v2: as they are. v1: less one. old v1: the same, but at 3 bits GPTQModel before 6.1
+# subtracted _OLD_OFFSETS from each three words, which is not one from each field.
+ZeroConvention = Literal["v1", "v2", "old v1"]
 
 
 def integer_scheme(bits: int, group: int, cols: int, symmetry: Symmetry, permuted: bool) -> Scheme | None:
@@ -73,20 +79,28 @@ class Integers(Quantized):
 class Gptq(Integers):
     """Every tensor has the outputs last. Codes are packed along the inputs, and zero-points along the outputs."""
 
-    zeros_less_one: bool  # as the first version of the format stores them
+    convention: ZeroConvention
 
     def _parts(self, rows: range) -> tuple[Tensor, Tensor, Tensor]:
         assert self.zeros is not None
-        codes = unpack_fields(read_columns(self.data, rows.start, rows.stop).T, self.bits)
-        first, most = rows.start // 32, (1 << self.bits) - 1  # 32 fields are whole words
-        words = read_columns(
-            self.zeros, first * self.bits, min(ceil_div(rows.stop, 32) * self.bits, self.zeros.shape[1])
-        )
-        if whole_words := self.zeros_less_one and not 32 % self.bits:
-            words += (2**32 - 1) // most  # a zero-point of 0 has borrowed from its neighbour
-        zeros = unpack_fields(words, self.bits)[:, rows.start - 32 * first :][:, : len(rows)]
-        zeros = zeros + 1 & most if self.zeros_less_one and not whole_words else zeros
+        codes = unpack_fields(read_banded(self.data, rows.start, rows.stop).T, self.bits)
+        first = rows.start // 32  # 32 fields are whole words
+        last = min(ceil_div(rows.stop, 32) * self.bits, self.zeros.shape[1])
+        zeros = gptq_zeros(read_columns(self.zeros, first * self.bits, last), self.bits, self.convention)
+        zeros = zeros[:, rows.start - 32 * first :][:, : len(rows)]
         return codes[:, : self.dims[-1]], read_columns(self.scales, rows.start, rows.stop).T.float(), zeros.T.float()
+
+
+def gptq_zeros(words: Tensor, bits: int, convention: ZeroConvention) -> Tensor:
+    """[groups, outputs], from int32 words that start with a whole field."""
+    most = (1 << bits) - 1
+    if convention == "v2":
+        return unpack_fields(words, bits)
+    if bits != 3:  # added to the whole word, since a zero-point of 0 has borrowed from its neighbour
+        return unpack_fields(words + (2**32 - 1) // most, bits)
+    if convention == "v1":
+        return unpack_fields(words, bits) + 1 & most
+    return unpack_fields((words + _OLD_OFFSETS[torch.arange(words.shape[1]) % 3]).int(), bits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,13 +108,15 @@ class Awq(Integers):
     """Every tensor has the outputs last. Codes and zero-points are packed along them, eight to a word."""
 
     def _parts(self, rows: range) -> tuple[Tensor, Tensor, Tensor]:
-        def unpacked(tensor: FileTensor) -> Tensor:
-            fields = unpack_fields(read_columns(tensor, rows.start // 8, ceil_div(rows.stop, 8)), 4)
+        def unpacked(words: Tensor) -> Tensor:
+            fields = unpack_fields(words, 4)
             return fields.view(len(fields), -1, 8)[:, :, _AWQ_NIBBLES].flatten(1).t()[rows.start % 8 :][: len(rows)]
 
         assert self.zeros is not None
         scales = read_columns(self.scales, rows.start, rows.stop).T.float()
-        return unpacked(self.data).contiguous(), scales, unpacked(self.zeros).float()
+        words = rows.start // 8, ceil_div(rows.stop, 8)
+        codes, zeros = unpacked(read_banded(self.data, *words)), unpacked(read_columns(self.zeros, *words))
+        return codes.contiguous(), scales, zeros.float()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,19 @@
 """Joins the tensors of each quantized layer in a checkpoint, by their names, and checks that their shapes agree."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from snugfit.formats.quantized.floats import NVFP4, BitsAndBytes, Fp4
-from snugfit.formats.quantized.integers import Awq, Gptq, RowMajor, integer_scheme
-from snugfit.formats.quantized.tensor import Quantized, read_small
+from snugfit.formats.quantized.integers import Awq, Gptq, RowMajor, ZeroConvention, gptq_zeros, integer_scheme
+from snugfit.formats.quantized.tensor import Quantized, read_rows, read_small
 from snugfit.hub.repository import RemoteFile
 from snugfit.io.number_formats import Published
 from snugfit.io.tensors import FileTensor
@@ -132,8 +133,24 @@ def _gptq(layer: _Layer, settings: Settings) -> Quantized:
     groups = layer.find("g_idx", (cols := words * 32 // bits,))
     permuted = _is_permuted(groups, bool(settings.get("desc_act")) and not settings.get("static_groups"))
     fields = _integers("GPTQ", bits, (rows, cols), count, [settings.get("group_size")], permuted=permuted)
-    first = (settings.get("checkpoint_format") or settings.get("format")) != "gptq_v2"
-    return Gptq(codes, scales=scales, zeros=zeros, groups=groups, zeros_less_one=first, **fields)
+    convention = _zero_convention(zeros, bits, rows, settings)
+    return Gptq(codes, scales=scales, zeros=zeros, groups=groups, convention=convention, **fields)
+
+
+def _zero_convention(zeros: FileTensor, bits: int, rows: int, settings: Settings) -> ZeroConvention:
+    """Configs often name the wrong one. A symmetric layer shows its own, as all its zero-points are the middle code."""
+    version = re.search(r"gptqmodel:(\d+)\.(\d+)", str(settings.get("meta")).lower())
+    named: ZeroConvention = "old v1" if version and (int(version[1]), int(version[2])) < (6, 1) else "v1"
+    named = "v2" if str(settings.get("checkpoint_format") or settings.get("format")).lower() == "gptq_v2" else named
+    if not settings.get("sym", True) or isinstance(zeros.file, RemoteFile):
+        return named
+    words, conventions = read_rows(zeros, 0, 1), (named, *get_args(ZeroConvention))
+    found = {each: gptq_zeros(words, bits, each)[0, :rows].unique().tolist() for each in conventions}
+    if fitting := [each for each, values in found.items() if values == [1 << bits - 1]]:
+        return fitting[0]
+    if len(found[named]) == 1:  # with several, the config has settings of its own for this layer
+        raise ValueError(f"it is symmetric, but its zero-points are all {found[named][0]}")
+    return named
 
 
 def _awq(layer: _Layer, settings: Settings) -> Quantized:

@@ -1,6 +1,7 @@
 """A tensor that is published as codes and scales."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from snugfit.io.number_formats import Published
 from snugfit.io.tensors import FileTensor
 from snugfit.quant.packed import Grid
 from snugfit.spec.scheme import Scheme
+from snugfit.spec.sizes import MIB, ceil_div
+
+BAND_BYTES = 2 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +55,22 @@ def read_rows(tensor: FileTensor, first: int, count: int) -> Tensor:
 def read_columns(tensor: FileTensor, start: int, stop: int) -> Tensor:
     """Of a matrix."""
     return Published(tensor).block(0, range(tensor.shape[0]), range(start, stop))
+
+
+def read_banded(tensor: FileTensor, start: int, stop: int) -> Tensor:
+    """As `read_columns`, for a few columns after another. Each read takes a call for every row, so it reads ahead."""
+    height, total = tensor.shape
+    width = max(BAND_BYTES // (height * tensor.torch_dtype.itemsize), 1)
+    if stop - start >= width:
+        return read_columns(tensor, start, stop)
+    lefts = range(start // width * width, ceil_div(stop, width) * width, width)
+    found = [_band(tensor, left, min(left + width, total))[:, max(start - left, 0) : stop - left] for left in lefts]
+    if stop == total:
+        _band.cache_clear()
+    return torch.cat(found, 1)
+
+
+_band = lru_cache(2)(read_columns)
 
 
 def read_small(tensor: FileTensor) -> Tensor:
