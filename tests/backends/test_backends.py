@@ -32,7 +32,7 @@ def test_only_the_backends_name_a_vendor():
     texts["spec/targets.py"] = texts["spec/targets.py"].replace('"vllm-ascend"', "", 1)  # a program that users name
     naming = {name for name, text in texts.items() if VENDOR_WORDS.search(text)}
     assert naming == {
-        f"backends/{name}.py" for name in ("cuda", "cuda_kernels", "npu", "npu_kernels", "generic", "registry")
+        f"backends/{name}.py" for name in ("cuda", "cuda_kernels", "npu", "npu_kernels", "generic", "registry", "cards")
     }
 
 

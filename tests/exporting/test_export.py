@@ -119,7 +119,7 @@ def test_mistaken_paths_say_what_to_name(cli, llama, tmp_path):
         (("quantize", llama, "-o", tmp_path / "a.gguf", "--for", "gguf"), "export --format gguf"),
         (("export", llama, "-o", tmp_path / "a.gguf", "--format", "hf"), "export --format gguf"),
         (("export", llama, "-o", f"{tmp_path}/a/", "--format", "gguf"), "a/model.gguf"),
-        (("export", adapter, "-o", tmp_path / "a", "--format", "hf"), "give this as --adapter"),
+        (("export", adapter, "-o", tmp_path / "a", "--format", "hf"), "save it again"),
         (("export", llama, "-o", tmp_path / "a", "--format", "hf", "--adapter", adapter), "save it again"),
     ]:
         result = cli(*arguments)

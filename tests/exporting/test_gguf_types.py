@@ -10,6 +10,7 @@ from tiny import save_tiny
 import snugfit
 from snugfit import InputError
 from snugfit.exporting import gguf_blocks, mixes
+from snugfit.formats.gguf.blocks import decode
 from snugfit.modeling.source import open_source
 from snugfit.quant.ranges import search_grid
 from snugfit.quantizing import pipeline
@@ -42,6 +43,9 @@ def test_blocks_decode_to_the_very_grid(name):
     torch.manual_seed(0)
     weight, scheme = torch.randn(9, 512) * torch.randn(32).exp().repeat_interleave(16), TYPES[name]
     grid = search_grid(weight, torch.ones(512), scheme)
+    if name == "MXFP4":  # which is written only with the scales that it was read with
+        grid = decode(torch.tensor(gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType.MXFP4)), name, 512)
+        weight = grid.dequantize(scheme)
     found = torch.tensor(gguf.dequantize(gguf_blocks.encode(grid, scheme).numpy(), gguf.GGMLQuantizationType[name]))
     assert torch.equal(found, grid.dequantize(scheme))
     assert relative_error(found, weight) < 1.7 / 2**scheme.bits

@@ -240,7 +240,7 @@ def test_the_text_model_inside_a_multimodal_one(llama, own, tmp_path, prefix):
     assert relative_error(logits(model), logits(tiny_model("llama"))) < 0.03
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes"])
+@pytest.mark.parametrize("method", ["hqq", "quanto", "torchao"])
 def test_other_quantizers_are_refused_by_name(llama, own, method):
     edit_json((folder := own(llama)) / "config.json", quantization_config={"quant_method": method})
     with pytest.raises(InputError, match=f"quantized with {method}"):

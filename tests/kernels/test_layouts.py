@@ -23,12 +23,14 @@ BYTES = torch.arange(256, dtype=torch.uint8)
 @each_layout
 def test_every_kernel_equals_the_scalar_twin_and_follows_the_dense_product(scheme):
     for rows, cols in [(16, 16), (50, 100), (35, 330), (40, 768)]:
-        weight = random_weight(scheme, rows, cols)
+        weight, pairs = random_weight(scheme, rows, cols), []
         for tokens in (1, 2, 3, 4, 7, 20):
             x = random_inputs(tokens, cols)
             found = [native.matmul(x, weight, None, name) for name in native.INSTRUCTION_SETS]
             assert all(torch.equal(each, found[-1]) for each in found)
-            assert relative_error(found[0], x @ weight.dequantize().T) < (0.015 if scheme.bits <= 5 else 1e-4)
+            pairs.append((found[0], x @ weight.dequantize().T))
+        # Together, since the activations' rounding varies much over the 16 outputs of one token.
+        assert relative_error(*map(torch.cat, zip(*pairs, strict=True))) < (0.01 if scheme.bits <= 5 else 1e-4)
 
 
 @each_layout
@@ -36,11 +38,12 @@ def test_every_kernel_equals_the_scalar_twin_and_follows_the_dense_product(schem
 def test_compiled_unpacking_follows_torchs(scheme, cols):
     weight, ids = random_weight(scheme, 50, cols), torch.tensor([49, 0, 17])
     expected = weight.dequantize()
-    assert torch.equal(pack(weight.unpack(), scheme, weight.channel_scales).dequantize(), expected)
+    assert torch.equal(pack(weight.unpack(), scheme, weight.parts().get(scheme.column_part)).dequantize(), expected)
     assert relative_error(weight.dequantize(ids), expected[ids]) < 1e-6
     assert relative_error(weight.slab(16, 40).dequantize(), expected[16:40]) < 1e-6
     assert relative_error(native.dequantize(weight), expected) < 1e-6
-    assert relative_error(native.look_up(native.in_memory(weight, "scalar"), ids), expected[ids]) < 1e-6
+    stored = expected if weight.order is None else expected[:, weight.order]
+    assert relative_error(native.look_up(native.in_memory(weight, "scalar"), ids), stored[ids]) < 1e-6
     if "avx2" in native.INSTRUCTION_SETS:
         native.add_reversed(total := torch.zeros(9, cols), x := random_inputs(9, 50), weight)
         assert relative_error(total, x @ expected) < 1e-3

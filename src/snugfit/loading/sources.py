@@ -10,7 +10,7 @@ from snugfit.formats.huggingface.config_changes import config_changes
 from snugfit.formats.huggingface.reader import check_headers
 from snugfit.formats.locate import locate_model
 from snugfit.formats.own_layout import OwnLayout
-from snugfit.formats.peft.adapter import open_adapter, verify_adapter
+from snugfit.formats.peft.adapter import check_files, open_adapter, verify_adapter
 from snugfit.formats.peft.base_model import Base, describe_precision, is_quantized_as, match_base, read_base
 from snugfit.formats.quantized.kept import imported_anatomy
 from snugfit.formats.stored.integrity import verify_files
@@ -103,6 +103,7 @@ def base_of_adapter(model: Name, fit: Options) -> tuple[Name, Options]:
         return model, fit
     if fit.adapter is not None:
         raise InputError(f"{folder} is an adapter already. Name its base, or leave out --adapter.")
+    check_files(folder)
     name = read_base(folder).name or ""
     if not name or name.startswith((".", os.sep)):
         places = (folder.resolve().parent / name, Path(name)) if name else ()

@@ -46,7 +46,7 @@ _MERGE = "Merge it with PEFT into a dense model, which `snugfit export --format 
 
 def verify_adapter(folder: Path) -> None:
     """Raises unless the adapter is finished, of a kind that snugfit runs, and undamaged."""
-    _check_files(folder)
+    check_files(folder)
     _check_kind(read_json(folder / ADAPTER_CONFIG), folder)
     verify_safetensors(folder / ADAPTER_WEIGHTS)
     verify_files(ModelFiles.local(folder))
@@ -77,7 +77,7 @@ def open_adapter(name: str, source: Source) -> Adapter:
     return Adapter(folder / ADAPTER_WEIGHTS, layers)
 
 
-def _check_files(folder: Path) -> None:
+def check_files(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}, so it is not a finished adapter.")
     if not (folder / ADAPTER_CONFIG).is_file():
