@@ -102,14 +102,25 @@ def test_the_kernels_backward_product_is_torchs(bits, tokens, rows, cols):
     assert (~total.isfinite()).all(1).tolist() == [False] * (tokens - 1) + [True]
 
 
-def test_the_loss_is_the_same_however_a_step_is_cut(tmp_path, llama, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+def test_the_loss_is_the_same_however_a_step_is_cut(tmp_path, monkeypatch, family):
+    save_tiny(model := tmp_path / "model", family, **NO_DROPOUT.get(family, {}))
     data = write_pairs(tmp_path / "uneven.jsonl", [("a", "bc"), ("d", "e" * 60), ("f" * 40, "g"), ("h", "ijk")])
-    options = {"task": "full", "batch": 4, "steps": 1}
-    monkeypatch.setitem(micro_batches.PADDING_TOKENS, False, 100)
-    together = gradients(llama, data, tmp_path / "4", micro_batch=4, **options)
+    options = {"task": "full", "batch": 4, "steps": 1, "recompute": True}
     monkeypatch.setitem(micro_batches.PADDING_TOKENS, False, 0)
-    assert relative_error(gradients(llama, data, tmp_path / "1", micro_batch=1, **options), together) < 1e-5
-    assert metrics(tmp_path / "1")[0]["loss"] == pytest.approx(metrics(tmp_path / "4")[0]["loss"], rel=1e-5)
+    alone = gradients(model, data, tmp_path / "alone", micro_batch=1, pack=False, **options)
+    monkeypatch.setitem(micro_batches.PADDING_TOKENS, False, 100)
+    for pack in (True, False):
+        together = gradients(model, data, out := tmp_path / f"{pack}", micro_batch=4, pack=pack, **options)
+        assert relative_error(together, alone) < 1e-5
+        assert metrics(out)[0]["loss"] == pytest.approx(metrics(tmp_path / "alone")[0]["loss"], rel=1e-5)
+        assert (metrics(out)[0]["padding"] == 0) == pack
+
+
+def test_a_model_with_recurrent_state_is_not_packed(tmp_path):
+    save_tiny(tmp_path, "lfm2", layer_types=["conv", "full_attention"] * 2)
+    with pytest.raises(snugfit.InputError, match="might see each other"):
+        snugfit.plan(tmp_path, task="lora", context=64, pack=True)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -1,6 +1,7 @@
 """`train`."""
 
 import os
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,15 +14,16 @@ from snugfit.io.paths import output_path, user_path
 from snugfit.loading.launch import run_on_ranks
 from snugfit.loading.planning import start_devices
 from snugfit.loading.sources import open_model
-from snugfit.spec.checks import check_count
+from snugfit.spec.checks import check_count, check_number
 from snugfit.spec.errors import InputError
 from snugfit.spec.options import parse_options
 from snugfit.spec.progress import QUIET, Progress, check_listener
-from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_RATES, Patterns, Schedule, parse_tuning
+from snugfit.spec.tuning import DEFAULT_BATCH, DEFAULT_BETA, DEFAULT_RATES, Patterns, Schedule, parse_tuning
 from snugfit.system.cores import restoring_threads
 from snugfit.training import run as training
 from snugfit.training.datasets import open_datasets
 from snugfit.training.datasets import preview as preview_examples
+from snugfit.training.job import Job
 from snugfit.training.loop import Routine
 from snugfit.training.monitor import Signals
 from snugfit.training.run import Trained
@@ -36,6 +38,8 @@ def train(
     output: PathLike | None = None,
     *,
     task: str = "lora",
+    objective: str = "auto",
+    beta: float | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     lr: float | None = None,
@@ -51,6 +55,7 @@ def train(
     offload: str = "auto",
     micro_batch: int | None = None,
     recompute: bool | None = None,
+    pack: bool | None = None,
     tp: int | None = None,
     pp: int | None = None,
     dp: int | None = None,
@@ -81,17 +86,21 @@ def train(
 ) -> Trained:
     """Fine-tunes within `memory`, and leaves in `output` a PEFT adapter (`lora`) or a checkpoint (`full`).
 
+    The data's shape picks the `objective`. Without `steps` or `epochs`, its size picks the length and the rate.
     The same call goes on from the last checkpoint. Ctrl-C and SIGTERM save one before they take effect.
     With `preview` it trains nothing, and the result's `preview` has that many examples as the model would see them.
     """
     check_listener(progress)
-    tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute)
+    tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute, objective, pack)
     fit = parse_options(**locals())
     course = Schedule(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)
     routine = Routine(seed, save_every, eval_every)
     if eval_every is not None and eval_data is None:
         raise InputError("--eval-every needs --eval-data.")
-    opening = partial(open_datasets, data, eval_data, DataOptions(columns, encoding, fit.limits.host), raw, progress)
+    if beta is not None:
+        check_number("beta", beta, 1e-6, 1e3)
+    reading = DataOptions(columns, encoding, fit.limits.host, objective=objective)
+    opening = partial(open_datasets, data, eval_data, reading, raw, progress)
     if preview is not None:
         check_count("preview", preview, 1, MAX_PREVIEW)
         examples, report = preview_examples(opening(), open_model(model, fit)[0], fit, preview, progress)
@@ -102,9 +111,13 @@ def train(
 
     def work(controller: Controller) -> Trained:
         datasets = opening()
+        own = replace(tuning, objective=datasets.train.objective)
+        if own.objective == "sft" and beta is not None:
+            raise InputError(f"--beta is for preferences, and {datasets.train.name} is learned as plain answers.")
         devices = start_devices(fit, controller)
         source, _ = open_model(model, fit, common_dtypes(devices))
-        job = training.Job(os.fspath(model), source, fit, tuning, devices, datasets, course, routine, tensorboard)
+        more = tensorboard, None if own.objective == "sft" else beta or DEFAULT_BETA, lr is not None
+        job = Job(os.fspath(model), source, fit, own, devices, datasets, course, routine, *more)
         return training.train_into(folder, job, controller, signals)
 
     with signals, torch.inference_mode(False), torch.random.fork_rng(devices=[]):

@@ -1,6 +1,7 @@
 """`snugfit train`."""
 
 import shlex
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from snugfit.training.run import Trained
 
 PLOT_COLUMNS, PLOT_ROWS = 60, 10
+SHOWN_CHARS = 200  # of the sample prompt, and of each answer to it
 OPENING, CLOSING = "[[", "]]"
 
 
@@ -34,9 +36,11 @@ def train(keywords: options.Keywords, json: bool) -> None:
     before = "" if result.initial_eval_loss is None else f" from {result.initial_eval_loss:.4f}"
     held_out = "" if result.eval_loss is None else f" The held-out loss went{before} to {result.eval_loss:.4f}."
     use = shlex.join([model, "--adapter", str(output)] if keywords["task"] == "lora" else [str(output)])
-    terminal.show(
-        f"Trained {result.steps:,} steps, to a loss of {result.loss:.4f}.{held_out}", f"Try it: snugfit run {use}"
-    )
+    kept = f" Step {result.kept_step:,} did best, and is kept." if result.kept_step not in (None, result.steps) else ""
+    terminal.show(f"Trained {result.steps:,} steps, to a loss of {result.loss:.4f}.{kept}{held_out}")
+    for label, text in vars(result.answers).items() if result.answers else ():
+        terminal.show(f"{label.title() + ':':8}{textwrap.shorten(text, SHOWN_CHARS, placeholder='...')}")
+    terminal.show(*result.advice, f"Try it: snugfit run {use}")
 
 
 def _show_examples(examples: Sequence["Preview"], json: bool) -> None:
@@ -47,7 +51,7 @@ def _show_examples(examples: Sequence["Preview"], json: bool) -> None:
             terminal.show_json(example.to_dict())
         else:
             marked = "".join(f"{OPENING}{text}{CLOSING}" if learned else text for text, learned in example.pieces)
-            terminal.show(f"--- Example {number}", marked)
+            terminal.show(f"--- Example {number}{', to avoid' * example.avoided}", marked)
 
 
 class _Watcher(terminal.ProgressDisplay):

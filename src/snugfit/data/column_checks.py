@@ -1,4 +1,4 @@
-"""Finds rows that would be misread in silence: an unread prompt or answer, or an answer that is marked as bad.
+"""Finds rows that would be misread in silence: those with an unread prompt or answer.
 
 Each check returns the end of an error message, or "". Naming the column with `--columns` settles the question.
 """
@@ -28,40 +28,13 @@ _METADATA = re.compile(
     r"|user|name|file|filename|path|lang|language|license|domain|split|subset|dataset|version|hash|score|count|length"
     r"|len|size|tokens|words|page|chapter|section|chunk|doc|document|book|tags|embeddings?|ids|mask)|meta_\w+"
 )
-_PREFERENCES = re.compile(r"(\w+_)?(chosen|rejected)(_(response|answer|completion|messages))?")
-_VERDICTS = re.compile(r"labels?|kto_tag|verdict|correctness|(is_)?(desirable|correct|good|accepted|preferred|chosen)")
-_BAD = ("false", "rejected", "bad", "incorrect", "wrong", "undesirable")
-_BAD_OR_CLASS = ("0", "0.0", "-1", "no")  # in a `label` or `correct` column, these may be a class
 
 
 def is_checked(name: str, columns: Columns, learning: bool) -> bool:
     """Whether a check needs the values of this column."""
-    patterns = [_PROMPTS] * _checks_prompts(columns) + [_VERDICTS] * learning
-    patterns += [_ANSWERS, _TARGETS, _PREFERENCES] * (learning and _checks_answers(columns))
+    patterns = [_PROMPTS] * _checks_prompts(columns)
+    patterns += [_ANSWERS, _TARGETS] * (learning and checks_answers(columns))
     return any(pattern.fullmatch(name) for pattern in patterns)
-
-
-def preference_fault(row: Mapping[str, Any], columns: Columns) -> str:
-    pairs = [name for name in row if _PREFERENCES.fullmatch(name) and not is_blank(row[name])]
-    if pairs and _checks_answers(columns):
-        return (
-            f"is preference data, with the columns {', '.join(pairs)}, and snugfit has no objective for that. "
-            "To learn the preferred answers as any others, name them, as in --columns completion=chosen."
-        )
-    if not any(name in row for part in ("messages", "completion") for name in columns.candidates[part]):
-        return ""
-    usual = [name for name in row if _VERDICTS.fullmatch(name) and name not in columns.named.values()]
-    for name in columns.candidates["verdict"] if "verdict" in columns.named else usual:
-        value = row.get(name)
-        is_class = name in usual and name in ("label", "labels", "correct") and not _checks_answers(columns)
-        bad = _BAD if is_class or isinstance(value, list) else _BAD + _BAD_OR_CLASS
-        if any(each.strip(" []").lower() in bad for each in _leaves(value)):
-            return (
-                f"has {name} = {value!s:.40}, which in preference data (KTO) marks an answer to avoid, and snugfit has "
-                f"no objective for that. Leave out those rows, or give {columns.flag(verdict='')} (with no name) if "
-                "the column means something else."
-            )
-    return ""
 
 
 @dataclass(frozen=True)
@@ -95,14 +68,14 @@ class ReadRow:
         for name, value in self._unread():
             if name in self.columns.named.values() and not _contains(self._said(), value):
                 return f"has no place for the column {name} beside its other columns. Leave it out of --columns."
-            if not _checks_answers(self.columns) or not self._is_answer(name, value):
+            if not checks_answers(self.columns) or not self._is_answer(name, value):
                 continue
             asked = {} if self.messages else {"prompt": self.picked.get("text", "NAME")}
             remedy = f"To learn it, give {self.columns.flag(**asked, completion=name)} (or reasoning={name})"
             if name.endswith(("_call", "_calls")):
                 remedy = "To learn it, give the row as messages, with tool_calls in the assistant's"
             return self._fault(name, "answers", remedy, "completion")
-        return "" if self.messages or not _checks_answers(self.columns) else self._pair_fault()
+        return "" if self.messages or not checks_answers(self.columns) else self._pair_fault()
 
     def _pair_fault(self) -> str:
         """Plain text with a single other column, which is not metadata, is probably an input with its target."""
@@ -154,18 +127,18 @@ def _checks_prompts(columns: Columns) -> bool:
     return not {"prompt", "messages", "text"} & columns.named.keys()
 
 
-def _checks_answers(columns: Columns) -> bool:
+def checks_answers(columns: Columns) -> bool:
     return not {"completion", "messages", "text"} & columns.named.keys()
 
 
 def _contains(text: str, value: Any) -> bool:
     """Whether the text has every string of the value, whatever their case and spacing."""
-    missing = ["".join(each.casefold().split()) for each in _leaves(value) if each not in text]
+    missing = ["".join(each.casefold().split()) for each in leaves(value) if each not in text]
     squeezed = "".join(text.casefold().split()) if missing else ""
     return all(each in squeezed for each in missing)
 
 
-def _leaves(value: Any) -> Iterator[str]:
+def leaves(value: Any) -> Iterator[str]:
     """The scalars of a JSON value as text, without the roles of messages."""
     pending = [value]
     while pending:

@@ -18,7 +18,10 @@ COLUMNS = {
     "tools": ("tools", "functions"),
     "reasoning": (),
     "verdict": (),  # marks an answer as good or bad; `column_checks` knows its usual names
+    "chosen": (),  # like the next, `preferences` knows its usual names
+    "rejected": (),
 }
+_JUDGING = ("verdict", "chosen", "rejected")
 _SHAPES = ({"messages"}, {"prompt", "completion"}, {"text"})
 
 
@@ -45,7 +48,7 @@ class Columns:
         """The column for each part that the row has."""
         picked: dict[str, str] = {}
         for part, names in self.candidates.items():
-            if part != "verdict" and (present := [n for n in names if n in row and n not in picked.values()]):
+            if part not in _JUDGING and (present := [n for n in names if n in row and n not in picked.values()]):
                 picked[part] = next((name for name in present if row[name] is not None), present[0])
         return picked
 

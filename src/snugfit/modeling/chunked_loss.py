@@ -4,12 +4,14 @@ The model's own forward runs in two halves: up to the end of its body, and from 
 a chunk of its result. Whatever a family does to its logits is then done here too.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from snugfit.modeling.packing import Packing
 from snugfit.modeling.probe import forward_options
 from snugfit.modeling.skeleton import Model, find_blocks
 from snugfit.spec.errors import InputError
@@ -22,8 +24,8 @@ class _BodyDone(Exception):
 
 
 class Objective:
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, packs: bool) -> None:
+        self.model, self._packing = model, Packing(model) if packs else None
         if getattr(model.config, "output_router_logits", False):
             model.config.output_router_logits = False  # its balancing loss needs the whole pass at once
         parts = next(iter(find_blocks(model)), "").split(".")[:-1]
@@ -32,26 +34,36 @@ class Objective:
         self._body: nn.Module | None = None
         self._wrap: Callable[[Tensor], Any] = lambda hidden: hidden
 
-    def loss(
-        self, hidden: Tensor, labels: Tensor, chunk_tokens: int, weight: float | None
+    def losses(
+        self, hidden: Tensor, labels: Tensor, chunk_tokens: int, weights: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The summed loss. `labels` is [rows, tokens] on the host, and holds the token that follows each position.
+        """Each position's loss, flat. `labels` is [rows, tokens] on the host, and holds the token that follows each.
 
-        With a `weight`, that sum times it is backpropagated through the head, and the gradient of `hidden` comes too.
+        With `weights` like those, the weighted sum is backpropagated through the head, and the gradient of `hidden`
+        comes too.
         """
-        flat, total = hidden.detach().flatten(0, 1), hidden.new_zeros((), dtype=torch.float32)
-        gradient = None if weight is None else torch.zeros_like(flat)
-        wanted = (labels.flatten() != IGNORED).nonzero()[:, 0]
-        for positions in wanted.split(chunk_tokens) if len(wanted) else ():
-            targets, positions = labels.flatten()[positions].to(flat.device), positions.to(flat.device)
-            loss, chunk_gradient = self.chunk(flat[positions], targets, weight)
-            total += loss
+        flat = hidden.detach().flatten(0, 1)
+        losses = flat.new_zeros(len(flat), dtype=torch.float32)
+        gradient = None if weights is None else torch.zeros_like(flat)
+        for wanted in _chunks(labels, chunk_tokens):
+            targets, positions = labels.flatten()[wanted].to(flat.device), wanted.to(flat.device)
+            own = None if weights is None else weights.flatten()[wanted, None].to(flat.device)
+            losses[positions], chunk_gradient = self.chunk(flat[positions], targets, own)
             if gradient is not None and chunk_gradient is not None:
                 gradient[positions] = chunk_gradient
-        return total, None if gradient is None else gradient.view(hidden.shape)
+        return losses, None if gradient is None else gradient.view(hidden.shape)
 
-    def hidden(self, ids: Tensor) -> Tensor:
-        """The final hidden states: the output of the body, the outermost module around the blocks."""
+    def likeliest(self, hidden: Tensor, labels: Tensor, chunk_tokens: int) -> Tensor:
+        """The token that the model would put after each position that has a label."""
+        flat, chunks = hidden.flatten(0, 1), _chunks(labels, chunk_tokens)
+        found = [self._logits(flat[wanted.to(flat.device)]).argmax(-1).cpu() for wanted in chunks]
+        return torch.cat([labels.new_empty(0), *found])
+
+    def hidden(self, ids: Tensor, lengths: Sequence[int]) -> Tensor:
+        """The final hidden states: the output of the body, the outermost module around the blocks.
+
+        If it packs, `ids` is one row of sequences that have those `lengths`.
+        """
         found: list[Any] = []
 
         def enter(module: nn.Module, _: Any) -> None:
@@ -66,7 +78,9 @@ class Objective:
             hook for m in self._around for hook in (m.register_forward_pre_hook(enter), m.register_forward_hook(leave))
         ]
         try:
-            self.model(input_ids=ids, **self._options)
+            with ExitStack() as stack:
+                more = stack.enter_context(self._packing.inputs(ids, lengths)) if self._packing else {}
+                self.model(input_ids=ids, **self._options, **more)
         except _BodyDone:
             hidden, self._wrap = _unwrap(found.pop())
             if hidden.shape[:2] == ids.shape:
@@ -76,17 +90,17 @@ class Objective:
                 hook.remove()
         raise self._unsupported()
 
-    def chunk(self, hidden: Tensor, targets: Tensor, weight: float | None) -> tuple[Tensor, Tensor | None]:
-        """The summed loss of [tokens, ...] hidden states, and with a `weight` their gradient."""
+    def chunk(self, hidden: Tensor, targets: Tensor, weight: Tensor | float | None) -> tuple[Tensor, Tensor | None]:
+        """The losses of [tokens, ...] hidden states, and with a `weight` their gradient."""
         logits = self._logits(hidden.requires_grad_(weight is not None))
         with torch.no_grad():
             values = torch.log_softmax(logits, -1, dtype=torch.float32)
             chosen = values.gather(1, targets[:, None])
             if weight is None:
-                return -chosen.sum(), None
+                return -chosen[:, 0], None
             values = values.exp_().scatter_(1, targets[:, None], chosen.expm1()).mul_(weight).to(logits.dtype)
         logits.backward(values)
-        return -chosen.sum(), hidden.grad
+        return -chosen[:, 0], hidden.grad
 
     def _logits(self, hidden: Tensor) -> Tensor:
         assert self._body is not None
@@ -102,6 +116,12 @@ class Objective:
 
     def _unsupported(self) -> InputError:
         return InputError(f"A {self.model.config.model_type} model cannot be trained: its head does not follow a body.")
+
+
+def _chunks(labels: Tensor, size: int) -> Sequence[Tensor]:
+    """Of the flat positions that have a label."""
+    wanted = (labels.flatten() != IGNORED).nonzero()[:, 0]
+    return wanted.split(size) if len(wanted) else ()
 
 
 def _unwrap(output: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:

@@ -30,14 +30,15 @@ META = torch.device("meta")
 def trace_training(
     skeleton: Callable[[], Model], anatomy: Anatomy, tuning: Tuning, context: int, fusion: Fusion
 ) -> TrainingTrace:
+    packs = tuning.packs(anatomy)
     with torch.inference_mode(False), torch.enable_grad(), quiet():
         try:
             try:
-                return _Tracer(_on_meta(skeleton(), anatomy, tuning), anatomy, alone=True).run(context, fusion)
+                return _Tracer(_on_meta(skeleton(), anatomy, tuning), anatomy, packs, alone=True).run(context, fusion)
             except SnugfitError:
                 raise
             except Exception:  # blocks that hand state to each other must all run, and keep their graphs
-                return _Tracer(_on_meta(skeleton(), anatomy, tuning), anatomy, alone=False).run(context, fusion)
+                return _Tracer(_on_meta(skeleton(), anatomy, tuning), anatomy, packs, alone=False).run(context, fusion)
         except SnugfitError:
             raise
         except Exception as error:
@@ -95,8 +96,8 @@ def _drop_gradient(leaf: Tensor) -> None:
 class _Tracer:
     """Runs each block backward right after its forward. If they are `alone`, identical blocks are traced once."""
 
-    def __init__(self, model: Model, anatomy: Anatomy, alone: bool) -> None:
-        self._objective, self._anatomy, self._alone = Objective(model), anatomy, alone
+    def __init__(self, model: Model, anatomy: Anatomy, packs: bool, alone: bool) -> None:
+        self._objective, self._anatomy, self._alone = Objective(model, packs), anatomy, alone
         blocks = find_blocks(model)
         self._first_alike = find_representatives(blocks, model) if alone else {}
         self._live = LiveBytes(every_route=True)
@@ -113,7 +114,7 @@ class _Tracer:
     def run(self, context: int, fusion: Fusion) -> TrainingTrace:
         live, tokens = self._live, min(context, LEAST_LOSS_TOKENS)
         with FusedAttention(fusion), live:
-            hidden = self._objective.hidden(torch.empty(1, context, dtype=torch.int64, device=META))
+            hidden = self._objective.hidden(torch.empty(1, context, dtype=torch.int64, device=META), [context])
             self._on_matmul()
             start, mark, burst = live.now, len(live.series), self._burst
             self._objective.chunk(hidden.detach()[0, :tokens], hidden.new_empty(tokens, dtype=torch.int64), 1.0)

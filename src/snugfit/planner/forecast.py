@@ -14,6 +14,7 @@ PASS_OPERATIONS = 600
 BLOCK_OPERATIONS, FUSED_OPERATIONS, NATIVE_OPERATIONS = 600, 60, 15  # for a stock block, a fused one, a native one
 NATIVE_PASS_OPERATIONS = 150
 UNHIDDEN_SHARE = 1 / 3  # of the shorter of computing and reading, that does not overlap the longer
+SCORING_PASSES = {"dpo": 1, "kto": 3}  # forward passes without gradients, for the reference and the baseline
 STATIC_KERNELS, EXPERT_KERNELS, PAIR_KERNELS = 55, 4, 8  # in a graph: of transformers' block, more for experts, of one
 UNPACKED_BYTES = 40  # of an accelerator's memory traffic, for each weight that torch unpacks
 GATHER_PASSES = 4  # over the KV cache, where a step gathers it with some padding
@@ -133,9 +134,11 @@ def trained_per_second(plan: Plan, state: State, speeds: Speeds) -> float:
     assert training is not None
     device = plan.hardware.accelerators[0] if plan.accelerators else None
     dense = device.speeds.products_per_second if device else speeds.training.get(training.dtype, 100e9)
-    tokens, compute = training.micro_batch * workload.context, 0.0
+    assert workload.tuning is not None
+    sequences, scoring = workload.tuning.sequences, SCORING_PASSES.get(workload.tuning.objective, 0)
+    tokens, compute = training.micro_batch * sequences * workload.context, 0.0
     for param in plan.anatomy.matrices:
-        runs = 1 + (param.unit in training.recomputed)
+        runs = 1 + scoring + (param.unit in training.recomputed)
         rate = speeds.products_per_second(param.scheme.bits) if param.scheme and not device else dense
         uses = ceil(tokens / training.loss_tokens) if param.role == "head" else param.role == "linear"
         backward = 1 + (state.full and param.name in state.counts)
@@ -155,4 +158,4 @@ def trained_per_second(plan: Plan, state: State, speeds: Speeds) -> float:
     )
     update = on_host * UPDATE_BYTES / speeds.bytes_per_second("float32") + disk_step / disk
     each = max(compute, moving) + UNHIDDEN_SHARE * min(compute, moving)
-    return workload.batch * workload.context / (each * workload.batch / training.micro_batch + update)
+    return workload.batch * sequences * workload.context / (each * workload.batch / training.micro_batch + update)

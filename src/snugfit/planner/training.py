@@ -191,7 +191,7 @@ def _footprint(request: Request, training: Training) -> tuple[Footprint, int, in
 
     Also returns the most bytes allocated between two matmuls, and the bytes of offloaded block inputs.
     """
-    workload, rows = request.workload, training.micro_batch
+    workload, rows = request.workload, training.micro_batch * _tuning(request).sequences
     assert request.trace_training is not None
     trace = request.trace_training(_tuning(request), workload.context, request.fusion)
     stays, tokens, stages = training.inputs == "device", rows * workload.context, workload.mesh.pp

@@ -71,8 +71,8 @@ def _train(folder: Path, devices: Sequence[torch.device], dtype: str, tuning: Tu
     example, schedule = Tokens(torch.arange(3, 19), torch.ones(16, dtype=torch.bool)), Schedule(2, None, 2e-4)
     with Spill(folder) as state, Spill(folder) as inputs, quiet():
         trainer = build_trainer(planned.source, weights, plan, 0, (state, inputs), QUIET)
-        step = Step(split_batch([example], plan), example.label_count, schedule, schedule.lr, 0, Scale())
-        steps = [take_step(trainer, step)[:2] for _ in range(2)]
+        step = Step(split_batch([[example]], plan), example.label_count, None, schedule, schedule.lr, 0, Scale())
+        steps = [(-float(scores), norm) for scores, norm, _ in (take_step(trainer, step) for _ in range(2))]
     return torch.tensor(steps), trainer.training.dtype
 
 

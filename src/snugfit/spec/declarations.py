@@ -193,9 +193,12 @@ _QUANTIZING = (
            "Bits of the base that the adapter is merged into. Default: those it was trained on."),
 )
 _TRAINING = (
+    Option("objective", _TUNING, str, "auto", "NAME",
+           "sft learns answers, dpo pairs of preferences, and kto good and bad answers. auto goes by the data."),
+    Option("beta", (TRAIN,), float, None, "X", "For dpo and kto: higher stays closer to the start. Default: 0.1."),
     Option("steps", (TRAIN,), int, None, "N", "Optimizer steps."),
-    Option("epochs", (TRAIN,), float, None, "N", "Passes over the data. Default: 1."),
-    Option("lr", (TRAIN,), float, None, "X", "Peak learning rate. Default: 2e-4, or 2e-5 for full."),
+    Option("epochs", (TRAIN,), float, None, "N", "Passes over the data. Default: 1, or more for little data."),
+    Option("lr", (TRAIN,), float, None, "X", "Peak learning rate. Default: by the task, the objective and the data."),
     Option("schedule", (TRAIN,), str, "cosine", "S", "Learning rate after the warm-up: cosine, linear or constant."),
     Option("warmup", (TRAIN,), float, 0.03, "X", "Warm-up: a share of the steps, or from 1 up their count."),
     Option("weight_decay", (TRAIN,), float, 0.0, "X", "AdamW's weight decay, on matrices only."),
@@ -210,6 +213,7 @@ _TRAINING = (
     Option("micro_batch", _TUNING, int, None, "N",
            "Full-length examples in one forward pass. Default: the fastest that fits."),
     _flag("recompute", _TUNING, "Activation checkpointing for every block, or none. Default: as few as fit.", None),
+    _flag("pack", _TUNING, "Put examples end to end, with no padding. Default: if the model allows.", None),
     Option("seed", (TRAIN,), int, 0, "N", "Seeds the adapter, the data's order and dropout."),
     Option("save_every", (TRAIN,), int, None, "N", "Steps between checkpoints. Default: ten minutes."),
     Option("eval_data", (TRAIN,), str, None, "FILE", "Held-out examples, whose loss is measured before and after."),

@@ -11,10 +11,12 @@ from snugfit.spec.checks import check_choice, check_count, check_number
 from snugfit.spec.errors import InputError
 
 TASKS = ("lora", "full")
+OBJECTIVES = ("auto", "sft", "dpo", "kto")
 OFFLOADS = ("auto", "none", "cpu", "disk")
 SCHEDULES = ("cosine", "linear", "constant")
 DEFAULT_BATCH = 8
-DEFAULT_RATES = {"lora": 2e-4, "full": 2e-5}
+DEFAULT_RATES, PREFERENCE_RATES = {"lora": 2e-4, "full": 2e-5}, {"lora": 2e-5, "full": 1e-6}
+DEFAULT_BETA = 0.1
 MAX_RANK = 4096
 MAX_STEPS = 10**9
 # In a run's output folder.
@@ -47,6 +49,8 @@ class Tuning:
     offload: str = "auto"
     micro_batch: int | None = None  # None leaves it to the plan
     recompute: bool | None = None  # activation checkpointing of all blocks or none; None for the fewest
+    objective: str = "sft"  # auto until the data is read
+    pack: bool | None = None  # None for every model that can
     dtype: str = "float32"  # of activations, set once the devices are known
     earlier: Earlier | None = None
     names: frozenset[str] | None = None  # what the patterns match in the whole model, for a rank that has less
@@ -54,20 +58,38 @@ class Tuning:
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, TASKS)
+        check_choice("objective", self.objective, OBJECTIVES)
         check_choice("offload", self.offload, OFFLOADS)
         check_count("rank", self.rank, 1, MAX_RANK)
         check_number("alpha", self.alpha, 1e-6, 1e6)
         check_number("dropout", self.dropout, 0, 0.99)
         if self.micro_batch is not None:
             check_count("micro-batch", self.micro_batch, 1, 2**16)
-        if self.recompute not in (None, True, False):
-            raise InputError("recompute takes True, False or None.")
+        for name in ("recompute", "pack"):
+            if getattr(self, name) not in (None, True, False):
+                raise InputError(f"{name} takes True, False or None.")
         if self.task == "full" and (self.targets or self.dropout):
             raise InputError("--targets and --dropout are for --task lora. To leave tensors alone, use --freeze.")
 
     def for_trace(self) -> "Tuning":
         """A copy with only the settings that activations depend on, for the training trace."""
-        return Tuning(self.task, self.rank, 1, self.dropout, self.targets, self.freeze, dtype=self.dtype)
+        return Tuning(
+            self.task, self.rank, 1, self.dropout, self.targets, self.freeze, pack=self.pack, dtype=self.dtype
+        )
+
+    @property
+    def sequences(self) -> int:
+        """Of one example, that go through the model together."""
+        return 2 if self.objective == "dpo" else 1
+
+    def packs(self, anatomy: Anatomy) -> bool:
+        """Examples can share a row if the model's parts are known, and only attention mixes its tokens."""
+        able = anatomy.rewinds and not anatomy.obstacle
+        if self.pack and not able:
+            raise InputError(
+                f"In a {anatomy.model_type} model, packed examples might see each other. Leave out --pack."
+            )
+        return able and self.pack is not False
 
     def trained(self, anatomy: Anatomy) -> tuple[Param, ...]:
         """The matrices that get an adapter, or the tensors that change."""
@@ -148,10 +170,13 @@ def parse_tuning(
     offload: str,
     micro_batch: int | None,
     recompute: bool | None,
+    objective: str,
+    pack: bool | None,
 ) -> Tuning:
     check_count("rank", rank, 1, MAX_RANK)
     scaled = 2 * rank if alpha is None else alpha
-    return Tuning(task, rank, scaled, dropout, _patterns(targets), _patterns(freeze), offload, micro_batch, recompute)
+    patterns = _patterns(targets), _patterns(freeze)
+    return Tuning(task, rank, scaled, dropout, *patterns, offload, micro_batch, recompute, objective, pack)
 
 
 def _patterns(patterns: Patterns) -> tuple[str, ...]:

@@ -29,11 +29,14 @@ class Position:
     held_out: str | None = None  # a digest of the examples that the next two are for
     initial_eval_loss: float | None = None
     eval_loss: float | None = None  # the latest
+    best: tuple[int, float] | None = None  # the step with the least such loss, and that, if the run keeps it
+    first_answer: list[int] | None = None  # to the sample prompt, before the first step
 
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.best_step: int | None = None  # whose checkpoint stays too
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d{1,10})", path.name) for path in self.folder.glob("step-*"))
@@ -48,14 +51,16 @@ class Checkpoints:
             return Position()
         try:
             saved = self._state(steps[-1])["position"]
-            return Position(**saved | {"scale": Scale(**saved["scale"])})
+            return Position(
+                **saved | {"scale": Scale(**saved["scale"]), "best": tuple(saved.get("best") or ()) or None}
+            )
         except (KeyError, TypeError) as error:
             raise self._damaged(steps[-1], f"{STATE_FILE} is incomplete") from error
 
-    def check_room(self, count: int, other_bytes: int) -> None:
+    def check_room(self, count: int, other_bytes: int, keeps_best: bool) -> None:
         """Requires room for two checkpoints of `count` parameters, since one stays until the next has proved good."""
         held = sum(path.stat().st_size for path in self.folder.glob("*/*"))
-        needed = 2 * len(PARTS) * STATE_BYTES * count + other_bytes - held
+        needed = (2 + keeps_best) * len(PARTS) * STATE_BYTES * count + other_bytes - held
         free = shutil.disk_usage(self.folder.parent).free
         if needed > free:
             raise SnugfitError(
@@ -79,13 +84,14 @@ class Checkpoints:
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
         sync(self.folder)
+        self.best_step = position.best and position.best[0]
 
     def open(self, step: int) -> CheckpointReader:
         return CheckpointReader(self.path(step), self._state(step)["tensors"], *self._damage(step))
 
     def prune(self) -> None:
-        """Keeps only the latest. Call it once a step from there has gone well."""
-        for step in self.steps()[:-1]:
+        """Keeps only the latest and the best. Call it once a step from there has gone well."""
+        for step in {*self.steps()[:-1]} - {self.best_step}:
             self.remove(step)
         shutil.rmtree(self.folder / ".removed", ignore_errors=True)  # what a kill left
 

@@ -12,9 +12,11 @@ from snugfit.io.text import read_json, write_json
 from snugfit.spec.errors import InputError
 from snugfit.spec.tuning import CHECKPOINTS_FOLDER, RUN_FILE, Earlier
 from snugfit.training.checkpoints import Checkpoints
+from snugfit.training.defaults import Defaults
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LOCK_FILE = ".lock"
+OPTIONAL = ("objective", "beta", "adapter", "dora")  # in an identity
 
 
 class RunFolder:
@@ -27,7 +29,7 @@ class RunFolder:
         if type(version) is int and version > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer snugfit, in format {version}. Upgrade to go on with it.")
         whole = all(isinstance(self.record.get(key), dict) for key in ("identity", "course", "plan"))
-        if self.record and not (version == FORMAT_VERSION and whole and not fails_checksum(self.record)):
+        if self.record and not (version in (1, FORMAT_VERSION) and whole and not fails_checksum(self.record)):
             raise InputError(f"{path / RUN_FILE} is damaged, or is not snugfit's. Name a new folder.")
         if not self.checkpoints.steps() and not self.record.get("result"):
             self.record = {}  # nothing came of that run, so any other may take its place
@@ -51,9 +53,9 @@ class RunFolder:
         """How the run that is here differs from `identity`, in words, by key."""
         earlier = self.record.get("identity", identity)
         return {
-            key: f"other {key}" if key in ("weights", "data") else f"{key} {earlier.get(key)}, not {value}"
-            for key, value in identity.items()
-            if earlier.get(key) != value
+            key: f"other {key}" if key in ("weights", "data", "adapter") else f"{key} {earlier.get(key)}, not {value}"
+            for key in dict.fromkeys([*identity, *(key for key in OPTIONAL if key in earlier)])
+            if earlier.get(key) != (value := identity.get(key))
         }
 
     def earlier(self) -> Earlier:
@@ -63,13 +65,19 @@ class RunFolder:
         except TypeError as error:
             raise InputError(f"The record of the run in {self.path} is damaged.") from error
 
+    def defaults(self) -> Defaults | None:
+        try:
+            return Defaults(**self.record["defaults"]) if "defaults" in self.record else None
+        except TypeError as error:
+            raise InputError(f"The record of the run in {self.path} is damaged.") from error
+
     def changes(self, course: Mapping[str, Any]) -> list[str]:
         earlier = self.record.get("course", course)
         return [f"{key} from {earlier.get(key)} to {now}" for key, now in course.items() if earlier.get(key) != now]
 
     def update(self, **entries: Any) -> None:
         start = {"format_version": FORMAT_VERSION, "started": self.started.isoformat()}
-        self.record = with_checksum(start | self.record | entries)
+        self.record = with_checksum(self.record | start | entries)
         write_json(self.path / RUN_FILE, self.record)
 
 

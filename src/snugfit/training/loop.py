@@ -1,6 +1,5 @@
 """The training loop: steps, metrics, evaluations and checkpoints, from a run's position to its end."""
 
-import math
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,15 +14,18 @@ from snugfit.spec.tuning import MAX_STEPS, Schedule
 from snugfit.training import worker_calls
 from snugfit.training.checkpoint_tensors import Entry
 from snugfit.training.checkpoints import Checkpoints, Position
+from snugfit.training.examples import Examples
 from snugfit.training.metrics import Metrics
 from snugfit.training.micro_batches import split_batch
 from snugfit.training.monitor import Signals, StoppedError
+from snugfit.training.sample import ANSWER_TOKENS, Answers
+from snugfit.training.scoring import Scorer, count_of, figures_of
 from snugfit.training.state_placement import derived_seed
 from snugfit.training.step import NotFiniteError, Step
-from snugfit.training.tokens import TokenizedData, shuffled
+from snugfit.training.tokens import shuffled
 
 SAVE_SECONDS, SAVE_SHARE = 600, 1 / 20  # the default interval, and the most time that saving may take
-EVAL_EXAMPLES = 64  # in memory at a time
+EVALUATIONS, LEAST_EVAL_STEPS = 8, 5  # of a run that keeps its best step: how many at most, and how far apart
 
 
 @dataclass(frozen=True)
@@ -51,21 +53,23 @@ def extent(schedule: Schedule, position: Position, examples: int, batch: int) ->
 class Loop:
     controller: Controller
     plan: Plan
-    data: TokenizedData
-    held_out: TokenizedData | None
+    scorer: Scorer
+    data: Examples
+    held_out: Examples | None
     schedule: Schedule
     routine: Routine
     checkpoints: Checkpoints
     metrics: Metrics
     position: Position
     signals: Signals
+    keeps_best: bool
+    scores_first: bool  # the reference of its preferences is the model before the first step
 
     def run(self) -> None:
         self._saved_step, self._next_save_time = self.position.step, time.monotonic() + SAVE_SECONDS
         steps, total = extent(self.schedule, self.position, len(self.data), self.plan.workload.batch)
         try:
-            if self.held_out and not self.position.step:
-                self.position.initial_eval_loss = self._evaluate()
+            self._begin()
             with self._progress.task("Training", total - self.position.examples) as advance:
                 while self.position.step < steps:
                     self.signals.check()
@@ -74,10 +78,11 @@ class Loop:
                     self._step(steps, total, advance)
                     self.checkpoints.prune()
                     every, step = self.routine.save_every, self.position.step
-                    if step == steps or (not step % every if every else time.monotonic() > self._next_save_time):
+                    due = not step % every if every else time.monotonic() > self._next_save_time
+                    if step == steps or due or (self.position.best and self.position.best[0] == step):
                         self._save()
             if self.held_out and self.position.eval_loss is None:  # it was stopped in its last evaluation
-                self.position.eval_loss = self._evaluate()
+                self._evaluate(self.held_out)
         except StoppedError:
             if self.position.step > self._saved_step:
                 self._progress.note(f"Saving step {self.position.step:,}. Another Ctrl-C stops without it.")
@@ -101,48 +106,61 @@ class Loop:
 
     def _step(self, steps: int, total: int, advance: Advance) -> None:
         position, seed, start = self.position, self.routine.seed, time.perf_counter()
-        indices = range(position.examples, min(position.examples + self.plan.workload.batch, total))
-        examples = [self.data[shuffled(index, len(self.data), seed)] for index in indices]
-        rate, count = self.schedule.rate(position.step + 1, steps), sum(example.label_count for example in examples)
-        step = Step(
-            split_batch(examples, self.plan),
-            count,
-            self.schedule,
-            rate,
-            derived_seed(seed, position.step),
-            position.scale,
-        )
-        loss, norm, scale = self.controller.call(worker_calls.step, step, shared=(NotFiniteError,), advance=advance)[0]
+        places = range(position.examples, min(position.examples + self.plan.workload.batch, total))
+        indices = [shuffled(place, len(self.data), seed) for place in places]
+        examples, preferences = [*map(self.data.sequences, indices)], self.scorer.preferences(self.data, indices)
+        batch, count = split_batch(examples, self.plan), count_of(examples, preferences)
+        rate, step_seed = self.schedule.rate(position.step + 1, steps), derived_seed(seed, position.step)
+        step = Step(batch, count, preferences, self.schedule, rate, step_seed, position.scale)
+        scores, norm, scale = self.controller.call(worker_calls.step, step, shared=(NotFiniteError,), advance=advance)[
+            0
+        ]
+        figures = figures_of(scores, count, preferences)
         self.position = replace(
-            position, step=position.step + 1, examples=indices.stop, scale=scale, loss=loss, eval_loss=None
+            position, step=position.step + 1, examples=places.stop, scale=scale, loss=figures["loss"], eval_loss=None
         )
-        tokens = sum(len(example.ids) for example in examples)
-        entry = {"step": self.position.step, "loss": loss, "tokens_per_second": tokens / (time.perf_counter() - start)}
-        entry |= {"lr": rate, "grad_norm": norm, "tokens": tokens, "epoch": indices.stop / len(self.data)}
-        entry |= {"loss_scale": scale.value} if self._uses_loss_scale else {}
+        tokens = sum(len(each.ids) for example in examples for each in example)
+        entry = {"step": self.position.step, **figures, "tokens_per_second": tokens / (time.perf_counter() - start)}
+        entry |= {"lr": rate, "grad_norm": norm, "tokens": tokens, "padding": batch.padding}
+        entry |= {"epoch": places.stop / len(self.data)} | (
+            {"loss_scale": scale.value} if self._uses_loss_scale else {}
+        )
+        every = self.routine.eval_every or (self.keeps_best and max(steps // EVALUATIONS, LEAST_EVAL_STEPS))
         try:
-            every = self.routine.eval_every
             if self.held_out and (self.position.step == steps or (every and not self.position.step % every)):
-                entry["eval_loss"] = self.position.eval_loss = self._evaluate()
+                entry |= {f"eval_{name}": value for name, value in self._evaluate(self.held_out).items()}
         finally:
             self.metrics.add(entry)
         self._progress.trained(entry, steps)
 
-    def _evaluate(self) -> float:
-        data, total = self.held_out, 0.0
-        assert data is not None
-        with self._progress.task("Evaluating", len(data)) as advance:
-            for start in range(
-                0, len(data), count := max(self.plan.workload.batch, EVAL_EXAMPLES * (self.plan.mesh.pp == 1))
-            ):
-                self.signals.check()
-                examples = [data[index] for index in range(start, min(start + count, len(data)))]
-                total += self.controller.call(worker_calls.evaluate, split_batch(examples, self.plan), advance=advance)[
-                    0
-                ]
-        if not math.isfinite(total):
-            raise NotFiniteError(f"The held-out loss is {total}")
-        return total / data.report.learned_tokens
+    def _evaluate(self, held_out: Examples) -> dict[str, float]:
+        figures, position = self.scorer.evaluate(held_out), self.position
+        position.eval_loss = figures["loss"]
+        if self.keeps_best and (position.best is None or position.eval_loss < position.best[1]):
+            position.best = position.step, position.eval_loss
+        return figures
+
+    def _begin(self) -> None:
+        for examples in filter(None, (self.data, self.held_out)) if self.scores_first else ():
+            self.scorer.keep_reference(examples, self.checkpoints.folder, self.position.step)
+        if self.held_out and not self.position.step:
+            self.position.initial_eval_loss = self.scorer.evaluate(self.held_out)["loss"]
+        if not self.position.step:
+            self.position.first_answer = self._answer()
+
+    def answers(self) -> Answers | None:
+        """After the run, with the weights of the step that it keeps."""
+        tokens, first = self.data.tokens, self.position.first_answer
+        if first is None or not (tokens.sample and tokens.spellings):
+            return None
+        if self.position.best and self.position.best[0] != self.position.step:
+            self.controller.call(worker_calls.restore, self.checkpoints.folder, self.position.best[0])
+        return Answers(tokens.sample[0], *(tokens.spellings.decode(ids or ()) for ids in (first, self._answer())))
+
+    def _answer(self) -> list[int] | None:
+        if not ((tokens := self.data.tokens).sample and tokens.spellings):
+            return None
+        return self.scorer.answer(tokens[tokens.sample[1]], ANSWER_TOKENS, tokens.stop_tokens)
 
     def _save(self) -> None:
         def write(folder: Path) -> list[dict[str, Entry]]:

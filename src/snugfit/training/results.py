@@ -28,6 +28,7 @@ from snugfit.spec.progress import QUIET
 from snugfit.spec.tuning import Earlier, Tuning
 from snugfit.training.checkpoint_tensors import CheckpointReader
 from snugfit.training.folder import RunFolder
+from snugfit.training.tokens import TokenizedData
 from snugfit.training.trained_tensor import Box
 
 
@@ -37,7 +38,8 @@ class Result:
     fit: Options
     tuning: Tuning
     name: str  # of the model, as the user gave it
-    stop_tokens: Sequence[int]  # that the examples' answers end with
+    tokens: TokenizedData
+    stops: bool = True  # the result stops at the tokens that the examples' answers end with
 
     @property
     def key_file(self) -> str:
@@ -68,7 +70,7 @@ class Result:
     def _write(self, saved: CheckpointReader, plan: Earlier, pending: Path) -> None:
         source, trained = self.source, self.tuning.trained(self.source.anatomy)
         copy_companions(source.origin, pending)
-        write_generation_config(pending, source.origin, stops=self.stop_tokens)
+        write_generation_config(pending, source.origin, stops=self.tokens.stop_tokens * self.stops)
         if self.tuning.task == "lora":
             base = replace(self._base(plan), config=config_identity(source.config))
             write_adapter(pending, source, trained, partial(_read_half, saved), self.tuning, base)
@@ -76,11 +78,16 @@ class Result:
             _write_model(pending, source, trained, saved)
         write_checks(pending)
 
-    def _base(self, plan: Earlier) -> Base:
+    @property
+    def base_name(self) -> str:
         origin = self.source.origin
         name = origin.name if origin.commit else shareable_name(self.name)
         if not (origin.commit or name.startswith(".") or Path(self.name).is_absolute()):
             name = f"./{name}"  # or PEFT would look for it on the Hub when it is not there
+        return name
+
+    def _base(self, plan: Earlier) -> Base:
+        origin, name = self.source.origin, self.base_name
         if manifest := find_manifest(origin):
             return Base(name, origin.commit, manifest.weights, manifest.checksum, manifest.settings)
         if plan.bits is None:

@@ -7,18 +7,23 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from snugfit.distributed.pipeline import run_pipeline
+from snugfit.modeling.chunked_loss import IGNORED
 from snugfit.spec.errors import SnugfitError
 from snugfit.spec.progress import Advance
 from snugfit.spec.sizes import ceil_div
 from snugfit.spec.training import ROUND_MICRO_BATCHES
 from snugfit.spec.tuning import Schedule
-from snugfit.training.micro_batches import MicroBatch
+from snugfit.training.micro_batches import Batch, MicroBatch
+from snugfit.training.preferences import Preferences
 from snugfit.training.state_placement import derived_seed
 from snugfit.training.trainer import Trainer
 
 FIRST_SCALE, GROWTH_STEPS = 2.0**16, 1000  # of float16's loss
+
+Head = Callable[[MicroBatch, Tensor], Tensor | None]  # takes the final hidden states, and may give their gradient
 
 
 class NotFiniteError(SnugfitError):
@@ -35,24 +40,25 @@ class Scale:
 
 @dataclass(frozen=True)
 class Step:
-    micro_batches: list[list[MicroBatch]]  # for each replica
-    label_count: int
+    batch: Batch
+    count: int  # that the loss is a mean over: tokens, or for `preferences` examples
+    preferences: Preferences | None
     schedule: Schedule
     rate: float
     seed: int
     scale: Scale
 
 
-def take_step(trainer: Trainer, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
-    """Returns the mean loss of the tokens, the gradient's norm before clipping, and the next step's scale."""
+def take_step(trainer: Trainer, step: Step, advance: Advance = lambda amount: None) -> tuple[Tensor, float, Scale]:
+    """Returns each sequence's log-probability, the gradient's norm before clipping, and the next step's scale."""
     optimizer, place = trainer.optimizer, trainer.groups.place
     scale, scaled = step.scale, trainer.training.dtype == "float16"
     while True:
         torch.manual_seed(derived_seed(step.seed, place.stage, place.replica))
         factor = scale.value if scaled else 1.0
-        loss = summed_loss(trainer, step.micro_batches, factor / step.label_count, advance) / step.label_count
-        if not math.isfinite(loss):
-            raise NotFiniteError(f"The loss is {loss}")
+        scores = log_probabilities(trainer, step.batch, advance, factor / step.count, step.preferences)
+        if not math.isfinite(total := float(scores.sum())):
+            raise NotFiniteError(f"The loss is {total}")
         if math.isfinite(norm := optimizer.reduce_gradients() / factor):
             break
         if factor <= 1:
@@ -62,34 +68,82 @@ def take_step(trainer: Trainer, step: Step, advance: Advance = lambda amount: No
     clipping = min(step.schedule.clip / (norm + 1e-6), 1.0) if step.schedule.clip else 1.0
     optimizer.step(step.rate, step.schedule.weight_decay, clipping / factor)
     grows = scaled and scale.good_steps + 1 == GROWTH_STEPS
-    return loss, norm, Scale(2 * scale.value) if grows else replace(scale, good_steps=scale.good_steps + scaled)
+    return scores, norm, Scale(2 * scale.value) if grows else replace(scale, good_steps=scale.good_steps + scaled)
 
 
-def summed_loss(
-    trainer: Trainer, by_replica: list[list[MicroBatch]], weight: float | None, advance: Advance = lambda amount: None
-) -> float:
-    """The loss summed over all replicas. With a `weight`, the gradient of `weight * loss` is accumulated."""
-    groups, losses = trainer.groups, list[Tensor]()
-    micro_batches, stages = by_replica[groups.place.replica], groups.mesh.pp
-    rounds = ceil_div(len(micro_batches), ROUND_MICRO_BATCHES * stages if stages > 1 else 1)
-    trainer.model.train(weight is not None)
+def log_probabilities(
+    trainer: Trainer,
+    batch: Batch,
+    advance: Advance,
+    weight: float | None = None,
+    preferences: Preferences | None = None,
+) -> Tensor:
+    """Of each sequence's learned tokens. With a `weight`, the gradient of the summed loss times it is accumulated."""
+    objective, size, found = trainer.objective, trainer.training.loss_tokens, list[tuple[Tensor, Tensor]]()
+
+    def head(micro_batch: MicroBatch, hidden: Tensor) -> Tensor | None:
+        weights = None if weight is None else torch.full(micro_batch.labels.shape, weight)
+        if weights is not None and preferences:  # a sequence's weight depends on its example's whole scores
+            with torch.no_grad():
+                losses, _ = objective.losses(hidden, micro_batch.labels, size, None)
+            slopes = preferences.slopes(_scores([(losses, micro_batch.owners)], batch.sequences))
+            weights *= pad(slopes, (0, 1))[micro_batch.owners]
+        losses, gradient = objective.losses(hidden, micro_batch.labels, size, weights)
+        found.append((losses, micro_batch.owners))
+        return gradient
+
+    trainer.model.train(weight is not None and not preferences)  # dropout would make the reference differ
+    with torch.set_grad_enabled(weight is not None):
+        _run(trainer, batch, head, advance)
+    return _from_all_ranks(trainer, _scores(found, batch.sequences))
+
+
+def likeliest_tokens(trainer: Trainer, batch: Batch) -> Tensor:
+    """What the model would put in the place of each learned token of the batch's one sequence."""
+    count = sum(int((each.labels != IGNORED).sum()) for assigned in batch.by_replica for each in assigned)
+    tokens = torch.zeros(count, dtype=torch.int64)
+
+    def head(micro_batch: MicroBatch, hidden: Tensor) -> None:
+        own = trainer.objective.likeliest(hidden, micro_batch.labels, trainer.training.loss_tokens)
+        tokens[: len(own)] = own
+
+    trainer.model.eval()
+    with torch.no_grad():
+        _run(trainer, batch, head, lambda amount: None)
+    return _from_all_ranks(trainer, tokens).long()
+
+
+def _scores(found: Sequence[tuple[Tensor, Tensor]], sequences: int) -> Tensor:
+    """From micro-batches' losses and their owners."""
+    total = torch.zeros(sequences + 1, dtype=torch.float64)
+    for losses, owners in found:
+        total.index_add_(0, owners.flatten(), losses.cpu().double(), alpha=-1)
+    return total[:-1].nan_to_num(math.nan, math.nan, math.nan)
+
+
+def _from_all_ranks(trainer: Trainer, own: Tensor) -> Tensor:
+    """Tensor-parallel ranks have the same values, and any others have zeros where one has values."""
+    values = [0.0] * len(own) if trainer.groups.place.part else own.tolist()
+    return torch.tensor(trainer.groups.totals(values), dtype=torch.float64)
+
+
+def _run(trainer: Trainer, batch: Batch, head: Head, advance: Advance) -> None:
+    micro_batches, stages = batch.by_replica[trainer.groups.place.replica], trainer.groups.mesh.pp
+    count = len(micro_batches)
+    rounds = ceil_div(count, ROUND_MICRO_BATCHES * stages if stages > 1 else 1)
     # One thread, since trained tensors on several devices share buffers.
-    with torch.autograd.set_multithreading_enabled(False), torch.set_grad_enabled(weight is not None):
+    with torch.autograd.set_multithreading_enabled(False):
         for index in range(rounds):
-            this_round = micro_batches[
-                index * len(micro_batches) // rounds : (index + 1) * len(micro_batches) // rounds
-            ]
+            this_round = micro_batches[index * count // rounds : (index + 1) * count // rounds]
             trainer.inputs.clear()
-            (_run_pipelined if stages > 1 else _run_micro_batches)(trainer, this_round, weight, losses.append)
+            (_run_pipelined if stages > 1 else _run_micro_batches)(trainer, this_round, head)
             _collect_fsdp_gradients(trainer)
             advance(sum(each.examples for each in this_round))
     trainer.optimizer.apply_deferred()  # the deferred updates of matrices that no micro-batch used
-    if others := sum(each.examples for assigned in by_replica if assigned is not micro_batches for each in assigned):
+    if others := sum(each.examples for own in batch.by_replica if own is not micro_batches for each in own):
         advance(others)
     if trainer.shards:
         trainer.shards.reshard()
-    own = math.fsum(torch.stack(losses).nan_to_num(math.nan, math.nan, math.nan).tolist()) if losses else 0.0
-    return groups.totals([0.0 if groups.place.part else own])[0]
 
 
 def _forward(trainer: Trainer, work: Callable[[], Tensor]) -> Tensor:
@@ -101,41 +155,34 @@ def _collect_fsdp_gradients(trainer: Trainer) -> None:
         trainer.optimizer.by_name[name].add_all(gradient)
 
 
-def _run_micro_batches(
-    trainer: Trainer, micro_batches: Sequence[MicroBatch], weight: float | None, record_loss: Callable[[Tensor], None]
-) -> None:
-    for ids, labels, _ in micro_batches:
-        hidden = _forward(trainer, partial(trainer.objective.hidden, ids))
-        loss, gradient = trainer.objective.loss(hidden, labels, trainer.training.loss_tokens, weight)
-        record_loss(loss)
-        if gradient is not None and hidden.requires_grad:
+def _run_micro_batches(trainer: Trainer, micro_batches: Sequence[MicroBatch], head: Head) -> None:
+    for each in micro_batches:
+        hidden = _forward(trainer, partial(trainer.objective.hidden, each.ids, each.lengths))
+        if (gradient := head(each, hidden)) is not None and hidden.requires_grad:
             hidden.backward(gradient)
 
 
-def _run_pipelined(
-    trainer: Trainer, micro_batches: Sequence[MicroBatch], weight: float | None, record_loss: Callable[[Tensor], None]
-) -> None:
-    stage_model, groups, objective = trainer.stage_model, trainer.groups, trainer.objective
+def _run_pipelined(trainer: Trainer, micro_batches: Sequence[MicroBatch], head: Head) -> None:
+    stage_model, groups = trainer.stage_model, trainer.groups
     assert stage_model is not None
     last = groups.place.stage == groups.mesh.pp - 1
 
-    def through_blocks(ids: Tensor, incoming: Tensor | None) -> Tensor:
+    def through_blocks(micro_batch: MicroBatch, incoming: Tensor | None) -> Tensor:
         results: list[Tensor] = []
         stage_model.receive, stage_model.send = lambda like: like if incoming is None else incoming, results.append
-        results.append(objective.hidden(ids))
+        results.append(trainer.objective.hidden(micro_batch.ids, micro_batch.lengths))
         del stage_model.receive, stage_model.send
         return results[0]
 
     def forward(number: int, incoming: Tensor | None) -> Tensor:
-        ids, labels, _ = micro_batches[number]
         _collect_fsdp_gradients(trainer)
-        hidden = _forward(trainer, partial(through_blocks, ids, incoming))
+        hidden = _forward(trainer, partial(through_blocks, micro_batches[number], incoming))
         if not last:
             return hidden
-        loss, gradient = objective.loss(hidden, labels, trainer.training.loss_tokens, weight)
-        record_loss(loss)
+        if (gradient := head(micro_batches[number], hidden)) is None:
+            return hidden.new_zeros((), dtype=torch.float32)
         # The head's backward pass has run already. This surrogate loss gives `hidden` the gradient that it found.
-        return loss if gradient is None else (hidden * gradient).sum(dtype=torch.float32)
+        return (hidden * gradient).sum(dtype=torch.float32)
 
     shapes = [torch.Size((*each.ids.shape, stage_model.form.width)) for each in micro_batches]
     run_pipeline(forward, shapes, getattr(torch, stage_model.form.dtype), groups)

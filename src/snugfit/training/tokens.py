@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from math import inf
 
 import torch
@@ -19,6 +19,7 @@ from snugfit.modeling.tokenizer import Tokenizer, encode_long
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Advance
 from snugfit.system import host
+from snugfit.training.sample import Spellings
 
 LONG_CHARS = 2**17  # tokenizing takes a hundred times a text's size in memory
 ROUNDS = 6  # of the Feistel network that shuffles
@@ -34,6 +35,10 @@ class Tokens:
     def label_count(self) -> int:
         return int(self.learned[1:].sum())
 
+    @property
+    def prompt_length(self) -> int:
+        return int(self.learned[1:].int().argmax()) + 1
+
 
 @dataclass
 class DataReport:
@@ -48,6 +53,7 @@ class DataReport:
     dropped: dict[str, int] = field(default_factory=dict)  # by reason
     columns: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # warnings about these, each with the first row affected
+    objective: str = "sft"
 
 
 @dataclass(frozen=True)
@@ -60,16 +66,22 @@ class Lengths:
 
 
 class TokenizedData:
-    """One file holds the tokens, with those outside the loss bitwise inverted. Another holds each example's end."""
+    """One file holds the tokens, with those outside the loss bitwise inverted. Another holds each sequence's end.
+
+    An example is one sequence, or for DPO two. `len` counts examples, and an index is that of a sequence.
+    """
 
     def __init__(
-        self, name: str, spills: tuple[Spill, Spill], vocab_size: int, lengths: Lengths, unseen: Container[int] = ()
+        self, data: Data, spills: tuple[Spill, Spill], vocab_size: int, lengths: Lengths, unseen: Container[int] = ()
     ) -> None:
         """`unseen` holds the hashes of held-out examples, which are left out."""
-        self.report, self.peak_bytes = DataReport(name), 0
+        self.report, self.peak_bytes, self._data = DataReport(data.name, objective=data.objective), 0, data
+        self.sample: tuple[str, int] | None = None  # a prompt, and its sequence
+        self.spellings: Spellings | None = None
+        self.good = bytearray()  # for KTO, each example's verdict
         self.stop_tokens: list[int] = []  # the tokens that its answers end with
         self._tokens, self._ends = spills
-        self._vocab_size, self._lengths, self._unseen, self._digest = vocab_size, lengths, unseen, xxhash.xxh3_64()
+        self._vocab_size, self.lengths, self._unseen, self._digest = vocab_size, lengths, unseen, xxhash.xxh3_64()
         self._note_counts: Counter[str] = Counter()
         self._first_places: dict[str, str] = {}
         self._ends.put(torch.zeros(1, dtype=torch.int64))
@@ -87,19 +99,26 @@ class TokenizedData:
     def digest(self) -> str:
         return self._digest.hexdigest()
 
-    def hashes(self) -> set[int]:
-        return {
-            _hash(torch.where(each.learned, each.ids, ~each.ids).int())
-            for each in map(self.__getitem__, range(len(self)))
-        }
+    def sequences(self, example: int) -> list[Tokens]:
+        return [self[2 * example], self[2 * example + 1]] if self.report.objective == "dpo" else [self[example]]
 
-    def fill(self, data: Data, tokenizer: Tokenizer, marker: Marker, advance: Advance, most: float = inf) -> None:
+    def hashes(self) -> Iterator[int]:
+        for sequences in map(self.sequences, range(len(self))):
+            yield _hash(torch.cat([torch.where(each.learned, each.ids, ~each.ids) for each in sequences]).int())
+
+    def fill(self, tokenizer: Tokenizer, marker: Marker, advance: Advance, most: float = inf) -> None:
         """Stops once it has `most` examples."""
-        for place, item in _items(data, advance):
+        for place, item in _items(self._data, advance):
             try:
                 if isinstance(item, Example):
                     self.report.columns += [name for name in item.columns if name not in self.report.columns]
+                    before = len(self)
                     self._add_example(item, marker, tokenizer)
+                    if not self.sample and len(self) > before and item.answers and item.good:
+                        self.sample = (
+                            item.messages[item.answers[0] - 1]["content"],
+                            before * (2 if item.rejected else 1),
+                        )
                 else:
                     self._add_text(_stripped(item.pieces()), place, marker, tokenizer, most)
             except InputError as error:
@@ -112,17 +131,33 @@ class TokenizedData:
     def _add_example(self, example: Example, marker: Marker, tokenizer: Tokenizer) -> None:
         if example.text.strip():
             return self._add_text(_pieces(example.text), example.place, marker, tokenizer)
+        found = (self._marked(side, marker, tokenizer) for side in (example, example.rejected) if side)
+        if self.report.objective == "sft":
+            for stored in next(found):
+                self._add([stored], example.place)
+        elif len(sides := [*takewhile(bool, map(list, found))]) > bool(example.rejected):
+            if any(len(side) > 1 for side in sides):
+                raise InputError("The chat template rewrites the turns of its answer, so they cannot be scored as one.")
+            if example.rejected and sides[0] == sides[1]:
+                return self._note("the same answer on both sides", example.place)
+            self._add([side[0] for side in sides], example.place, example.good)
+        return None
+
+    def _marked(self, example: Example, marker: Marker, tokenizer: Tokenizer) -> Iterator[list[int]]:
+        """Its sequences as they are stored. If there are none, the cause is noted."""
         if not example.answers:
-            return self._note("no answer" if example.messages else "no text", example.place)
+            self._note("no answer" if example.messages else "no text", example.place)
+            return
         if not any(message["content"].strip() for message in example.messages[: example.answers[-1]]):
-            return self._note("no prompt", example.place)
-        texts, most = [message["content"] for message in example.messages], self._lengths.most
+            self._note("no prompt", example.place)
+            return
+        texts, most = [message["content"] for message in example.messages], self.lengths.most
         if not marker.raw and any(map(marker.special.pattern.search, texts)):
             self._note(_SPELLED, example.place)
-        if not self._lengths.cutting and sum(map(len, texts)) > LONG_CHARS:  # refuse it before any turn is rendered
+        if not self.lengths.cutting and sum(map(len, texts)) > LONG_CHARS:  # refuse it before any turn is rendered
             for count in accumulate(map(len, encode_long(tokenizer, _pieces("".join(texts))))):
                 self._check_length(count)
-        for (ids, learned), cut in marker.mark(example, most, self._lengths.cutting):
+        for (ids, learned), cut in marker.mark(example, most, self.lengths.cutting):
             self._check_length(most + 1 if cut else len(ids))
             if not any(learned[1:most]):
                 self._note(f"no answer within {most:,} tokens", example.place)
@@ -130,13 +165,10 @@ class TokenizedData:
             if cut or len(ids) > most:
                 self._note(_CUT, example.place)
             length = max(index for index, keep in enumerate(learned[:most]) if keep) + 1
-            self._add(
-                [token if keep else ~token for token, keep in zip(ids[:length], learned, strict=False)], example.place
-            )
-        return None
+            yield [token if keep else ~token for token, keep in zip(ids[:length], learned, strict=False)]
 
     def _check_length(self, tokens: int) -> None:
-        if tokens > (most := self._lengths.most) and not self._lengths.cutting:
+        if tokens > (most := self.lengths.most) and not self.lengths.cutting:
             raise InputError(
                 f"It is longer than the {most:,} tokens that the model takes. Shorten or remove such rows, or give "
                 f"--context {most} or less to have them cut."
@@ -147,18 +179,18 @@ class TokenizedData:
     ) -> None:
         """Adds windows that overlap by one token, so that each is predicted once and none is lost."""
         held: list[int] = []
-        room, empty = max(self._lengths.window - len(marker.lead), 2), True
+        room, empty = max(self.lengths.window - len(marker.lead), 2), True
         for run in encode_long(
             tokenizer, pieces if marker.raw else self._refuse_templated(pieces, place, marker), marker.raw
         ):
             held, empty = held + run, empty and not run
             while len(held) >= room:
-                self._add(marker.lead + held[:room], place)
+                self._add([marker.lead + held[:room]], place)
                 held = held[room - 1 :]
             if len(self) >= most:
                 return
         if not empty and len(marker.lead + held + marker.end) > 1:
-            self._add(marker.lead + held + marker.end, place)
+            self._add([marker.lead + held + marker.end], place)
 
     def _refuse_templated(self, pieces: Iterable[str], place: str, marker: Marker) -> Iterator[str]:
         """Refuses a text that begins or ends with a special token, which was surely meant as one."""
@@ -179,7 +211,8 @@ class TokenizedData:
         if spelled:
             self._note(_SPELLED, place)
 
-    def _add(self, stored: list[int], place: str) -> None:
+    def _add(self, sequences: list[list[int]], place: str, good: bool = True) -> None:
+        stored = [token for sequence in sequences for token in sequence]
         if (largest := max(max(stored), ~min(stored))) >= self._vocab_size:
             raise InputError(f"The tokenizer gives token {largest:,}, but the model has only {self._vocab_size:,}.")
         report, values = self.report, torch.tensor(stored, dtype=torch.int32)
@@ -188,12 +221,17 @@ class TokenizedData:
             return
         self._tokens.put(values)
         self._digest.update(len(stored).to_bytes(4, "little") + values.numpy().tobytes())
-        report.examples, report.tokens = report.examples + 1, report.tokens + len(stored)
-        report.learned_tokens += sum(token >= 0 for token in stored[1:])
-        if len(stored) > report.longest or not report.examples % 256:
-            report.longest = max(report.longest, len(stored))
+        if report.objective == "kto":
+            self.good.append(good)
+            self._digest.update(self.good[-1:])
+        report.examples, longest = report.examples + 1, max(map(len, sequences))
+        if longest > report.longest or not report.examples % 256:
+            report.longest = max(report.longest, longest)
             self.peak_bytes = max(self.peak_bytes, host.resident_bytes())
-        self._ends.put(torch.tensor([report.tokens]))
+        for sequence in sequences:
+            report.tokens += len(sequence)
+            report.learned_tokens += sum(token >= 0 for token in sequence[1:])
+            self._ends.put(torch.tensor([report.tokens]))
 
     def _note(self, reason: str, place: str) -> None:
         self._note_counts[reason] += 1
@@ -202,7 +240,7 @@ class TokenizedData:
     def _finish_report(self) -> None:
         report = self.report
         fates = {
-            _CUT: f"truncated to {self._lengths.most:,} tokens",
+            _CUT: f"truncated to {self.lengths.most:,} tokens",
             _SPELLED: "with special tokens spelled out, which are learned as text",
         }
         report.truncated = self._note_counts[_CUT]
@@ -219,7 +257,7 @@ class TokenizedData:
 def _items(data: Data, advance: Advance) -> Iterator[tuple[str, Example | TextFile]]:
     """Yields each example with its place. A plain text file is a single item."""
     for file in data.files():
-        if file.kind == "text":
+        if file.kind == "text" and data.objective == "sft":
             yield str(file.path), file.text
         else:
             yield from ((example.place, example) for example in data.examples(file))

@@ -92,7 +92,8 @@ def build_trainer(
     }
     others = [trained for name, trained in allocator.trained.items() if name not in deferred]
     optimizer = Optimizer([*deferred.values()], others, [*allocator.staging_buffers.values()], groups)
-    return Trainer(model, plan, training, Objective(model), optimizer, spills[1], groups, shards, stage_model)
+    objective = Objective(model, tuning.packs(plan.anatomy))
+    return Trainer(model, plan, training, objective, optimizer, spills[1], groups, shards, stage_model)
 
 
 def _sharded(

@@ -1,7 +1,10 @@
 """The training calls that rank 0 runs on every rank. With one process they are plain calls."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
+
+from torch import Tensor
 
 from snugfit.backends.survey import explaining_out_of_memory
 from snugfit.distributed.controller import Worker
@@ -17,10 +20,11 @@ from snugfit.spec.tuning import CHECKPOINTS_FOLDER
 from snugfit.training.checkpoint_tensors import Entry, write_share
 from snugfit.training.checkpoints import Checkpoints
 from snugfit.training.folder import LOCK_FILE
-from snugfit.training.micro_batches import MicroBatch
+from snugfit.training.micro_batches import Batch
 from snugfit.training.monitor import watching
-from snugfit.training.step import NotFiniteError, Scale, Step, summed_loss, take_step
+from snugfit.training.step import NotFiniteError, Scale, Step, likeliest_tokens, log_probabilities, take_step
 from snugfit.training.trainer import build_trainer
+from snugfit.weights.install import without_adapters
 
 
 @remote
@@ -40,24 +44,38 @@ def begin(
     with explaining_out_of_memory(own.accelerator_peaks):
         worker.work = trainer = build_trainer(planned.source, weights, own, seed, spills, worker.progress, groups)
         if step:
-            saved = Checkpoints(folder / CHECKPOINTS_FOLDER).open(step)
-            saved.verify(groups.rank, groups.mesh.size)
-            for trained in trainer.optimizer.tensors:
-                saved.restore(trained)
+            restore(worker, folder / CHECKPOINTS_FOLDER, step)
     stack.enter_context(watching(trainer.model, own, stop))
     return None if groups.rank else plan
 
 
 @remote
-def step(worker: Worker, step: Step, advance: Advance = lambda amount: None) -> tuple[float, float, Scale]:
+def restore(worker: Worker, folder: Path, step: int) -> None:
+    saved, optimizer = Checkpoints(folder).open(step), worker.work.optimizer
+    saved.verify(worker.groups.rank, worker.groups.mesh.size)
+    optimizer.discard()
+    for trained in optimizer.tensors:
+        saved.restore(trained)
+
+
+@remote
+def step(worker: Worker, step: Step, advance: Advance = lambda amount: None) -> tuple[Tensor, float, Scale]:
     with explaining_out_of_memory(worker.work.plan.accelerator_peaks):
         return take_step(worker.work, step, advance)
 
 
 @remote
-def evaluate(worker: Worker, micro_batches: list[list[MicroBatch]], advance: Advance = lambda amount: None) -> float:
+def score(worker: Worker, batch: Batch, adapted: bool) -> Tensor:
+    """Each sequence's log-probability, with the adapter or without."""
+    adapters = nullcontext() if adapted else without_adapters(worker.work.model)
+    with explaining_out_of_memory(worker.work.plan.accelerator_peaks), adapters:
+        return log_probabilities(worker.work, batch, lambda amount: None)
+
+
+@remote
+def predict(worker: Worker, batch: Batch) -> Tensor:
     with explaining_out_of_memory(worker.work.plan.accelerator_peaks):
-        return summed_loss(worker.work, micro_batches, None, advance)
+        return likeliest_tokens(worker.work, batch)
 
 
 @remote

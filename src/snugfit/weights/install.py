@@ -1,7 +1,8 @@
 """Installs tensors in a module tree, keeping tied weights tied, and guards them against moves and saves."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -58,6 +59,18 @@ def attach(weight: WeightTensor, make: Callable[[torch.device], LoraBranch]) -> 
 
 def matrices_of(module: nn.Module) -> list[Matrix]:
     return [innermost(tensor.matrix) for tensor in module.parameters() if isinstance(tensor, WeightTensor)]
+
+
+@contextmanager
+def without_adapters(module: nn.Module) -> Iterator[None]:
+    held = {matrix: matrix.adapter for matrix in matrices_of(module)}
+    try:
+        for matrix in held:
+            matrix.adapter = None
+        yield
+    finally:
+        for matrix, adapter in held.items():
+            matrix.adapter = adapter
 
 
 def prevent_weight_copies(module: nn.Module) -> None:
