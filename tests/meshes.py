@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 from checks import engine_logits, relative_error
+from preferences import write_rows
 from ranks import continued, generated, with_kernel
 from tuning import PAIRS, SETTINGS, check_figures, metrics, train, weights, write_pairs
 
@@ -20,12 +21,15 @@ def training_job(model, data, output, **options):
 
 
 def _held_out(data):
+    if data.stem != "pairs":
+        rows = map(json.loads, data.read_text().splitlines())
+        return write_rows(data.with_stem(f"{data.stem}-held-out"), [*rows], "?")
     return write_pairs(data.with_name("held-out.jsonl"), [(f"{asked}?", answer) for asked, answer in PAIRS])
 
 
 @cache
-def _alone(model, data, output, task, device, steps):
-    options = OPTIONS | {"task": task, "device": device, "steps": steps, "tp": 1, "pp": 1, "dp": 1}
+def _alone(model, data, output, task, device, steps, kind):
+    options = OPTIONS | dict(kind) | {"task": task, "device": device, "steps": steps, "tp": 1, "pp": 1, "dp": 1}
     train(model, data, start := output.with_name(f"{output.name}-start"), **options | {"steps": 1, "lr": 1e-12})
     return train(model, data, output, eval_data=_held_out(data), **options), weights(start)
 
@@ -34,9 +38,10 @@ def check_training(job, tolerance=1e-4, device="cpu"):
     """Losses, gradient norms and updated weights. Returns the job's result."""
     output, task = job["output"], job.get("task", "lora")
     kernel, steps = job.get("kernel", True), job["steps"] or OPTIONS["steps"]
-    reference = output.with_name(f"alone-{job['model'].name}-{task}-{kernel}")
+    kind = tuple((key, job[key]) for key in ("targets", "dora", "objective") if key in job)
+    reference = output.with_name(f"alone-{job['model'].name}-{task}-{kernel}-{kind}")
     with with_kernel(kernel):
-        alone, start = _alone(job["model"], job["data"], reference, task, device, steps)
+        alone, start = _alone(job["model"], job["data"], reference, task, device, steps, kind)
     result = json.loads(output.with_name(f"{output.name}-1.json").read_text())
     check_figures(output, [(line["loss"], line["grad_norm"]) for line in metrics(reference)], tolerance)
     torch.testing.assert_close(result["eval_loss"], alone.eval_loss, rtol=tolerance, atol=0)

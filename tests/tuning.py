@@ -121,7 +121,8 @@ def check_full(folder, data, output, frozen=(), trainer=train, tolerance=1e-4, *
 
 def check_lora(folder, data, output, trainer=train, tolerance=1e-4, **options):
     """Step for step against PEFT from the same start, and then as stock PEFT loads the result."""
-    train(folder, data, start := output.with_name("start"), steps=1, lr=1e-12, rank=4, bits="none")
+    kind = {key: options[key] for key in ("targets", "dora") if key in options}
+    train(folder, data, start := output.with_name("start"), steps=1, lr=1e-12, rank=4, bits="none", **kind)
     result = trainer(folder, data, output, rank=4, bits="none", **options)
     reference = PeftModel.from_pretrained(stock(folder), start, is_trainable=True)
     before = flat(reference)

@@ -14,6 +14,7 @@ import pytest
 import torch
 from checks import command, contents
 from meshes import MESHES, OPTIONS, check_logits, check_training, training_job
+from preferences import KTO_ROWS, PAIR_ROWS, write_rows
 from ranks import on_ranks
 from tiny import save_tiny
 from tuning import DROPOUT, NO_DROPOUT, check_figures, metrics, train
@@ -81,6 +82,30 @@ def test_training_on_each_axis_follows_one_process(jobs, name):
     plan = check_training(jobs[name], PACKED_TOLERANCE if "packed" in name else 1e-4)["plan"]
     assert len(plan["ranks"]) == 2
     assert plan["mesh"][name.split("-")[1].replace("shard", "sharded")] in (2, True)
+
+
+@pytest.mark.full
+def test_preferences_experts_and_dora_on_each_axis_follow_one_process(models, pairs, tmp_path):
+    kinds = {
+        "dpo": (models["dense"], write_rows(tmp_path / "dpo.jsonl", PAIR_ROWS), {"objective": "dpo"}),
+        "kto": (models["dense"], write_rows(tmp_path / "kto.jsonl", KTO_ROWS), {"objective": "kto", "task": "full"}),
+        "experts": (models["experts"], pairs, {"targets": "experts"}),
+        "dora": (models["dense"], pairs, {"dora": True}),
+    }
+    trained = [
+        training_job(model, data, tmp_path / f"{kind}-{mesh}", device="cpu", **options, **MESHES[mesh])
+        for kind, (model, data, options) in kinds.items()
+        for mesh in MESHES
+    ]
+    loaded = [
+        {"verb": "load", "model": kinds[kind][0], "output": tmp_path / f"logits-{kind}", "context": 64, "batch": 2}
+        | {"adapter": tmp_path / f"{kind}-dp", "device": "cpu", "tp": 2}
+        for kind in ("experts", "dora")
+    ]
+    on_ranks(2, trained + loaded)
+    for job in trained:
+        check_training(job, 1e-3)
+    assert [check_logits(job, 2) for job in loaded] == ["native"] * 2
 
 
 @pytest.mark.parametrize("name", LOADED)

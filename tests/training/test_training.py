@@ -169,6 +169,6 @@ def test_adapters_from_peft_run_or_are_refused(cli, llama, tmp_path):
     assert "made for another model" in cli("plan", tmp_path / "wider", "--adapter", tmp_path / "a").err
     assert "not a finished adapter" in cli("plan", llama, "--adapter", tmp_path).err
     path = tmp_path / "a" / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"use_dora": True}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_bias": True}))
     outcome = cli("run", llama, "--adapter", tmp_path / "a", "--prompt", "a")
-    assert (outcome.code, "use_dora" in outcome.err) == (2, True)
+    assert (outcome.code, "lora_bias" in outcome.err) == (2, True)

@@ -98,6 +98,7 @@ def plan(
     recompute: bool | None = None,
     objective: str = "auto",
     pack: bool | None = None,
+    dora: bool = False,
     tp: int | None = None,
     pp: int | None = None,
     dp: int | None = None,
@@ -111,7 +112,7 @@ def plan(
     plan is then the one for `tp=1, pp=1, dp=1`.
     """
     check_choice("task", task, ("infer", *TASKS))
-    settings = rank, None, dropout, targets, freeze, offload, micro_batch, recompute, objective, pack
+    settings = rank, None, dropout, targets, freeze, offload, micro_batch, recompute, objective, pack, dora
     tuning = None if task == "infer" else parse_tuning(task, *settings)
     batch = batch if batch is not None else DEFAULT_BATCH if tuning else 1
     fit = parse_options(**locals())

@@ -50,6 +50,9 @@ def train(
     rank: int = 16,
     alpha: float | None = None,
     dropout: float = 0.0,
+    dora: bool = False,
+    adapter: PathLike | None = None,
+    force_adapter: bool = False,
     targets: Patterns = None,
     freeze: Patterns = None,
     offload: str = "auto",
@@ -91,7 +94,9 @@ def train(
     With `preview` it trains nothing, and the result's `preview` has that many examples as the model would see them.
     """
     check_listener(progress)
-    tuning = parse_tuning(task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute, objective, pack)
+    tuning = parse_tuning(
+        task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute, objective, pack, dora
+    )
     fit = parse_options(**locals())
     course = Schedule(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)
     routine = Routine(seed, save_every, eval_every)
@@ -103,7 +108,7 @@ def train(
     opening = partial(open_datasets, data, eval_data, reading, raw, progress)
     if preview is not None:
         check_count("preview", preview, 1, MAX_PREVIEW)
-        examples, report = preview_examples(opening(), open_model(model, fit)[0], fit, preview, progress)
+        examples, report = preview_examples(opening(), *open_model(model, fit), preview, progress)
         return Trained(user_path(output or "."), 0, None, None, None, report, None, {}, examples)
     if output is None:
         raise InputError("Name a folder for the result with --output.")
@@ -115,9 +120,11 @@ def train(
         if own.objective == "sft" and beta is not None:
             raise InputError(f"--beta is for preferences, and {datasets.train.name} is learned as plain answers.")
         devices = start_devices(fit, controller)
-        source, _ = open_model(model, fit, common_dtypes(devices))
+        source, settled = open_model(model, replace(fit, tuning=own), common_dtypes(devices))
+        assert settled.tuning is not None
+        name = os.fspath(model) if settled.adapter == fit.adapter else source.name  # of an adapter folder's base
         more = tensorboard, None if own.objective == "sft" else beta or DEFAULT_BETA, lr is not None
-        job = Job(os.fspath(model), source, fit, own, devices, datasets, course, routine, *more)
+        job = Job(name, source, settled, settled.tuning, devices, datasets, course, routine, *more)
         return training.train_into(folder, job, controller, signals)
 
     with signals, torch.inference_mode(False), torch.random.fork_rng(devices=[]):

@@ -11,7 +11,7 @@ from torch import Tensor
 from snugfit.backends.registry import CPU
 from snugfit.exporting.report import Loss
 from snugfit.formats.huggingface.reader import Checkpoint
-from snugfit.formats.peft.adapter import AdapterReader
+from snugfit.formats.peft.tensors import AdapterReader
 from snugfit.formats.stored.reader import Store
 from snugfit.planner.memory import EXPORT_RUN_WEIGHTS
 from snugfit.quant.packed import Grid
@@ -57,7 +57,7 @@ class Weights:
         self._untrimmed = 0  # weights
         self._read_lora: Callable[[Param], LoraBranch] | None = None
         if adapter:
-            self._read_lora = lru_cache(1)(partial(AdapterReader(adapter).read, device=CPU))
+            self._read_lora = lru_cache(1)(partial(AdapterReader(adapter, reader).read, device=CPU))
         self.losses: dict[str, Loss] = {}
 
     def state(self) -> dict[str, Any]:
@@ -135,9 +135,8 @@ class Weights:
         run = self._read(param, expert, start, stop)
         if self._read_lora is None or param.name not in self._merged:
             return run
-        lora = self._read_lora(param)
-        update = lora.up[start:stop] @ lora.down * lora.scale
-        return _Run(run.values + update, None, float(update.norm()) ** 2)
+        merged = self._read_lora(param).merged(run.values, expert, slice(start, stop))
+        return _Run(merged, None, float((merged - run.values).norm()) ** 2)
 
     def _read(self, param: Param, expert: int | None, start: int, stop: int) -> _Run:
         if isinstance(self._reader, Checkpoint):

@@ -14,8 +14,8 @@ from snugfit.distributed.groups import ALONE, Groups
 from snugfit.distributed.parallelize import parallelize, stage_model_for
 from snugfit.distributed.stages import Stages
 from snugfit.formats.huggingface.reader import Checkpoint
-from snugfit.formats.peft.adapter import AdapterReader
 from snugfit.formats.peft.head_copy import check_head_copy
+from snugfit.formats.peft.tensors import AdapterReader
 from snugfit.formats.stored.model_cache import writing_cache
 from snugfit.formats.stored.reader import Store
 from snugfit.hub.model_files import ModelFiles
@@ -151,7 +151,7 @@ def assemble(
     compute_buffers(model)
     cap_allocators(plan, model)
     with explaining_out_of_memory(plan.accelerator_peaks):
-        _load_weights(model, parallelize(placed(weights, plan, progress), source.anatomy, plan, groups), plan)
+        _load_weights(model, parallelize(placed(weights, plan, progress), source.anatomy, plan, groups), weights, plan)
         prevent_weight_copies(model)
         stages = (
             Stages(model, stage_model_for(model, source, plan), whole or plan, groups) if plan.mesh.pp > 1 else None
@@ -179,9 +179,9 @@ def assemble(
     return Loaded(model, guard, plan)
 
 
-def _load_weights(model: Model, tensors: Iterator[tuple[Param, Tensor]], plan: Plan) -> None:
+def _load_weights(model: Model, tensors: Iterator[tuple[Param, Tensor]], weights: Weights, plan: Plan) -> None:
     names, adapter = aliases(model), plan.workload.adapter
-    reader = adapter and AdapterReader(adapter)
+    reader = adapter and AdapterReader(adapter, weights)
     held = {param.name for param in plan.anatomy.params}
     for param, tensor in tensors:
         if adapter and reader and param.name in adapter.layers and param.name in held:

@@ -38,11 +38,13 @@ def open_model(model: Name, fit: Options, dtypes: Collection[str] = DTYPES) -> t
     verify_adapter(folder := user_path(fit.adapter))
     base = read_base(folder)
     origin = _at_commit(origin, base, fit)
-    own, manifest = match_base(base, origin), find_manifest(origin)
+    own, manifest, dtype = match_base(base, origin), find_manifest(origin), fit.dtype
     if own and own.settings is not None and not manifest:
         fit = _as_trained(fit, own, folder, dtypes)
     source = _open(origin, fit, dtypes)
-    open_adapter(fit.adapter or "", source)  # a shape mismatch is reported first, since no option can override it
+    adapter = open_adapter(fit.adapter or "", source)  # a wrong shape is reported first, since no option overrides it
+    if fit.tuning:  # training chooses the dtype of its activations by the device
+        fit = replace(fit, tuning=fit.tuning.continuing(adapter, source.anatomy), dtype=dtype)
     trained = f"{folder} was trained on {base.name!s:.200}"
     if not own:
         problem = f"{trained}, and {source.name} is not known to have the same weights. {OTHER_SHARDS}"

@@ -18,9 +18,9 @@ from snugfit.spec.anatomy import OUTER, Anatomy, Fusion, Param
 from snugfit.spec.errors import InputError, SnugfitError, summarize
 from snugfit.spec.sizes import ceil_div
 from snugfit.spec.training import LEAST_LOSS_TOKENS, StageIO, TrainingTrace
-from snugfit.spec.tuning import Tuning
+from snugfit.spec.tuning import Lora, Tuning
 from snugfit.weights.install import aliases, install, matrices_of
-from snugfit.weights.lora import LoraBranch
+from snugfit.weights.lora import Dora, LoraBranch
 from snugfit.weights.trainable import TrainableMatrix
 from snugfit.weights.weight_tensor import WeightTensor
 
@@ -69,7 +69,7 @@ class _MetaMatrix(TrainableMatrix):
 
 def _on_meta(model: Model, anatomy: Anatomy, tuning: Tuning) -> Model:
     names, tensors, full = aliases(model), model.state_dict(keep_vars=True), tuning.task == "full"
-    trained = {param.name for param in tuning.trained(anatomy)}
+    trained, layers = {param.name for param in tuning.trained(anatomy)}, tuning.layers(anatomy)
     for param in anatomy.params:
         tensor = tensors[param.name]
         if not param.is_matrix:
@@ -77,16 +77,19 @@ def _on_meta(model: Model, anatomy: Anatomy, tuning: Tuning) -> Model:
                 tensor.requires_grad_().register_post_accumulate_grad_hook(_drop_gradient)
             continue
         matrix = _MetaMatrix(param, full and param.name in trained, tensor.dtype)
-        if not full and param.name in trained:
-            down, up = (
-                torch.empty(shape, device=META) for shape in ((tuning.rank, param.cols), (param.rows, tuning.rank))
-            )
-            matrix.adapter = LoraBranch(down.requires_grad_(), up.requires_grad_(), 2.0, tuning.dropout)
-            for half in (down, up):
-                half.register_post_accumulate_grad_hook(_drop_gradient)
+        matrix.adapter = _meta_adapter(param, layers[param.name], tuning.dropout) if param.name in layers else None
         install(model, names[param.name], WeightTensor(matrix, tensor.dtype, META, param.transposed))
     model.train()
     return model
+
+
+def _meta_adapter(param: Param, layer: Lora, dropout: float) -> LoraBranch:
+    shapes = (layer.rank, param.cols), (param.rows, layer.rank), (param.rows,)
+    down, up, magnitudes = leaves = [torch.empty(shape, device=META, requires_grad=True) for shape in shapes]
+    for leaf in leaves:
+        leaf.register_post_accumulate_grad_hook(_drop_gradient)
+    dora = Dora(magnitudes, magnitudes.detach()) if layer.dora else None
+    return LoraBranch(down, up, 2.0, dropout, dora, [(down, up)] * param.experts)
 
 
 def _drop_gradient(leaf: Tensor) -> None:

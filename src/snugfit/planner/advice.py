@@ -79,7 +79,7 @@ def _remedies(request: Request, plan: Plan) -> Iterator[str]:
     if (tuning := workload.tuning) is not None:
         for option, instead in (
             ("--offload auto", replace(tuning, offload="auto")),
-            ("--task lora", Tuning(dtype=tuning.dtype)),
+            ("--task lora", Tuning(objective=tuning.objective, dtype=tuning.dtype)),
         ):
             changed = option.split()[1] not in (tuning.offload, tuning.task)
             if changed and search(replace(request, workload=replace(workload, tuning=instead))).fits:

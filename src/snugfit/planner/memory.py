@@ -19,7 +19,7 @@ from snugfit.spec.settings import (
 )
 from snugfit.spec.sizes import KIB, MIB, PAGE_BYTES, round_up
 from snugfit.spec.training import STATE_BYTES, Training
-from snugfit.spec.tuning import Adapter, lora_count
+from snugfit.spec.tuning import Adapter
 
 # Allowances for what cannot be read off the model. benchmarks/memory.py checks them.
 GROWTH_BYTES = 48 * MIB  # library code that pages in, and Python objects, once the model runs
@@ -213,7 +213,9 @@ def adapter_bytes(anatomy: Anatomy, adapter: Adapter | None) -> dict[str, int]:
     """By the name of the base matrix. LoRA's matrices are held in float32."""
     layers = adapter.layers if adapter else {}
     return {
-        p.name: 4 * lora_count(p, layers[p.name].rank) + 2 * DEVICE_ALIGNMENT
+        p.name: 4 * layers[p.name].count(p)
+        + 2 * DEVICE_ALIGNMENT
+        + layers[p.name].dora * (4 * p.rows + 2 * DEVICE_ALIGNMENT)
         for p in anatomy.params
         if p.name in layers
     }

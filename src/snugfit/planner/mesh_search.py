@@ -240,7 +240,8 @@ def _plan_stages(requests: dict[int, Request]) -> dict[int, Plan]:
     for stage, request in requests.items():
         workload = request.workload
         if plans[stage].footprint.chunk != chunk:
-            tuning = workload.tuning and replace(workload.tuning, micro_batch=chunk // workload.context)
+            own = workload.tuning
+            tuning = own and replace(own, micro_batch=chunk // workload.context // own.sequences)
             agreed = (
                 replace(workload, tuning=tuning) if tuning else replace(workload, chunk=min(chunk, workload.context))
             )

@@ -12,7 +12,7 @@ from snugfit.spec.plan import Memory, Plan
 from snugfit.spec.scheme import DEVICE_ALIGNMENT, ITEM_BYTES, TILE_ROWS
 from snugfit.spec.sizes import MAX_BYTES, ceil_div, round_up
 from snugfit.spec.training import STATE_BYTES, StateTiers, Tier, Training
-from snugfit.spec.tuning import Tuning, lora_count
+from snugfit.spec.tuning import Tuning
 
 PIECE_SHARE = 512  # weights in one optimizer piece = an accelerator's limit in bytes / this
 KINDS = ("weights", "gradient", "moments")  # by use: 3 times a micro-batch, twice a micro-batch, twice a step
@@ -26,7 +26,8 @@ class State:
         self.shards, self._piece_weights = shards, tuning.piece_weights
         self.params, self._item = anatomy.params, ITEM_BYTES[tuning.dtype]
         self.full, trained = tuning.task == "full", tuning.trained(anatomy)
-        self.counts = {p.name: p.count if self.full else lora_count(p, tuning.rank) for p in trained}
+        layers, self._tensors = tuning.layers(anatomy), 1 if self.full else 2 + tuning.dora  # trained, for each
+        self.counts = {p.name: p.count if self.full else layers[p.name].count(p) for p in trained}
 
     def movable(self, param: Param) -> bool:
         """Whether its weights and gradient can leave the device. Every tensor's moments can."""
@@ -38,7 +39,7 @@ class State:
         if self.shards > 1 and self.movable(param) and count:
             count = ceil_div(count // param.cols, self.shards) * param.cols
         nbytes = count * {"copy": self._item, "moments": 2 * STATE_BYTES}.get(kind, STATE_BYTES)
-        allocations = (1 if self.full else 2) * (2 if kind == "moments" else 1)
+        allocations = self._tensors * (2 if kind == "moments" else 1)
         return round_up(nbytes, DEVICE_ALIGNMENT) + (allocations - 1) * DEVICE_ALIGNMENT if nbytes else 0
 
     def piece_weights(self, hardware: Hardware) -> int:

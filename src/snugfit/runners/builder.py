@@ -13,10 +13,11 @@ from snugfit.kernels.cpu import native
 from snugfit.kernels.cpu import operations as op
 from snugfit.kernels.cpu.native import Operand
 from snugfit.kernels.cpu.program import Batch, Program, Step
-from snugfit.runners.expert_steps import Multiply, run_experts, run_split_experts
+from snugfit.runners.expert_steps import Multiply, run_experts, run_split_experts, with_adapter
 from snugfit.runners.module_state import is_intercepted, tensor_at
 from snugfit.spec.anatomy import OUTER, Param
 from snugfit.spec.blocks import STACKS, Experts, Linear, Norm, workspace_stride
+from snugfit.weights.lora import Dora
 from snugfit.weights.matrix import DenseMatrix, Matrix
 from snugfit.weights.weight_tensor import WeightTensor
 from snugfit.weights.wrapper import Wrapper
@@ -102,7 +103,7 @@ class Builder:
 
     def project(self, source: int, *targets: tuple[Linear, int], router: tuple[Linear, int] | None = None) -> None:
         """Each linear's result goes to its column. A router is one whose module does more than multiply."""
-        products, updates, sums, rank = [], [], [], 0
+        products, updates, sums, rank = [], [], list[Callable[[Batch], None]](), 0
         for linear, to in (*targets, *[router] * bool(router)):  # type: ignore[misc]
             routes = router is not None and linear is router[0]
             if not (routes or self.is_plain(linear)):
@@ -113,8 +114,9 @@ class Builder:
                 raise NotNativeError(linear.path)
             added = self.tensor(f"{linear.path}.bias")
             bias, split = self.vector(f"{linear.path}.bias", linear.rows), self._closing(linear)
-            if split:  # the bias is added once, to the sum of the ranks' results
-                sums.append(partial(_sum_over_ranks, split, added, (to, linear.rows), self.selected))
+            dora = matrix.adapter.dora if matrix.adapter else None
+            if split or dora:  # the bias is added last, and once
+                sums.append(partial(_finish, dora, split, added, (to, linear.rows), self.selected))
                 added, bias = None, op.NO_VECTOR
             if matrix.operand and (routes or not self._for_torch(matrix)):
                 products.append(op.Projection(self._hold(matrix.operand), bias, source, to))
@@ -150,7 +152,8 @@ class Builder:
     ) -> None:
         first, second = stacks = self._stacks(spec)
         cached = self.cached_experts(spec)
-        if not cached and (first.operand and second.operand) and not any(map(self._for_torch, stacks)):
+        plain = not any(stack.adapter or self._for_torch(stack) for stack in stacks)
+        if not cached and (first.operand and second.operand) and plain:
             cached = self._addresses(first.operand, second.operand), (0, 0)
         if cached:
             biases = self.vector(names[0], spec.count * 2 * spec.inner), self.vector(names[1], spec.count * spec.hidden)
@@ -158,12 +161,13 @@ class Builder:
             self.add(op.Experts(*columns, cached[0], biases, spec.activation, cached[1]))
             self._least_rows = max(self._least_rows, top_k)
         else:
-            products = [(self._multiplier(stack), self.tensor(name)) for stack, name in zip(stacks, names, strict=True)]
+            adapted = (partial(with_adapter, stack, self._multiplier(stack)) for stack in stacks)
+            products: list[tuple[Multiply, Any]] = [*zip(adapted, map(self.tensor, names), strict=True)]
             self.call(partial(run_experts, spec, products, self._gate(spec), top_k, source, choice, self.selected))
 
     def cached_experts(self, spec: Experts) -> tuple[tuple[int, int], tuple[int, int]] | None:
         """Their `weights` and `cache` as the operations take them, if they come through an expert cache."""
-        if self._split_stacks(spec):
+        if self._split_stacks(spec) or any(stack.adapter for stack in self._stacks(spec)):
             return None
         first, second = (stack.cached for stack in self._stacks(spec))
         if not (first and second and first[1:] == second[1:]):
@@ -175,13 +179,13 @@ class Builder:
         """If each rank has some rows of every expert."""
         weights = (self.tensor(f"{spec.path}.{name}") for name in STACKS)
         found = [each.matrix for each in weights if isinstance(each, WeightTensor) and each.flipped == spec.transposed]
-        split = [each for each in found if isinstance(each, TensorParallelMatrix) and not each.inner.adapter]
+        split = [each for each in found if isinstance(each, TensorParallelMatrix)]
         return split if len(split) == len(STACKS) else None
 
     def _stacks(self, spec: Experts) -> tuple[Matrix, Matrix]:
         first, second = (self.matrix(f"{spec.path}.{name}", spec.transposed) for name in STACKS)
         shapes = [(spec.count, 2 * spec.inner, spec.hidden), (spec.count, spec.hidden, spec.inner)]
-        if not (first and second) or first.adapter or second.adapter:
+        if not (first and second):
             raise NotNativeError(spec.path)
         if [(each.param.experts, each.param.rows, each.param.cols) for each in (first, second)] != shapes:
             raise NotNativeError(spec.path)
@@ -230,9 +234,17 @@ def _project(multiply: Multiply, source: tuple[int, int], to: tuple[int, int], s
     batch.columns(*to, selected).copy_(multiply(batch.columns(*source, selected)))
 
 
-def _sum_over_ranks(
-    matrix: TensorParallelMatrix, bias: Tensor | None, at: tuple[int, int], selected: bool, batch: Batch
+def _finish(
+    dora: Dora | None,
+    split: TensorParallelMatrix | None,
+    bias: Tensor | None,
+    at: tuple[int, int],
+    selected: bool,
+    batch: Batch,
 ) -> None:
+    """Scales a projection's result by DoRA's factors, and sums it over the ranks."""
     columns = batch.columns(*at, selected)
-    matrix.sum_in_place(total := columns.contiguous())
+    total = columns.contiguous() if dora is None or dora.norms is None else columns * (dora.magnitudes / dora.norms)
+    if split:
+        split.sum_in_place(total := total.contiguous())
     columns.copy_(total if bias is None else total + bias)

@@ -8,8 +8,14 @@ from torch import Tensor
 from snugfit.distributed.tensor_parallel import TensorParallelMatrix
 from snugfit.kernels.cpu.program import Batch, Program
 from snugfit.spec.blocks import Experts
+from snugfit.weights.matrix import Matrix
 
 Multiply = Callable[..., Tensor]  # of (x, bias, expert), for float32 x
+
+
+def with_adapter(stack: Matrix, multiply: Multiply, x: Tensor, bias: Tensor | None, expert: int) -> Tensor:
+    y = multiply(x, bias, expert)
+    return y.add_(stack.adapter(x, False, expert)) if stack.adapter else y
 
 
 def run_experts(
@@ -52,7 +58,8 @@ def run_split_experts(
     def products(stack: TensorParallelMatrix, bias: Tensor | None, inputs: Callable[[Tensor], Tensor]) -> Tensor:
         y, own = x.new_zeros(ids.numel(), stack.param.rows), stack.own_rows
         for expert, at in pairs.items():
-            y[at, own] = stack.inner.multiply_natively(inputs(at), None if bias is None else bias[expert, own], expert)
+            added = None if bias is None else bias[expert, own]
+            y[at, own] = with_adapter(stack.inner, stack.inner.multiply_natively, inputs(at), added, expert)
         stack.sum_in_place(y)
         return y
 

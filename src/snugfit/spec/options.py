@@ -75,12 +75,8 @@ def parse_options(*, tuning: Tuning | None = None, degrees: Degrees | None = Non
         limits, devices, **values, recipe=recipe, tuning=tuning, degrees=degrees or asked, chosen=frozenset(chosen)
     )
     Workload(MAX_CONTEXT if fit.context is None else fit.context, fit.batch, chunk=fit.forward_tokens)
-    if tuning and (
-        fit.draft or fit.lookup or fit.adapter or fit.forward_tokens or fit.vision or fit.cache_bits != "auto"
-    ):
-        raise InputError(
-            "--draft, --lookup, --adapter, --vision, --cache-bits and forward_tokens are not for training."
-        )
+    if tuning and (fit.draft or fit.lookup or fit.forward_tokens or fit.vision or fit.cache_bits != "auto"):
+        raise InputError("--draft, --lookup, --vision, --cache-bits and forward_tokens are not for training.")
     if tuning and tuning.task == "full" and isinstance(fit.bits, int):
         raise InputError("Quantized weights cannot be tuned in full. Leave out --bits, or use --task lora.")
     if fit.degrees.shard and not tuning:

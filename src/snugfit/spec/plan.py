@@ -324,7 +324,7 @@ def compiles(bits: float | None, hardware: Hardware, workload: Workload) -> bool
 def captures(anatomy: Anatomy, hardware: Hardware, workload: Workload) -> bool:
     able = hardware.abilities is not None and hardware.abilities.captures
     formed = anatomy.graph_form == "spec" or (anatomy.graph_form == "static" and workload.mesh.pp == 1)
-    return able and formed and not workload.tuning
+    return able and formed and not workload.tuning and not (workload.adapter and workload.adapter.has_experts)
 
 
 def graph_tokens(workload: Workload) -> int:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from statistics import mode
 
 from snugfit.spec.anatomy import OUTER, Anatomy, Param
 from snugfit.spec.checks import check_choice, check_count, check_number
@@ -17,12 +18,40 @@ SCHEDULES = ("cosine", "linear", "constant")
 DEFAULT_BATCH = 8
 DEFAULT_RATES, PREFERENCE_RATES = {"lora": 2e-4, "full": 2e-5}, {"lora": 2e-5, "full": 1e-6}
 DEFAULT_BETA = 0.1
+ALL_LINEAR = "all-linear"  # in --targets, as in PEFT: what gets an adapter by default
 MAX_RANK = 4096
 MAX_STEPS = 10**9
 # In a run's output folder.
 CHECKPOINTS_FOLDER, RUN_FILE, ADAPTER_WEIGHTS = "checkpoints", "training.json", "adapter_model.safetensors"
 
 Patterns = str | Iterable[str] | None  # a string is comma-separated
+
+
+@dataclass(frozen=True)
+class Lora:
+    """One layer of an adapter: W + scale * B @ A. A stack has an A and a B for each expert."""
+
+    key: str  # in a stored adapter's file, up to `.lora_A.weight`
+    rank: int
+    scale: float
+    # These follow from the file and the model, so they are no part of an adapter's fingerprint.
+    dora: bool = field(default=False, repr=False)  # each row of that sum is scaled to a length of its own
+    stacked: bool = field(default=False, repr=False)
+    swapped: bool = field(default=False, repr=False)  # the file has the halves of the transposed update
+
+    def count(self, param: Param) -> int:
+        """Of its weights."""
+        return (param.experts or 1) * self.rank * (param.rows + param.cols) + self.dora * param.rows
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: Path  # of its weights
+    layers: Mapping[str, Lora]  # by the name of the tensor that each adds to
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.stacked for layer in self.layers.values())
 
 
 @dataclass(frozen=True)
@@ -51,6 +80,8 @@ class Tuning:
     recompute: bool | None = None  # activation checkpointing of all blocks or none; None for the fewest
     objective: str = "sft"  # auto until the data is read
     pack: bool | None = None  # None for every model that can
+    dora: bool = False
+    start: tuple[tuple[str, Lora], ...] = ()  # the layers of the adapter that it continues, by their tensors' names
     dtype: str = "float32"  # of activations, set once the devices are known
     earlier: Earlier | None = None
     names: frozenset[str] | None = None  # what the patterns match in the whole model, for a rank that has less
@@ -68,14 +99,37 @@ class Tuning:
         for name in ("recompute", "pack"):
             if getattr(self, name) not in (None, True, False):
                 raise InputError(f"{name} takes True, False or None.")
-        if self.task == "full" and (self.targets or self.dropout):
-            raise InputError("--targets and --dropout are for --task lora. To leave tensors alone, use --freeze.")
+        if self.task == "full" and (self.targets or self.dropout or self.dora):
+            raise InputError(
+                "--targets, --dropout and --dora are for --task lora. To leave tensors alone, use --freeze."
+            )
 
     def for_trace(self) -> "Tuning":
         """A copy with only the settings that activations depend on, for the training trace."""
-        return Tuning(
-            self.task, self.rank, 1, self.dropout, self.targets, self.freeze, pack=self.pack, dtype=self.dtype
+        least = Tuning(self.task, self.rank, 1, self.dropout, self.targets, self.freeze)
+        return replace(least, pack=self.pack, dora=self.dora, start=self.start, dtype=self.dtype)
+
+    def continuing(self, adapter: Adapter, anatomy: Anatomy) -> "Tuning":
+        """With the layers, ranks and scales of `adapter`."""
+        if self.start:
+            return self
+        if (self.task, self.rank, self.alpha) != ("lora", Tuning.rank, Tuning.alpha) or self.targets or self.freeze:
+            raise InputError("An adapter goes on as it is. Leave out --task, --rank, --alpha, --targets and --freeze.")
+        offered = {param.name for param in anatomy.matrices if param.experts} | {p.name for p in _linears(anatomy)}
+        if others := [name for name in adapter.layers if name not in offered]:
+            raise InputError(f"{adapter.path.parent} adapts {others[0]}, which snugfit runs but does not train.")
+        rank, scale, dora = mode((layer.rank, layer.scale, layer.dora) for layer in adapter.layers.values())
+        if self.dora and not dora:
+            raise InputError(f"{adapter.path.parent} is plain LoRA, and goes on as that. Leave out --dora.")
+        return replace(
+            self, rank=rank, alpha=float(f"{rank * scale:.15g}"), dora=dora, start=(*adapter.layers.items(),)
         )
+
+    def layers(self, anatomy: Anatomy) -> dict[str, Lora]:
+        """The adapter that it trains."""
+        start, trained = dict(self.start), self.trained(anatomy) if self.task == "lora" else ()
+        new = {p.name: Lora("", self.rank, self.alpha / self.rank, self.dora, bool(p.experts)) for p in trained}
+        return {name: start.get(name, layer) for name, layer in new.items()}
 
     @property
     def sequences(self) -> int:
@@ -97,12 +151,17 @@ class Tuning:
             return tuple(param for param in anatomy.params if param.name in self.names)
         if self.task == "full":
             offered = [p for p in anatomy.params if p.name not in anatomy.buffers and "float" in p.dtype]
+            chosen = {param.name for param in offered}
         else:
-            offered = [p for p in anatomy.matrices if p.name in anatomy.linears and p.unit != OUTER]
-        chosen = _matching(offered, self.targets, "--targets") if self.targets else {p.name for p in offered}
+            chosen = {name for name, _ in self.start} or _targeted(anatomy, self.targets)
+            offered = [
+                p for p in anatomy.matrices if p.name in chosen or (p.name in anatomy.linears and p.unit != OUTER)
+            ]
         chosen -= _matching(offered, self.freeze, "--freeze")
         if not chosen:
             raise InputError(f"There is nothing to train in this {anatomy.model_type} model with these options.")
+        if (self.dropout or self.dora) and any(param.experts and param.name in chosen for param in offered):
+            raise InputError("PEFT has neither dropout nor DoRA on stacked experts. Leave out --dropout and --dora.")
         return tuple(param for param in offered if param.name in chosen)
 
 
@@ -141,25 +200,6 @@ class Schedule:
         return self.lr * shares[self.schedule]
 
 
-@dataclass(frozen=True)
-class Lora:
-    """One layer of a stored adapter: W + scale * B @ A."""
-
-    key: str  # in the file, up to `.lora_A.weight`
-    rank: int
-    scale: float
-
-
-@dataclass(frozen=True)
-class Adapter:
-    path: Path  # of its weights
-    layers: Mapping[str, Lora]  # by the name of the tensor that each adds to
-
-
-def lora_count(param: Param, rank: int) -> int:
-    return rank * (param.rows + param.cols)
-
-
 def parse_tuning(
     task: str,
     rank: int,
@@ -172,16 +212,30 @@ def parse_tuning(
     recompute: bool | None,
     objective: str,
     pack: bool | None,
+    dora: bool,
 ) -> Tuning:
     check_count("rank", rank, 1, MAX_RANK)
     scaled = 2 * rank if alpha is None else alpha
     patterns = _patterns(targets), _patterns(freeze)
-    return Tuning(task, rank, scaled, dropout, *patterns, offload, micro_batch, recompute, objective, pack)
+    return Tuning(task, rank, scaled, dropout, *patterns, offload, micro_batch, recompute, objective, pack, bool(dora))
 
 
 def _patterns(patterns: Patterns) -> tuple[str, ...]:
     items = patterns.split(",") if isinstance(patterns, str) else patterns or ()
     return tuple(pattern for item in items if (pattern := str(item).strip()))
+
+
+def _linears(anatomy: Anatomy) -> list[Param]:
+    return [param for param in anatomy.matrices if param.name in anatomy.linears and param.unit != OUTER]
+
+
+def _targeted(anatomy: Anatomy, patterns: Sequence[str]) -> set[str]:
+    """Stacked experts are most of a mixture, so only a pattern that says `experts` takes them in."""
+    linears, found = _linears(anatomy), set()
+    for pattern in patterns or [ALL_LINEAR]:
+        offered = linears + [param for param in anatomy.matrices if param.experts and "experts" in pattern]
+        found |= {p.name for p in linears} if pattern == ALL_LINEAR else _matching(offered, [pattern], "--targets")
+    return found
 
 
 def _matching(params: Sequence[Param], patterns: Sequence[str], option: str) -> set[str]:

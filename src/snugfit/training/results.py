@@ -9,9 +9,10 @@ from torch import Tensor
 
 from snugfit.formats.huggingface.config_changes import config_identity
 from snugfit.formats.huggingface.reader import Checkpoint
-from snugfit.formats.huggingface.writer import copy_companions, write_checkpoint
-from snugfit.formats.peft.adapter import verify_adapter, write_adapter
+from snugfit.formats.huggingface.writer import copy_companions, replace_tokenizer, write_checkpoint
+from snugfit.formats.peft.adapter import open_adapter, verify_adapter
 from snugfit.formats.peft.base_model import Base
+from snugfit.formats.peft.tensors import write_adapter
 from snugfit.formats.stored.integrity import write_checks
 from snugfit.formats.stored.manifest import find_manifest, read_manifest
 from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE
@@ -70,10 +71,13 @@ class Result:
     def _write(self, saved: CheckpointReader, plan: Earlier, pending: Path) -> None:
         source, trained = self.source, self.tuning.trained(self.source.anatomy)
         copy_companions(source.origin, pending)
-        write_generation_config(pending, source.origin, stops=self.tokens.stop_tokens * self.stops)
+        adapter = open_adapter(self.fit.adapter, source) if self.fit.adapter else None
+        if (own := source.tokenizer_origin(adapter)) != source.origin:
+            replace_tokenizer(pending, source.origin, own)
+        write_generation_config(pending, source.origin, adapter, stops=self.tokens.stop_tokens * self.stops)
         if self.tuning.task == "lora":
             base = replace(self._base(plan), config=config_identity(source.config))
-            write_adapter(pending, source, trained, partial(_read_half, saved), self.tuning, base)
+            write_adapter(pending, source, partial(_read_half, saved), self.tuning, base)
         else:
             _write_model(pending, source, trained, saved)
         write_checks(pending)

@@ -7,11 +7,12 @@ from typing import Any
 
 from snugfit.backends.survey import abilities_of, common_dtypes
 from snugfit.formats.huggingface.config_changes import config_changes
+from snugfit.formats.peft.adapter import fingerprint, open_adapter
 from snugfit.loading.sources import OTHER_SHARDS, open_model
 from snugfit.planner.imports import forms_for
 from snugfit.spec.errors import InputError
 from snugfit.spec.progress import Progress
-from snugfit.spec.settings import AFFINE
+from snugfit.spec.settings import AFFINE, Mixed
 from snugfit.training.checkpoints import Position
 from snugfit.training.examples import Examples
 from snugfit.training.folder import RunFolder
@@ -75,6 +76,8 @@ def identity_of(job: Job, folder: RunFolder, data: TokenizedData) -> dict[str, A
     tuning, fit, origin = job.tuning, job.fit, job.source.origin
     recorded = str(folder.record["identity"].get("weights")) if folder.record else None
     adapter = {"rank": tuning.rank, "alpha": tuning.alpha, "dropout": tuning.dropout, "targets": sorted(tuning.targets)}
+    adapter |= {"dora": True} if tuning.dora else {}
+    adapter |= {"adapter": fingerprint(open_adapter(fit.adapter, job.source))} if fit.adapter else {}
     recipe = replace(fit.recipe, layout=AFFINE) if job.source.stored else fit.recipe  # whose weights say it all
     return {
         "task": tuning.task,
@@ -89,10 +92,10 @@ def identity_of(job: Job, folder: RunFolder, data: TokenizedData) -> dict[str, A
 
 
 def position_of(job: Job, folder: RunFolder, held_out: Examples | None) -> Position:
-    bits = folder.record["plan"].get("bits") or "none" if folder.record else job.fit.bits
+    bits: Any = folder.record["plan"].get("bits") or "none" if folder.record else job.fit.bits
     imported, kept = job.source.imported, folder.record.get("plan", {}).get("kept")
     same = imported and kept in forms_for(imported, job.fit.bits)
-    if job.fit.bits not in ("auto", bits) and not same and not job.source.stored:
+    if job.fit.bits not in ("auto", bits, Mixed(bits)) and not same and not job.source.stored:
         raise InputError(f"{folder.path} holds a run with bits {bits}, not {job.fit.bits}. Name a new folder.")
     position, digest = folder.checkpoints.position(), held_out.digest if held_out else None
     folder.checkpoints.best_step = position.best and position.best[0]

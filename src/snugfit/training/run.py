@@ -99,7 +99,7 @@ def train_into(output: Path, job: Job, controller: Controller, signals: Signals)
         _record(job, folder, plan, identity, defaults)
         metrics = stack.enter_context(closing(Metrics(output, position.step, job.tensorboard)))
         parts = Scorer(controller, plan, job.beta, signals.check), data, held_out, job.course, job.routine
-        scores_first = bool(job.beta) and job.tuning.task == "full"
+        scores_first = bool(job.beta and (job.tuning.task == "full" or job.tuning.start))
         loop = Loop(controller, plan, *parts, folder.checkpoints, metrics, position, signals, keeps_best, scores_first)
         signals.defer()
         loop.run()
@@ -136,6 +136,10 @@ def _begin(
 ) -> Plan:
     controller.worker.progress.planned(plan := planned.plan)
     assert plan.training is not None
+    experts = [param for param in plan.anatomy.matrices if param.experts]
+    if experts and job.tuning.task == "lora" and not (job.tuning.targets or job.tuning.start):
+        note = "The experts get no adapter. To adapt them too, which takes more memory: --targets all-linear,experts."
+        controller.worker.progress.note(note)
     written = plan.anatomy.weight_bytes * (job.tuning.task == "full")
     folder.checkpoints.check_room(plan.training.trained_count, plan.training.disk_bytes + written, keeps_best)
     start_ranks(controller, plan)

@@ -35,12 +35,18 @@ class ShardMap:
         boxes = self._boxes(param.cut.start if param.cut else 0, 0, param.count, 1)
         return self._shard(param, (param.whole().count, 1), boxes, bool(param.cut), param.name in self._partial)
 
-    def adapter(self, param: Param, rank: int) -> tuple[Shard, Shard]:
-        """The shards of LoRA's A and B. On a split matrix one is split too, and the other has a partial gradient."""
-        whole, (top, left) = param.whole(), _corner(param)
+    def adapter(self, param: Param, rank: int) -> tuple[Shard, Shard, Shard]:
+        """Of LoRA's A and B, and DoRA's magnitudes. Those that a split does not cut have a partial gradient."""
+        whole, (top, left), count = param.whole(), _corner(param), param.experts or 1
         by_columns, by_rows = (bool(param.cut and param.cut.columns is side) for side in (True, False))
-        down = self._shard(param, (rank, whole.cols), self._boxes(0, left, rank, param.cols), by_columns, by_rows)
-        return down, self._shard(param, (whole.rows, rank), self._boxes(top, 0, param.rows, rank), by_rows, by_columns)
+        down = self._boxes(0, left, count * rank, param.cols)
+        tops, rows = (range(top, count * whole.rows, whole.rows), param.rows) if by_rows else ([0], count * param.rows)
+        up = [box for each in tops for box in self._boxes(each, 0, rows, rank)]
+        return (
+            self._shard(param, (count * rank, whole.cols), down, by_columns, by_rows),
+            self._shard(param, (count * whole.rows, rank), up, by_rows, by_columns),
+            self._shard(param, (whole.rows, 1), self._boxes(top, 0, param.rows, 1), by_rows, by_columns),
+        )
 
     def _boxes(self, top: int, left: int, rows: int, cols: int) -> list[Box]:
         step = self._training.piece_rows(cols)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 import xxhash
@@ -10,7 +11,7 @@ from torch import Tensor
 from snugfit.backends.registry import CPU
 from snugfit.distributed.fsdp import Shards
 from snugfit.formats.huggingface.reader import Checkpoint
-from snugfit.formats.peft.adapter import cut_halves, half_names
+from snugfit.formats.peft.tensors import trained_names
 from snugfit.io.spill import Spill
 from snugfit.loading.onto_accelerators import reachable
 from snugfit.offload.staging import StagingBuffers
@@ -23,7 +24,7 @@ from snugfit.spec.progress import Progress
 from snugfit.spec.scheme import DEVICE_ALIGNMENT
 from snugfit.spec.sizes import round_up
 from snugfit.spec.training import STATE_BYTES, Tier, Training
-from snugfit.spec.tuning import Tuning
+from snugfit.spec.tuning import Lora, Tuning
 from snugfit.system import host
 from snugfit.training.shard_map import ShardMap
 from snugfit.training.trained_tensor import Buffers, Shard, TrainedMatrix, TrainedTensor
@@ -75,22 +76,26 @@ class StateAllocator:
                     yield param, checkpoint.read(param).to(device)
                 advance(param.count)
 
-    def adapter(self, param: Param, seed: int, device: torch.device) -> LoraBranch:
-        """A LoRA adapter, initialized as in PEFT, and identically on any device and mesh."""
-        tuning, whole = self._tuning, param.whole()
-        generator, bound = torch.Generator().manual_seed(derived_seed(seed, param.name)), whole.cols**-0.5
-        first = torch.empty(tuning.rank, whole.cols, dtype=torch.float32).uniform_(-bound, bound, generator=generator)
-        starts = cut_halves(param, first, torch.zeros(whole.rows, tuning.rank, dtype=torch.float32))
-        down, up = (
-            self.collect_gradients_of(self._plain_tensor(name, param.name, shard, values, torch.float32, device), name)
-            for name, shard, values in zip(
-                half_names(param), self._shard_map.adapter(param, tuning.rank), starts, strict=True
-            )
-        )
-        return LoraBranch(down, up, tuning.alpha / tuning.rank, tuning.dropout)
+    def adapter(self, param: Param, layer: Lora, start: LoraBranch, device: torch.device) -> LoraBranch:
+        """A trainable copy of `start`."""
+        given = start.down, start.up, *([start.dora.magnitudes] if start.dora else ())
+        names, shards = trained_names(param), self._shard_map.adapter(param, layer.rank)
+        held = [
+            self._plain_tensor(name, param.name, shard, values, torch.float32, device)
+            for name, shard, values in zip(names, shards, given, strict=False)
+        ]
+        leaves = [
+            [self.collect_gradients_of(each.data, name, n * each.numel()) for n, each in enumerate(own)]
+            for name, own in zip(names, (each if param.experts else [each] for each in held), strict=False)
+        ]
+        if param.experts:
+            return LoraBranch(held[0], held[1], layer.scale, leaves=[*zip(*leaves, strict=True)])
+        dora = start.dora and replace(start.dora, magnitudes=leaves[2][0])
+        return LoraBranch(leaves[0][0], leaves[1][0], layer.scale, self._tuning.dropout, dora)
 
-    def collect_gradients_of(self, leaf: Tensor, name: str) -> Tensor:
-        leaf.requires_grad_().register_post_accumulate_grad_hook(self.trained[name].collect)
+    def collect_gradients_of(self, leaf: Tensor, name: str, start: int = 0) -> Tensor:
+        """`leaf` is the trained tensor's values from `start` on."""
+        leaf.requires_grad_().register_post_accumulate_grad_hook(partial(self.trained[name].collect, start))
         return leaf
 
     def _plain_tensor(

@@ -67,6 +67,7 @@ def take_step(trainer: Trainer, step: Step, advance: Advance = lambda amount: No
         scale, advance = Scale(scale.value / 2), lambda amount: None
     clipping = min(step.schedule.clip / (norm + 1e-6), 1.0) if step.schedule.clip else 1.0
     optimizer.step(step.rate, step.schedule.weight_decay, clipping / factor)
+    trainer.forget_norms()
     grows = scaled and scale.good_steps + 1 == GROWTH_STEPS
     return scores, norm, Scale(2 * scale.value) if grows else replace(scale, good_steps=scale.good_steps + scaled)
 

@@ -26,9 +26,11 @@ from snugfit.spec.progress import Progress
 from snugfit.spec.training import Training
 from snugfit.system import host
 from snugfit.training.activation_checkpointing import recompute
+from snugfit.training.first_adapter import FirstAdapter
 from snugfit.training.optimizer import Optimizer
 from snugfit.training.state_placement import StateAllocator
-from snugfit.weights.install import aliases, as_weight_tensor, attach, install, weight_tensor
+from snugfit.weights.install import aliases, as_weight_tensor, attach, install, matrices_of, weight_tensor
+from snugfit.weights.lora import LoraBranch
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ class Trainer:
     groups: Groups
     shards: Shards | None
     stage_model: StageModel | None
+
+    def forget_norms(self) -> None:
+        """DoRA's, once the adapter has changed."""
+        for matrix in matrices_of(self.model):
+            if matrix.adapter and matrix.adapter.dora:
+                matrix.adapter.dora.norms = None
 
 
 def build_trainer(
@@ -72,11 +80,16 @@ def build_trainer(
         tensors = allocator.load(weights, dtypes, shards, progress)
     else:
         tensors = _sharded(weights, plan, shards, groups, progress) if shards else placed(weights, plan, progress)
+    layers, first = tuning.layers(plan.anatomy), FirstAdapter(weights, plan.workload.adapter, seed, groups)
+
+    def adapter(param: Param, device: torch.device) -> LoraBranch:
+        return allocator.adapter(param, layer := layers[param.name], first.of(param, layer, device), device)
+
     for param, tensor in parallelize(tensors, source.anatomy, plan, groups):
         tensor = (as_weight_tensor(tensor, param) if param.is_matrix else tensor).to(dtypes[param.name])
         install(model, names[param.name], tensor)
         if param.name in trained_names and not full:
-            attach(as_weight_tensor(tensor, param), partial(allocator.adapter, param, seed))
+            attach(as_weight_tensor(tensor, param), partial(adapter, param))
         elif param.name in trained_names and not param.is_matrix:
             allocator.collect_gradients_of(model.get_parameter(param.name), param.name)
     if plan.accelerators:

@@ -56,6 +56,7 @@ def restore(worker: Worker, folder: Path, step: int) -> None:
     optimizer.discard()
     for trained in optimizer.tensors:
         saved.restore(trained)
+    worker.work.forget_norms()
 
 
 @remote

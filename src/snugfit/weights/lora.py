@@ -1,5 +1,6 @@
-"""LoRA: a low-rank update beside a frozen matrix (arXiv 2106.09685)."""
+"""LoRA: a low-rank update beside a frozen matrix (arXiv 2106.09685), and DoRA's lengths of rows (arXiv 2402.09353)."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,18 +9,59 @@ from torch.nn.functional import dropout, linear
 
 
 @dataclass(eq=False)
+class Dora:
+    """Each row of the adapted matrix is scaled to its magnitude. As in the paper, its norm gets no gradient."""
+
+    magnitudes: Tensor  # [rows]
+    norms: Tensor | None  # of the rows of W + scale * up @ down. None once those halves have changed.
+    squares: Tensor | None = None  # of W's rows, while it trains
+    total: Callable[[Tensor], object] = lambda part: None  # sums in place over the ranks that share the columns
+
+
+@dataclass(eq=False)
 class LoraBranch:
     """The update `scale * up @ down`. Both are float32, and are cast to the dtype of each input."""
 
-    down: Tensor  # [rank, cols]: PEFT's lora_A
-    up: Tensor  # [rows, rank]: its lora_B
+    down: Tensor  # [rank, cols]: PEFT's lora_A. For a stack, [experts, rank, cols].
+    up: Tensor  # [rows, rank]: its lora_B. For a stack, [experts, rows, rank].
     scale: float
     dropout: float = 0.0  # of inputs, while gradients are tracked
+    dora: Dora | None = None
+    leaves: Sequence[tuple[Tensor, Tensor]] = ()  # each expert's halves, so that a gradient is only as large as those
 
-    def __call__(self, x: Tensor, flipped: bool) -> Tensor:
-        first, second = (self.up.T, self.down.T) if flipped else (self.down, self.up)
+    def __call__(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor:
+        down, up = self.halves(expert)
+        first, second = (up.T, down.T) if flipped else (down, up)
         x = dropout(x, self.dropout) if self.dropout and torch.is_grad_enabled() else x
         return linear(linear(x, first.to(x.dtype)) * self.scale, second.to(x.dtype))
 
-    def dense(self) -> Tensor:
-        return self.up @ self.down * self.scale
+    def halves(self, expert: int | None) -> tuple[Tensor, Tensor]:
+        if expert is None:
+            return self.down, self.up
+        return self.leaves[expert] if self.leaves else (self.down[expert], self.up[expert])
+
+    def factors(self, multiply: Callable[[Tensor], Tensor]) -> Tensor:
+        """DoRA's, for each row. `multiply` gives x @ W.T, from which the norms follow without a dense copy of W."""
+        dora = self.dora
+        assert dora is not None
+        if dora.norms is None:
+            assert dora.squares is not None
+            with torch.no_grad():
+                up = self.up * self.scale
+                added = (up * (2 * multiply(self.down).float().T + up @ (self.down @ self.down.T))).sum(1)
+                dora.total(added)
+                dora.norms = row_norms(dora.squares + added)
+        return dora.magnitudes / dora.norms
+
+    def merged(self, values: Tensor, expert: int | None, rows: slice = slice(None)) -> Tensor:
+        """Those rows of W, of one expert or of all, with the adapter in them. It returns float32."""
+        down, up = self.halves(expert)
+        values = values + (up[..., rows, :] @ down * self.scale).to(values.device)
+        if self.dora is None:
+            return values
+        norms = row_norms(values.square().sum(1)) if self.dora.norms is None else self.dora.norms[rows]
+        return values * (self.dora.magnitudes[rows].to(values.device) / norms.to(values.device))[:, None]
+
+
+def row_norms(squares: Tensor) -> Tensor:
+    return squares.clamp(min=1e-30).sqrt()  # a row of zeros stays one

@@ -77,7 +77,7 @@ class Matrix(ABC):
 
     def branch(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor | None:
         """What to add to x @ W.T, or to x @ W if `flipped`. Gradients reach whatever is trained through it."""
-        return self.adapter(x, flipped) if self.adapter else None
+        return self.adapter(x, flipped, expert) if self.adapter else None
 
     def watch(self, x: Tensor, y: Tensor, expert: int | None) -> None:  # noqa: B027
         """Called with each y = x @ W.T that autograd tracks."""

@@ -72,7 +72,7 @@ class WeightTensor(Tensor):
         else:
             values = self.matrix.dense(self.expert, self.dtype)
         if adapter := innermost(self.matrix).adapter:
-            values = (values + adapter.dense().to(values.device)).to(self.dtype)
+            values = adapter.merged(values, self.expert).to(self.dtype)
         return values.mT.contiguous() if self.flipped else values
 
     @classmethod
@@ -139,13 +139,23 @@ def _product(flipped: bool, expert: int | None, bias: Tensor | None, matrix: Mat
     if isinstance(matrix, Wrapper):
         y: Tensor = matrix.delegate(x, partial(_product, flipped, expert, None))
         return y if bias is None else y + bias
+    if not (matrix.adapter and matrix.adapter.dora):
+        return _low_rank_product(flipped, expert, bias, matrix, x)
+    # They are near 1, where 16 bits would round away what is learned.
+    factors = matrix.adapter.factors(lambda down: matrix.multiply(down.to(x.dtype), None, None))
+    y = _low_rank_product(flipped, expert, None, matrix, (x * factors).to(x.dtype) if flipped else x)
+    y = y if flipped else (y * factors).to(x.dtype)
+    return y if bias is None else y + bias
+
+
+def _low_rank_product(flipped: bool, expert: int | None, bias: Tensor | None, matrix: Matrix, x: Tensor) -> Tensor:
     tracked = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     # Before the matmul: recomputation stops at a block's last saved tensor, and so skips its last matmul.
     added = matrix.branch(x, flipped, expert)
     plain = not (tracked or flipped or matrix.on_use) and added is None
     if plain and (bias is None or bias.shape == (matrix.param.rows,)):
         return matrix.multiply(x, bias, expert)
-    y = _Product.apply(x, added, matrix, flipped, expert)
+    y: Tensor = _Product.apply(x, added, matrix, flipped, expert)
     if tracked and y.requires_grad and not flipped:
         matrix.watch(x, y, expert)
     return y if bias is None else y + bias

@@ -1,44 +1,37 @@
-"""Reads, checks and writes LoRA adapters in PEFT's format."""
+"""Checks a LoRA adapter in PEFT's format, and matches its layers to a model's."""
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
-from torch import Tensor
 
-from snugfit.formats.peft.base_model import Base
 from snugfit.formats.peft.head_copy import HEAD_COPY
 from snugfit.formats.stored.integrity import verify_files
 from snugfit.hub.model_files import ADAPTER_CONFIG, ModelFiles
 from snugfit.io.paths import user_path
-from snugfit.io.safetensors import SafetensorsWriter, open_safetensors, verify_safetensors
+from snugfit.io.safetensors import open_safetensors, verify_safetensors
 from snugfit.io.tensors import FileTensor
-from snugfit.io.text import read_json, write_json
-from snugfit.modeling.multimodal import text_prefixes
+from snugfit.io.text import read_json
 from snugfit.modeling.source import Source
 from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
-from snugfit.spec.scheme import Layout
-from snugfit.spec.tuning import ADAPTER_WEIGHTS, CHECKPOINTS_FOLDER, Adapter, Lora, Tuning
-from snugfit.weights.lora import LoraBranch
+from snugfit.spec.tuning import ADAPTER_WEIGHTS, CHECKPOINTS_FOLDER, Adapter, Lora
 
-ReadHalf = Callable[[str, tuple[int, int]], Tensor]  # reads LoRA's A or B matrix by name and shape
-
-_PREFIX = "base_model.model."
-_KEY = re.compile(r"(.+)\.lora_[AB]\.weight")
+PREFIX, MAGNITUDES, NESTED = "base_model.model.", "lora_magnitude_vector", ".base_layer"
+_KEY = re.compile(rf"(.+)\.(?:lora_[AB]\.weight|{MAGNITUDES})")
 # What a multimodal model puts in the names of its text model's layers.
 _TEXT_MODEL = re.compile(r"\b(language_model|text_model)\.")
 # Parts of a multimodal model that text never passes through.
 _OTHER_MODALITIES = re.compile(r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.")
 # With any of these set, an adapter is more than W + scale * B @ A.
 _VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
-    *("arrow_config", "kasa_config", "target_parameters", "modules_to_save", "trainable_token_indices"),
+    *("use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
+    *("arrow_config", "kasa_config", "modules_to_save", "trainable_token_indices"),
 )
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")  # values of init_lora_weights
 _MERGE = "Merge it with PEFT into a dense model, which `snugfit export --format hf` makes of a stored one."
@@ -56,7 +49,8 @@ def open_adapter(name: str, source: Source) -> Adapter:
     """Checks the adapter against the model, from its headers alone."""
     folder = user_path(name)
     config = read_json(folder / ADAPTER_CONFIG)
-    tensors, layers = open_safetensors(folder / ADAPTER_WEIGHTS), {}
+    tensors, layers = open_safetensors(folder / ADAPTER_WEIGHTS), dict[str, Lora]()
+    stacks = expert_stacks(source) if config.get("target_parameters") else {}
     params = {param.name: param for param in source.anatomy.params if len(param.shape) == 2}
     if head := next((param for param in params.values() if param.role == "head"), None):
         params.setdefault("lm_head.weight", head)  # a tied head has the embedding's name
@@ -64,14 +58,18 @@ def open_adapter(name: str, source: Source) -> Adapter:
         if HEAD_COPY.fullmatch(key) and config.get("bias", "none") == "none":
             continue  # `check_head_copy` compares it once the model's weights are open
         match = _KEY.fullmatch(key)
-        module = match[1].removeprefix(_PREFIX) if match else ""
-        param = params.get(f"{module}.weight") or params.get(f"{_TEXT_MODEL.sub('', module)}.weight")
         if match is None:
             raise InputError(f"{folder} holds {key[:200]}, which is not LoRA on a linear layer. {_MERGE}")
-        if param is None:
+        module = match[1].removeprefix(PREFIX).replace(NESTED, "")
+        names = module, _TEXT_MODEL.sub("", module)
+        if own := next((stacks[name] for name in names if name in stacks), None):
+            layers |= _expert_layers(tensors, config, module, own, folder)
+            continue
+        if (param := next(filter(None, (params.get(f"{name}.weight") for name in names)), None)) is None:
             raise InputError(f"{folder} was made for another model: {source.name} has no linear layer {module[:200]}.")
-        rank = _rank(tensors, match[1], param, folder)
-        layers[param.name] = Lora(match[1], rank, _scale(config, module, rank, folder))
+        layer = _layer(tensors, match[1], param, False, bool(config.get("use_dora")), folder)
+        targeted = f"{module}.weight" if _is_targeted(config, f"{module}.weight") else module
+        layers[param.name] = replace(layer, scale=_scale(config, targeted, layer.rank, folder))
     if not layers:
         raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no weights.")
     return Adapter(folder / ADAPTER_WEIGHTS, layers)
@@ -96,15 +94,61 @@ def _check_kind(config: Mapping[str, Any], folder: Path) -> None:
         raise InputError(f"{folder} is for a base that {config['init_lora_weights']:.40} changed. {_MERGE}")
 
 
-def _rank(tensors: Mapping[str, FileTensor], key: str, param: Param, folder: Path) -> int:
+def expert_stacks(source: Source) -> dict[str, list[tuple[Param, bool]]]:
+    """Each module's stacks, in the order that PEFT wraps them. With each, whether PEFT takes its inputs for outputs."""
+    model, found = source.skeleton(), dict[str, list[tuple[Param, bool]]]()
+    stacks = {param.name: param for param in source.anatomy.matrices if param.experts}
+    for name in (name for name, _ in model.named_parameters() if name in stacks):
+        module = name.rpartition(".")[0]
+        swapped = stacks[name].transposed != getattr(model.get_submodule(module), "is_transposed", False)
+        found.setdefault(module, []).append((stacks[name], swapped))
+    return found
+
+
+def _is_targeted(config: Mapping[str, Any], name: str) -> bool:
+    return any(f".{name}".endswith(f".{target}") for target in config.get("target_parameters") or ())
+
+
+def _expert_layers(
+    tensors: Mapping[str, FileTensor],
+    config: Mapping[str, Any],
+    module: str,
+    own: list[tuple[Param, bool]],
+    folder: Path,
+) -> dict[str, Lora]:
+    """Their keys differ only by nesting: the module's first stack is the innermost."""
+    named = {f"{module}.{param.name.rpartition('.')[2]}": (param, swapped) for param, swapped in own}
+    targeted, layers = [name for name in named if _is_targeted(config, name)], {}
+    version = tuple(map(int, re.findall(r"\d+", str(config.get("peft_version") or 1))[:3]))
+    if not targeted or f"{PREFIX}{module}{NESTED * len(targeted)}.lora_A.weight" in tensors:
+        raise InputError(f"{folder} holds more for {module[:200]} than its target_parameters name.")
+    for depth, name in enumerate(reversed(targeted)):
+        param, swapped = named[name]
+        swapped = not param.transposed if version < (0, 19, 1) else swapped  # until then, every stack was [in, out]
+        layer = _layer(tensors, PREFIX + module + NESTED * depth, param, swapped, False, folder)
+        layers[param.name] = replace(layer, scale=_scale(config, name, layer.rank, folder))
+    return layers
+
+
+def _layer(tensors: Mapping[str, FileTensor], key: str, param: Param, swapped: bool, dora: bool, folder: Path) -> Lora:
+    """With no scale yet."""
     down, up = (getattr(tensors.get(f"{key}.lora_{half}.weight"), "shape", None) for half in "AB")
-    rank = down[0] if down else 0
-    if not rank or (down, up) != ((rank, param.cols), (param.rows, rank)):
+    rank = down[0] // (param.experts or 1) if down else 0
+    layer = Lora(key, rank, 0.0, dora, bool(param.experts), swapped)
+    if not rank or (down, up) != stored_shapes(param, layer):
         raise InputError(
             f"{folder} was made for another model: its halves for {param.name} are {down} and {up}, "
             f"but that matrix is {param.rows} x {param.cols}."
         )
-    return int(rank)
+    if getattr(tensors.get(f"{key}.{MAGNITUDES}"), "shape", None) != ((param.rows,) if dora else None):
+        raise InputError(f"In {folder}, use_dora does not agree with the magnitudes that {param.name} has.")
+    return layer
+
+
+def stored_shapes(param: Param, layer: Lora) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Of A and B."""
+    rows, cols = (param.cols, param.rows) if layer.swapped else (param.rows, param.cols)
+    return ((ranks := layer.rank * (param.experts or 1)), cols), (rows, ranks)
 
 
 def _scale(config: Mapping[str, Any], module: str, rank: int, folder: Path) -> float:
@@ -126,68 +170,3 @@ def fingerprint(adapter: Adapter) -> str:
     """A digest of the adapter's weights and scales."""
     checksums = {key: tensor.checksum() for key, tensor in open_safetensors(adapter.path).items()}
     return xxhash.xxh3_64_hexdigest(repr((sorted(checksums.items()), sorted(adapter.layers.items()))).encode())
-
-
-def cut_halves(param: Param, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """For a tensor-parallel shard: slices A if the matrix is split by columns, and B if by rows."""
-    if param.cut is None:
-        return down, up
-    own = slice(param.cut.start, param.cut.stop)
-    return (down[:, own].contiguous(), up) if param.cut.columns else (down, up[own].clone())
-
-
-class AdapterReader:
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter, self._tensors = adapter, open_safetensors(adapter.path)
-
-    def read(self, param: Param, device: torch.device) -> LoraBranch:
-        layer = self._adapter.layers[param.name]
-        halves = (self._half(f"{layer.key}.lora_{half}.weight") for half in "AB")
-        down, up = (half.to(device) for half in cut_halves(param, *halves))
-        return LoraBranch(down, up, layer.scale)
-
-    def _half(self, key: str) -> Tensor:
-        values = self._tensors[key].read().view(self._tensors[key].shape).float()
-        if not values.isfinite().all():
-            raise InputError(f"{key} in {self._adapter.path} is not finite.")
-        return values
-
-
-def half_names(param: Param) -> tuple[str, str]:
-    module = param.name.removesuffix(".weight")
-    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
-
-
-def write_adapter(
-    folder: Path, source: Source, layers: Sequence[Param], read: ReadHalf, tuning: Tuning, base: Base
-) -> None:
-    """Uses the layer names that PEFT finds when it loads the same checkpoint."""
-    own, published = text_prefixes(source)
-
-    def renamed(name: str) -> str:
-        return published + name.removeprefix(own) if name.startswith(own) else name
-
-    shapes = {
-        name: shape
-        for param in layers
-        for name, shape in zip(half_names(param), ((tuning.rank, param.cols), (param.rows, tuning.rank)), strict=True)
-    }
-    layouts = {_PREFIX + renamed(name): Layout(shape, "float32") for name, shape in shapes.items()}
-    with SafetensorsWriter(folder / ADAPTER_WEIGHTS, layouts, base.to_metadata()) as writer:
-        for name, shape in shapes.items():
-            writer.append(_PREFIX + renamed(name), read(name, shape))
-        writer.finish()
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
-        "revision": base.commit,
-        "r": tuning.rank,
-        "lora_alpha": tuning.alpha,
-        "lora_dropout": tuning.dropout,
-        "target_modules": [renamed(param.name).removesuffix(".weight") for param in layers],
-        "fan_in_fan_out": all(param.transposed for param in layers),
-        "bias": "none",
-        "inference_mode": True,
-    }
-    write_json(folder / ADAPTER_CONFIG, config)

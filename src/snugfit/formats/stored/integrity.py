@@ -22,8 +22,11 @@ CHECKS_FILE = "snugfit-checks.json"
 # Settings of a model's config that its weights do not depend on.
 EDITABLE = (*FREE_SETTINGS, "max_position_embeddings", "transformers_version", "_name_or_path")
 # For the other config files, the only settings that are checked.
-_CHECKED = {GENERATION_CONFIG: ("eos_token_id",), ADAPTER_CONFIG: ("peft_type", "r", "lora_alpha", "fan_in_fan_out")}
-_ADAPTER_SCALING = ("use_rslora", "alpha_pattern", "rank_pattern")  # snugfit never writes these, so none may be set
+_ADAPTER_SCALING = ("use_rslora", "alpha_pattern", "rank_pattern")  # unless snugfit wrote these, none may be set
+_CHECKED = {
+    GENERATION_CONFIG: ("eos_token_id",),
+    ADAPTER_CONFIG: ("peft_type", "r", "lora_alpha", "fan_in_fan_out", "target_parameters", *_ADAPTER_SCALING),
+}
 
 
 def write_checks(folder: Path, stored: bool = False) -> None:
