@@ -28,7 +28,7 @@ lint: .venv/installed
 
 # hqq's build imports torch, so it cannot be isolated. llama.cpp is compiled for this processor, which takes minutes.
 bench-setup: .venv/installed
-	$(INSTALL) setuptools wheel accelerate bitsandbytes llama-cpp-python matplotlib
+	$(INSTALL) setuptools wheel accelerate bitsandbytes llama-cpp-python matplotlib trl
 	$(INSTALL) --no-build-isolation hqq
 
 .venv/installed: pyproject.toml constraints.txt $(KERNEL)

@@ -46,6 +46,7 @@ def check_file(card: Scorecard, path: Path, programs: Path, text: Path, windows:
     )
     theirs, ours = float(re.findall(r"PPL = ([\d.]+)", scored)[-1]), perplexity(engine, ids, windows)
     size = converting.result["size_bytes"] / path.stat().st_size
+    peak = converting.result["measured_peak_bytes"]["cpu"]  # a child's ru_maxrss starts at this large process's size
     card.row(
         name,
         same,
@@ -53,7 +54,7 @@ def check_file(card: Scorecard, path: Path, programs: Path, text: Path, windows:
         f"{theirs:.3f}",
         f"{size:.3f}",
         f"{converting.seconds:.0f}",
-        converting.peak_bytes // MIB,
+        peak // MIB,
     )
     card.target(f"{name}, the same tokens", same, least=1)
     card.target(f"{name}, perplexity / llama.cpp's", ours / theirs, least=0.99, most=1.01)
@@ -71,7 +72,7 @@ def check_file(card: Scorecard, path: Path, programs: Path, text: Path, windows:
 
     own, *peer = in_turns(decode, lambda: bench(0), lambda: bench(1), rounds=3)
     card.target(f"{name}, stored / the file", size, most=1.12)
-    card.target(f"{name}, converting's peak / 768 MiB", converting.peak_bytes / (768 * MIB), most=1)
+    card.target(f"{name}, converting's peak / 768 MiB", peak / (768 * MIB), most=1)
     card.target(f"{name}, {own:.1f} tokens/s / llama.cpp's {max(peer):.1f}", own / max(peer), least=1)
 
 

@@ -1,6 +1,6 @@
 """LoRA with PEFT and transformers alone, as a process of its own. Prints JSON.
 
-python benchmarks/peft_peer.py speed MODEL TEXT STEPS
+python benchmarks/peft_peer.py speed MODEL TEXT STEPS [ADAPTER]
 python benchmarks/peft_peer.py quality MODEL TRAIN HELD_OUT STEPS BATCH
 """
 
@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from snugfit.spec.tuning import DEFAULT_RATES, Schedule
@@ -33,10 +33,11 @@ def fastest_dtype() -> torch.dtype:
     return min((torch.bfloat16, torch.float32), key=seconds)
 
 
-def adapted(name: str, **options: object) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+def adapted(name: str, adapter: str = "", **options: object) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(0)
     base = AutoModelForCausalLM.from_pretrained(name, dtype=fastest_dtype(), **options)
-    model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+    config = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = PeftModel.from_pretrained(base, adapter, is_trainable=True) if adapter else get_peft_model(base, config)
     return model, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0, fused=True)
 
 
@@ -50,9 +51,9 @@ def step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, rows: list[Ro
     optimizer.zero_grad()
 
 
-def speed(name: str, text: str, steps: str) -> dict[str, object]:
+def speed(name: str, text: str, steps: str, adapter: str = "") -> dict[str, object]:
     ids = AutoTokenizer.from_pretrained(name)(Path(text).read_text()[:100_000], return_tensors="pt").input_ids
-    model, optimizer = adapted(name)
+    model, optimizer = adapted(name, adapter)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     rates = []
     for window in ids.split(TOKENS, 1)[: int(steps)]:

@@ -96,7 +96,7 @@ def qlora(card: Scorecard, text: Path, *_: Path) -> None:
     show(card, "In 1.25 GiB", streamed, 1280)
     rate = median(peer.result["rates"][1:])
     card.row(f"PEFT LoRA, {peer.result['dtype']}", f"{rate:.1f}", f"{peer.peak_bytes / MIB:,.0f}", "")
-    card.target("QLoRA / PEFT", median(resident.rates) / rate, least=1.2)
+    card.target("QLoRA / PEFT", median(resident.rates) / rate, least=2)
     card.target("Streamed / resident", median(streamed.rates) / median(resident.rates), least=0.9)
 
 
@@ -121,7 +121,7 @@ def cost(card: Scorecard, text: Path, *_: Path) -> None:
     kept, away = in_turns(SMALL, text, 2, STEPS + 1, (*shared, "none"), (*shared, "disk"))
     show(card, "Full, 135M, 4,096 tokens a step", kept)
     show(card, "The same, optimizer on disk", away)
-    card.target("Time with / without offload to disk", kept.rates[0] / away.rates[0], most=1.026)
+    card.target("Time with / without offload to disk", kept.rates[0] / away.rates[0], most=1.02)
 
 
 def quality(card: Scorecard, _: Path, examples: Path, held_out: Path) -> None:

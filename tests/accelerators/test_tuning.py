@@ -1,8 +1,9 @@
 import pytest
 import torch
-from checks import logits, relative_error
+from checks import engine_logits, logits, relative_error
+from preferences import PAIR_ROWS, write_rows
 from tiny import save_tiny
-from tuning import DROPOUT, NO_DROPOUT, check_full, check_lora, gradients, metrics, train, within_plan, write_pairs
+from tuning import DROPOUT, NO_DROPOUT, check_figures, check_full, check_lora, gradients, metrics, train, within_plan, write_pairs
 
 import snugfit
 from snugfit.backends.registry import backend_for
@@ -32,6 +33,26 @@ def test_lora_over_every_device_follows_peft(kind, tmp_path, llama, pairs):
     assert within_plan(check_lora(llama, pairs, tmp_path / "out", device=kind, offload="cpu"))
     found, expected = (snugfit.load(llama, adapter=tmp_path / "out", device=name, context=64) for name in (kind, "cpu"))
     assert relative_error(logits(found), logits(expected)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen3_moe", {"targets": "experts"}), ("llama", {"dora": True, "tier": "pinned"})],
+    ids=["experts", "dora"],
+)
+def test_experts_and_dora_train_and_run_as_on_the_host(kind, tmp_path, pairs, family, options):
+    save_tiny(model := tmp_path / "model", family, num_hidden_layers=2)
+    result = check_lora(model, pairs, out := tmp_path / "out", device=f"{kind}:0", **options)
+    assert "tier" in options or within_plan(result)
+    found, expected = (snugfit.load(out, device=name, context=64, batch=2) for name in (f"{kind}:0", "cpu"))
+    assert relative_error(engine_logits(found), engine_logits(expected)) < 1e-4
+
+
+def test_preferences_follow_the_host_within_the_plan(kind, tmp_path, stored):
+    data = write_rows(tmp_path / "rows.jsonl", PAIR_ROWS)
+    assert within_plan(train(stored, data, tmp_path / "device", device=kind, steps=2, micro_batch=1))
+    train(stored, data, tmp_path / "host", steps=2)
+    check_figures(tmp_path / "device", [(line["loss"], line["grad_norm"]) for line in metrics(tmp_path / "host")], 0.05)
 
 
 def test_gradients_are_the_same_wherever_a_frozen_base_waits(kind, tmp_path, pairs, monkeypatch):

@@ -14,7 +14,7 @@ from tuning import train
 import snugfit
 from snugfit import InputError
 from snugfit.data.chat_template import ChatTemplate
-from snugfit.data.examples import Example
+from snugfit.data.shapes import Example
 from snugfit.data.locate import open_data
 from snugfit.data.loss_masks import Marker
 from snugfit.io.spill import Spill

@@ -41,8 +41,8 @@ def test_compiled_unpacking_follows_torchs(scheme, cols):
     assert relative_error(weight.slab(16, 40).dequantize(), expected[16:40]) < 1e-6
     assert relative_error(native.dequantize(weight), expected) < 1e-6
     assert relative_error(native.look_up(native.in_memory(weight, "scalar"), ids), expected[ids]) < 1e-6
-    if "avx2" in native.INSTRUCTION_SETS:
-        native.add_reversed(total := torch.zeros(9, cols), x := random_inputs(9, 50), weight)
+    for name in native.REVERSING:
+        native.add_reversed(total := torch.zeros(9, cols), x := random_inputs(9, 50), weight, name)
         assert relative_error(total, x @ expected) < 1e-3
 
 

@@ -1,6 +1,7 @@
 """A run that names no length: what it chooses, keeps and says."""
 
 import json
+from itertools import count
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from tuning import PAIRS, metrics, train, weights, write_pairs
 import snugfit
 from snugfit.training import defaults
 from snugfit.training.checkpoints import Position
+from snugfit.training.monitor import StoppedError
+from snugfit.training.scoring import Scorer
 
 UNSIZED = {"steps": None, "lr": None, "warmup": 0.03}
 
@@ -53,6 +56,17 @@ def test_the_step_that_does_best_on_held_out_rows_is_kept(llama, tmp_path, monke
     assert train(llama, data, out, **options).kept_step == result.kept_step
     assert train(llama, data, out, **options | {"steps": 25}).kept_step == result.kept_step
     assert torch.equal(weights(out), kept)
+    evaluate, calls = Scorer.evaluate, count()
+
+    def stopping(*arguments):
+        if next(calls) == 1 + [*tried].index(result.kept_step):
+            raise StoppedError("Stopped.")
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(Scorer, "evaluate", stopping)
+    with pytest.raises(StoppedError):
+        train(llama, data, tmp_path / "stopped", **options)
+    assert torch.equal(weights(train(llama, data, tmp_path / "stopped", **options).path), kept)
     monkeypatch.setattr(defaults, "MOST_EPOCHS", result.kept_step / 2)
     assert torch.equal(weights(train(llama, data, tmp_path / "short", **options).path), kept)
 

@@ -58,6 +58,8 @@ PAIRS = {
         "rejected": {"from": "gpt", "value": "No."},
     },
     "only the rejected": {"messages": [ASKED, GOOD], "rejected_response": "No."},
+    "transcripts": {"chosen": "\n\nHuman: Why?\n\nAssistant: Because.", "rejected": "\n\nHuman: Why?\n\nAssistant: No."},
+    "context": {"context": "Why?", "chosen": "Because.", "rejected": "No."},
     "one text": {"chosen": "Why? Because.", "rejected": "Why? No."},
 }
 
@@ -83,7 +85,7 @@ def test_only_what_differs_and_only_the_judged_answer_count(tmp_path):
     assert (objective, [(each.answers, each.good) for each in examples]) == ("kto", [([3], True), ([3], False)])
     assert read(tmp_path, [{"q": "a", "up": "b", "down": "c"}], columns="prompt=q,chosen=up,rejected=down")[0] == "dpo"
     assert read(tmp_path, [PAIRS["text"]], columns="completion=chosen")[0] == "sft"
-    assert read(tmp_path, [{"prompt": "a", "completion": "b", "label": True}])[0] == "sft"
+    assert read(tmp_path, [{"prompt": "a", "completion": "b", "label": True, "rejected": None}])[0] == "sft"
 
 
 @pytest.mark.parametrize(
@@ -94,6 +96,8 @@ def test_only_what_differs_and_only_the_judged_answer_count(tmp_path):
         ([{"prompt": "a", "completion": "b"}], "kto", "no verdict"),
         ([PAIRS["text"], {"prompt": "a", "completion": "b"}], "auto", "line 2.*no chosen and rejected"),
         ([PAIRS["text"] | {"passage": "Unread."}], "auto", "column passage"),
+        ([{"text": "a", "chosen": "The b", "rejected": "The c"}], "auto", "column text"),
+        ([{"prompt": "a", "completion": "b", "rejected": False}], "auto", "is preference data"),
         ([PAIRS["whole"] | {"prompt": "Other?"}], "auto", "column prompt"),
     ],
 )
@@ -103,10 +107,10 @@ def test_a_row_that_would_be_misread_is_refused(tmp_path, rows, objective, cause
 
 
 def test_the_preview_marks_what_is_avoided_and_equal_sides_are_dropped(cli, llama, tmp_path):
-    (path := tmp_path / "rows.csv").write_text("Prompt,Chosen,Rejected\nSame?,a,a\nWhy?,Because.,No.\n")
+    (path := tmp_path / "rows.csv").write_text("Chosen,Rejected\nSame? a,Same? a\nWhy? Because.,Why? No.\n")
     outcome = cli("train", llama, "--data", path, "--preview", 5, "--json")
     shown = [(each["learned"], "avoided" in each) for each in map(json.loads, outcome.out.splitlines())]
-    assert shown == [(["Because.</s>"], False), (["No.</s>"], True)]
+    assert shown == [([" Because.</s>"], False), ([" No.</s>"], True)]
     assert "the objective is DPO" in outcome.err
     assert "1 dropped, with the same answer on both sides" in outcome.err
 

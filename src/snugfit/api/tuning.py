@@ -10,6 +10,7 @@ from snugfit.api.aliases import Columns, Devices, PathLike
 from snugfit.backends.survey import common_dtypes
 from snugfit.data.examples import DataOptions
 from snugfit.distributed.controller import Controller
+from snugfit.formats.peft.base_model import read_base
 from snugfit.io.paths import output_path, user_path
 from snugfit.loading.launch import run_on_ranks
 from snugfit.loading.planning import start_devices
@@ -122,7 +123,7 @@ def train(
         devices = start_devices(fit, controller)
         source, settled = open_model(model, replace(fit, tuning=own), common_dtypes(devices))
         assert settled.tuning is not None
-        name = os.fspath(model) if settled.adapter == fit.adapter else source.name  # of an adapter folder's base
+        name = os.fspath(model) if settled.adapter == fit.adapter else read_base(user_path(model)).name or source.name
         more = tensorboard, None if own.objective == "sft" else beta or DEFAULT_BETA, lr is not None
         job = Job(name, source, settled, settled.tuning, devices, datasets, course, routine, *more)
         return training.train_into(folder, job, controller, signals)

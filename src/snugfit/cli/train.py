@@ -35,7 +35,8 @@ def train(keywords: options.Keywords, json: bool) -> None:
         return
     before = "" if result.initial_eval_loss is None else f" from {result.initial_eval_loss:.4f}"
     held_out = "" if result.eval_loss is None else f" The held-out loss went{before} to {result.eval_loss:.4f}."
-    use = shlex.join([model, "--adapter", str(output)] if keywords["task"] == "lora" else [str(output)])
+    apart = keywords["task"] == "lora" and not (result.plan and result.plan.workload.adapter and not keywords["adapter"])
+    use = shlex.join([model, "--adapter", str(output)] if apart else [str(output)])
     kept = f" Step {result.kept_step:,} did best, and is kept." if result.kept_step not in (None, result.steps) else ""
     terminal.show(f"Trained {result.steps:,} steps, to a loss of {result.loss:.4f}.{kept}{held_out}")
     for label, text in vars(result.answers).items() if result.answers else ():

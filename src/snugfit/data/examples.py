@@ -13,39 +13,9 @@ from snugfit.data.messages import Message, as_list, as_messages, as_text, as_too
 from snugfit.data.preferences import is_judging, objective_of, pair_columns, preference_fault, verdict_of
 from snugfit.data.records import DataFile, Record
 from snugfit.data.rows import Reading, column_name
+from snugfit.data.pairs import read_pair
+from snugfit.data.shapes import Example, parts_of, take_example
 from snugfit.spec.errors import InputError
-
-
-@dataclass(frozen=True)
-class Example:
-    """A conversation, or with no messages a plain text."""
-
-    place: str
-    messages: list[Message] = field(default_factory=list)
-    text: str = ""
-    given: int = 0  # how many leading messages are the prompt; assistant turns among them are not learned
-    tools: list[Any] | None = None
-    columns: tuple[str, ...] = ()  # the columns that it was read from
-    prompt_fault: str = ""  # says which part of the prompt was left unread; calibration does not mind
-    rejected: "Example | None" = None  # for DPO: the same prompt, with the worse answer
-    good: bool = True  # for KTO
-
-    @property
-    def answers(self) -> list[int]:
-        """The indices of the messages that count in the loss."""
-        spoken = ((i, m) for i, m in enumerate(self.messages) if i >= self.given and m["role"] == "assistant")
-        return [i for i, m in spoken if _says_anything(m) and m.get("weight") != 0]
-
-    def prompt(self) -> list[Message]:
-        """The messages without the final answer."""
-        if self.prompt_fault:
-            raise InputError(f"{self.place} {self.prompt_fault}")
-        messages = list(self.messages or [{"role": "user", "content": self.text}])
-        while messages and messages[-1]["role"] == "assistant":
-            messages.pop()
-        if not messages or not (messages[-1]["content"].strip() or messages[-1]["role"] == "tool"):
-            raise InputError(f"{self.place} holds an empty prompt.")
-        return messages
 
 
 @dataclass(frozen=True)
@@ -65,7 +35,7 @@ class Data:
         self.pinned = pinned
         self.name, self._paths, self._options, self._columns = name, paths, options, Columns(options.columns)
         self.file_count = len(paths)
-        self._reading = Reading(self._columns.usable, self._wanted, options.encoding, options.limit_bytes)
+        self._reading = Reading(self._usable, self._wanted, options.encoding, options.limit_bytes)
         self._only = DataFile(paths[0], self._reading) if len(paths) == 1 else None  # kept open, as it may be a pipe
 
     @cached_property
@@ -99,7 +69,12 @@ class Data:
 
     def _is_empty(self, row: Any) -> bool:
         blank = isinstance(row, dict) and all(map(is_blank, row.values()))
-        return blank and (not row or self._columns.usable(row) > 0)
+        return blank and (not row or self._usable(row) > 0)
+
+    def _usable(self, names: Collection[str]) -> int:
+        """Both sides of a pair make an example too."""
+        paired = self._options.learning and len(pair_columns(names, self._columns)) == 2
+        return self._columns.usable(names) + 2 * paired
 
     def _wanted(self, name: str) -> bool:
         learning = self._options.learning
@@ -108,29 +83,7 @@ class Data:
         )
 
     def _pair(self, record: Record, in_table: bool) -> Example:
-        """Each side is an answer to the row's prompt, or a whole conversation or text."""
-        row, place = record.value if isinstance(record.value, dict) else {}, record.place
-        sides, picked = pair_columns(row, self._columns), self._columns.pick(row)
-        if "rejected" not in sides or not ("chosen" in sides or {"messages", "completion"} & picked.keys()):
-            raise InputError(
-                f"{place} has no chosen and rejected answers, which DPO needs. Name their columns, as in "
-                "--columns chosen=better,rejected=worse."
-            )
-        parts = _parts(row, picked | sides, in_table, place)
-        answers: list[Any] = [parts.pop(side, "") if side in sides else None for side in ("chosen", "rejected")]
-        if not {"messages", "prompt"} & parts.keys() and all(isinstance(each, str) for each in answers):
-            parts["prompt"], answers = _split_shared(answers)
-        chosen, rejected = (_answered(dict(parts), answer, place) for answer in answers)
-        # The other columns may repeat either answer, but a prompt that neither has would be lost.
-        unread = {
-            part: name for part, name in picked.items() if part != "prompt" or not _is_conversation(answers[1], place)
-        }
-        others = {name: value for name, value in row.items() if name not in sides.values()}
-        if fault := ReadRow(others, self._columns, unread, chosen.messages, "").prompt_fault():
-            raise InputError(f"{place} {fault}")
-        given = min(common_length(chosen.messages, rejected.messages), len(chosen.messages) - 1)
-        used = (*(name for part, name in picked.items() if part in parts), *sides.values())
-        return replace(chosen, given=given, columns=used, rejected=replace(rejected, given=given))
+        return read_pair(record.value if isinstance(record.value, dict) else {}, self._columns, in_table, record.place)
 
     def _judged(self, record: Record, in_table: bool) -> Example:
         """The verdict on a whole conversation is on its last answer."""
@@ -157,8 +110,8 @@ class Data:
                 "Name the columns with --columns, as in prompt=Frage,completion=Antwort."
             )
         picked = columns.pick(row)
-        parts = _parts(row, picked, in_table, place)
-        example = _take_example(parts, picked.keys(), place)
+        parts = parts_of(row, picked, in_table, place)
+        example = take_example(parts, picked.keys(), place)
         picked = {part: name for part, name in picked.items() if part not in parts}
         judged = {"verdict": verdict_of(row, columns, place)[0]} if self.objective == "kto" else {}
         read = ReadRow(row, columns, picked | judged, example.messages, example.text)
@@ -170,95 +123,3 @@ class Data:
         return replace(example, messages=messages, columns=used, prompt_fault=prompt_fault)
 
 
-def _parts(row: Mapping[str, Any], picked: Mapping[str, str], in_table: bool, place: str) -> dict[str, Any]:
-    parts = {part: row[name] for part, name in picked.items() if not is_blank(row[name])}
-    turns = parts.keys() & {"prompt", "completion", "chosen", "rejected"} if in_table else ()
-    return parts | {part: messages_in_cell(parts[part], place) for part in turns}
-
-
-def _split_shared(texts: list[str]) -> tuple[str, list[str]]:
-    """The whole words that they start with, and the rest of each."""
-    shared = texts[0][: common_length(*texts)]
-    cut = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
-    return shared[:cut], [text[cut:] for text in texts]
-
-
-def _is_conversation(value: Any, place: str) -> bool:
-    return isinstance(value, list) and bool(value) and not _is_answer(_completion(value[:1], place)[0])
-
-
-def _answered(parts: dict[str, Any], answer: Any, place: str) -> Example:
-    """With `answer` in place of the row's own, unless it is None."""
-    if answer is not None:
-        parts = {part: value for part, value in parts.items() if part not in ("completion", "reasoning")}
-        if _is_conversation(answer, place):
-            parts["messages"] = answer
-        elif "messages" in parts:
-            asked = as_messages(parts["messages"], place)
-            parts["messages"] = asked[: -1 if asked and _is_answer(asked[-1]) else None] + _completion(answer, place)
-        else:
-            parts["completion"] = answer
-    example = _take_example(parts, ("prompt", "completion"), place)
-    return replace(example, messages=linked(example.messages, example.tools))
-
-
-def _take_example(parts: dict[str, Any], present: Collection[str], place: str) -> Example:
-    """Removes from `parts` each one that it uses. `present` also names the parts that are blank in this row."""
-    whole = "messages" in parts
-    if not whole and ("prompt" not in present or ("text" in parts and "completion" not in present)):
-        return Example(place, text=as_text(parts.pop("text", ""), place))
-    tools = as_tools(parts.pop("tools"), _skippable("tools", place)) or None if "tools" in parts else None
-    messages = _take_prompt(parts, place)
-    given = 0 if whole else len(messages)
-    if "completion" in (parts if whole else present) and not (whole and messages[-1:] and _is_answer(messages[-1])):
-        given, answer = len(messages), _completion(parts.pop("completion", ""), place)
-        messages += answer[given:] if answer[:given] == messages else answer  # it may repeat the prompt
-    last = next(filter(_is_answer, reversed(messages[given:])), None)
-    if "reasoning" in parts and last and "reasoning_content" not in last:
-        last["reasoning_content"] = as_text(parts.pop("reasoning"), place)
-    return Example(place, messages, given=given, tools=tools)
-
-
-def _take_prompt(parts: dict[str, Any], place: str) -> list[Message]:
-    if "messages" in parts or isinstance(parts.get("prompt"), list):
-        messages = as_messages(parts.pop("messages" if "messages" in parts else "prompt"), place)
-    else:
-        if isinstance(lines := parts.get("input"), list):  # such as the choices of a question
-            listed = ([line] if isinstance(line, dict) else line for line in lines)
-            parts["input"] = "\n".join(as_text(line, _skippable("input", place)) for line in listed)
-        places = {"prompt": place, "input": _skippable("input", place)}
-        prompt = "\n\n".join(as_text(parts.pop(part), at) for part, at in places.items() if part in parts)
-        messages = _history(parts.pop("history", []), _skippable("history", place))
-        messages.append({"role": "user", "content": prompt})
-    if "system" in parts and not (messages and messages[0]["role"] == "system"):
-        messages.insert(0, {"role": "system", "content": as_text(parts.pop("system"), _skippable("system", place))})
-    return messages
-
-
-def _completion(value: Any, place: str) -> list[Message]:
-    """From messages, from one message, or from the content of one."""
-    listed = value if isinstance(value, list) else [value]
-    has_roles = isinstance(listed[0], dict) and {"role", "from"} & {*map(column_name, listed[0])}
-    return as_messages(listed if has_roles else [{"role": "assistant", "content": value}], place)
-
-
-def _skippable(part: str, place: str) -> str:
-    """The place of an optional part, for an error about its value."""
-    return f"{place}, in its {part} (which --columns {part}= skips),"
-
-
-def _is_answer(message: Message) -> bool:
-    return bool(message["role"] == "assistant")
-
-
-def _history(history: Any, place: str) -> list[Message]:
-    """Reads a history, which holds either messages or [prompt, answer] pairs."""
-    turns = as_list(history, place)
-    if all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
-        roles = ("user", "assistant")
-        turns = [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
-    return as_messages(turns, place)
-
-
-def _says_anything(message: Message) -> bool:
-    return bool(message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))

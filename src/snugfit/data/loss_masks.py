@@ -13,7 +13,7 @@ from datetime import datetime
 from typing import Any
 
 from snugfit.data.chat_template import ChatTemplate, Tools, common_length, shows, tokenizer_stops
-from snugfit.data.examples import Example
+from snugfit.data.shapes import Example
 from snugfit.data.messages import Message
 from snugfit.data.special_tokens import any_of
 from snugfit.io.text import PIECE_CHARS

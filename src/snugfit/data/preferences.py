@@ -1,7 +1,7 @@
 """Preference data: rows with a chosen and a rejected answer (DPO), or with a verdict on one answer (KTO)."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from snugfit.data.column_checks import checks_answers, leaves
@@ -17,6 +17,7 @@ _VERDICTS = re.compile(r"labels?|kto_tag|verdict|correctness|(is_)?(desirable|co
 _GOOD = ("true", "chosen", "accepted", "good", "correct", "right", "desirable", "1", "1.0", "yes")
 _BAD = ("false", "rejected", "bad", "incorrect", "wrong", "undesirable")
 _BAD_OR_CLASS = ("0", "0.0", "-1", "no")  # in a `label` or `correct` column, these may be a class
+_CLASSES, _FLAGS = ("label", "labels", "correct"), ("true", "false", "yes", "no", "0", "1")
 
 
 def is_judging(name: str) -> bool:
@@ -29,9 +30,13 @@ def objective_of(rows: Iterable[Any], columns: Columns) -> str:
     for row in rows:
         if not isinstance(row, dict):
             break
-        if "rejected" in pair_columns(row, columns) and (checks_answers(columns) or "rejected" in columns.named):
+        rejected = row.get(pair_columns(row, columns).get("rejected", ""))
+        answered = isinstance(rejected, str | list | dict) and not is_blank(rejected) and _word(rejected) not in _FLAGS
+        if answered and (checks_answers(columns) or "rejected" in columns.named):
             return "dpo"
         if not (names := _verdict_columns(row, columns)):
+            break
+        if names[0] in _CLASSES and "verdict" not in columns.named and not checks_answers(columns):
             break
         plain = "verdict" in columns.named or names[0] == "kto_tag"
         if _word(row.get(names[0])) in _BAD + _BAD_OR_CLASS * plain:
@@ -39,7 +44,7 @@ def objective_of(rows: Iterable[Any], columns: Columns) -> str:
     return "sft"
 
 
-def pair_columns(row: Row, columns: Columns) -> dict[str, str]:
+def pair_columns(row: Container[str], columns: Columns) -> dict[str, str]:
     """The column of each side that the row has."""
     found = {}
     for side in SIDES:
@@ -68,7 +73,7 @@ def preference_fault(row: Row, columns: Columns) -> str:
         )
     for name in _verdict_columns(row, columns):
         value = row.get(name)
-        is_class = name in ("label", "labels", "correct") and "verdict" not in columns.named
+        is_class = name in _CLASSES and "verdict" not in columns.named
         bad = _BAD if (is_class and not checks_answers(columns)) or isinstance(value, list) else _BAD + _BAD_OR_CLASS
         if any(each.strip(" []").lower() in bad for each in leaves(value)):
             return (

@@ -14,7 +14,7 @@ from snugfit.kernels.verification import disagreement, random_inputs, random_wei
 from snugfit.quant.packed import PackedWeight
 from snugfit.spec.errors import summarize
 from snugfit.spec.scheme import Scheme
-from snugfit.system.host import multiplies_fast
+from snugfit.system.host import has_matrix_unit, multiplies_fast
 
 Slab = PackedWeight | DeviceWeight | Tensor  # [rows, cols]
 Matmul = Callable[[Tensor, Slab, Tensor | None], Tensor]
@@ -71,12 +71,11 @@ def add_reversed(total: Tensor, x: Tensor, slab: Slab) -> None:
             _add_product(total, x[:, start : (start := start + len(run))], run)
             del run
         return
-    # With AVX-512, torch's own product is as fast as the kernel's for AVX2.
-    whole = kernel == "avx2"
+    whole = kernel in native.REVERSING and not (x.dtype == torch.bfloat16 and has_matrix_unit())
     for part in reference.pieces(slab, REVERSED_ROWS * slab.cols if whole else REVERSED_WEIGHTS):
         columns, start = x[:, start : start + part.rows], start + part.rows
         if whole:
-            native.add_reversed(total, columns, part)
+            native.add_reversed(total, columns, part, kernel)
         else:
             _add_product(total, columns, native.dequantize(part))
 
@@ -114,8 +113,9 @@ def _trusted(instruction_set: str, scheme: Scheme) -> bool:
         found = torch.cat([native.matmul(part, weight, None, instruction_set) for part in (x[:1], x[1:])])
         fault = disagreement(found, reference.matmul(x, weight, None))  # one token and many take different paths
         fault = fault or disagreement(native.dequantize(weight), weight.dequantize())
-        if instruction_set == "avx2":
-            native.add_reversed(total := torch.zeros(7, 256, dtype=torch.float32, device="cpu"), x[:, :40], weight)
+        if instruction_set in native.REVERSING:
+            total = torch.zeros(7, 256, dtype=torch.float32, device="cpu")
+            native.add_reversed(total, x[:, :40], weight, instruction_set)
             fault = fault or disagreement(total, x[:, :40] @ weight.dequantize())
     except Exception as error:
         fault = f"it raised {type(error).__name__}: {summarize(error)}"

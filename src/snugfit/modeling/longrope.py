@@ -47,6 +47,11 @@ class LongRope:
         return tuple(table[..., :-1, :] for table in forward(x, past_switch, *args, **options))
 
 
+def rotates_by_length(module: Any) -> bool:
+    """As dynamic NTK scaling does too."""
+    return any(kind in str(getattr(module, "rope_type", "")) for kind in ("longrope", "dynamic"))
+
+
 def _switch(module: Any) -> int | None:
     if getattr(module, "rope_type", None) != "longrope":
         return None

@@ -9,6 +9,7 @@ from transformers import DynamicCache
 from snugfit.modeling import compat
 from snugfit.modeling.block_spec import block_spec, expert_specs, model_spec
 from snugfit.modeling.kv_cache import can_batch, can_rewind
+from snugfit.modeling.longrope import rotates_by_length
 from snugfit.spec.blocks import STACKS, Attention, ModelSpec, Opaque, workspace_stride
 
 MOST_TOP_K = 16  # for experts whose router is of an unknown kind, if the config does not say
@@ -28,6 +29,7 @@ def native_facts(model: Any, blocks: Mapping[str, nn.Module], standard_cache: bo
     facts = {
         "fusable": fusable,
         "obstacle": whole if isinstance(whole, str) else "",
+        "rotates_by_length": any(rotates_by_length(module) for module in model.modules()),
         "workspace_floats": floats,
         "mask_bytes": 3 + 2 * model.config.dtype.itemsize if eager else 1,  # two kinds, and making one boolean
         "expert_pairs": tuple(tuple(f"{each.path}.{name}" for name in STACKS) for each in experts),

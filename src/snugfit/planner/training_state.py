@@ -23,11 +23,12 @@ class State:
 
     def __init__(self, anatomy: Anatomy, tuning: Tuning, shards: int = 1) -> None:
         """With FSDP, a rank keeps one of `shards` parts of each matrix and of its state."""
-        self.shards, self._piece_weights = shards, tuning.piece_weights
+        self.shards, self._piece_weights, self._dora = shards, tuning.piece_weights, tuning.dora
         self.params, self._item = anatomy.params, ITEM_BYTES[tuning.dtype]
         self.full, trained = tuning.task == "full", tuning.trained(anatomy)
         layers, self._tensors = tuning.layers(anatomy), 1 if self.full else 2 + tuning.dora  # trained, for each
         self.counts = {p.name: p.count if self.full else layers[p.name].count(p) for p in trained}
+        self.adapts_experts = any(layer.stacked for layer in layers.values())
 
     def movable(self, param: Param) -> bool:
         """Whether its weights and gradient can leave the device. Every tensor's moments can."""
@@ -91,7 +92,7 @@ class State:
         if self.movable(param):
             return replace(memory, weights=weights + tiers.copied * self.size("copy", param))
         if not self.full:
-            return replace(memory, adapter=weights)
+            return replace(memory, adapter=weights + self._dora * 2 * round_up(STATE_BYTES * param.rows, DEVICE_ALIGNMENT))
         return replace(memory, optimizer=moments + weights)
 
     def device_total(self, params: Sequence[Param], tiers: Mapping[str, StateTiers]) -> Memory:

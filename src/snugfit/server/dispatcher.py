@@ -17,6 +17,8 @@ from snugfit.planner.text_memory import answer_bytes
 from snugfit.server.metrics import Metrics
 from snugfit.server.queries import Query
 
+POST_SECONDS = 0.025  # between a stream's chunks at least, since each takes a core from the kernel for a while
+
 
 @dataclass(frozen=True)
 class Update:
@@ -48,6 +50,7 @@ class _Running:
     index: int
     request: Request
     tokens: int = 0  # that have been reported
+    reported: float = 0.0  # when
 
 
 @dataclass(eq=False)
@@ -119,6 +122,8 @@ class Dispatcher:
     def _report(self, running: _Running) -> None:
         request, job, before = running.request, running.job, running.tokens
         reply = request.result() if request.sequence.done else None
+        if not reply and time.perf_counter() < running.reported + POST_SECONDS:
+            return
         running.tokens, deltas = len(request.answer.ids), [*request.answer.deltas]
         request.answer.deltas.clear()
         if running.tokens > before:
@@ -128,6 +133,7 @@ class Dispatcher:
             self.metrics.observe_reply(reply)
         logprobs = request.sequence.sampler.logprobs[before:]
         if reply or (job.query.stream and (deltas or logprobs)):
+            running.reported = time.perf_counter()
             job.post(Update(running.index, deltas, logprobs, reply))
 
     def _fail(self, job: Job, error: Exception) -> None:

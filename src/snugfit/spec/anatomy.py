@@ -155,6 +155,7 @@ class Anatomy:
     state_bytes: int = 0  # of one sequence's recurrent state, in the native runner
     expert_pairs: tuple[tuple[str, str], ...] = ()  # the two stacks of each module of experts that the kernel can run
     standard_cache: bool = False  # it uses transformers' DynamicCache, with one key for each token
+    rotates_by_length: bool = False  # its rotary factors depend on the longest sequence of a pass
     rewinds: bool = False  # its KV cache can give back its last tokens, as speculative decoding needs
 
     @property

@@ -138,10 +138,10 @@ class Tuning:
 
     def packs(self, anatomy: Anatomy) -> bool:
         """Examples can share a row if the model's parts are known, and only attention mixes its tokens."""
-        able = anatomy.rewinds and not anatomy.obstacle
+        able = anatomy.rewinds and not (anatomy.obstacle or anatomy.rotates_by_length)
         if self.pack and not able:
             raise InputError(
-                f"In a {anatomy.model_type} model, packed examples might see each other. Leave out --pack."
+                f"In a {anatomy.model_type} model, packed examples might affect each other. Leave out --pack."
             )
         return able and self.pack is not False
 

@@ -135,5 +135,11 @@ def allocate_shares(sizes: Mapping[str, int], source: Callable[[int], Tensor] = 
 def multiplies_fast(dtype: torch.dtype) -> bool:
     """Whether this CPU has native instructions for dense matmuls in `dtype`."""
     if dtype == torch.bfloat16:
-        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+        return bool(torch.cpu._is_avx512_bf16_supported() or has_matrix_unit())
     return dtype in (torch.float32, torch.float64)
+
+
+@cache
+def has_matrix_unit() -> bool:
+    """Intel's AMX, with which torch multiplies bfloat16 far faster than any vector instructions can."""
+    return bool(torch.cpu._is_amx_tile_supported())

@@ -86,6 +86,12 @@ class Checkpoints:
         sync(self.folder)
         self.best_step = position.best and position.best[0]
 
+    def update(self, position: Position) -> None:
+        """Of a step that is saved already."""
+        content = {"position": asdict(position), "tensors": self._state(position.step)["tensors"]}
+        write_json(self.path(position.step) / STATE_FILE, with_checksum(content))
+        self.best_step = position.best and position.best[0]
+
     def open(self, step: int) -> CheckpointReader:
         return CheckpointReader(self.path(step), self._state(step)["tensors"], *self._damage(step))
 

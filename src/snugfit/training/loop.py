@@ -69,7 +69,7 @@ class Loop:
         self._saved_step, self._next_save_time = self.position.step, time.monotonic() + SAVE_SECONDS
         steps, total = extent(self.schedule, self.position, len(self.data), self.plan.workload.batch)
         try:
-            self._begin()
+            self._begin(steps)
             with self._progress.task("Training", total - self.position.examples) as advance:
                 while self.position.step < steps:
                     self.signals.check()
@@ -81,8 +81,6 @@ class Loop:
                     due = not step % every if every else time.monotonic() > self._next_save_time
                     if step == steps or due or (self.position.best and self.position.best[0] == step):
                         self._save()
-            if self.held_out and self.position.eval_loss is None:  # it was stopped in its last evaluation
-                self._evaluate(self.held_out)
         except StoppedError:
             if self.position.step > self._saved_step:
                 self._progress.note(f"Saving step {self.position.step:,}. Another Ctrl-C stops without it.")
@@ -125,13 +123,17 @@ class Loop:
         entry |= {"epoch": places.stop / len(self.data)} | (
             {"loss_scale": scale.value} if self._uses_loss_scale else {}
         )
-        every = self.routine.eval_every or (self.keeps_best and max(steps // EVALUATIONS, LEAST_EVAL_STEPS))
         try:
-            if self.held_out and (self.position.step == steps or (every and not self.position.step % every)):
+            if self.held_out and self._is_evaluated(steps):
                 entry |= {f"eval_{name}": value for name, value in self._evaluate(self.held_out).items()}
         finally:
             self.metrics.add(entry)
         self._progress.trained(entry, steps)
+
+    def _is_evaluated(self, steps: int) -> bool:
+        """Whether the step that was taken last is."""
+        every = self.routine.eval_every or (self.keeps_best and max(ceil_div(steps, EVALUATIONS), LEAST_EVAL_STEPS))
+        return self.position.step == steps or bool(every and not self.position.step % every)
 
     def _evaluate(self, held_out: Examples) -> dict[str, float]:
         figures, position = self.scorer.evaluate(held_out), self.position
@@ -140,11 +142,14 @@ class Loop:
             position.best = position.step, position.eval_loss
         return figures
 
-    def _begin(self) -> None:
+    def _begin(self, steps: int) -> None:
         for examples in filter(None, (self.data, self.held_out)) if self.scores_first else ():
             self.scorer.keep_reference(examples, self.checkpoints.folder, self.position.step)
         if self.held_out and not self.position.step:
             self.position.initial_eval_loss = self.scorer.evaluate(self.held_out)["loss"]
+        elif self.held_out and self.position.eval_loss is None and self._is_evaluated(steps):  # it was stopped in that
+            self._evaluate(self.held_out)
+            self.checkpoints.update(self.position)
         if not self.position.step:
             self.position.first_answer = self._answer()
 

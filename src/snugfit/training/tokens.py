@@ -11,7 +11,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from snugfit.data.examples import Data, Example
+from snugfit.data.examples import Data
+from snugfit.data.shapes import Example
 from snugfit.data.loss_masks import Marker
 from snugfit.io.spill import Spill
 from snugfit.io.text import PIECE_CHARS, TextFile

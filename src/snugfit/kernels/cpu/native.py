@@ -24,6 +24,7 @@ try:
     INSTRUCTION_SETS = tuple(_native.instruction_sets())  # fastest first; the last is the scalar twin
 except ImportError:
     INSTRUCTION_SETS = ()
+REVERSING = [name for name in INSTRUCTION_SETS if name.startswith("avx")]  # those with a backward product
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -193,8 +194,8 @@ def look_up(weight: Operand, ids: Tensor) -> Tensor:
     return rows
 
 
-def add_reversed(total: Tensor, x: Tensor, weight: PackedWeight) -> None:
-    """total += x @ weight, for float32 `total` of [tokens, cols]. It needs AVX2."""
+def add_reversed(total: Tensor, x: Tensor, weight: PackedWeight, instruction_set: str) -> None:
+    """total += x @ weight, for float32 `total` of [tokens, cols], with one of REVERSING."""
     x = x if x.dtype in DTYPES else x.float()
     x = x if x.stride(1) == 1 else x.contiguous()
     plain = total.dtype == torch.float32 and total.is_contiguous() and total.is_cpu and x.is_cpu
@@ -202,7 +203,7 @@ def add_reversed(total: Tensor, x: Tensor, weight: PackedWeight) -> None:
         raise ValueError(f"cannot add {tuple(x.shape)} times a {weight.shape} weight to {tuple(total.shape)}")
     stored = total if weight.order is None else torch.zeros_like(total)
     call = x.data_ptr(), x.stride(0), stored.data_ptr(), len(x), DTYPES[x.dtype], torch.get_num_threads()
-    _native.add_reversed(in_memory(weight, "").description, *call)
+    _native.add_reversed(in_memory(weight, "").description, *call, instruction_set != "avx2")
     if weight.order is not None:
         total.index_add_(1, weight.order, stored)
 

@@ -155,8 +155,8 @@ PyObject* py_add_reversed(PyObject*, PyObject* args) {
   Weight w;
   Reversed call;
   float* y;
-  if (!PyArg_ParseTuple(args, "O&O&LO&LLi", unsealed<Weight>, &w, address, &call.x, &call.x_stride, address, &y,
-                        &call.tokens, &call.dtype, &call.threads))
+  if (!PyArg_ParseTuple(args, "O&O&LO&LLip", unsealed<Weight>, &w, address, &call.x, &call.x_stride, address, &y,
+                        &call.tokens, &call.dtype, &call.threads, &call.wide))
     return nullptr;
   call.y_stride = w.cols;
   return without_gil([&] { return add_reversed(w, call, y); });
@@ -218,7 +218,7 @@ PyMethodDef methods[] = {
     {"streamed", py_streamed, METH_VARARGS, "Describe a weight whose codes come from a stream."},
     {"matmul", py_matmul, METH_VARARGS, "Multiply activations by a weight."},
     {"look_up", py_look_up, METH_VARARGS, "Dequantize rows of a weight in memory."},
-    {"add_reversed", py_add_reversed, METH_VARARGS, "Add the product of gradients and a weight, with AVX2."},
+    {"add_reversed", py_add_reversed, METH_VARARGS, "Add the product of gradients and a weight."},
     {"dequantize", py_dequantize, METH_VARARGS, "Dequantize all of a weight in memory, transposed."},
     {"expert_cache", py_expert_cache, METH_VARARGS, "Make a cache for experts on disk. Returns it and its address."},
     {"expert_counts", py_expert_counts, METH_O, "A cache's hits, misses and bytes read."},

@@ -1,11 +1,12 @@
 // y += x W, for the backward pass. W's groups lie across this product's sums, so its codes cannot be used as they are.
-// Both sides are rounded to 13 bits in spans of 128 rows instead, which is finer than bfloat16, and vpmaddwd multiplies
-// those faster than float32.
+// Both sides are rounded to 13 bits in spans of 128 rows instead, which is finer than bfloat16, and vpmaddwd or
+// vpdpwssd multiplies those faster than float32. Both give the same sums.
 #include <cerrno>
 
 #include "matmul.h"
 
 #if defined(__x86_64__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 flags its own intrinsics
 #include <immintrin.h>
 
 #include <atomic>
@@ -14,6 +15,7 @@
 #include "unpack.h"
 
 #define TARGET __attribute__((target("avx2,f16c,fma")))
+#define WIDE __attribute__((target("avx512f,avx512bw,avx512vl,avx512vnni,f16c,fma")))
 
 namespace snugfit {
 namespace {
@@ -25,8 +27,9 @@ constexpr int kCols = 6;          // its columns
 constexpr int kGroupChunks = 3, kGroupCols = kGroupChunks * kChunkCols;  // unpacked together
 constexpr int kBlockSpans = 4;    // of x, that stay in L1 while a group's columns pass
 constexpr int kPassTokens = 512;
+constexpr int kWidePanels = 4;  // tiles of sums that AVX-512's registers hold
 
-struct Inputs {  // one span of kLanes tokens
+struct alignas(64) Inputs {  // one span of kLanes tokens
   int32_t pairs[kPairs][kLanes];
   float scales[kLanes];
 };
@@ -39,7 +42,7 @@ struct Column {  // one span of it
 struct Workspace {
   float values[kGroupCols][kSpanRows];
   Column columns[kGroupCols / kCols][kBlockSpans][kCols];
-  float sums[kPassTokens / kLanes][kGroupCols][kLanes];
+  alignas(64) float sums[kPassTokens / kLanes][kGroupCols][kLanes];
 };
 
 // Returns the scale.
@@ -103,16 +106,47 @@ TARGET ALWAYS_INLINE void add_span(const Inputs& x, const Column* columns, float
     }
 }
 
+// As add_span for all of a group's columns, and for several panels at once. Their inputs are `spans` apart.
+template <int Panels>
+WIDE void add_wide_span(const Inputs* x, int64_t spans, int64_t left, int span, int cols, int64_t panel,
+                        Workspace& space) {
+  if constexpr (Panels > 1)
+    if (left < Panels) return add_wide_span<Panels - 1>(x, spans, left, span, cols, panel, space);
+  for (int first = 0; first < cols; first += kCols) {
+    const Column* columns = space.columns[first / kCols][span];
+    __m512i sums[Panels][kCols] = {};
+    for (int pair = 0; pair < kPairs; ++pair) {
+      __m512i lanes[Panels];
+      UNROLL for (int p = 0; p < Panels; ++p) lanes[p] = _mm512_loadu_si512(x[p * spans].pairs[pair]);
+      UNROLL for (int col = 0; col < kCols; ++col) {
+        const __m512i two = _mm512_set1_epi32(columns[col].pairs[pair]);
+        // GCC 12 copies the accumulator around the intrinsic.
+        UNROLL for (int p = 0; p < Panels; ++p)
+          asm("vpdpwssd %2, %1, %0" : "+v"(sums[p][col]) : "v"(lanes[p]), "v"(two));
+      }
+    }
+    UNROLL for (int p = 0; p < Panels; ++p)
+      UNROLL for (int col = 0; col < kCols; ++col) {
+        const __m512 scale = _mm512_mul_ps(_mm512_loadu_ps(x[p * spans].scales), _mm512_set1_ps(columns[col].scale));
+        float* total = space.sums[panel + p][first + col];
+        _mm512_storeu_ps(total, _mm512_fmadd_ps(_mm512_cvtepi32_ps(sums[p][col]), scale, _mm512_loadu_ps(total)));
+      }
+  }
+}
+
 // One group of columns, from `chunk` on, for `tokens` tokens. `x` is [panels, spans], and `y` at the first token.
 TARGET void add_group(const Weight& w, int64_t chunk, const Inputs* x, int64_t tokens, float* y, int64_t y_stride,
-                      Workspace& space) {
+                      bool wide, Workspace& space) {
   const int64_t spans = ceil_div(w.rows, kSpanRows), panels = ceil_div(tokens, kLanes);
   const int cols = std::min<int64_t>(kGroupCols, w.cols - chunk * kChunkCols);
   std::memset(space.sums, 0, panels * sizeof space.sums[0]);
   for (int64_t first = 0; first < spans; first += kBlockSpans) {
     const int count = std::min<int64_t>(kBlockSpans, spans - first);
     for (int span = 0; span < count; ++span) pack_columns(w, chunk, first + span, space);
-    for (int64_t panel = 0; panel < panels; ++panel)
+    for (int64_t panel = 0; wide && panel < panels; panel += kWidePanels)
+      for (int span = 0; span < count; ++span)
+        add_wide_span<kWidePanels>(x + panel * spans + first + span, spans, panels - panel, span, cols, panel, space);
+    for (int64_t panel = 0; !wide && panel < panels; ++panel)
       for (int col = 0; col < cols; col += kCols)
         for (int span = 0; span < count; ++span)
           add_span(x[panel * spans + first + span], space.columns[col / kCols][span], space.sums[panel] + col);
@@ -125,7 +159,7 @@ TARGET void add_group(const Weight& w, int64_t chunk, const Inputs* x, int64_t t
 }  // namespace
 
 int add_reversed(const Weight& w, const Reversed& call, float* y) {
-  if (!kAvx2.supported()) return ENOTSUP;
+  if (!(call.wide ? kAvx512Vnni : kAvx2).supported()) return ENOTSUP;
   const int64_t spans = ceil_div(w.rows, kSpanRows), groups = ceil_div(w.chunks, kGroupChunks);
   const int64_t all_panels = ceil_div(call.tokens, kLanes);
   if (!all_panels) return 0;
@@ -150,7 +184,7 @@ int add_reversed(const Weight& w, const Reversed& call, float* y) {
         const int64_t token = (first + panel) * kLanes;
         const int64_t tokens = std::min(std::min(step, panels - panel) * kLanes, call.tokens - token);
         float* out = y + token * call.y_stride;
-        if (space) add_group(w, group * kGroupChunks, x + panel * spans, tokens, out, call.y_stride, *space);
+        if (space) add_group(w, group * kGroupChunks, x + panel * spans, tokens, out, call.y_stride, call.wide, *space);
       }
   }
   return starved ? ENOMEM : 0;
