@@ -89,27 +89,41 @@ def test_the_kernel_dequantizes_as_torch_does(bits):
         assert torch.equal(native.dequantize(weight), weight.dequantize())
 
 
-@pytest.mark.skipif("avx2" not in native.INSTRUCTION_SETS, reason="needs AVX2")
+@pytest.mark.skipif(not native.REVERSING, reason="needs AVX2")
 @pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 16, 32), (19, 650, 200), (530, 130, 96)])
 def test_the_kernels_backward_product_is_torchs(bits, tokens, rows, cols):
     weight = verification.random_weight(Scheme(bits, channel_scales=True), rows, cols)
     x, total = verification.random_inputs(tokens, rows + 3)[:, 3:].bfloat16() * 1e-9, torch.full((tokens, cols), 1e-12)
-    native.add_reversed(total, x, weight)
+    other = total.clone()
+    native.add_reversed(total, x, weight, native.REVERSING[0])
+    native.add_reversed(other, x, weight, "avx2")
+    assert torch.equal(total, other)
     assert relative_error(total, x.float() @ weight.dequantize() + 1e-12) < 1e-3
     x[-1, -1] = torch.inf
-    native.add_reversed(total, x, weight)
+    native.add_reversed(total, x, weight, native.REVERSING[0])
     assert (~total.isfinite()).all(1).tolist() == [False] * (tokens - 1) + [True]
 
 
-def test_the_loss_is_the_same_however_a_step_is_cut(tmp_path, llama, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+def test_the_loss_is_the_same_however_a_step_is_cut(tmp_path, monkeypatch, family):
+    save_tiny(model := tmp_path / "model", family, **NO_DROPOUT.get(family, {}))
     data = write_pairs(tmp_path / "uneven.jsonl", [("a", "bc"), ("d", "e" * 60), ("f" * 40, "g"), ("h", "ijk")])
-    options = {"task": "full", "batch": 4, "steps": 1}
-    monkeypatch.setitem(micro_batches.PADDING_TOKENS, False, 100)
-    together = gradients(llama, data, tmp_path / "4", micro_batch=4, **options)
+    options = {"task": "full", "batch": 4, "steps": 1, "recompute": True}
     monkeypatch.setitem(micro_batches.PADDING_TOKENS, False, 0)
-    assert relative_error(gradients(llama, data, tmp_path / "1", micro_batch=1, **options), together) < 1e-5
-    assert metrics(tmp_path / "1")[0]["loss"] == pytest.approx(metrics(tmp_path / "4")[0]["loss"], rel=1e-5)
+    alone = gradients(model, data, tmp_path / "alone", micro_batch=1, pack=False, **options)
+    monkeypatch.setitem(micro_batches.PADDING_TOKENS, False, 100)
+    for pack in (True, False):
+        together = gradients(model, data, out := tmp_path / f"{pack}", micro_batch=4, pack=pack, **options)
+        assert relative_error(together, alone) < 1e-5
+        assert metrics(out)[0]["loss"] == pytest.approx(metrics(tmp_path / "alone")[0]["loss"], rel=1e-5)
+        assert (metrics(out)[0]["padding"] == 0) == pack
+
+
+def test_a_model_with_recurrent_state_is_not_packed(tmp_path):
+    save_tiny(tmp_path, "lfm2", layer_types=["conv", "full_attention"] * 2)
+    with pytest.raises(snugfit.InputError, match="might affect each other"):
+        snugfit.plan(tmp_path, task="lora", context=64, pack=True)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -158,6 +172,6 @@ def test_adapters_from_peft_run_or_are_refused(cli, llama, tmp_path):
     assert "made for another model" in cli("plan", tmp_path / "wider", "--adapter", tmp_path / "a").err
     assert "not a finished adapter" in cli("plan", llama, "--adapter", tmp_path).err
     path = tmp_path / "a" / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"use_dora": True}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_bias": True}))
     outcome = cli("run", llama, "--adapter", tmp_path / "a", "--prompt", "a")
-    assert (outcome.code, "use_dora" in outcome.err) == (2, True)
+    assert (outcome.code, "lora_bias" in outcome.err) == (2, True)

@@ -140,7 +140,9 @@ def _lay_out(request: Request, choice: Choice, layout: _Layout) -> Plan:
     training = _training(request, state, layout)
     footprint, burst_bytes, input_bytes = _footprint(request, training)
     training = replace(training, burst_bytes=burst_bytes)
-    running = accounts.training_memory(anatomy, footprint, hardware, choice.quantizing, training, state.full)
+    running = accounts.training_memory(
+        anatomy, footprint, hardware, choice.quantizing, training, state.full, state.adapts_experts
+    )
     running = replace(running, scratch=running.scratch + state.gathering_bytes())
     filling = state.full and layout.moments != "device"
     tiers = {name: StateTiers("cpu", None, None, state.shards > 1) for name in _movable(state)} if filling else {}
@@ -191,7 +193,7 @@ def _footprint(request: Request, training: Training) -> tuple[Footprint, int, in
 
     Also returns the most bytes allocated between two matmuls, and the bytes of offloaded block inputs.
     """
-    workload, rows = request.workload, training.micro_batch
+    workload, rows = request.workload, training.micro_batch * _tuning(request).sequences
     assert request.trace_training is not None
     trace = request.trace_training(_tuning(request), workload.context, request.fusion)
     stays, tokens, stages = training.inputs == "device", rows * workload.context, workload.mesh.pp

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from snugfit.formats.huggingface.config_changes import config_identity
 from snugfit.formats.huggingface.reader import Checkpoint
-from snugfit.formats.huggingface.writer import copy_companions, write_checkpoint
-from snugfit.formats.peft.adapter import verify_adapter, write_adapter
+from snugfit.formats.huggingface.writer import copy_companions, replace_tokenizer, write_checkpoint
+from snugfit.formats.peft.adapter import open_adapter, verify_adapter
 from snugfit.formats.peft.base_model import Base
+from snugfit.formats.peft.tensors import write_adapter
 from snugfit.formats.stored.integrity import write_checks
 from snugfit.formats.stored.manifest import find_manifest, read_manifest
 from snugfit.hub.model_files import ADAPTER_CONFIG, CONFIG_FILE
@@ -28,6 +29,7 @@ from snugfit.spec.progress import QUIET
 from snugfit.spec.tuning import Earlier, Tuning
 from snugfit.training.checkpoint_tensors import CheckpointReader
 from snugfit.training.folder import RunFolder
+from snugfit.training.tokens import TokenizedData
 from snugfit.training.trained_tensor import Box
 
 
@@ -37,7 +39,8 @@ class Result:
     fit: Options
     tuning: Tuning
     name: str  # of the model, as the user gave it
-    stop_tokens: Sequence[int]  # that the examples' answers end with
+    tokens: TokenizedData
+    stops: bool = True  # the result stops at the tokens that the examples' answers end with
 
     @property
     def key_file(self) -> str:
@@ -68,19 +71,27 @@ class Result:
     def _write(self, saved: CheckpointReader, plan: Earlier, pending: Path) -> None:
         source, trained = self.source, self.tuning.trained(self.source.anatomy)
         copy_companions(source.origin, pending)
-        write_generation_config(pending, source.origin, stops=self.stop_tokens)
+        adapter = open_adapter(self.fit.adapter, source) if self.fit.adapter else None
+        if (own := source.tokenizer_origin(adapter)) != source.origin:
+            replace_tokenizer(pending, source.origin, own)
+        write_generation_config(pending, source.origin, adapter, stops=self.tokens.stop_tokens * self.stops)
         if self.tuning.task == "lora":
             base = replace(self._base(plan), config=config_identity(source.config))
-            write_adapter(pending, source, trained, partial(_read_half, saved), self.tuning, base)
+            write_adapter(pending, source, partial(_read_half, saved), self.tuning, base)
         else:
             _write_model(pending, source, trained, saved)
         write_checks(pending)
 
-    def _base(self, plan: Earlier) -> Base:
+    @property
+    def base_name(self) -> str:
         origin = self.source.origin
         name = origin.name if origin.commit else shareable_name(self.name)
         if not (origin.commit or name.startswith(".") or Path(self.name).is_absolute()):
             name = f"./{name}"  # or PEFT would look for it on the Hub when it is not there
+        return name
+
+    def _base(self, plan: Earlier) -> Base:
+        origin, name = self.source.origin, self.base_name
         if manifest := find_manifest(origin):
             return Base(name, origin.commit, manifest.weights, manifest.checksum, manifest.settings)
         if plan.bits is None:
