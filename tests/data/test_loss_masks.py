@@ -49,8 +49,8 @@ def tokenized(path, context=None, raw=False, stops=(), **changes):
     marker = Marker(tokenizer, raw, datetime(2001, 2, 3), tokenizer.convert_tokens_to_ids(list(stops)))
     with ExitStack() as stack:
         spills = [stack.enter_context(Spill(path.parent)) for _ in range(2)]
-        data = TokenizedData("data", spills, 300, Lengths(context or 64, context or 99, cutting=bool(context)))
-        data.fill(open_data(path), tokenizer, marker, lambda amount: None)
+        data = TokenizedData(open_data(path), spills, 300, Lengths(context or 64, context or 99, cutting=bool(context)))
+        data.fill(tokenizer, marker, lambda amount: None)
         pieces = [
             zip(map(tokenizer.decode, e.ids), e.learned, strict=True) for e in map(data.__getitem__, range(len(data)))
         ]
@@ -232,7 +232,7 @@ def token_ids(folder, row, raw=False):
     tokenizer, path = tiny_tokenizer(), saved(folder, "a.jsonl", lines([row]))
     with Spill(folder) as tokens, Spill(folder) as ends:
         data = TokenizedData("data", (tokens, ends), 300, Lengths(99, 99, cutting=False))
-        data.fill(open_data(path), tokenizer, Marker(tokenizer, raw, datetime.now()), lambda amount: None)
+        data.fill(tokenizer, Marker(tokenizer, raw, datetime.now()), lambda amount: None)
         assert raw or "special tokens spelled out" in data.report.notes[0]
         return data[0].ids.tolist()
 

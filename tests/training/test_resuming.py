@@ -122,7 +122,7 @@ def train_until_ended(arguments, closing):
 
 
 def test_divergence_leaves_the_last_good_checkpoint(tmp_path, llama, pairs):
-    out, real = tmp_path / "out", Objective.loss
+    out, real = tmp_path / "out", Objective.losses
 
     def diverging(self, *arguments):
         loss, gradient = real(self, *arguments)
@@ -130,7 +130,7 @@ def test_divergence_leaves_the_last_good_checkpoint(tmp_path, llama, pairs):
 
     with (
         pytest.raises(SnugfitError, match=r"loss is nan after 4 steps.*step 2 is intact"),
-        mock.patch.object(Objective, "loss", diverging),
+        mock.patch.object(Objective, "losses", diverging),
     ):
         train(llama, pairs, out, steps=6, save_every=2)
     assert not (out / "adapter_config.json").exists()
@@ -163,7 +163,7 @@ def test_a_folder_takes_only_its_own_run(tmp_path, llama, stored, pairs):
     file.write_bytes(data)
     with pytest.raises(InputError, match="step-3 is damaged"):
         train(llama, pairs, out, steps=4)
-    edit_json(out / "training.json", format_version=2)
+    edit_json(out / "training.json", format_version=3)
     with pytest.raises(InputError, match="newer snugfit"):
         train(llama, pairs, out)
     with pytest.raises(InputError, match="not an empty folder"):
