@@ -231,7 +231,7 @@ def test_special_tokens_that_the_data_spells_stay_text(tmp_path, row):
 def token_ids(folder, row, raw=False):
     tokenizer, path = tiny_tokenizer(), saved(folder, "a.jsonl", lines([row]))
     with Spill(folder) as tokens, Spill(folder) as ends:
-        data = TokenizedData("data", (tokens, ends), 300, Lengths(99, 99, cutting=False))
+        data = TokenizedData(open_data(path), (tokens, ends), 300, Lengths(99, 99, cutting=False))
         data.fill(tokenizer, Marker(tokenizer, raw, datetime.now()), lambda amount: None)
         assert raw or "special tokens spelled out" in data.report.notes[0]
         return data[0].ids.tolist()

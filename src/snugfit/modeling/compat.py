@@ -10,6 +10,7 @@ from transformers import DynamicCache, PreTrainedConfig
 
 # Methods of `generate` that the guard wraps.
 PREPARE_CACHE, PREPARE_LENGTH, PREFILL = "_prepare_cache_for_generation", "_prepare_generated_length", "_prefill"
+APPLY_GATE = "_apply_gate"  # of a module of experts: its activation, from gates and ups
 ATTENTION_IMPLEMENTATION = "_attn_implementation"  # of a config
 
 

@@ -12,6 +12,7 @@ from snugfit.kernels.dispatch import Slab
 from snugfit.modeling.block_io import carried, hidden_of
 from snugfit.modeling.chunked_loss import Objective
 from snugfit.modeling.dry_run import FusedAttention, LiveBytes
+from snugfit.modeling.grouped_experts import group_experts
 from snugfit.modeling.probe import find_representatives
 from snugfit.modeling.skeleton import Model, find_blocks, quiet
 from snugfit.spec.anatomy import OUTER, Anatomy, Fusion, Param
@@ -79,17 +80,20 @@ def _on_meta(model: Model, anatomy: Anatomy, tuning: Tuning) -> Model:
         matrix = _MetaMatrix(param, full and param.name in trained, tensor.dtype)
         matrix.adapter = _meta_adapter(param, layers[param.name], tuning.dropout) if param.name in layers else None
         install(model, names[param.name], WeightTensor(matrix, tensor.dtype, META, param.transposed))
+    if not full:
+        group_experts(model)
     model.train()
     return model
 
 
 def _meta_adapter(param: Param, layer: Lora, dropout: float) -> LoraBranch:
-    shapes = (layer.rank, param.cols), (param.rows, layer.rank), (param.rows,)
+    stack = [param.experts] * layer.stacked
+    shapes = (*stack, layer.rank, param.cols), (*stack, param.rows, layer.rank), (param.rows,)
     down, up, magnitudes = leaves = [torch.empty(shape, device=META, requires_grad=True) for shape in shapes]
     for leaf in leaves:
         leaf.register_post_accumulate_grad_hook(_drop_gradient)
     dora = Dora(magnitudes, magnitudes.detach()) if layer.dora else None
-    return LoraBranch(down, up, 2.0, dropout, dora, [(down, up)] * param.experts)
+    return LoraBranch(down, up, 2.0, dropout, dora)
 
 
 def _drop_gradient(leaf: Tensor) -> None:

@@ -42,7 +42,6 @@ MAX_CALIBRATION_BATCH = 4
 QUANTIZER_RESIDUE_BYTES = 16 * MIB  # of heap that stays after quantizing
 TENSOR_BYTES = 16 * KIB  # of Python objects that describe one tensor and its module
 GRAPH_BYTES = 32 * KIB  # of autograd nodes around one matrix
-LEAF_BYTES = 8 * KIB  # of one expert's adapter: its two tensors' headers, hooks and nodes
 SLOT_PADDING_BYTES = 8 * PAGE_BYTES  # direct I/O aligns both ends of a slab's four parts
 TILE_BYTES_PER_WEIGHT = 16  # while a tile is unpacked on an accelerator
 GRAPH_FLOAT_BYTES = 16  # for each float of a token's workspace, in a captured step
@@ -172,7 +171,6 @@ def training_memory(
     quantizing: bool,
     training: Training,
     full: bool,
-    adapts_experts: bool,
 ) -> Memory:
     """Memory for training, without the trained tensors' state. The scratch is each accelerator's, if there are any."""
     scratch = (
@@ -184,7 +182,6 @@ def training_memory(
     else:
         scratch += SLAB_SCRATCH_BYTES + (conversion_bytes(anatomy) if anatomy.bits is None else 0)
     growth = TRAINING_GROWTH_BYTES + hardware.threads * BLAS_THREAD_BYTES + GRAPH_BYTES * len(anatomy.params)
-    growth += LEAF_BYTES * sum(param.experts for param in anatomy.matrices) * adapts_experts
     return Memory(
         runtime=runtime_bytes(anatomy, hardware) + growth + quantizing * QUANTIZER_RESIDUE_BYTES,
         weights=anatomy.weight_bytes + anatomy.buffer_bytes,

@@ -140,9 +140,7 @@ def _lay_out(request: Request, choice: Choice, layout: _Layout) -> Plan:
     training = _training(request, state, layout)
     footprint, burst_bytes, input_bytes = _footprint(request, training)
     training = replace(training, burst_bytes=burst_bytes)
-    running = accounts.training_memory(
-        anatomy, footprint, hardware, choice.quantizing, training, state.full, state.adapts_experts
-    )
+    running = accounts.training_memory(anatomy, footprint, hardware, choice.quantizing, training, state.full)
     running = replace(running, scratch=running.scratch + state.gathering_bytes())
     filling = state.full and layout.moments != "device"
     tiers = {name: StateTiers("cpu", None, None, state.shards > 1) for name in _movable(state)} if filling else {}

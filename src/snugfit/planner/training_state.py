@@ -28,7 +28,6 @@ class State:
         self.full, trained = tuning.task == "full", tuning.trained(anatomy)
         layers, self._tensors = tuning.layers(anatomy), 1 if self.full else 2 + tuning.dora  # trained, for each
         self.counts = {p.name: p.count if self.full else layers[p.name].count(p) for p in trained}
-        self.adapts_experts = any(layer.stacked for layer in layers.values())
 
     def movable(self, param: Param) -> bool:
         """Whether its weights and gradient can leave the device. Every tensor's moments can."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import torch
 import xxhash
@@ -80,22 +79,15 @@ class StateAllocator:
         """A trainable copy of `start`."""
         given = start.down, start.up, *([start.dora.magnitudes] if start.dora else ())
         names, shards = trained_names(param), self._shard_map.adapter(param, layer.rank)
-        held = [
-            self._plain_tensor(name, param.name, shard, values, torch.float32, device)
+        down, up, *magnitudes = (
+            self.collect_gradients_of(self._plain_tensor(name, param.name, shard, values, torch.float32, device), name)
             for name, shard, values in zip(names, shards, given, strict=False)
-        ]
-        leaves = [
-            [self.collect_gradients_of(each.data, name, n * each.numel()) for n, each in enumerate(own)]
-            for name, own in zip(names, (each if param.experts else [each] for each in held), strict=False)
-        ]
-        if param.experts:
-            return LoraBranch(held[0], held[1], layer.scale, leaves=[*zip(*leaves, strict=True)])
-        dora = start.dora and replace(start.dora, magnitudes=leaves[2][0])
-        return LoraBranch(leaves[0][0], leaves[1][0], layer.scale, self._tuning.dropout, dora)
+        )
+        dora = start.dora and replace(start.dora, magnitudes=magnitudes[0])
+        return LoraBranch(down, up, layer.scale, self._tuning.dropout, dora)
 
-    def collect_gradients_of(self, leaf: Tensor, name: str, start: int = 0) -> Tensor:
-        """`leaf` is the trained tensor's values from `start` on."""
-        leaf.requires_grad_().register_post_accumulate_grad_hook(partial(self.trained[name].collect, start))
+    def collect_gradients_of(self, leaf: Tensor, name: str) -> Tensor:
+        leaf.requires_grad_().register_post_accumulate_grad_hook(self.trained[name].collect)
         return leaf
 
     def _plain_tensor(

@@ -117,16 +117,11 @@ class TrainedTensor:
         for piece in self.pieces:
             self.add_gradient(piece, flat[piece])
 
-    def collect(self, start: int, leaf: Tensor) -> None:
-        """Takes over the gradient that autograd has left on an ordinary tensor, whose values are from `start` on."""
+    def collect(self, leaf: Tensor) -> None:
+        """Takes over the gradient that autograd has left on an ordinary tensor."""
         assert leaf.grad is not None
-        flat, leaf.grad = leaf.grad.flatten(), None
-        for piece in self.pieces:
-            if (first := max(piece.start, start)) < (stop := min(piece.stop, start + len(flat))):
-                with self.summing(piece) as total:
-                    total[first - piece.start : stop - piece.start] += flat[first - start : stop - start].to(
-                        total.device
-                    )
+        self.add_all(leaf.grad)
+        leaf.grad = None
 
 
 class TrainedMatrix(TrainableMatrix):

@@ -17,6 +17,7 @@ from snugfit.loading.assembly import placed
 from snugfit.loading.onto_accelerators import connect
 from snugfit.loading.onto_host import Weights
 from snugfit.modeling.chunked_loss import Objective
+from snugfit.modeling.grouped_experts import group_experts
 from snugfit.modeling.pipeline_stage import StageModel
 from snugfit.modeling.skeleton import Model, compute_buffers
 from snugfit.modeling.source import Source
@@ -94,6 +95,8 @@ def build_trainer(
             allocator.collect_gradients_of(model.get_parameter(param.name), param.name)
     if plan.accelerators:
         connect(model, plan)
+    if not full:
+        group_experts(model)
     recompute(model, training, spills[1])
     if shards:
         shards.wrap(model)

@@ -1,6 +1,6 @@
 """LoRA: a low-rank update beside a frozen matrix (arXiv 2106.09685), and DoRA's lengths of rows (arXiv 2402.09353)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +27,6 @@ class LoraBranch:
     scale: float
     dropout: float = 0.0  # of inputs, while gradients are tracked
     dora: Dora | None = None
-    leaves: Sequence[tuple[Tensor, Tensor]] = ()  # each expert's halves, so that a gradient is only as large as those
 
     def __call__(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor:
         down, up = self.halves(expert)
@@ -36,9 +35,7 @@ class LoraBranch:
         return linear(linear(x, first.to(x.dtype)) * self.scale, second.to(x.dtype))
 
     def halves(self, expert: int | None) -> tuple[Tensor, Tensor]:
-        if expert is None:
-            return self.down, self.up
-        return self.leaves[expert] if self.leaves else (self.down[expert], self.up[expert])
+        return (self.down, self.up) if expert is None else (self.down[expert], self.up[expert])
 
     def factors(self, multiply: Callable[[Tensor], Tensor]) -> Tensor:
         """DoRA's, for each row. `multiply` gives x @ W.T, from which the norms follow without a dense copy of W."""
