@@ -2,6 +2,7 @@ import gc
 import json
 import re
 import shutil
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -22,6 +23,17 @@ HARDWARE = re.compile(r"this processor has no|needs AVX2|no vector kernel|(no|on
 
 def pytest_addoption(parser):
     parser.addoption("--require-tools", action="store_true", help="fail a test that skips for want of a tool")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Gives the cases that a `sample` mark leaves out the mark `full`."""
+    seen = Counter()
+    for item in items:
+        if (sample := item.get_closest_marker("sample")) and not item.get_closest_marker("full"):
+            if seen[item.function] % sample.args[0]:
+                item.add_marker(pytest.mark.full)
+            seen[item.function] += 1
 
 
 def pytest_collection_finish():

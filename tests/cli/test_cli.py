@@ -74,6 +74,7 @@ def test_an_answer_stops_at_the_stop_token_or_the_context(cli, llama, own):
     assert cli(*arguments).json["token_ids"] == full["token_ids"][:1]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("family", ["llama", "mistral", "mamba", "qwen3_next"])
 def test_a_chat_remembers_earlier_turns(cli, tmp_path, monkeypatch, family):
     model, messages = save_tiny(tmp_path / "model", family), []

@@ -59,6 +59,7 @@ def work_in(folder):
 KILLS = {"quantize": 50, "lora": 25, "full": 25, "hf": 15, "gguf": 20, "compressed-tensors": 15}
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("name", "kills"),
     [*((name, 3) for name in KILLS), *(pytest.param(*each, marks=pytest.mark.full) for each in KILLS.items())],
@@ -120,6 +121,7 @@ def on_a_disk_that_fills(arguments, folder):
     return [refused, *endings[:-1]]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", ["quantize", "full", "hf", "gguf"])
 def test_a_full_disk(commands, tmp_path, name):
     (tmp_path / "disk").mkdir()
@@ -159,11 +161,11 @@ def test_a_read_only_cache(commands, cache, tmp_path):
 
 @pytest.mark.parametrize("name", ["quantize", "lora", "hf", "gguf"])
 def test_several_processes_on_one_output(commands, tmp_path, name):
-    assert Child(run, *commands[name], "-o", tmp_path / "alone").result().code == 0
+    assert Child(run, *commands[name], "-o", alone := tmp_path / "alone" / "out").result().code == 0
     children = [Child(run, *commands[name], "-o", tmp_path / "out") for _ in range(3)]
     endings = [child.result() for child in children]
     assert all(not each.code or (each.code == 2 and "Another process is training" in each.err) for each in endings)
-    assert result_in(tmp_path / "out") == result_in(tmp_path / "alone")
+    assert result_in(tmp_path / "out") == result_in(alone)
 
 
 @pytest.mark.parametrize("name", ["quantize", "lora", "hf", "gguf", "compressed-tensors"])
@@ -179,6 +181,7 @@ def test_no_output_replaces_someones_files_or_the_input(cli, commands, tmp_path,
     assert (contents(model), contents(notes.parent)) == before
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", ["quantize", "hf", "gguf"])
 def test_finished_parts_that_were_damaged_meanwhile_are_done_again(commands, tmp_path, name):
     folder = tmp_path / "work"

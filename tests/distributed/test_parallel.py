@@ -34,8 +34,9 @@ BASES = {
     "unrounded": {"task": "lora", "kernel": False},
     "lora": {"task": "lora"},
 }
-TRAINED = [f"{base}-{mesh}" for base in ("full", *BASES) for mesh in MESHES]
-TRAINED += ["experts-tp", "experts-shard", "gpt2-tp", "gpt2-pp"]
+TRAINED = ["full-tp", "full-pp", "full-shard", "lora-dp", "packed-tp", "experts-tp"]
+OTHERS = [name for base in ("full", *BASES) for mesh in MESHES if (name := f"{base}-{mesh}") not in TRAINED]
+OTHERS += ["experts-shard", "gpt2-tp", "gpt2-pp"]
 LOADED = ["lora-tp", "lora-pp", "packed-tp", "packed-pp", "experts-tp", "gpt2-pp"]
 
 
@@ -51,14 +52,25 @@ def models(tmp_path_factory):
     return shared | {path.name: path for path in folder.iterdir()}
 
 
-@pytest.fixture(scope="module")
-def jobs(models, pairs, tmp_path_factory):
-    """Done by two ranks, in this order."""
-    folder, found = tmp_path_factory.mktemp("two"), {}
-    for name in TRAINED:
+def training_jobs(names, models, pairs, folder):
+    found = {}
+    for name in names:
         base, mesh = name.split("-")
         options = BASES.get(base, {"task": "full"}) | MESHES[mesh]
         found[name] = training_job(models[base], pairs, folder / name, recompute=mesh != "dp", device="cpu", **options)
+    return found
+
+
+def check_axis(name, job):
+    plan = check_training(job, PACKED_TOLERANCE if "packed" in name else 1e-4)["plan"]
+    assert len(plan["ranks"]) == 2
+    assert plan["mesh"][name.split("-")[1].replace("shard", "sharded")] in (2, True)
+
+
+@pytest.fixture(scope="module")
+def jobs(models, pairs, tmp_path_factory):
+    """Done by two ranks, in this order."""
+    found = training_jobs(TRAINED, models, pairs, folder := tmp_path_factory.mktemp("two"))
     for name in LOADED:
         base, mesh = name.split("-")
         adapter = {"adapter": folder / "lora-dp"} if base in ("lora", "packed") else {}
@@ -79,9 +91,15 @@ def jobs(models, pairs, tmp_path_factory):
 
 @pytest.mark.parametrize("name", TRAINED)
 def test_training_on_each_axis_follows_one_process(jobs, name):
-    plan = check_training(jobs[name], PACKED_TOLERANCE if "packed" in name else 1e-4)["plan"]
-    assert len(plan["ranks"]) == 2
-    assert plan["mesh"][name.split("-")[1].replace("shard", "sharded")] in (2, True)
+    check_axis(name, jobs[name])
+
+
+@pytest.mark.full
+def test_every_other_base_on_each_axis_follows_one_process(models, pairs, tmp_path):
+    found = training_jobs(OTHERS, models, pairs, tmp_path)
+    on_ranks(2, [*found.values()])
+    for name, job in found.items():
+        check_axis(name, job)
 
 
 @pytest.mark.full

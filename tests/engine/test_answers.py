@@ -81,6 +81,7 @@ def allowed(form, text, tools=TOOLS, ending="", **sampling):
     return True
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("tokens", [True, False])
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_calls_are_parsed_and_enforced_as_they_are_written(name, tokens):

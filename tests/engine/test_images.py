@@ -37,6 +37,7 @@ def check_answer(reply, model, processor, messages):
     assert [each.logprob for each in reply.logprobs] == pytest.approx(logprobs, abs=1e-3)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "family",
     ["idefics3", "qwen3_vl", *(pytest.param(f, marks=pytest.mark.full) for f in ("llava", "qwen2_5_vl", "qwen3_5"))],

@@ -177,6 +177,7 @@ def test_a_branch_gives_exactly_the_logits_of_its_own_sequence(stored, cache_bit
     assert torch.equal(followed[0], alone([*start, 5, 6, 7, 8, 12, 4]))
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize("lookup", [False, True])
 def test_a_batch_speculates_and_answers_as_it_would_without(family, lookup, tmp_path):

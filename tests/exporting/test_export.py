@@ -44,6 +44,7 @@ def test_a_stored_model_comes_out_as_shards_that_need_no_snugfit(llama, stored, 
     assert relative_error(torch.load(tmp_path / "ids"), logits(as_stock(llama, stored))) < 1e-5
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("family", ["gpt2", "mixtral", "qwen3_moe", "gpt_oss", "gemma3_text", "mamba", "gpt_neox"])
 def test_a_checkpoint_comes_out_as_it_was_published(tmp_path, family):
     save_tiny(tmp_path / "dense", family)
@@ -170,6 +171,7 @@ def test_rounding_is_measured_and_never_silent(llama, stored, tmp_path):
     assert merged.adapter_error == pytest.approx(float((found - exact).norm() / (exact - base).norm()), rel=1e-2)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("family", "options"),
     [

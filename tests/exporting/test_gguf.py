@@ -76,6 +76,7 @@ def test_blocks_decode_to_the_grid_that_was_stored(bits, group_size, symmetry, f
         assert bits >= form.scheme.bits
 
 
+@pytest.mark.sample(4)
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("family", "changes"),
@@ -143,6 +144,7 @@ def test_a_merged_adapter_runs_in_llama_cpp(llama, stored, tmp_path):
     assert 3 * error_in_llama_cpp(result.path, merged) < error_in_llama_cpp(result.path, plain)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("quantizing", "kind", "actions"),
     [
@@ -286,6 +288,7 @@ def sentencepiece_like(vocab, spaced):
     return core
 
 
+@pytest.mark.sample(2)
 @needs_llama_cpp
 @pytest.mark.parametrize("style", ["spaced", "unspaced", "llama-bpe", "qwen2", "tekken", "smollm", "gpt-2"])
 def test_llama_cpp_gives_the_same_tokens(tmp_path, style):

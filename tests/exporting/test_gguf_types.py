@@ -51,6 +51,7 @@ def test_blocks_decode_to_the_very_grid(name):
     assert relative_error(found, weight) < 1.7 / 2**scheme.bits
 
 
+@pytest.mark.sample(2)
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("family", "changes"),
@@ -76,6 +77,7 @@ def test_each_matrix_gets_the_type_that_llama_quantize_gives_it(tmp_path, family
         assert {name: ours[name] for name in shared} == {name: theirs[name] for name in shared}, mix
 
 
+@pytest.mark.sample(2)
 @needs_llama_cpp
 @pytest.mark.parametrize("mix", MIXES)
 def test_llama_cpp_runs_each_mix_closer_to_the_original_than_its_own(wide, tmp_path, mix):

@@ -28,6 +28,7 @@ def assert_holds(folder, model):
         torch.testing.assert_close(found, model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_shards_that_split_blocks(tmp_path, family, dtype):
@@ -59,6 +60,7 @@ def test_a_pickle_is_never_run(llama, own):
     assert not (folder / "ran").exists()
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize(
     ("block", "suffix"),
@@ -156,6 +158,7 @@ def test_fp8_that_cannot_be_read_is_refused_by_the_plan(llama, own, scales, caus
         snugfit.plan(folder)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("name", "matters"),
     [

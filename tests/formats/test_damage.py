@@ -30,6 +30,7 @@ def small(tmp_path_factory):
     return folder
 
 
+@pytest.mark.full
 def test_a_damaged_store_is_refused_or_unharmed(small, tmp_path):
     folder, moments, refused = snugfit.quantize(small, tmp_path / "stored").path, random.Random(0), 0
     expected, files = logits(snugfit.load(folder)), contents(folder)
@@ -45,6 +46,7 @@ def test_a_damaged_store_is_refused_or_unharmed(small, tmp_path):
     assert refused > 30
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
 @pytest.mark.parametrize("kind", ["stored", "exported"])
 def test_a_damaged_small_file_is_refused_or_changes_nothing_that_matters(small, tmp_path, kind, name):
@@ -135,6 +137,7 @@ def test_damage_is_not_exported_or_saved(stored, own, tmp_path, format):
     assert not contents(tmp_path / "saved")
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("harm", ["cut", "flipped", "deleted"])
 @pytest.mark.parametrize("format", ["hf", "gguf", None])
 def test_a_second_run_does_not_call_a_damaged_result_finished(small, tmp_path, format, harm):
@@ -184,7 +187,7 @@ def test_a_damaged_checkpoint_is_refused_or_unharmed(small, pairs, tmp_path):
 def test_newer_formats_are_refused_and_left_alone(small, stored, own, pairs, tmp_path):
     folder, run = own(stored), train(small, pairs, tmp_path / "run", steps=1).path
     edit_json(folder / "snugfit.json", format_version=3)
-    edit_json(run / "training.json", format_version=2)
+    edit_json(run / "training.json", format_version=3)
     before = contents(tmp_path / "own"), contents(run)
     for work in (
         lambda: snugfit.export(folder, tmp_path / "out", "hf"),

@@ -76,6 +76,7 @@ def made_by_llama_cpp(folder, kind, family="llama", **changes):
     return path, model
 
 
+@pytest.mark.sample(3)
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("kind", "family", "changes"),

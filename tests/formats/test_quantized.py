@@ -31,6 +31,7 @@ def worst_error(model, expected):
     return max(relative_error(found[name], values) for name, values in expected.state_dict().items())
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("name", "bits", "rounding"),
     [
@@ -148,6 +149,7 @@ FP4 = {"num_bits": 4, "type": "float"}
 NVFP4 = FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("family", "weights", "format", "rounding"),
     [

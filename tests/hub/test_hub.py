@@ -168,6 +168,7 @@ def test_waits_for_the_hub_are_shown(hub, request):
         snugfit.plan(NAME)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("status", [429, 500])
 @pytest.mark.parametrize("failing", ["listing", "chat_template.jinja", "generation_config.json"])
 def test_a_failing_hub_never_means_that_a_file_is_absent(hub, llama, tmp_path, failing, status):

@@ -8,6 +8,7 @@ FAMILIES = "llama gemma3 phi3 gpt2 mamba qwen3_moe deepseek_v3 gpt_oss qwen3_nex
 SIMILAR_FAMILIES = "mistral qwen2 qwen3 gemma2 opt bloom falcon gpt_neox granite mixtral jamba"
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     "family", [*FAMILIES.split(), *(pytest.param(each, marks=pytest.mark.full) for each in SIMILAR_FAMILIES.split())]
 )

@@ -41,6 +41,7 @@ def misses(model, *choices):
     return counts(model)["misses"] - before
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("kept", "staging"), [(0, 1), (3, 1), (3, 8), (12, 2), (0, 0), (5, 0)])
 def test_the_answer_is_the_resident_runs(mixture, kept, staging):
     resident, model = load_with(mixture), on_disk(mixture, kept, staging)

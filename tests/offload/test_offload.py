@@ -52,6 +52,7 @@ def reads(monkeypatch):
     return log
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("slots", [1, 2, 8])
 def test_streamed_output_is_identical(stored, slots, way):
     resident, streamed = load_with(stored), load_with(stored, tier="streamed", slots=slots, **way)

@@ -50,6 +50,7 @@ def test_more_memory_buys_more_bits_and_never_fewer_than_four(seven_billion):
     assert all(plan.bits == 4 for plan in plans if plan.streamed)
 
 
+@pytest.mark.full
 @given(st.integers(200 * MIB, 14 * GIB), st.sampled_from(["auto", "none", 2, 3, 4, 8]))
 def test_a_plan_fits_exactly_when_its_peak_does(seven_billion, limit, bits):
     plan = search(ask(seven_billion, limit, bits=bits))

@@ -20,6 +20,7 @@ def text(tmp_path):
     return path
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("family", "changes", "layers"),
     [

@@ -75,6 +75,7 @@ def test_block_by_block_statistics_equal_those_of_whole_passes(llama, monkeypatc
     )
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
 @pytest.mark.parametrize("int16", {False, host_products.uses_int16()})
 def test_the_result_is_the_same_for_any_thread_count(tmp_path, monkeypatch, family, int16):

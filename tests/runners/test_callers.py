@@ -118,6 +118,7 @@ def forked_answer(folder, options):
         worker.kill()
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("options", [{"bits": "none"}, {"bits": 4}, {"bits": 4, "page_cache": False}], ids=str)
 def test_the_child_of_a_fork_answers(llama, options):
     assert Child(forked_answer, llama, options).result() is True

@@ -55,6 +55,7 @@ def general(model):
     return model
 
 
+@pytest.mark.sample(2)
 def test_each_block_is_one_call_and_follows_the_general_path(folder, calls):
     model, plain = snugfit.load(folder), general(snugfit.load(folder))
     assert model.snugfit_plan.fused
@@ -75,6 +76,7 @@ def test_in_sixteen_bits_it_is_at_least_as_close_to_float32(wide, dtype):
     assert ours < theirs < 0.03
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"dtype": "float16"}, {"cache_bits": 8}], ids=str)
 def test_the_vector_block_equals_the_scalar_twin(folder, options, monkeypatch):
     if "cache_bits" in options and "mistral" in folder.parent.name:

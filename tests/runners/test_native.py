@@ -94,6 +94,7 @@ def check(family, folder):
     return original
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("family", SHAPES)
 def test_a_spec_follows_transformers_past_its_window_and_its_rotary_switch(family, tmp_path):
     check(family, tmp_path)
@@ -133,6 +134,7 @@ def test_quantized_it_follows_the_dequantized_model_and_equals_the_scalar_twin(q
     assert torch.equal(native_logits(load(stored), 60), found)
 
 
+@pytest.mark.sample(2)
 def test_threads_chunks_and_streaming_change_nothing(quantized):
     expected, stored = native_logits(load(quantized[1])), quantized[1]
     assert torch.equal(native_logits(load(stored, "streamed")), expected)

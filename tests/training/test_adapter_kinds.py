@@ -18,6 +18,7 @@ from snugfit import InputError
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("family", "changes", "options"),
     [

@@ -15,6 +15,7 @@ from snugfit.data.examples import DataOptions
 from snugfit.data.locate import open_data
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("rows", "task", "pack"),
     [(PAIR_ROWS, "lora", True), (PAIR_ROWS, "full", False), (KTO_ROWS, "lora", False), (KTO_ROWS, "full", True)],

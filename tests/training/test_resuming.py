@@ -93,6 +93,7 @@ def test_a_broken_run_ends_as_an_unbroken_one(tmp_path, pairs, task):
     assert metrics(out)[-1]["epoch"] == 16 / 6
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGHUP", "closed stderr"])
 def test_a_run_that_is_ended_saves_first(tmp_path, llama, pairs, cli, ending):
     line = "train", llama, "--data", pairs, "-o", (out := tmp_path / "out"), "--batch", 2

@@ -23,6 +23,7 @@ ON_DISK = StateTiers("disk", "disk", "disk")
 SMALL_PIECES = {"piece_weights": 2000, "loss_tokens": 7}
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("family", "changes", "options"),
     [
@@ -42,6 +43,7 @@ def test_full_tuning_follows_adamw(tmp_path, pairs, monkeypatch, family, changes
     assert snugfit.plan(tmp_path / "out").fits
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("family", "options"),
     [("llama", {"tier": "streamed", "offload": "disk", "recompute": True}), ("gpt2", {}), ("mixtral", {})],
@@ -105,6 +107,7 @@ def test_the_kernels_backward_product_is_torchs(bits, tokens, rows, cols):
     assert (~total.isfinite()).all(1).tolist() == [False] * (tokens - 1) + [True]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 def test_the_loss_is_the_same_however_a_step_is_cut(tmp_path, monkeypatch, family):
     save_tiny(model := tmp_path / "model", family, **NO_DROPOUT.get(family, {}))
