@@ -36,8 +36,9 @@ def pytest_collection_modifyitems(items):
             seen[item.function] += 1
 
 
-def pytest_collection_finish():
-    # As the command does: garbage collections skip what the imports made, which saves 0.3 s in each.
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    # Every plan collects garbage. Skipping what imports and earlier tests have left saves 0.3 s or more each time.
     gc.collect()
     gc.freeze()
 
