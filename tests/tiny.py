@@ -45,6 +45,9 @@ SIZES = {
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
 
+# Where a tower meets the text model.
+JOINTS = {"out_hidden_size": 64, "text_hidden_size": 64, "codebook_dim": 64, "vision_feature_layer": [2, 1]}
+
 # What shrinking by name cannot work out.
 MIXED = {"layer_types": ["linear_attention", "full_attention"] * 2}
 TEXT = {
@@ -64,6 +67,7 @@ INDEXER = {
 SPECIAL = {
     "bailing_hybrid": MIXED | {"head_dim": 16},
     "bamba": {"attn_layer_indices": [1]},
+    "chameleon": {"vocabulary_map": {"<image>": 1, "IMGIMGAZ": 2}},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
     },
@@ -71,6 +75,7 @@ SPECIAL = {
         "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 96, "hidden_size": 64},
     },
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2, "num_experts_per_tok": 2},
     "deepseek_v2": {"num_experts_per_tok": 3},  # with two, one token's second and third experts all but tie
     "dory": {"n_input_layers": 1, "n_output_layers": 1, "n_recurrent_layers": 2},
     "dots1": {"n_shared_experts": 1},
@@ -78,6 +83,7 @@ SPECIAL = {
     "fuyu": {"text_config": TEXT | {"model_type": "persimmon"}, "patch_size": 4},
     "got_ocr2": {"text_config": TEXT | {"model_type": "qwen2", "num_key_value_heads": 2}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
     "granitemoehybrid": MIXED,
     "kimi_linear": MIXED,
     "moss_transcribe_diarize": {
@@ -87,6 +93,7 @@ SPECIAL = {
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "moshi": {"sliding_window": 256},  # as published, the window is the whole context
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 1},
     "qwen4_exp_text": INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
     "xmod": {"default_language": "en_XX"},
@@ -104,7 +111,8 @@ SPECIAL = {
 # A head of 16 has 8 frequencies, which the three axes of an image share. Some families rotate half of it.
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 _AXES = "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen2_5_omni qwen3_omni_moe paddleocr_vl glm4v glm_ocr cosmos3_edge"
-SPECIAL |= {f"{name}_text": {"rope_parameters": MROPE} for name in _AXES.split()}
+SPECIAL |= {f"{name}_text": {"rope_parameters": MROPE} for name in [*_AXES.split(), "hunyuan_vl"]}
+SPECIAL["qwen3_omni_moe_text"] |= {"sliding_window": None}  # as published: its cache would slide, and its mask not
 SPECIAL["glm4v_moe_text"] = {"rope_parameters": MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}}
 SPECIAL["ernie4_5_vl_moe_text"] = {
     "rope_parameters": MROPE | {"mrope_section": [3, 3, 2]},
@@ -139,7 +147,9 @@ def tiny_image_text_model(family, **changes):
     """Its parts are of the kinds that its default config has."""
     usual, parts = CONFIG_MAPPING[family](), {}
     for name in (name for name in usual.sub_configs if getattr(usual, name, None) is not None):
-        parts[name] = _shrunk(kind := type(getattr(usual, name)), SPECIAL.get(kind.model_type, {}))
+        part = getattr(usual, name)
+        joints = {key: value for key, value in JOINTS.items() if hasattr(part, key)}
+        parts[name] = _shrunk(type(part), joints | SPECIAL.get(part.model_type, {}))
     return tiny_model(family, AutoModelForImageTextToText, **parts | changes)
 
 

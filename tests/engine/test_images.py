@@ -9,6 +9,7 @@ import pytest
 from checks import check_image_text
 from image_models import conversation, picture, save_image_model, stock_answer
 from PIL import Image
+from transformers import AutoConfig
 
 import snugfit
 from snugfit import InputError
@@ -128,6 +129,15 @@ def test_a_bad_image_is_refused_with_the_cause(given, message):
         open_picture(given()).decode(2**20)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", "glm4v"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl_moe", "glm4v", "cohere2_vision", "kosmos-2.5", "minimax_m3_vl", "ovis2_5"]
+)
 def test_the_text_of_an_image_text_family_runs(family, tmp_path):
     assert check_image_text(family, tmp_path).weights_by_bits
+
+
+@pytest.mark.parametrize(("family", "cause"), [("paligemma", "both directions"), ("unlimited_ocr", "prompt ends")])
+def test_a_model_that_attends_to_its_prompt_specially_is_refused(family, cause, tmp_path):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=cause):
+        snugfit.plan(tmp_path)

@@ -12,6 +12,8 @@ from transformers import DynamicCache, PreTrainedConfig
 PREPARE_CACHE, PREPARE_LENGTH, PREFILL = "_prepare_cache_for_generation", "_prepare_generated_length", "_prefill"
 APPLY_GATE = "_apply_gate"  # of a module of experts: its activation, from gates and ups
 ATTENTION_IMPLEMENTATION = "_attn_implementation"  # of a config
+# GIT shifts its mask for an absent image, and Kosmos counts positions from past its padding index.
+_OWN_POSITIONS = ("git", "kosmos-2", "kosmos-2.5")
 
 
 def stock_method(model: Any, name: str) -> Callable[..., Any]:
@@ -30,9 +32,9 @@ def supports_dynamic_cache(model: Any) -> bool:
 
 
 def takes_padding(model: Any) -> bool:
-    """Whether a left-padded row gets the result that it would alone. GIT shifts its mask for an absent image."""
+    """Whether a left-padded row gets the result that it would alone."""
     named = inspect.signature(model.forward).parameters
-    return "attention_mask" in named and "position_ids" in named and model.config.model_type != "git"
+    return "attention_mask" in named and "position_ids" in named and model.config.model_type not in _OWN_POSITIONS
 
 
 def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:

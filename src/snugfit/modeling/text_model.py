@@ -22,12 +22,15 @@ DECODERS = ("language_model", "text_model")  # what an image-text model calls it
 def text_config(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
     """That of a causal language model, or else the whole config, whose model then runs without its towers."""
     text = getattr(config, "text_config", None)
+    _refuse_special_prompts(text or config, name)
     if isinstance(text, PreTrainedConfig) and text.model_type in EQUIVALENTS:
         text = _equivalent(text)
     if isinstance(text, PreTrainedConfig) and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
         text.dtype = text.dtype or config.dtype
         if isinstance(tied := getattr(config, "tie_word_embeddings", None), bool):
             text.tie_word_embeddings = tied  # the head belongs to the outer model
+        if config.model_type == "cohere2_vision":
+            text.logit_scale = 1.0  # its head, unlike Aya Vision's, does not scale the logits
         text.name_or_path = config.name_or_path
         return text
     if config.is_encoder_decoder or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or runs_whole(config)):
@@ -36,6 +39,17 @@ def text_config(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
             "snugfit.quantize_module can quantize it from Python."
         )
     return config
+
+
+def _refuse_special_prompts(config: PreTrainedConfig, name: str) -> None:
+    """Prompts run in chunks, and from cached prefixes, so a token's attention must not depend on where one ends."""
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        cause = "attends in both directions within its prompt"
+    elif "reference_sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        cause = "has a sliding window that starts where its prompt ends"
+    else:
+        return
+    raise InputError(f"{name} {cause}, which snugfit cannot run. snugfit.quantize_module can quantize it from Python.")
 
 
 def runs_whole(config: PreTrainedConfig) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
@@ -20,7 +20,9 @@ from transformers.core_model_loading import (
 )
 
 from snugfit.formats.quantized.tensor import Quantized
+from snugfit.hub.model_files import CONFIG_FILE, ModelFiles
 from snugfit.io.number_formats import Published
+from snugfit.io.text import read_json
 from snugfit.modeling.skeleton import Model, find_blocks
 from snugfit.modeling.text_model import DECODERS
 from snugfit.spec.anatomy import Anatomy, Param
@@ -38,6 +40,7 @@ _HARMLESS_IN_BLOCK = re.compile(
 # Layers outside the blocks that a config can switch off: norms, learned positions, and OPT's projections.
 _OPTIONAL_LAYER = re.compile(r"(?i)norm|(^|_)ln(_|$)|position|pos_emb|^wpe$|^project_(in|out)$")
 _OTHER_TOWER = re.compile(r"vis(ion|ual)|image|img|video|patch|audio|speech|modal|mm_|projector|encoder|mtp|nextn")
+_TOWER_PATH = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+)\.")
 
 
 @dataclass(eq=False)
@@ -76,9 +79,10 @@ Matched = dict[str, list[tuple[str, Published | Conversion]]]  # for each tied n
 Found = dict[str, tuple[Published | Conversion, tuple[int, ...]]]  # by the model's name, with its shape
 
 
-def match_tensors(name: str, tensors: Mapping[str, Published], model: Model, anatomy: Anatomy) -> Matched:
+def match_tensors(origin: ModelFiles, tensors: Mapping[str, Published], model: Model, anatomy: Anatomy) -> Matched:
     """Maps each of the model's tensors to its sources in the checkpoint, one for each tied name that is there."""
-    found, unplaced = _resolve(name, tensors, model)
+    name = origin.name
+    found, unplaced = _resolve(name, tensors, model, _outer_transforms(origin, model))
     matched, names = {}, aliases(model)
     for param in anatomy.params:
         matched[param.name] = [(alias, found[alias][0]) for alias in names[param.name] if alias in found]
@@ -109,23 +113,35 @@ def _is_turned(source: Published, param: Param, model: Model) -> bool:
     return isinstance(source, Quantized) and param.transposed
 
 
-def _resolve(name: str, tensors: Mapping[str, Published], model: Model) -> tuple[Found, list[str]]:
+def _outer_transforms(origin: ModelFiles, model: Model) -> list[Any]:
+    """How transformers renames and converts the tensors of the multimodal model that `model` is the text part of."""
+    family = read_json(origin.folder / CONFIG_FILE).get("model_type")
+    return [] if family == model.config.model_type else get_checkpoint_conversion_mapping(family) or []
+
+
+def _of_kind(transforms: Iterable[Any], kind: type) -> list[Any]:
+    return [transform for transform in transforms if isinstance(transform, kind)]
+
+
+def _resolve(name: str, tensors: Mapping[str, Published], model: Model, outer: list[Any]) -> tuple[Found, list[str]]:
     """Returns the model's tensors that the checkpoint provides, and the renamed keys that have no place."""
     wanted, transforms = model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    renamings, outer_renamings = _of_kind(transforms, WeightRenaming), _of_kind(outer, WeightRenaming)
+    converters = _of_kind([*transforms, *outer], WeightConverter)
+    by_pattern = {pattern: converter for converter in reversed(converters) for pattern in converter.source_patterns}
     found: Found = {}
     conversions, unplaced = dict[str, Conversion](), list[str]()
     for key in sorted(tensors, key=dot_natural_key):
         attempts: list[tuple[str, str | None]] = []
-        for spelling in _spellings(key):
+        in_outer = rename_source_key(key, outer_renamings, [])[0]
+        for spelling in dict.fromkeys([*_spellings(key), *_spellings(in_outer)]):
             for rules in ((renamings, converters), ([], [])):
                 if not attempts or attempts[-1][0] not in wanted:
                     attempts.append(rename_source_key(spelling, *rules, model.base_model_prefix, wanted))
         target, pattern = attempts[-1]
         if target not in wanted:
-            unplaced += () if tensors[key].is_unused() else dict.fromkeys(renamed for renamed, _ in attempts[::2])
+            harmless = tensors[key].is_unused() or (in_outer != key and _TOWER_PATH.match(in_outer))
+            unplaced += () if harmless else dict.fromkeys(renamed for renamed, _ in attempts[::2])
         elif pattern is None:
             found[target] = tensors[key], tensors[key].shape
         else:

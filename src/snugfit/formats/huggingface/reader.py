@@ -27,7 +27,7 @@ def check_headers(origin: ModelFiles, skeleton: Model, anatomy: Anatomy) -> Matc
     """Refuses a checkpoint that does not match its config, without downloading any weights. None if it cannot tell."""
     if isinstance(origin, OwnLayout):
         return origin.match(skeleton, anatomy)
-    return match_tensors(origin.name, tensors, skeleton, anatomy) if (tensors := peek_shards(origin)) else None
+    return match_tensors(origin, tensors, skeleton, anatomy) if (tensors := peek_shards(origin)) else None
 
 
 def _open(origin: ModelFiles, skeleton: Model, anatomy: Anatomy, progress: Progress) -> Matched:
@@ -41,7 +41,7 @@ def _open(origin: ModelFiles, skeleton: Model, anatomy: Anatomy, progress: Progr
     tensors = open_shards(origin, progress)
     for path in {tensor.data.file.path for tensor in tensors.values() if tensor.data.file.path.suffix != ".bin"}:
         verify_safetensors(path)
-    return match_tensors(origin.name, tensors, skeleton, anatomy)
+    return match_tensors(origin, tensors, skeleton, anatomy)
 
 
 class Checkpoint:
