@@ -30,10 +30,8 @@ class Detokenizer:
         self._tokenizer, self._on_text, self._hidden = tokenizer, on_text, hidden
         self._stop_tokens, self._stop_strings = stop_tokens, StopStrings(stop_strings)
         self._visible = [*lead]
-        self._context, self._decoded = (
-            0,
-            len(lead),
-        )  # decoding from `_context` keeps the spaces before later tokens right
+        # Decoding from `_context` keeps the spaces before later tokens right.
+        self._context, self._decoded = 0, len(lead)
 
     def add(self, token: int) -> bool:
         """Returns whether the answer has stopped."""

@@ -39,6 +39,11 @@ class Lora:
     stacked: bool = field(default=False, repr=False)
     swapped: bool = field(default=False, repr=False)  # the file has the halves of the transposed update
 
+    @property
+    def alpha(self) -> float:
+        """PEFT's lora_alpha, without the rounding that dividing it by the rank left."""
+        return float(f"{self.rank * self.scale:.15g}")
+
     def count(self, param: Param) -> int:
         """Of its weights."""
         return (param.experts or 1) * self.rank * (param.rows + param.cols) + self.dora * param.rows
@@ -118,12 +123,10 @@ class Tuning:
         offered = {param.name for param in anatomy.matrices if param.experts} | {p.name for p in _linears(anatomy)}
         if others := [name for name in adapter.layers if name not in offered]:
             raise InputError(f"{adapter.path.parent} adapts {others[0]}, which snugfit runs but does not train.")
-        rank, scale, dora = mode((layer.rank, layer.scale, layer.dora) for layer in adapter.layers.values())
+        rank, alpha, dora = mode((layer.rank, layer.alpha, layer.dora) for layer in adapter.layers.values())
         if self.dora and not dora:
             raise InputError(f"{adapter.path.parent} is plain LoRA, and goes on as that. Leave out --dora.")
-        return replace(
-            self, rank=rank, alpha=float(f"{rank * scale:.15g}"), dora=dora, start=(*adapter.layers.items(),)
-        )
+        return replace(self, rank=rank, alpha=alpha, dora=dora, start=(*adapter.layers.items(),))
 
     def layers(self, anatomy: Anatomy) -> dict[str, Lora]:
         """The adapter that it trains."""
@@ -154,9 +157,8 @@ class Tuning:
             chosen = {param.name for param in offered}
         else:
             chosen = {name for name, _ in self.start} or _targeted(anatomy, self.targets)
-            offered = [
-                p for p in anatomy.matrices if p.name in chosen or (p.name in anatomy.linears and p.unit != OUTER)
-            ]
+            names = chosen | {param.name for param in _linears(anatomy)}
+            offered = [param for param in anatomy.matrices if param.name in names]
         chosen -= _matching(offered, self.freeze, "--freeze")
         if not chosen:
             raise InputError(f"There is nothing to train in this {anatomy.model_type} model with these options.")

@@ -28,7 +28,7 @@ class Examples:
     @cached_property
     def longest(self) -> int:
         """Of the sequences that go through the model."""
-        mismatched = map(self.mismatched, range(len(self.tokens.good) and len(self)))
+        mismatched = map(self.mismatched, range(len(self))) if self.tokens.good else ()
         return max(self.tokens.report.longest, max((len(each.ids) for each in mismatched), default=0))
 
     def sequences(self, index: int) -> list[Tokens]:
@@ -53,7 +53,8 @@ class Examples:
         """The rest, and up to `count` to hold out, of which the rest have no copy."""
         tried = {shuffled(place, len(self), 0): 0 for place in range(min(4 * count, len(self)))}
         for index, digest in enumerate(self.tokens.hashes()):
-            tried.update({index: digest} if index in tried else {})
+            if index in tried:
+                tried[index] = digest
         wanted = {*tried.values()}
         copies = Counter(digest for digest in self.tokens.hashes() if digest in wanted)
         held = sorted([index for index, digest in tried.items() if copies[digest] == 1][:count])

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from snugfit.io.atomic_write import alone, writing
 from snugfit.io.checked_json import CHECKSUM_KEY, fails_checksum, with_checksum
@@ -17,6 +17,8 @@ from snugfit.training.defaults import Defaults
 FORMAT_VERSION = 2
 LOCK_FILE = ".lock"
 OPTIONAL = ("objective", "beta", "adapter", "dora")  # in an identity
+
+T = TypeVar("T")
 
 
 class RunFolder:
@@ -60,14 +62,14 @@ class RunFolder:
 
     def earlier(self) -> Earlier:
         """What the run's plan chose."""
-        try:
-            return Earlier(**self.record["plan"])
-        except TypeError as error:
-            raise InputError(f"The record of the run in {self.path} is damaged.") from error
+        return self._recorded(Earlier, "plan")
 
     def defaults(self) -> Defaults | None:
+        return self._recorded(Defaults, "defaults") if "defaults" in self.record else None
+
+    def _recorded(self, kind: type[T], key: str) -> T:
         try:
-            return Defaults(**self.record["defaults"]) if "defaults" in self.record else None
+            return kind(**self.record[key])
         except TypeError as error:
             raise InputError(f"The record of the run in {self.path} is damaged.") from error
 

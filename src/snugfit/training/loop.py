@@ -110,9 +110,8 @@ class Loop:
         batch, count = split_batch(examples, self.plan), count_of(examples, preferences)
         rate, step_seed = self.schedule.rate(position.step + 1, steps), derived_seed(seed, position.step)
         step = Step(batch, count, preferences, self.schedule, rate, step_seed, position.scale)
-        scores, norm, scale = self.controller.call(worker_calls.step, step, shared=(NotFiniteError,), advance=advance)[
-            0
-        ]
+        by_rank = self.controller.call(worker_calls.step, step, shared=(NotFiniteError,), advance=advance)
+        scores, norm, scale = by_rank[0]
         figures = figures_of(scores, count, preferences)
         self.position = replace(
             position, step=position.step + 1, examples=places.stop, scale=scale, loss=figures["loss"], eval_loss=None
@@ -120,9 +119,9 @@ class Loop:
         tokens = sum(len(each.ids) for example in examples for each in example)
         entry = {"step": self.position.step, **figures, "tokens_per_second": tokens / (time.perf_counter() - start)}
         entry |= {"lr": rate, "grad_norm": norm, "tokens": tokens, "padding": batch.padding}
-        entry |= {"epoch": places.stop / len(self.data)} | (
-            {"loss_scale": scale.value} if self._uses_loss_scale else {}
-        )
+        entry["epoch"] = places.stop / len(self.data)
+        if self._uses_loss_scale:
+            entry["loss_scale"] = scale.value
         try:
             if self.held_out and self._is_evaluated(steps):
                 entry |= {f"eval_{name}": value for name, value in self._evaluate(self.held_out).items()}

@@ -91,9 +91,9 @@ class _Blocks(_Floats, Quantized):
         data, places = map(torch.cat, zip(*(held.rows(matrix, rows) for held in self.held), strict=True))
         grid = decode(data[places.argsort()], self.kind, self.dims[-1])
         if grid.block_scales is not None and self.scheme == NVFP4:
-            shares = torch.empty(self.dims[-2])
+            shares, largest = torch.empty(self.dims[-2]), self._largest_factor()
             for held in self.held:
-                shares[held.piece.outputs] = held.factors[matrix] / self._largest_factor()
+                shares[held.piece.outputs] = held.factors[matrix] / largest
             return replace(grid, block_scales=grid.block_scales * shares[rows.start : rows.stop, None, None])
         return grid
 

@@ -95,7 +95,6 @@ def write_adapter(folder: Path, source: Source, read: ReadTrained, tuning: Tunin
                 writer.append(PREFIX + renamed(key), values)
         writer.finish()
     named = {renamed(param.name).removesuffix(".weight"): layer for param, layer in layers.items()}
-    alphas = {name: float(f"{layer.rank * layer.scale:.15g}") for name, layer in named.items()}
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -113,7 +112,9 @@ def write_adapter(folder: Path, source: Source, read: ReadTrained, tuning: Tunin
         "target_parameters": [name for name, layer in named.items() if layer.stacked],
         "use_dora": tuning.dora,
         "rank_pattern": {name: layer.rank for name, layer in named.items() if layer.rank != tuning.rank},
-        "alpha_pattern": {name: alpha for name, alpha in alphas.items() if tuning.start and alpha != tuning.alpha},
+        "alpha_pattern": {
+            name: each.alpha for name, each in named.items() if tuning.start and each.alpha != tuning.alpha
+        },
     }
     write_json(folder / ADAPTER_CONFIG, config | {key: value for key, value in more.items() if value})
 
