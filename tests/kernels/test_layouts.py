@@ -29,7 +29,8 @@ def test_every_kernel_equals_the_scalar_twin_and_follows_the_dense_product(schem
             found = [native.matmul(x, weight, None, name) for name in native.INSTRUCTION_SETS]
             assert all(torch.equal(each, found[-1]) for each in found)
             pairs.append((found[0], x @ weight.dequantize().T))
-        # Together, since the activations' rounding varies much over the 16 outputs of one token.
+            if (scheme, rows, tokens) != (LAYOUTS["NVFP4"], 16, 1):  # the activations' rounding is 0.016 of those 16
+                assert relative_error(*pairs[-1]) < (0.015 if scheme.bits <= 5 else 1e-4)
         assert relative_error(*map(torch.cat, zip(*pairs, strict=True))) < (0.01 if scheme.bits <= 5 else 1e-4)
 
 
