@@ -30,7 +30,7 @@ from snugfit.spec.errors import InputError
 from snugfit.spec.progress import QUIET, Progress
 from snugfit.system.host import release_memory
 
-METADATA_FOLDER, METADATA_VERSION = ".gguf", 1  # raise the version when the same file gives other small files
+METADATA_FOLDER, METADATA_VERSION = ".gguf", 2  # raise the version when the same file gives other small files
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _NO_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|[/.-])imatrix\.gguf$", re.IGNORECASE)
 _UNREAD = ".unread"  # in the folder: the settings that snugfit passes over
