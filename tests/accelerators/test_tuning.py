@@ -1,6 +1,7 @@
 import pytest
 import torch
-from checks import engine_logits, logits, relative_error
+from checks import engine_logits, load_with, logits, relative_error
+from overrides import ADDED, every_token, save_overriding
 from preferences import PAIR_ROWS, write_rows
 from tiny import save_tiny
 from tuning import (
@@ -44,6 +45,16 @@ def test_lora_over_every_device_follows_peft(kind, tmp_path, llama, pairs):
     assert within_plan(check_lora(llama, pairs, tmp_path / "out", device=kind, offload="cpu"))
     found, expected = (snugfit.load(llama, adapter=tmp_path / "out", device=name, context=64) for name in (kind, "cpu"))
     assert relative_error(logits(found), logits(expected)) < 1e-4
+
+
+@pytest.mark.parametrize(("bits", "tier"), [("none", "streamed"), (4, None), (4, "pinned")])
+def test_an_adapter_with_new_tokens_runs_as_on_the_host(kind, tmp_path, bits, tier):
+    save_tiny(base := tmp_path / "model", tie_word_embeddings=True, num_hidden_layers=2)
+    ids = every_token(save_overriding(base, tmp_path / "adapter", "dora on both", ADDED))[-1:]
+    options = {"adapter": tmp_path / "adapter", "context": 64, "bits": bits} | ({"method": "rtn"} if bits == 4 else {})
+    found = load_with(base, tier, device=f"{kind}:0", **options)
+    expected = snugfit.load(base, device="cpu", **options | ({"layout": "affine"} if bits == 4 else {}))
+    assert relative_error(logits(found, ids), logits(expected, ids)) < (0.03 if bits == 4 else 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import pytest
 import torch
 from checks import command, contents
 from meshes import MESHES, OPTIONS, check_logits, check_training, training_job
+from overrides import ADDED, save_overriding
 from preferences import KTO_ROWS, PAIR_ROWS, write_rows
 from ranks import on_ranks
 from tiny import save_tiny
@@ -38,6 +39,7 @@ TRAINED = ["full-tp", "full-pp", "full-shard", "lora-dp", "packed-tp", "experts-
 OTHERS = [name for base in ("full", *BASES) for mesh in MESHES if (name := f"{base}-{mesh}") not in TRAINED]
 OTHERS += ["experts-shard", "gpt2-tp", "gpt2-pp"]
 LOADED = ["lora-tp", "lora-pp", "packed-tp", "packed-pp", "experts-tp", "gpt2-pp"]
+OVERRIDDEN = {"lora-tp": "dora on both", "packed-tp": "saved both", "packed-pp": "tokens"}  # the kind of adapter
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +78,9 @@ def jobs(models, pairs, tmp_path_factory):
         adapter = {"adapter": folder / "lora-dp"} if base in ("lora", "packed") else {}
         job = {"verb": "load", "model": models[base], "output": folder / f"logits-{name}", "context": 64, "batch": 2}
         found[f"logits-{name}"] = job | {"device": "cpu"} | adapter | MESHES[mesh]
+    for name, kind in OVERRIDDEN.items():
+        save_overriding(models["dense"], adapter := folder / f"adapter-{name}", kind, ADDED)
+        found[f"overridden-{name}"] = found[f"logits-{name}"] | {"adapter": adapter, "output": folder / f"over-{name}"}
     for steps, mesh in enumerate(("tp", "shard", "pp"), 1):
         options = {"task": "full", "steps": steps, "warmup": 0, "schedule": "constant", "device": "cpu"}
         found[f"resumed-{mesh}"] = training_job(models["full"], pairs, folder / "resumed", **options, **MESHES[mesh])
@@ -130,6 +135,11 @@ def test_preferences_experts_and_dora_on_each_axis_follow_one_process(models, pa
 def test_logits_equal_one_process(jobs, name):
     runner = check_logits(jobs[f"logits-{name}"], 2, 10 * PACKED_TOLERANCE if "packed" in name else 1e-5)
     assert runner == ("native" if name.endswith("-tp") else "transformers")
+
+
+@pytest.mark.parametrize("name", OVERRIDDEN)
+def test_an_adapter_with_new_tokens_runs_as_in_one_process(jobs, name):
+    check_logits(jobs[f"overridden-{name}"], 2, 10 * PACKED_TOLERANCE if "packed" in name else 1e-5)
 
 
 def test_a_checkpoint_resumes_on_any_mesh(jobs, tmp_path):

@@ -128,18 +128,13 @@ def test_where_only_a_name_is_known_that_decides(llama, stored, tmp_path, name):
 
 
 @pytest.mark.parametrize("bits", ["none", 4])
-def test_pefts_copy_of_the_head_must_be_the_models(llama, tmp_path, bits):
+def test_pefts_copy_of_the_head_is_the_one_that_runs(llama, tmp_path, bits):
     config = LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
-    (model := get_peft_model(stock(llama), config)).save_pretrained(adapter := tmp_path / "adapter")
+    (model := get_peft_model(stock(llama), config)).lm_head.base_layer.weight.data.neg_()
+    model.save_pretrained(adapter := tmp_path / "adapter")
     assert relative_error(logits(snugfit.load(llama, adapter=adapter, bits=bits)), logits(model)) < (
         1e-5 if bits == "none" else 0.3
     )
-    tensors = load_file(path := adapter / "adapter_model.safetensors")
-    tensors["base_model.model.lm_head.base_layer.weight"][17] *= -1
-    save_file(tensors, path)
-    for work in (snugfit.load, lambda model, adapter, bits: export(model, tmp_path / "out", "hf", adapter=adapter)):
-        with pytest.raises(InputError, match="head that differs"):
-            work(llama, adapter=adapter, bits=bits)
 
 
 def test_one_inside_the_models_folder_is_never_ignored(llama, own, qlora):

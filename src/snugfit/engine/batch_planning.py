@@ -43,7 +43,7 @@ class Prompts:
 def plan_batches(single: Planned, prompts: Prompts, sampling: Sampling, batch: int | None) -> Planned:
     """Checks every prompt against the plan for one, and then picks the context and the batch that were left out."""
     source, fit, plan = single.source, replace(single.fit, starts_ranks=True), single.plan
-    form, longest = ChatFormat(source.require_tokenizer(plan.workload.adapter)), 0
+    form, longest = ChatFormat(source.require_tokenizer()), 0
     for prompt in prompts.encode(form, plan, sampling):
         longest = max(longest, len(prompt.ids))
         fit = replace(fit, constrained=True) if has_strict_tool(prompt.tools) else fit

@@ -45,7 +45,7 @@ class Conversation:
         self._images = [*images]
         self.turns: list[Message] = []  # all of them, whether the context still holds them or not
         self._forgotten = 0  # of the first turns
-        self._tokenizer: Tokenizer | None = planned.source.require_tokenizer(planned.plan.workload.adapter)
+        self._tokenizer: Tokenizer | None = planned.source.require_tokenizer()
         self.planned = grown(planned) if prompt is None else self._with_room_for(prompt, planned)
 
     def load(self, controller: Controller) -> None:

@@ -5,7 +5,7 @@ import random
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from snugfit.distributed.controller import Controller, Worker
@@ -79,7 +79,7 @@ def with_engine(planned: Planned, loaded: Loaded, seed: int | None = None) -> Mo
     guard, plan, draft = loaded.guard, loaded.plan, loaded.draft.guard if loaded.draft else None
     speculator = Speculator(guard, draft) if plan.workload.draft_tokens else None
     core = EngineCore(guard, ModelRunner(guard), speculator)
-    tokenizer = partial(planned.source.require_tokenizer, plan.workload.adapter)
+    tokenizer = planned.source.require_tokenizer
     vars(loaded.model)[_PARTS] = EngineParts(core, lambda: ChatFormat(tokenizer(), planned), seed)
     if not planned.plan.shares and (
         speculator or plan.native or ((plan.fused or plan.captured) and plan.anatomy.rewinds)

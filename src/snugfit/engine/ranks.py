@@ -64,9 +64,9 @@ class _OnEveryRank:
 
 @remote
 def _load(worker: Worker, planned: Planned, seed: int, tokenizer: Tokenizer | None = None) -> None:
-    finish, adapter = prepare(planned, worker.progress, worker.groups), planned.plan.workload.adapter
+    finish = prepare(planned, worker.progress, worker.groups)
     # Before the weights, since parsing it takes more memory than keeping it.
-    form = ChatFormat(planned.source.require_tokenizer(adapter) if tokenizer is None else tokenizer, planned)
+    form = ChatFormat(planned.source.require_tokenizer() if tokenizer is None else tokenizer, planned)
     parts = engine_parts(model := with_engine(planned, finish(), seed + worker.groups.place.replica))
     parts.format = form
     if planned.plan.mesh.size > 1 and planned.plan.mesh.dp == 1:

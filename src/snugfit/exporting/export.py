@@ -14,8 +14,8 @@ from snugfit.exporting.merged_weights import Weights
 from snugfit.exporting.mixes import solve_mix
 from snugfit.exporting.report import Change, Exported, summed
 from snugfit.formats.huggingface.reader import Checkpoint
-from snugfit.formats.peft.adapter import open_adapter
-from snugfit.formats.peft.head_copy import check_head_copy
+from snugfit.formats.peft.adapter import with_adapter
+from snugfit.formats.peft.overlay import overlaid
 from snugfit.formats.stored.manifest import fetch_manifest, read_manifest
 from snugfit.formats.stored.model_cache import writing_cache
 from snugfit.formats.stored.reader import Store
@@ -68,7 +68,7 @@ def open_job(
     if (
         manifest
         and isinstance(fit.bits, int)
-        and not manifest.has_width(fit.bits, manifest.apply(source.anatomy, source.name))
+        and not manifest.has_width(fit.bits, manifest.apply(source.unadapted.anatomy, source.name))
     ):
         raise InputError(f"{source.name} is quantized already. Leave out --base-bits.")
     made_for = TARGETS.get(str(manifest.settings.get("target"))) if manifest else None
@@ -77,14 +77,7 @@ def open_job(
     target = next((each for each in (target, made_for, *TARGETS.values()) if each and each.format == format), None)
     if target and bits:
         target.check_bits(bits)
-    merged = open_adapter(fit.adapter, source) if fit.adapter else None
-    if (
-        merged
-        and source.anatomy.tied_head
-        and any(p.role == "head" and p.name in merged.layers for p in source.anatomy.params)
-    ):
-        raise InputError(f"{fit.adapter} adapts the head, which is the embedding too, so it cannot be merged.")
-    job = Job(source, manifest, merged, target, bits, base, mix, method)
+    job = Job(source, manifest, target, bits, base, mix, method)
     if method and not job.solves:
         raise InputError(f"{source.name} is quantized to that type already. Leave out --method.")
     return job
@@ -109,7 +102,7 @@ def _open_base(
         base = QuantizedBase(*cache_job(source, trained.recipe, mean, mixed), trained)
     if fit.adapter or fit.dtype != "auto":
         source = open_source(source.origin, fit.dtype, fit.trust_remote_code)
-    return source, base, fit
+    return with_adapter(source, fit.adapter, merging=True) if fit.adapter else source, base, fit
 
 
 def export_within(job: Job, format: str, output: Path, fit: Options, progress: Progress) -> Exported:
@@ -189,9 +182,7 @@ def _plan(job: Job, format: str, fit: Options) -> tuple[int, int]:
 def _write(
     job: Job, writer: Writer, pending: AtomicWrite, solved: Store | None, spare_bytes: int, progress: Progress
 ) -> tuple[Change, ...]:
-    reader = _open_reader(job, spare_bytes, progress)
-    if job.adapter:
-        check_head_copy(job.adapter, replace(job.source.anatomy, params=job.params), reader)
+    reader = overlaid(_open_reader(job, spare_bytes, progress), job.source)
     with progress.task("Exporting", sum(param.count for param in job.params)) as advance:
         weights = Weights(reader, job.adapter, advance, solved)
         steps, done = writer.steps(pending, weights), pending.recall("steps") or {}
@@ -212,7 +203,7 @@ def _write(
 
 
 def _open_reader(job: Job, spare_bytes: int, progress: Progress) -> Store | Checkpoint:
-    source = job.source
+    source = job.source.unadapted
     if job.base:
         return open_cached(job.base.folder, job.base.fit, progress)
     if source.stored:

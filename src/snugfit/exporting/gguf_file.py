@@ -102,7 +102,7 @@ class GgufWriter:
         self._kinds = mixed_types(job.mix.name, source.anatomy) if job.mix else {}
         self._tensors = [tensor for param in job.params for tensor in self._place(param)]
         self.nbytes = sum(tensor.room for tensor in self._tensors)
-        if (tokenizer := source.tokenizer(job.adapter)) is None:
+        if (tokenizer := source.tokenizer()) is None:
             raise InputError(f"{source.name} has no tokenizer, which a GGUF file must hold.")
         model = source.skeleton()
         adopt_generation_config(model, source.origin, job.adapter)

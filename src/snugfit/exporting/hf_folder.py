@@ -65,7 +65,7 @@ class CheckpointWriter:
         stops = []
         if job.tokenizer_origin != source.origin:  # its stop token may be a new one
             replace_tokenizer(folder, source.origin, job.tokenizer_origin)
-            stops = tokenizer_stops(tokenizer) if (tokenizer := source.tokenizer(job.adapter)) is not None else []
+            stops = tokenizer_stops(tokenizer) if (tokenizer := source.tokenizer()) is not None else []
         write_generation_config(folder, source.origin, job.adapter, stops)
         settings = self._compression.settings() if self._compression else None
         write_description(folder, self._shards, source.origin, self._model, source.anatomy.dtype, settings)

@@ -40,12 +40,15 @@ class QuantizedBase:
 class Job:
     source: Source
     manifest: Manifest | None  # if snugfit stored it
-    adapter: Adapter | None
     target: Target | None  # None for a dense checkpoint
     bits: int | None  # None keeps the model's precision
     base: QuantizedBase | None = None  # `manifest` is that of its folder, once that has been written
     mix: Target | None = None  # of llama.cpp's types
     method: str | None = None  # that solves those. None is the best that fits.
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.source.adapter
 
     @property
     def solves(self) -> bool:
@@ -56,20 +59,22 @@ class Job:
     @cached_property
     def params(self) -> tuple[Param, ...]:
         """The params with their stored schemes. A dense one keeps its role, since the export may quantize it."""
-        plain = self.source.anatomy.params
-        stored = self.manifest.apply(self.source.anatomy, self.source.name).params if self.manifest else plain
+        source, plain = self.source, self.source.anatomy.params
+        if self.manifest is None:
+            return plain
+        stored = source.with_schemes_of(self.manifest.apply(source.unadapted.anatomy, source.name)).params
         return tuple(each if each.scheme else own for own, each in zip(plain, stored, strict=True))
 
     @cached_property
     def tokenizer_origin(self) -> ModelFiles:
         """The adapter's folder if its tokenizer differs from the model's, and else the model's."""
-        own, other = self.source.origin, self.source.tokenizer_origin(self.adapter)
+        own, other = self.source.origin, self.source.tokenizer_origin()
         if other == own:
             return own
         return own if _tokenizer_content(own) == _tokenizer_content(other) else other
 
     def keeps(self, param: Param, scheme: Scheme) -> bool:
-        return keeps(param, scheme, bool(self.adapter and param.name in self.adapter.layers))
+        return keeps(param, scheme, bool(self.adapter and self.adapter.changes(param.name)))
 
     def identities(self) -> Iterator[dict[str, Any]]:
         """Jobs with the same identity write the same bytes. It is a digest, so that an export leaks no path.

@@ -52,7 +52,8 @@ class Weights:
     ) -> None:
         """`solved` has the same matrices, quantized already to the forms that will be asked for."""
         self._solved = solved
-        self._reader, self._advance, self._merged = reader, advance, adapter.layers if adapter else {}
+        self._reader, self._advance, self._layers = reader, advance, adapter.layers if adapter else {}
+        self._merged = {*adapter.layers, *adapter.overrides} if adapter else set()
         self._verified: set[str] = set()
         self._untrimmed = 0  # weights
         self._read_lora: Callable[[Param], LoraBranch] | None = None
@@ -133,7 +134,7 @@ class Weights:
 
     def _merge(self, param: Param, expert: int | None, start: int, stop: int) -> _Run:
         run = self._read(param, expert, start, stop)
-        if self._read_lora is None or param.name not in self._merged:
+        if self._read_lora is None or param.name not in self._layers:
             return run
         merged = self._read_lora(param).merged(run.values, expert, slice(start, stop))
         return _Run(merged, None, float((merged - run.values).norm()) ** 2)
@@ -141,7 +142,7 @@ class Weights:
     def _read(self, param: Param, expert: int | None, start: int, stop: int) -> _Run:
         if isinstance(self._reader, Checkpoint):
             return _Run(self._reader.read_rows(_widened(param), expert, start, stop))
-        if param.scheme is None:
+        if not self._reader.has_codes(param):
             return _Run(self._reader.read_rows(param, expert, start, stop))
         grid, values = self._reader.read_grid(param, expert, start, stop)
         return _Run(values, grid)

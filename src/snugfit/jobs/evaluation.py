@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from snugfit.backends.survey import measured_peaks
+from snugfit.formats.peft.overlay import packed_overlay
 from snugfit.formats.stored.model_cache import cache_root
+from snugfit.formats.stored.reader import Store
 from snugfit.io.spill import Spill, Spilled
 from snugfit.jobs.evaluation_windows import Window
-from snugfit.loading.assembly import assemble, obtain_weights
+from snugfit.loading.assembly import assemble, obtain_base_weights
 from snugfit.loading.machine import this_machine
 from snugfit.loading.onto_host import Weights
 from snugfit.loading.planning import again, request_for, require_fit, with_quantizing
@@ -117,6 +119,7 @@ class _Subject:
     source: Source
     weights: Weights
     plan: Plan
+    base_weights: Weights  # without what an adapter overrides
 
 
 def evaluate_windows(
@@ -142,10 +145,9 @@ def evaluate_windows(
         _compare(subject, _subject(reference, fit, original, hardware, progress), windows, sums, progress)
     else:
         _score(subject, windows, sums, progress)
-    before = _Sums() if examples and subject.plan.workload.adapter else None
+    before = _Sums() if examples and source.base and _knows_tokens(source.base, windows) else None
     if before:
-        plain = replace(subject.plan, workload=replace(subject.plan.workload, adapter=None))
-        _score(replace(subject, plan=plain), windows, before, progress)
+        _score(_without_adapter(subject, hardware), windows, before, progress)
     host.release_memory(collect=True)
     if not math.isfinite(sums.loss + sums.reference_loss + sums.kl):
         raise SnugfitError("The logits are not finite, so the text has no perplexity.")
@@ -180,8 +182,20 @@ def _scoring_plan(source: Source, running: Plan, hardware: Hardware) -> Plan:
 
 
 def _subject(source: Source, fit: Options, running: Plan, hardware: Hardware, progress: Progress) -> _Subject:
-    weights, running = obtain_weights(source, fit, running, progress)
-    return _Subject(source, weights, _scoring_plan(source, running, hardware))
+    weights, running = obtain_base_weights(source, fit, running, progress)
+    plan = _scoring_plan(source, running, hardware)
+    return _Subject(source, packed_overlay(weights, source, plan.anatomy), plan, weights)
+
+
+def _without_adapter(subject: _Subject, hardware: Hardware) -> _Subject:
+    base, weights = subject.source.unadapted, subject.base_weights
+    anatomy = weights.manifest.apply(base.anatomy, base.name) if isinstance(weights, Store) else base.anatomy
+    plan = replace(subject.plan, anatomy=anatomy, workload=replace(subject.plan.workload, adapter=None))
+    return _Subject(base, weights, _scoring_plan(base, plan, hardware), weights)
+
+
+def _knows_tokens(source: Source, windows: list[Window]) -> bool:
+    return all(max(max(window), ~min(window)) < source.anatomy.vocab_size for window in windows)
 
 
 def _predictions(subject: _Subject, windows: list[Window], advance: Advance) -> Iterator[tuple[int, Tensor, Tensor]]:

@@ -14,7 +14,7 @@ from snugfit.distributed.groups import ALONE, Groups
 from snugfit.distributed.parallelize import parallelize, stage_model_for
 from snugfit.distributed.stages import Stages
 from snugfit.formats.huggingface.reader import Checkpoint
-from snugfit.formats.peft.head_copy import check_head_copy
+from snugfit.formats.peft.overlay import packed_overlay
 from snugfit.formats.peft.tensors import AdapterReader
 from snugfit.formats.stored.model_cache import writing_cache
 from snugfit.formats.stored.reader import Store
@@ -102,10 +102,8 @@ def obtain_weights(
     source: Source, fit: Options, plan: Plan, progress: Progress, groups: Groups = ALONE
 ) -> tuple[Weights, Plan]:
     """Downloads and quantizes if need be. The plan comes back with the widths that were really chosen."""
-    weights, plan = _obtain_weights(source, fit, plan, progress, groups)
-    if plan.workload.adapter:
-        check_head_copy(plan.workload.adapter, plan.anatomy, weights)
-    return weights, plan
+    weights, plan = obtain_base_weights(source, fit, plan, progress, groups)
+    return packed_overlay(weights, source, plan.anatomy), plan
 
 
 def open_cached(folder: Path, fit: Options, progress: Progress) -> Store:
@@ -119,16 +117,17 @@ def open_cached(folder: Path, fit: Options, progress: Progress) -> Store:
     return store
 
 
-def _obtain_weights(
-    source: Source, fit: Options, plan: Plan, progress: Progress, groups: Groups
+def obtain_base_weights(
+    source: Source, fit: Options, plan: Plan, progress: Progress, groups: Groups = ALONE
 ) -> tuple[Weights, Plan]:
-    spare_bytes = (plan.limit_bytes - plan.memory.total) // groups.host_group.count
+    """As `obtain_weights`, but without the values that an adapter overrides."""
+    base, spare_bytes = source.unadapted, (plan.limit_bytes - plan.memory.total) // groups.host_group.count
     if source.stored:
         source.origin.require_disk()
         return Store(source.origin, progress), plan
     if plan.bits is None:
-        checkpoint = Checkpoint(source.origin, source.skeleton(), source.anatomy, progress)
-        checkpoint.check_room(source.anatomy, spare_bytes)
+        checkpoint = Checkpoint(base.origin, base.skeleton(), base.anatomy, progress)
+        checkpoint.check_room(base.anatomy, spare_bytes)
         return checkpoint, plan
     job, folder = cache_job(source, fit.recipe.on(plan.hardware.abilities), plan.bits, plan.mixed, plan.kept)
     device = torch.device(next((stage.name for stage in plan.accelerators if stage.quantize_peak_bytes), HOST))
@@ -138,7 +137,7 @@ def _obtain_weights(
     with explaining_out_of_memory(rank_plan(plan, groups.rank, str(groups.device)).accelerator_peaks), writing_cache():
         convert(job, built_in(), folder, device, spare_bytes, progress, groups.host_group)
     store = open_cached(folder, fit, progress)
-    return store, settle(source, plan, store.manifest.apply(source.anatomy, source.name))
+    return store, settle(source, plan, source.with_schemes_of(store.manifest.apply(base.anatomy, base.name)))
 
 
 def assemble(

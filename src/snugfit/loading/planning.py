@@ -13,7 +13,6 @@ from snugfit.backends.registry import open_devices
 from snugfit.backends.survey import common_dtypes
 from snugfit.distributed.controller import Controller
 from snugfit.formats.huggingface.reader import check_headers
-from snugfit.formats.peft.adapter import open_adapter
 from snugfit.formats.stored.manifest import fetch_manifest, read_manifest
 from snugfit.formats.stored.model_cache import cache_path, cached_variants
 from snugfit.formats.stored.writer import revisions
@@ -56,7 +55,7 @@ class Planned:
 def check_weights(source: Source) -> None:
     """What loading would refuse, as far as the headers of the files show it."""
     if not (source.stored or source.imported):
-        check_headers(source.origin, source.skeleton(), source.anatomy)
+        check_headers(source.origin, source.unadapted.skeleton(), source.unadapted.anatomy)
 
 
 def plan_here(model: str | os.PathLike[str], fit: Options, controller: Controller | None = None) -> Planned:
@@ -210,8 +209,7 @@ def with_quantizing(plan: Plan, earlier: Plan) -> Plan:
 
 
 def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: bool = True) -> Request:
-    adapter = open_adapter(fit.adapter, source) if fit.adapter else None
-    workload = replace(fit.workload(source.anatomy), adapter=adapter)
+    workload = replace(fit.workload(source.anatomy), adapter=source.adapter)
     recipe = fit.recipe.on(hardware.abilities)
     request = Request(source.anatomy, source.measure, hardware, workload, fit.bits, recipe)
     request = replace(
@@ -227,7 +225,7 @@ def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: boo
         ready = (form for form in KEPT if source.imported and kept_job(source, form)[1].exists())
         return replace(request, cached=_cached(source, recipe), converted=frozenset(ready)) if use_cache else request
     manifest = fetch_manifest(source.origin)
-    anatomy = manifest.apply(source.anatomy, source.name)
+    anatomy = manifest.apply(source.unadapted.anatomy, source.name)
     if isinstance(fit.bits, int) and not manifest.has_width(fit.bits, anatomy):
         raise InputError(
             f"{source.name} is stored at {anatomy.bits} bits, not {fit.bits}. "
@@ -236,7 +234,7 @@ def request_for(source: Source, fit: Options, hardware: Hardware, use_cache: boo
     made, asked = {"layout": AFFINE, **manifest.settings}, vars(replace(fit.recipe, widths=None))
     if any(value not in (getattr(Recipe(), key), made.get(key)) for key, value in asked.items()):
         raise InputError(f"{source.name} is quantized already. Leave out --method, --group-size and --layout.")
-    return replace(request, anatomy=anatomy)
+    return replace(request, anatomy=source.with_schemes_of(anatomy))
 
 
 def may_keep(source: Source, fit: Options) -> bool:
@@ -249,7 +247,7 @@ def may_keep(source: Source, fit: Options) -> bool:
 
 
 def kept_job(source: Source, form: str) -> tuple[Job, Path]:
-    job = Job(source, QUICK, None, kept=form, cached=True)
+    job = Job(source.unadapted, QUICK, None, kept=form, cached=True)
     return job, cache_path({"model": source.name, "revision": source.origin.revision()}, job.settings)
 
 
@@ -260,7 +258,7 @@ def cache_job(source: Source, recipe: Recipe, bits: float, mixed: bool, kept: st
     """
     if kept:
         return kept_job(source, kept)
-    own = Job(source, recipe, built_in().name, bits, mixed, cached=True, speeds=known_speeds())
+    own = Job(source.unadapted, recipe, built_in().name, bits, mixed, cached=True, speeds=known_speeds())
     jobs, named = [own, replace(own, recipe=recipe.like({}))], [*revisions(source)]
     found = [
         (job, cache_path({"model": source.name, "revision": each}, job.settings)) for job in jobs for each in named
@@ -282,5 +280,5 @@ def _cached(source: Source, recipe: Recipe) -> dict[tuple[float, bool], Anatomy]
             manifest = read_manifest(folder)
             key = manifest.settings["bits"], manifest.settings["mixed"]
             if cache_job(source, recipe, *key)[1] == folder:
-                found[key] = manifest.apply(source.anatomy, source.name)
+                found[key] = source.with_schemes_of(manifest.apply(source.unadapted.anatomy, source.name))
     return found

@@ -10,7 +10,7 @@ from snugfit.formats.huggingface.config_changes import config_changes
 from snugfit.formats.huggingface.reader import check_headers
 from snugfit.formats.locate import locate_model
 from snugfit.formats.own_layout import OwnLayout
-from snugfit.formats.peft.adapter import check_files, open_adapter, verify_adapter
+from snugfit.formats.peft.adapter import check_files, verify_adapter, with_adapter
 from snugfit.formats.peft.base_model import Base, describe_precision, is_quantized_as, match_base, read_base
 from snugfit.formats.quantized.kept import imported_anatomy
 from snugfit.formats.stored.integrity import verify_files
@@ -41,15 +41,15 @@ def open_model(model: Name, fit: Options, dtypes: Collection[str] = DTYPES) -> t
     own, manifest, dtype = match_base(base, origin), find_manifest(origin), fit.dtype
     if own and own.settings is not None and not manifest:
         fit = _as_trained(fit, own, folder, dtypes)
-    source = _open(origin, fit, dtypes)
-    adapter = open_adapter(fit.adapter or "", source)  # a wrong shape is reported first, since no option overrides it
-    if fit.tuning:  # training chooses the dtype of its activations by the device
-        fit = replace(fit, tuning=fit.tuning.continuing(adapter, source.anatomy), dtype=dtype)
+    # A wrong shape is reported first, since no option overrides it.
+    source = with_adapter(_open(origin, fit, dtypes), fit.adapter or "")
+    if fit.tuning and source.adapter:  # training chooses the dtype of its activations by the device
+        fit = replace(fit, tuning=fit.tuning.continuing(source.adapter, source.anatomy), dtype=dtype)
     trained = f"{folder} was trained on {base.name!s:.200}"
     if not own:
         problem = f"{trained}, and {source.name} is not known to have the same weights. {OTHER_SHARDS}"
         _refuse_or_warn(problem, "Name that model", fit.force_adapter)
-    elif changes := config_changes(base.config, source.config):
+    elif changes := config_changes(base.config, source.unadapted.config):
         problem = f"{trained} with another config than {source.name} has: {changes}."
         _refuse_or_warn(problem, "Restore config.json", fit.force_adapter)
     if own and manifest and not is_quantized_as(own, origin, manifest):

@@ -30,6 +30,9 @@ def _describe_source(source: Source) -> dict[str, Any]:
         "options": {key: client[key] for key in SHARED_OPTIONS if key in client},
         "dtype": source.anatomy.dtype,
         "contents": _contents(origin),
+        "adapter": source.adapter,
+        "vocab_size": source.anatomy.vocab_size,
+        "untie": source.anatomy.tied_head != source.unadapted.anatomy.tied_head,
     }
 
 
@@ -42,7 +45,8 @@ def _reopen_source(sent: dict[str, Any]) -> Source:
     for part, digest in _contents(origin).items():
         if digest != sent["contents"][part]:
             raise InputError(f"It sees {part} in {name} than rank 0 does. Every host needs the same copy.")
-    return open_with_codes(origin, sent["dtype"])
+    base = open_with_codes(origin, sent["dtype"])
+    return base.reshaped(sent["vocab_size"], sent["untie"]).adapted(base, sent["adapter"]) if sent["adapter"] else base
 
 
 def _contents(origin: ModelFiles) -> dict[str, str]:

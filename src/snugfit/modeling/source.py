@@ -1,9 +1,10 @@
 """A model as its config describes it, without weights: the input to planning and to building it."""
 
+import copy
 import os
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -16,6 +17,7 @@ from snugfit.modeling.inspector import Inspector
 from snugfit.modeling.skeleton import Config, Model, build_skeleton, read_config, resolve_dtype
 from snugfit.modeling.tokenizer import Tokenizer, load_tokenizer
 from snugfit.modeling.training_trace import trace_training
+from snugfit.planner.overrides import with_base_schemes
 from snugfit.planner.request import Measure
 from snugfit.spec.anatomy import Anatomy, Fusion
 from snugfit.spec.errors import InputError
@@ -32,11 +34,18 @@ class Source:
     measure: Measure
     stored: bool  # whether it is in snugfit's quantized format
     imported: Anatomy | None = None  # with the checkpoint's own schemes, if another tool has quantized it
+    adapter: Adapter | None = None  # whose changes to the vocabulary and the head are in `config` and `anatomy`
+    base: "Source | None" = None  # the model without it
     _traces: dict[object, TrainingTrace] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:
         return self.origin.name
+
+    @property
+    def unadapted(self) -> "Source":
+        """The model that its files hold, which is the one that is quantized and cached."""
+        return self.base or self
 
     @property
     def multimodal(self) -> bool:
@@ -49,6 +58,8 @@ class Source:
         """Why it has no tower to read images with, or an empty string."""
         if not any("vision" in key or "text_config" in key for key in read_json(self.origin.folder / CONFIG_FILE)):
             return f"{self.name} is not an image-text model, so it cannot read images."
+        if self.adapter and self.adapter.adapts_towers:
+            return f"{self.adapter.path.parent} adapts the vision tower too. For images, merge it with PEFT."
         return f"{self.name} holds only a text model. For images, name the one that it was made from." * self.stored
 
     def earlier_revisions(self) -> list[str]:
@@ -58,20 +69,44 @@ class Source:
     def skeleton(self, dtype: str | None = None) -> Model:
         return build_skeleton(self.config, getattr(torch, dtype or self.anatomy.dtype), self.origin.trust_remote_code)
 
+    def reshaped(self, vocab_size: int, untie: bool) -> "Source":
+        """With that vocabulary, and with a head of its own if `untie` is set."""
+        if vocab_size == self.anatomy.vocab_size and not untie:
+            return self
+        text = (config := copy.deepcopy(self.config)).get_text_config(decoder=True)
+        text.vocab_size = vocab_size
+        if untie:
+            config.tie_word_embeddings = text.tie_word_embeddings = False
+        inspector = Inspector(replace(self, config=config).skeleton())
+        if untie and inspector.anatomy.tied_head:
+            raise InputError(f"The head of a {config.model_type} model cannot differ from its embedding.")
+        return Source(self.origin, config, inspector.anatomy, inspector.measure, self.stored)
+
+    def adapted(self, base: "Source", adapter: Adapter) -> "Source":
+        """This is `base`, or what `adapter` has reshaped it to."""
+        source = replace(self, adapter=adapter, base=base)
+        return replace(source, imported=base.imported and source.with_schemes_of(base.imported))
+
+    def with_schemes_of(self, stored: Anatomy) -> Anatomy:
+        """Its anatomy, once its base is held as `stored`."""
+        if not (self.adapter and self.adapter.overrides):
+            return stored
+        return with_base_schemes(self.anatomy, stored, self.adapter)
+
     def trace_training(self, tuning: Tuning, context: int, fusion: Fusion) -> TrainingTrace:
         key = tuning.for_trace(), context, fusion
         if key not in self._traces:
             self._traces[key] = trace_training(partial(self.skeleton, tuning.dtype), self.anatomy, *key)
         return self._traces[key]
 
-    def tokenizer_origin(self, adapter: Adapter | None) -> ModelFiles:
+    def tokenizer_origin(self) -> ModelFiles:
         """The adapter's folder if it has a tokenizer, which may have a new template or stop token. Else the model's."""
-        if adapter and ((folder := adapter.path.parent) / TOKENIZER_CONFIG).is_file():
+        if self.adapter and ((folder := self.adapter.path.parent) / TOKENIZER_CONFIG).is_file():
             return ModelFiles.local(folder)  # trust in the model does not extend to it
         return self.origin
 
-    def tokenizer(self, adapter: Adapter | None = None) -> Tokenizer | None:
-        (origin := self.tokenizer_origin(adapter)).companions()
+    def tokenizer(self) -> Tokenizer | None:
+        (origin := self.tokenizer_origin()).companions()
         tokenizer, rows = load_tokenizer(origin.folder, self.config, origin.trust_remote_code), self.anatomy.vocab_size
         added = tokenizer.added_tokens_decoder if tokenizer is not None and origin != self.origin else {}
         if beyond := [token.content for index, token in added.items() if index >= rows]:
@@ -82,8 +117,8 @@ class Source:
             )
         return tokenizer
 
-    def require_tokenizer(self, adapter: Adapter | None = None) -> Tokenizer:
-        tokenizer = self.tokenizer(adapter)
+    def require_tokenizer(self) -> Tokenizer:
+        tokenizer = self.tokenizer()
         if tokenizer is None:
             raise InputError(f"{self.name} has no tokenizer files, so it cannot read text.")
         return tokenizer

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from snugfit.planner import bit_allocation
 from snugfit.planner.imports import forms_for, kept_bits, stored_form, usual_width
+from snugfit.planner.overrides import with_base_schemes
 from snugfit.spec.anatomy import Anatomy, Footprint, Fusion
 from snugfit.spec.hardware import Hardware
 from snugfit.spec.mesh import Degrees
@@ -114,7 +115,14 @@ def _quantized(request: Request, bits: float, mixed: bool) -> Choice:
     # Until sensitivity is measured, the width just below stands in for a mixture.
     width = max(width for width in (mixed and request.recipe.widths) or WIDTHS if width <= bits)
     size = bit_allocation.size_at(request.anatomy, bits, request.recipe)
-    return Choice(bit_allocation.uniform(request.anatomy, width, request.recipe), bits, size, mixed, quantizing=True)
+    anatomy = bit_allocation.uniform(request.anatomy, width, request.recipe)
+    if (adapter := request.workload.adapter) and adapter.overrides:
+        # In a mixture, the base's own matrices may turn out to have the fewest bits, and the rest more.
+        least = anatomy.with_schemes({p.name: request.recipe.scheme(WIDTHS[0]) for p in anatomy.matrices})
+        size -= sum(p.nbytes for p in (least if mixed else anatomy).params if p.name in adapter.overrides)
+        anatomy = with_base_schemes(request.anatomy, anatomy, adapter)
+        size += sum(p.nbytes for p in anatomy.params if p.name in adapter.overrides)
+    return Choice(anatomy, bits, size, mixed, quantizing=True)
 
 
 def most_precise(request: Request, place: Callable[[Choice], Plan]) -> tuple[Choice, Plan]:

@@ -50,9 +50,25 @@ class Lora:
 
 
 @dataclass(frozen=True)
+class Override:
+    """Other values for one of the model's tensors. Its parts apply in this order."""
+
+    base: str  # the base model's name for it, which is the embedding's if the adapter unties the head
+    saved: str = ""  # the key of values that take the place of the base's
+    lora: Lora | None = None  # on an embedding
+    token_rows: str = ""  # the key of rows that take the place of those of `tokens`
+    tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Adapter:
     path: Path  # of its weights
     layers: Mapping[str, Lora]  # by the name of the tensor that each adds to
+    overrides: Mapping[str, Override] = field(default_factory=dict)  # by name too. Layers add to these.
+    adapts_towers: bool = False  # it also changes parts that text never passes through
+
+    def changes(self, name: str) -> bool:
+        return name in self.layers or name in self.overrides
 
     @property
     def has_experts(self) -> bool:
@@ -121,8 +137,11 @@ class Tuning:
         if (self.task, self.rank, self.alpha) != ("lora", Tuning.rank, Tuning.alpha) or self.targets or self.freeze:
             raise InputError("An adapter goes on as it is. Leave out --task, --rank, --alpha, --targets and --freeze.")
         offered = {param.name for param in anatomy.matrices if param.experts} | {p.name for p in _linears(anatomy)}
-        if others := [name for name in adapter.layers if name not in offered]:
-            raise InputError(f"{adapter.path.parent} adapts {others[0]}, which snugfit runs but does not train.")
+        if others := [*adapter.overrides, *(name for name in adapter.layers if name not in offered)]:
+            raise InputError(
+                f"{adapter.path.parent} adapts {others[0]}, which snugfit runs but does not train. "
+                "Merge it with `snugfit export --format hf`, and train on that."
+            )
         rank, alpha, dora = mode((layer.rank, layer.alpha, layer.dora) for layer in adapter.layers.values())
         if self.dora and not dora:
             raise InputError(f"{adapter.path.parent} is plain LoRA, and goes on as that. Leave out --dora.")

@@ -14,12 +14,10 @@ from typing import Any
 from snugfit.data.examples import Data, DataOptions
 from snugfit.data.locate import open_data
 from snugfit.data.loss_masks import Marker
-from snugfit.formats.peft.adapter import open_adapter
 from snugfit.formats.stored.model_cache import cache_root
 from snugfit.io.spill import Spill
 from snugfit.modeling.generation_config import configured_stops
 from snugfit.modeling.source import Source
-from snugfit.modeling.tokenizer import Tokenizer
 from snugfit.spec.options import Options
 from snugfit.spec.progress import Progress
 from snugfit.spec.settings import MAX_CONTEXT
@@ -85,7 +83,7 @@ def tokenized(
 
     def read_both(stack: ExitStack) -> tuple[TokenizedData, TokenizedData | None]:
         """The tokenizer is freed on return, since the memory plan does not count it."""
-        anatomy, tokenizer = source.anatomy, _tokenizer(source, fit)
+        anatomy, tokenizer = source.anatomy, source.require_tokenizer()
         marker = Marker(tokenizer, datasets.raw, started, configured_stops(source.origin))
         longest = fit.context or anatomy.max_context or MAX_CONTEXT
         lengths = Lengths(fit.workload(anatomy).context, longest, cutting=fit.context is not None)
@@ -112,7 +110,7 @@ def preview(
 ) -> tuple[list[Preview], DataReport]:
     """The first `count` examples, in the files' order. The rest are not read."""
     with tokenized(datasets, source, fit, datetime.now(), cache_root(), progress, count) as (data, _):
-        tokenizer, previews = _tokenizer(source, fit), []
+        tokenizer, previews = source.require_tokenizer(), []
         shown_examples = range(min(count, len(data)))
         for index, side, example in ((i, *each) for i in shown_examples for each in enumerate(data.sequences(i))):
             ids, pieces, shown, stop = example.ids.tolist(), list[tuple[str, bool]](), "", 0
@@ -124,11 +122,6 @@ def preview(
             avoided = side > 0 or (bool(data.good) and not data.good[index])
             previews.append(Preview(tuple(pieces), avoided))
         return previews, data.report
-
-
-def _tokenizer(source: Source, fit: Options) -> Tokenizer:
-    """An adapter that is continued may have a template of its own."""
-    return source.require_tokenizer(open_adapter(fit.adapter, source) if fit.tuning and fit.adapter else None)
 
 
 def _announce(report: DataReport, progress: Progress, whole: bool) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from snugfit.formats.huggingface.config_changes import config_identity
 from snugfit.formats.huggingface.reader import Checkpoint
 from snugfit.formats.huggingface.writer import copy_companions, replace_tokenizer, write_checkpoint
-from snugfit.formats.peft.adapter import open_adapter, verify_adapter
+from snugfit.formats.peft.adapter import verify_adapter
 from snugfit.formats.peft.base_model import Base
 from snugfit.formats.peft.tensors import write_adapter
 from snugfit.formats.stored.integrity import write_checks
@@ -71,10 +71,9 @@ class Result:
     def _write(self, saved: CheckpointReader, plan: Earlier, pending: Path) -> None:
         source, trained = self.source, self.tuning.trained(self.source.anatomy)
         copy_companions(source.origin, pending)
-        adapter = open_adapter(self.fit.adapter, source) if self.fit.adapter else None
-        if (own := source.tokenizer_origin(adapter)) != source.origin:
+        if (own := source.tokenizer_origin()) != source.origin:
             replace_tokenizer(pending, source.origin, own)
-        write_generation_config(pending, source.origin, adapter, stops=self.tokens.stop_tokens * self.stops)
+        write_generation_config(pending, source.origin, source.adapter, stops=self.tokens.stop_tokens * self.stops)
         if self.tuning.task == "lora":
             base = replace(self._base(plan), config=config_identity(source.config))
             write_adapter(pending, source, partial(_read_half, saved), self.tuning, base)

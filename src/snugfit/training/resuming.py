@@ -7,7 +7,7 @@ from typing import Any
 
 from snugfit.backends.survey import abilities_of, common_dtypes
 from snugfit.formats.huggingface.config_changes import config_changes
-from snugfit.formats.peft.adapter import fingerprint, open_adapter
+from snugfit.formats.peft.adapter import fingerprint
 from snugfit.loading.sources import OTHER_SHARDS, open_model
 from snugfit.planner.imports import forms_for
 from snugfit.spec.errors import InputError
@@ -77,7 +77,7 @@ def identity_of(job: Job, folder: RunFolder, data: TokenizedData) -> dict[str, A
     recorded = str(folder.record["identity"].get("weights")) if folder.record else None
     adapter = {"rank": tuning.rank, "alpha": tuning.alpha, "dropout": tuning.dropout, "targets": sorted(tuning.targets)}
     adapter |= {"dora": True} if tuning.dora else {}
-    adapter |= {"adapter": fingerprint(open_adapter(fit.adapter, job.source))} if fit.adapter else {}
+    adapter |= {"adapter": fingerprint(job.source.adapter)} if job.source.adapter else {}
     recipe = replace(fit.recipe, layout=AFFINE) if job.source.stored else fit.recipe  # whose weights say it all
     return {
         "task": tuning.task,

@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors under the model's names and shapes, whole or a slab of rows at a time."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,13 @@ class Checkpoint:
         for param in anatomy.params:
             _check_tie(origin.name, param, [source for _, source in matched[param.name]])
         self._sources = {name: found[0] for name, found in matched.items()}
+
+    def with_values(self, values: Mapping[str, Published]) -> "Checkpoint":
+        """A reader that gives these in place of its own."""
+        other = copy.copy(self)
+        other._sources = self._sources | {name: (name, tensor) for name, tensor in values.items()}
+        other._converting = ForkSafeLock()
+        return other
 
     def check_room(self, anatomy: Anatomy, spare_bytes: int) -> None:
         """Refuses a tensor whose conversion needs more memory than is spare, which the plan cannot foresee."""

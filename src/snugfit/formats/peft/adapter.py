@@ -1,16 +1,15 @@
 """Checks a LoRA adapter in PEFT's format, and matches its layers to a model's."""
 
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from snugfit.formats.peft.head_copy import HEAD_COPY
+from snugfit.formats.peft.names import MAGNITUDES, NESTED, PREFIX, own_names, scale_of
+from snugfit.formats.peft.overrides import DOWN, Overrides
 from snugfit.formats.stored.integrity import verify_files
 from snugfit.hub.model_files import ADAPTER_CONFIG, ModelFiles
 from snugfit.io.paths import user_path
@@ -22,16 +21,13 @@ from snugfit.spec.anatomy import Param
 from snugfit.spec.errors import InputError
 from snugfit.spec.tuning import ADAPTER_WEIGHTS, CHECKPOINTS_FOLDER, Adapter, Lora
 
-PREFIX, MAGNITUDES, NESTED = "base_model.model.", "lora_magnitude_vector", ".base_layer"
 _KEY = re.compile(rf"(.+)\.(?:lora_[AB]\.weight|{MAGNITUDES})")
-# What a multimodal model puts in the names of its text model's layers.
-_TEXT_MODEL = re.compile(r"\b(language_model|text_model)\.")
 # Parts of a multimodal model that text never passes through.
-_OTHER_MODALITIES = re.compile(r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.")
+_OTHER_MODALITIES = re.compile(r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|connector)\.")
 # With any of these set, an adapter is more than W + scale * B @ A.
 _VARIANTS = (
     *("use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
-    *("arrow_config", "kasa_config", "modules_to_save", "trainable_token_indices"),
+    *("arrow_config", "kasa_config"),
 )
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")  # values of init_lora_weights
 _MERGE = "Merge it with PEFT into a dense model, which `snugfit export --format hf` makes of a stored one."
@@ -45,34 +41,41 @@ def verify_adapter(folder: Path) -> None:
     verify_files(ModelFiles.local(folder))
 
 
-def open_adapter(name: str, source: Source) -> Adapter:
-    """Checks the adapter against the model, from its headers alone."""
+def with_adapter(base: Source, name: str, merging: bool = False) -> Source:
+    """Checks the adapter against the model, from its headers. For `merging`, a tied head with LoRA is untied."""
     folder = user_path(name)
-    config = read_json(folder / ADAPTER_CONFIG)
-    tensors, layers = open_safetensors(folder / ADAPTER_WEIGHTS), dict[str, Lora]()
-    stacks = expert_stacks(source) if config.get("target_parameters") else {}
+    config, every = read_json(folder / ADAPTER_CONFIG), open_safetensors(folder / ADAPTER_WEIGHTS)
+    tensors = {key: tensor for key, tensor in every.items() if not _OTHER_MODALITIES.search(key)}
+    if not tensors:
+        raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no weights for a text model.")
+    keys = {key: match[1] for key in tensors if (match := _KEY.fullmatch(key)) and f"{match[1]}.{DOWN}" not in tensors}
+    rest = {key: tensor for key, tensor in tensors.items() if key not in keys}
+    untie, source, overrides = merging and any(key.endswith(".lm_head") for key in keys.values()), base, {}
+    if rest or untie:
+        matched = Overrides(rest, config, base, folder, untie)
+        source, overrides = matched.source, matched.found
+    layers = _layers(dict.fromkeys(keys.values()), tensors, config, source, folder)
+    return source.adapted(base, Adapter(folder / ADAPTER_WEIGHTS, layers, overrides, len(tensors) < len(every)))
+
+
+def _layers(
+    keys: Iterable[str], tensors: Mapping[str, FileTensor], config: Mapping[str, Any], source: Source, folder: Path
+) -> dict[str, Lora]:
+    stacks, layers = expert_stacks(source) if config.get("target_parameters") else {}, dict[str, Lora]()
     params = {param.name: param for param in source.anatomy.params if len(param.shape) == 2}
     if head := next((param for param in params.values() if param.role == "head"), None):
         params.setdefault("lm_head.weight", head)  # a tied head has the embedding's name
-    for key in filterfalse(_OTHER_MODALITIES.search, tensors):
-        if HEAD_COPY.fullmatch(key) and config.get("bias", "none") == "none":
-            continue  # `check_head_copy` compares it once the model's weights are open
-        match = _KEY.fullmatch(key)
-        if match is None:
-            raise InputError(f"{folder} holds {key[:200]}, which is not LoRA on a linear layer. {_MERGE}")
-        module = match[1].removeprefix(PREFIX).replace(NESTED, "")
-        names = module, _TEXT_MODEL.sub("", module)
+    for key in keys:
+        names = own_names(module := key.removeprefix(PREFIX).replace(NESTED, ""))
         if own := next((stacks[name] for name in names if name in stacks), None):
             layers |= _expert_layers(tensors, config, module, own, folder)
             continue
         if (param := next(filter(None, (params.get(f"{name}.weight") for name in names)), None)) is None:
             raise InputError(f"{folder} was made for another model: {source.name} has no linear layer {module[:200]}.")
-        layer = _layer(tensors, match[1], param, False, bool(config.get("use_dora")), folder)
+        layer = _layer(tensors, key, param, False, bool(config.get("use_dora")), folder)
         targeted = f"{module}.weight" if _is_targeted(config, f"{module}.weight") else module
-        layers[param.name] = replace(layer, scale=_scale(config, targeted, layer.rank, folder))
-    if not layers:
-        raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no weights.")
-    return Adapter(folder / ADAPTER_WEIGHTS, layers)
+        layers[param.name] = replace(layer, scale=scale_of(config, targeted, layer.rank, folder))
+    return layers
 
 
 def check_files(folder: Path) -> None:
@@ -126,7 +129,7 @@ def _expert_layers(
         param, swapped = named[name]
         swapped = not param.transposed if version < (0, 19, 1) else swapped  # until then, every stack was [in, out]
         layer = _layer(tensors, PREFIX + module + NESTED * depth, param, swapped, False, folder)
-        layers[param.name] = replace(layer, scale=_scale(config, name, layer.rank, folder))
+        layers[param.name] = replace(layer, scale=scale_of(config, name, layer.rank, folder))
     return layers
 
 
@@ -151,22 +154,9 @@ def stored_shapes(param: Param, layer: Lora) -> tuple[tuple[int, int], tuple[int
     return ((ranks := layer.rank * (param.experts or 1)), cols), (rows, ranks)
 
 
-def _scale(config: Mapping[str, Any], module: str, rank: int, folder: Path) -> float:
-    try:
-        special = (
-            alpha for key, alpha in (config.get("alpha_pattern") or {}).items() if re.match(rf"(.*\.)?({key})$", module)
-        )
-        scale = float(next(special, config.get("lora_alpha", 8))) / (
-            math.sqrt(rank) if config.get("use_rslora") else rank
-        )
-    except (TypeError, ValueError, AttributeError, re.error):
-        scale = math.nan
-    if not math.isfinite(scale):
-        raise InputError(f"{folder / ADAPTER_CONFIG} has no valid lora_alpha or alpha_pattern.")
-    return scale
-
-
 def fingerprint(adapter: Adapter) -> str:
     """A digest of the adapter's weights and scales."""
     checksums = {key: tensor.checksum() for key, tensor in open_safetensors(adapter.path).items()}
-    return xxhash.xxh3_64_hexdigest(repr((sorted(checksums.items()), sorted(adapter.layers.items()))).encode())
+    settings = [each for each in sorted(adapter.overrides.items()) if each[1].lora or each[1].tokens]
+    described = sorted(checksums.items()), sorted(adapter.layers.items()), *settings
+    return xxhash.xxh3_64_hexdigest(repr(described).encode())

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from snugfit.formats.huggingface.reader import Checkpoint
-from snugfit.formats.peft.adapter import MAGNITUDES, NESTED, PREFIX, expert_stacks, stored_shapes
+from snugfit.formats.peft.adapter import expert_stacks, stored_shapes
 from snugfit.formats.peft.base_model import Base
+from snugfit.formats.peft.names import MAGNITUDES, NESTED, PREFIX
 from snugfit.formats.stored.reader import Store
 from snugfit.hub.model_files import ADAPTER_CONFIG
 from snugfit.io.safetensors import SafetensorsWriter, open_safetensors

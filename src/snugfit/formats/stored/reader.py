@@ -1,5 +1,6 @@
 """Reads a stored model, whole tensors or slabs, and checks what it reads."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -11,7 +12,7 @@ import xxhash
 from torch import Tensor
 
 from snugfit.formats.stored.integrity import verify_files
-from snugfit.formats.stored.manifest import fetch_manifest, part_key
+from snugfit.formats.stored.manifest import Entry, fetch_manifest, part_key
 from snugfit.hub.model_files import ModelFiles
 from snugfit.io.number_formats import Published
 from snugfit.io.safetensors import open_safetensors
@@ -42,12 +43,29 @@ class Store:
                 if found is None or Layout(found.shape, found.dtype) != layout:
                     raise InputError(f"{origin.folder / entry.file} does not hold {name} as the manifest describes it.")
                 self._parts[name][part] = found
+        self._values: dict[str, Published] = {}  # that take the place of stored tensors
+        self._unmapped: frozenset[OpenFile] = frozenset()  # what was replaced in these would count towards RSS
+
+    def with_values(self, values: Mapping[str, Published]) -> "Store":
+        """A reader that gives these floats in place of its own tensors."""
+        other = copy.copy(self)
+        other._values, other._parts = dict(values), self._parts | {name: {} for name in values}
+        other._unmapped = frozenset(found.file for name in values for found in self._parts.get(name, {}).values())
+        return other
+
+    def with_entries(self, entries: Sequence[Entry], tensors: Mapping[str, FileTensor]) -> "Store":
+        """A reader that has these tensors of another file in place of its own."""
+        other, named = copy.copy(self), {entry.param.name: entry for entry in entries}
+        other._entries = {**self._entries, **named}
+        other._parts = self._parts | {n: {part: tensors[e.key(part)] for part in e.checksums} for n, e in named.items()}
+        other._values = {name: values for name, values in self._values.items() if name not in named}
+        return other
 
     def read(self, param: Param) -> Tensor:
         """A tensor that was left dense."""
-        found = self._parts[param.name]["values"]
-        self._compare(param, "values", found.checksum())
-        values = Published(found).read(getattr(torch, param.dtype))
+        for part, found in self._parts[param.name].items():
+            self._compare(param, part, found.checksum())
+        values = self._floats(param).read(getattr(torch, param.dtype))
         return values[param.cut.start : param.cut.stop].clone() if param.cut else values
 
     def read_packed(self, param: Param, buffer: Tensor, codes: bool = True) -> dict[str, Tensor]:
@@ -65,7 +83,8 @@ class Store:
 
     def map_files(self) -> dict[OpenFile, Tensor | None]:
         """Memory-maps the files. Each counts in full towards RSS until the last view of it is gone."""
-        return {file: file.map() for file in {found.file for parts in self._parts.values() for found in parts.values()}}
+        files = {found.file for parts in self._parts.values() for found in parts.values()}
+        return {file: file.map() for file in files - self._unmapped}
 
     def view_packed(self, param: Param, mapped: Mapping[OpenFile, Tensor | None]) -> dict[str, Tensor] | None:
         """As `read_packed` but without a copy. None unless its file is in `mapped` and its parts are aligned."""
@@ -112,11 +131,17 @@ class Store:
 
     def read_rows(self, param: Param, expert: int | None, start: int, stop: int) -> Tensor:
         """The values of those rows, in float32."""
-        if param.scheme:
+        if self.has_codes(param):
             return self.read_grid(param, expert, start, stop)[1]
-        stored, rows, cols = Published(self.parts(param)["values"]), range(start, stop), range(param.cols)
+        stored, rows, cols = self._floats(param), range(start, stop), range(param.cols)
         block = stored.block(expert or 0, cols, rows).T if param.transposed else stored.block(expert or 0, rows, cols)
         return block.float().contiguous()
+
+    def has_codes(self, param: Param) -> bool:
+        return bool(param.scheme) and param.name not in self._values
+
+    def _floats(self, param: Param) -> Published:
+        return self._values.get(param.name) or Published(self._parts[param.name]["values"])
 
     def read_grid(self, param: Param, expert: int | None, start: int, stop: int) -> tuple[Grid, Tensor]:
         """The codes of any rows of a packed matrix, and their values in float32."""
