@@ -38,12 +38,14 @@ def check_training(job, tolerance=1e-4, device="cpu"):
     """Losses, gradient norms and updated weights. Returns the job's result."""
     output, task = job["output"], job.get("task", "lora")
     kernel, steps = job.get("kernel", True), job["steps"] or OPTIONS["steps"]
-    kind = tuple((key, job[key]) for key in ("targets", "dora", "objective") if key in job)
+    kind = tuple((key, job[key]) for key in ("targets", "dora", "objective", "router_loss") if key in job)
     reference = output.with_name(f"alone-{job['model'].name}-{task}-{kernel}-{kind}")
     with with_kernel(kernel):
         alone, start = _alone(job["model"], job["data"], reference, task, device, steps, kind)
     result = json.loads(output.with_name(f"{output.name}-1.json").read_text())
     check_figures(output, [(line["loss"], line["grad_norm"]) for line in metrics(reference)], tolerance)
+    for found, expected in zip(metrics(output), metrics(reference), strict=True) if "router_loss" in job else ():
+        torch.testing.assert_close(found["router_loss"], expected["router_loss"], rtol=tolerance, atol=0)
     torch.testing.assert_close(result["eval_loss"], alone.eval_loss, rtol=tolerance, atol=0)
     assert relative_error(weights(output) - start, weights(reference) - start) < 100 * tolerance
     listed = [sorted(path.name for path in folder.iterdir()) for folder in (output, reference)]

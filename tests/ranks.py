@@ -19,6 +19,7 @@ from snugfit.distributed import stages
 from snugfit.engine.load import engine_parts
 from snugfit.kernels.cpu import native
 from snugfit.runners.step import Span, Step
+from snugfit.training.overlapped_reduction import OverlappedReduction
 
 
 def torchrun(count, *arguments, **options):
@@ -94,6 +95,14 @@ def stage_traffic():
         yield calls
 
 
+@contextmanager
+def overlapped_buckets():
+    """For each step, how many all-reduces had started when its backward pass ended."""
+    counts, finish = [], OverlappedReduction.finish
+    with mock.patch.object(OverlappedReduction, "finish", lambda own: counts.append(len(own._started)) or finish(own)):
+        yield counts
+
+
 def run(verb, model, output, **options):
     if verb == "load":
         with mock.patch.multiple(stages, LEAST_CPU_TOKENS=1, LEAST_DEVICE_TOKENS=1):  # the prompts are short
@@ -108,9 +117,10 @@ def run(verb, model, output, **options):
     elif verb == "quantize":
         snugfit.quantize(model, output, **options)
     else:
-        result = snugfit.train(model, output=output, **options)
+        with overlapped_buckets() as counts:
+            result = snugfit.train(model, output=output, **options)
         with open(f"{output}-{os.environ['RANK']}.json", "w") as file:  # noqa: PTH123
-            json.dump(result.to_dict(), file)
+            json.dump(result.to_dict() | {"overlapped": counts}, file)
 
 
 def never(*arguments, **options):

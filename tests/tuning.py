@@ -69,8 +69,8 @@ def gradients(*arguments, **options):
     return torch.stack(found)
 
 
-def plain_training(model, pairs=PAIRS):
-    """SETTINGS in a textbook loop over padded batches. Returns each step's loss and gradient norm."""
+def plain_training(model, pairs=PAIRS, extra=lambda sequences: 0):
+    """SETTINGS in a textbook loop over padded batches, with an `extra` loss. Returns each step's loss and norm."""
     tokenizer, size, steps = tiny_tokenizer(), SETTINGS["batch"], SETTINGS["steps"]
     trained = [p for p in model.parameters() if p.requires_grad]
     groups = [{"params": [p for p in trained if p.dim() > 1]}, {"params": [p for p in trained if p.dim() < 2]}]
@@ -86,7 +86,7 @@ def plain_training(model, pairs=PAIRS):
         pad = torch.nn.utils.rnn.pad_sequence
         logits = model.train()(input_ids=pad(ids, True), use_cache=False).logits
         loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), pad(labels, True, -100)[:, 1:].flatten())
-        loss.backward()
+        (loss + extra(ids)).backward()
         figures.append((loss.item(), float(torch.nn.utils.clip_grad_norm_(trained, SETTINGS["clip"]))))
         for group in optimizer.param_groups:
             group["lr"] = course.rate(step + 1, steps)

@@ -47,6 +47,14 @@ def test_lora_over_every_device_follows_peft(kind, tmp_path, llama, pairs):
     assert relative_error(logits(found), logits(expected)) < 1e-4
 
 
+def test_the_balancing_loss_is_that_of_the_host(kind, tmp_path, pairs):
+    save_tiny(model := tmp_path / "model", "qwen3_moe", num_hidden_layers=2)
+    options = {"router_loss": 0.5, "targets": "all-linear,experts", "steps": 2, "rank": 4, "bits": "none"}
+    assert within_plan(train(model, pairs, tmp_path / "out", device=f"{kind}:0", **options))
+    train(model, pairs, tmp_path / "host", **options)
+    check_figures(tmp_path / "out", [(line["loss"], line["grad_norm"]) for line in metrics(tmp_path / "host")])
+
+
 @pytest.mark.parametrize(("bits", "tier"), [("none", "streamed"), (4, None), (4, "pinned")])
 def test_an_adapter_with_new_tokens_runs_as_on_the_host(kind, tmp_path, bits, tier):
     save_tiny(base := tmp_path / "model", tie_word_embeddings=True, num_hidden_layers=2)

@@ -37,7 +37,7 @@ BASES = {
 }
 TRAINED = ["full-tp", "full-pp", "full-shard", "lora-dp", "packed-tp", "experts-tp"]
 OTHERS = [name for base in ("full", *BASES) for mesh in MESHES if (name := f"{base}-{mesh}") not in TRAINED]
-OTHERS += ["experts-shard", "gpt2-tp", "gpt2-pp"]
+OTHERS += ["experts-dp", "experts-shard", "gpt2-tp", "gpt2-pp"]
 LOADED = ["lora-tp", "lora-pp", "packed-tp", "packed-pp", "experts-tp", "gpt2-pp"]
 OVERRIDDEN = {"lora-tp": "dora on both", "packed-tp": "saved both", "packed-pp": "tokens"}  # the kind of adapter
 
@@ -99,6 +99,13 @@ def test_training_on_each_axis_follows_one_process(jobs, name):
     check_axis(name, jobs[name])
 
 
+def test_replicas_reduce_each_blocks_gradients_while_the_blocks_before_it_go_backward(jobs):
+    output, blocks = jobs["lora-dp"]["output"], snugfit.plan(jobs["lora-dp"]["model"]).anatomy.blocks
+    for rank in range(2):
+        result = json.loads(output.with_name(f"{output.name}-{rank}.json").read_text())
+        assert result["overlapped"] == [len(blocks) - 1] * OPTIONS["steps"]
+
+
 @pytest.mark.full
 def test_every_other_base_on_each_axis_follows_one_process(models, pairs, tmp_path):
     found = training_jobs(OTHERS, models, pairs, tmp_path)
@@ -113,6 +120,7 @@ def test_preferences_experts_and_dora_on_each_axis_follow_one_process(models, pa
         "dpo": (models["dense"], write_rows(tmp_path / "dpo.jsonl", PAIR_ROWS), {"objective": "dpo"}),
         "kto": (models["dense"], write_rows(tmp_path / "kto.jsonl", KTO_ROWS), {"objective": "kto", "task": "full"}),
         "experts": (models["experts"], pairs, {"targets": "experts"}),
+        "balanced": (models["experts"], pairs, {"task": "full", "router_loss": 0.5, "recompute": True}),
         "dora": (models["dense"], pairs, {"dora": True}),
     }
     trained = [

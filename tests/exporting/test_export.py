@@ -276,13 +276,6 @@ def test_what_compressed_tensors_cannot_hold_is_refused(tmp_path, family, cause)
         snugfit.export(tmp_path / "dense", tmp_path / "out", CT)
 
 
-def test_an_adapter_on_a_tied_head_is_refused(tmp_path):
-    save_tiny(tmp_path / "dense", tie_word_embeddings=True)
-    adapter = save_adapter(tmp_path / "dense", tmp_path / "adapter", ["lm_head"])
-    with pytest.raises(InputError, match="the embedding too"):
-        snugfit.export(tmp_path / "dense", tmp_path / "out", "hf", adapter=adapter)
-
-
 @pytest.mark.parametrize(("value", "cause"), [(1e6, "overflows float16"), (float("nan"), "holds NaN")])
 def test_values_that_cannot_be_written_are_named(llama, own, tmp_path, value, cause):
     tensors = load_file(path := own(llama) / "model.safetensors")

@@ -52,6 +52,7 @@ def train(
     alpha: float | None = None,
     dropout: float = 0.0,
     dora: bool = False,
+    router_loss: float = 0.0,
     adapter: PathLike | None = None,
     force_adapter: bool = False,
     targets: Patterns = None,
@@ -98,6 +99,7 @@ def train(
     tuning = parse_tuning(
         task, rank, alpha, dropout, targets, freeze, offload, micro_batch, recompute, objective, pack, dora
     )
+    tuning = replace(tuning, router_loss=router_loss)
     fit = parse_options(**locals())
     course = Schedule(steps, epochs, DEFAULT_RATES[task] if lr is None else lr, schedule, warmup, weight_decay, clip)
     routine = Routine(seed, save_every, eval_every)

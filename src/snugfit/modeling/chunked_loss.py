@@ -27,7 +27,7 @@ class Objective:
     def __init__(self, model: Model, packs: bool) -> None:
         self.model, self._packing = model, Packing(model) if packs else None
         if getattr(model.config, "output_router_logits", False):
-            model.config.output_router_logits = False  # its balancing loss needs the whole pass at once
+            model.config.output_router_logits = False  # `BalancingLoss` takes the place of the model's own
         parts = next(iter(find_blocks(model)), "").split(".")[:-1]
         self._around = [model.get_submodule(".".join(parts[: depth + 1])) for depth in range(len(parts))]
         self._options = forward_options(model, None, 0)

@@ -1,6 +1,7 @@
 """Traces training's activation memory: runs each kind of block forward and backward on the meta device."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snugfit.kernels.dispatch import Slab
+from snugfit.modeling.balancing_loss import BalancingLoss
 from snugfit.modeling.block_io import carried, hidden_of
 from snugfit.modeling.chunked_loss import Objective
 from snugfit.modeling.dry_run import FusedAttention, LiveBytes
@@ -32,14 +34,21 @@ def trace_training(
     skeleton: Callable[[], Model], anatomy: Anatomy, tuning: Tuning, context: int, fusion: Fusion
 ) -> TrainingTrace:
     packs = tuning.packs(anatomy)
+
+    def trace(alone: bool) -> TrainingTrace:
+        model, owners = _on_meta(skeleton(), anatomy, tuning), torch.empty(context, dtype=torch.int64, device=META)
+        balancing = BalancingLoss(model, anatomy.active_experts) if tuning.router_loss else None
+        with balancing.including(owners, 1, 1.0) if balancing else nullcontext():
+            return _Tracer(model, anatomy, packs, alone).run(context, fusion)
+
     with torch.inference_mode(False), torch.enable_grad(), quiet():
         try:
             try:
-                return _Tracer(_on_meta(skeleton(), anatomy, tuning), anatomy, packs, alone=True).run(context, fusion)
+                return trace(alone=True)
             except SnugfitError:
                 raise
             except Exception:  # blocks that hand state to each other must all run, and keep their graphs
-                return _Tracer(_on_meta(skeleton(), anatomy, tuning), anatomy, packs, alone=False).run(context, fusion)
+                return trace(alone=False)
         except SnugfitError:
             raise
         except Exception as error:

@@ -72,7 +72,7 @@ def _train(folder: Path, devices: Sequence[torch.device], dtype: str, tuning: Tu
     with Spill(folder) as state, Spill(folder) as inputs, quiet():
         trainer = build_trainer(planned.source, weights, plan, 0, (state, inputs), QUIET)
         step = Step(split_batch([[example]], plan), example.label_count, None, schedule, schedule.lr, 0, Scale())
-        steps = [(-float(scores), norm) for scores, norm, _ in (take_step(trainer, step) for _ in range(2))]
+        steps = [(-float(scores), norm) for scores, norm, *_ in (take_step(trainer, step) for _ in range(2))]
     return torch.tensor(steps), trainer.training.dtype
 
 

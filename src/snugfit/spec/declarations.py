@@ -210,6 +210,8 @@ _TRAINING = (
     Option("targets", _TUNING, str, None, "NAMES",
            "Layers to adapt, as q_proj,v_proj. Default: all-linear. For a mixture's experts too: all-linear,experts."),
     _flag("dora", _TUNING, "DoRA: also learn the length of each adapted row."),
+    Option("router_loss", (TRAIN,), float, Tuning.router_loss, "X",
+           "Weight of a mixture's load-balancing loss, such as 0.001."),
     Option("freeze", _TUNING, str, None, "NAMES", "Tensors to leave alone, as embed_tokens,layers.0,*norm."),
     Option("offload", _TUNING, str, Tuning.offload, "WHERE",
            "Offload the optimizer's state: auto (only if need be), none, cpu or disk."),

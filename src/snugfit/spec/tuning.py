@@ -102,6 +102,7 @@ class Tuning:
     objective: str = "sft"  # auto until the data is read
     pack: bool | None = None  # None for every model that can
     dora: bool = False
+    router_loss: float = 0.0  # the weight of a mixture's load-balancing loss
     start: tuple[tuple[str, Lora], ...] = ()  # the layers of the adapter that it continues, by their tensors' names
     dtype: str = "float32"  # of activations, set once the devices are known
     earlier: Earlier | None = None
@@ -115,6 +116,7 @@ class Tuning:
         check_count("rank", self.rank, 1, MAX_RANK)
         check_number("alpha", self.alpha, 1e-6, 1e6)
         check_number("dropout", self.dropout, 0, 0.99)
+        check_number("router-loss", self.router_loss, 0, 100)
         if self.micro_batch is not None:
             check_count("micro-batch", self.micro_batch, 1, 2**16)
         for name in ("recompute", "pack"):
@@ -128,6 +130,7 @@ class Tuning:
     def for_trace(self) -> "Tuning":
         """A copy with only the settings that activations depend on, for the training trace."""
         least = Tuning(self.task, self.rank, 1, self.dropout, self.targets, self.freeze)
+        least = replace(least, router_loss=float(bool(self.router_loss)))
         return replace(least, pack=self.pack, dora=self.dora, start=self.start, dtype=self.dtype)
 
     def continuing(self, adapter: Adapter, anatomy: Anatomy) -> "Tuning":

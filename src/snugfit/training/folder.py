@@ -16,7 +16,7 @@ from snugfit.training.defaults import Defaults
 
 FORMAT_VERSION = 2
 LOCK_FILE = ".lock"
-OPTIONAL = ("objective", "beta", "adapter", "dora")  # in an identity
+OPTIONAL = ("objective", "beta", "adapter", "dora", "router_loss")  # in an identity
 
 T = TypeVar("T")
 

@@ -111,7 +111,7 @@ class Loop:
         rate, step_seed = self.schedule.rate(position.step + 1, steps), derived_seed(seed, position.step)
         step = Step(batch, count, preferences, self.schedule, rate, step_seed, position.scale)
         by_rank = self.controller.call(worker_calls.step, step, shared=(NotFiniteError,), advance=advance)
-        scores, norm, scale = by_rank[0]
+        scores, norm, scale, router_loss = by_rank[0]
         figures = figures_of(scores, count, preferences)
         self.position = replace(
             position, step=position.step + 1, examples=places.stop, scale=scale, loss=figures["loss"], eval_loss=None
@@ -120,6 +120,8 @@ class Loop:
         entry = {"step": self.position.step, **figures, "tokens_per_second": tokens / (time.perf_counter() - start)}
         entry |= {"lr": rate, "grad_norm": norm, "tokens": tokens, "padding": batch.padding}
         entry["epoch"] = places.stop / len(self.data)
+        if router_loss is not None:
+            entry["router_loss"] = router_loss
         if self._uses_loss_scale:
             entry["loss_scale"] = scale.value
         try:

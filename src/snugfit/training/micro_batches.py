@@ -31,6 +31,11 @@ class Batch(NamedTuple):
     sequences: int
 
     @property
+    def tokens(self) -> int:
+        """Positions that belong to a sequence."""
+        return sum(each.ids.numel() for assigned in self.by_replica for each in assigned) - self.padding
+
+    @property
     def padding(self) -> int:
         """Positions that are computed for nothing."""
         return sum(int((each.owners == self.sequences).sum()) for assigned in self.by_replica for each in assigned)

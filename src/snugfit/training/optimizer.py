@@ -36,7 +36,10 @@ class Optimizer:
         others: Sequence[TrainedTensor],
         staging_buffers: Sequence[StagingBuffers],
         groups: Groups,
+        overlapped: Sequence[TrainedTensor] = (),
     ) -> None:
+        """The `overlapped` tensors' gradients are summed over the replicas already when the backward pass ends."""
+        self._reduced = {(trained, "dp") for trained in overlapped}
         self.tensors = [trained for trained in (*others, *matrices) if trained.gradient is not None]
         self.by_name = {trained.name: trained for trained in self.tensors}
         self._others, self._staging_buffers, self._groups = others, staging_buffers, groups
@@ -47,7 +50,8 @@ class Optimizer:
         """All-reduces the gradients that several ranks hold parts of. Returns the global gradient norm."""
         self._drain()
         for axis in AXES:
-            shared = sorted((t for t in self.tensors if axis in t.shard.reduce_axes), key=attrgetter("name"))
+            due = (t for t in self.tensors if axis in t.shard.reduce_axes and (t, axis) not in self._reduced)
+            shared = sorted(due, key=attrgetter("name"))
             if not shared:
                 continue
             used = self._groups.all_reduce(torch.tensor([float(bool(t.summed)) for t in shared]), axis).tolist()

@@ -84,6 +84,7 @@ def identity_of(job: Job, folder: RunFolder, data: TokenizedData) -> dict[str, A
         "weights": recorded if recorded and origin.has_weights(recorded) else origin.fingerprint(),
         "data": data.digest,
         **({"objective": tuning.objective, "beta": job.beta} if job.beta else {}),
+        **({"router_loss": tuning.router_loss} if tuning.router_loss else {}),
         "seed": job.routine.seed,
         "batch": fit.batch,
         "freeze": sorted(tuning.freeze),

@@ -38,6 +38,7 @@ def derived_seed(*parts: object) -> int:
 class StateAllocator:
     def __init__(self, whole: Anatomy, plan: Plan, training: Training, tuning: Tuning, spill: Spill) -> None:
         self.trained: dict[str, TrainedTensor] = {}
+        self.owners: dict[TrainedTensor, str] = {}  # for each that learns, the model's tensor that it belongs to
         self.staging_buffers: dict[torch.device, StagingBuffers] = {}
         self._plan, self._training, self._tuning, self._spill = plan, training, tuning, spill
         self._buffers, self._shard_map = Buffers(training.piece_weights), ShardMap(whole, plan, training)
@@ -126,22 +127,27 @@ class StateAllocator:
     def _add(self, name: str, owner: str, shard: Shard, device: torch.device, decays: bool) -> TrainedTensor:
         tiers, count = self._training.state_tiers[owner], sum(box.rows * box.cols for box in shard.boxes)
 
-        def values(tier: Tier) -> Values:
+        def values(tier: Tier, from_end: bool = False) -> Values:
             if tier == "disk":
                 return OnDisk(self._spill, count)
-            return InMemory(self._take(device if tier == "device" else CPU, count, torch.float32))
+            return InMemory(self._take(device if tier == "device" else CPU, count, torch.float32, from_end))
 
-        gradient = values(tiers.gradient) if tiers.gradient else None
+        # Gradients lie side by side, so that one collective can take a whole block's.
+        gradient = values(tiers.gradient, from_end=True) if tiers.gradient else None
         moments = (values(tiers.moments), values(tiers.moments)) if tiers.moments else ()
         self.trained[name] = TrainedTensor(
             name, shard, self._buffers, values(tiers.weights), gradient, moments, decays=decays
         )
+        if gradient:
+            self.owners[self.trained[name]] = owner
         return self.trained[name]
 
-    def _take(self, device: torch.device, count: int, dtype: torch.dtype) -> Tensor:
+    def _take(self, device: torch.device, count: int, dtype: torch.dtype, from_end: bool = False) -> Tensor:
         region, nbytes = self._regions[device], count * dtype.itemsize
-        self._regions[device] = region[round_up(nbytes, DEVICE_ALIGNMENT) :]
-        return region[:nbytes].view(dtype)
+        room = round_up(nbytes, DEVICE_ALIGNMENT)
+        first, second = region.tensor_split([len(region) - room if from_end else room])
+        taken, self._regions[device] = (second, first) if from_end else (first, second)
+        return taken[:nbytes].view(dtype)
 
 
 def _finite(values: Tensor, param: Param) -> Tensor:

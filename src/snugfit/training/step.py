@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +26,7 @@ from snugfit.training.trainer import Trainer
 FIRST_SCALE, GROWTH_STEPS = 2.0**16, 1000  # of float16's loss
 
 Head = Callable[[MicroBatch, Tensor], Tensor | None]  # takes the final hidden states, and may give their gradient
+Round = Sequence[tuple[MicroBatch, Callable[[], Tensor]]]  # each with the forward pass that gives those
 
 
 class NotFiniteError(SnugfitError):
@@ -49,14 +52,21 @@ class Step:
     scale: Scale
 
 
-def take_step(trainer: Trainer, step: Step, advance: Advance = lambda amount: None) -> tuple[Tensor, float, Scale]:
-    """Returns each sequence's log-probability, the gradient's norm before clipping, and the next step's scale."""
+class Taken(NamedTuple):
+    scores: Tensor  # each sequence's log-probability
+    norm: float  # of the gradient, before clipping
+    scale: Scale  # for the next step
+    router_loss: float | None
+
+
+def take_step(trainer: Trainer, step: Step, advance: Advance = lambda amount: None) -> Taken:
     optimizer, place = trainer.optimizer, trainer.groups.place
     scale, scaled = step.scale, trainer.training.dtype == "float16"
     while True:
         torch.manual_seed(derived_seed(step.seed, place.stage, place.replica))
         factor = scale.value if scaled else 1.0
-        scores = log_probabilities(trainer, step.batch, advance, factor / step.count, step.preferences)
+        scores = log_probabilities(trainer, step.batch, advance, step, factor)
+        router_loss = _router_loss(trainer, step.batch)
         if not math.isfinite(total := float(scores.sum())):
             raise NotFiniteError(f"The loss is {total}")
         if math.isfinite(norm := optimizer.reduce_gradients() / factor):
@@ -69,17 +79,25 @@ def take_step(trainer: Trainer, step: Step, advance: Advance = lambda amount: No
     optimizer.step(step.rate, step.schedule.weight_decay, clipping / factor)
     trainer.forget_norms()
     grows = scaled and scale.good_steps + 1 == GROWTH_STEPS
-    return scores, norm, Scale(2 * scale.value) if grows else replace(scale, good_steps=scale.good_steps + scaled)
+    scale = Scale(2 * scale.value) if grows else replace(scale, good_steps=scale.good_steps + scaled)
+    return Taken(scores, norm, scale, router_loss)
+
+
+def _router_loss(trainer: Trainer, batch: Batch) -> float | None:
+    if trainer.balancing is None:
+        return None
+    return float(_from_all_ranks(trainer, torch.tensor([trainer.balancing.take_sum()]))) / batch.tokens
 
 
 def log_probabilities(
     trainer: Trainer,
     batch: Batch,
     advance: Advance,
-    weight: float | None = None,
-    preferences: Preferences | None = None,
+    step: Step | None = None,
+    factor: float = 1.0,
 ) -> Tensor:
-    """Of each sequence's learned tokens. With a `weight`, the gradient of the summed loss times it is accumulated."""
+    """Of each sequence's learned tokens. With a `step`, the gradient of its loss times `factor` is accumulated."""
+    weight, preferences = (factor / step.count, step.preferences) if step else (None, None)
     objective, size, found = trainer.objective, trainer.training.loss_tokens, list[tuple[Tensor, Tensor]]()
 
     def head(micro_batch: MicroBatch, hidden: Tensor) -> Tensor | None:
@@ -95,7 +113,7 @@ def log_probabilities(
 
     trainer.model.train(weight is not None and not preferences)  # dropout would make the reference differ
     with torch.set_grad_enabled(weight is not None):
-        _run(trainer, batch, head, advance)
+        _run(trainer, batch, head, advance, factor)
     return _from_all_ranks(trainer, _scores(found, batch.sequences))
 
 
@@ -128,18 +146,34 @@ def _from_all_ranks(trainer: Trainer, own: Tensor) -> Tensor:
     return torch.tensor(trainer.groups.totals(values), dtype=torch.float64)
 
 
-def _run(trainer: Trainer, batch: Batch, head: Head, advance: Advance) -> None:
+def _run(trainer: Trainer, batch: Batch, head: Head, advance: Advance, factor: float = 1.0) -> None:
+    """`factor` is that of the loss, if gradients are enabled."""
     micro_batches, stages = batch.by_replica[trainer.groups.place.replica], trainer.groups.mesh.pp
     count = len(micro_batches)
     rounds = ceil_div(count, ROUND_MICRO_BATCHES * stages if stages > 1 else 1)
+    learns, tuning = torch.is_grad_enabled(), trainer.plan.workload.tuning
+    assert tuning is not None
+
+    def body(each: MicroBatch, last: bool) -> Tensor:
+        with ExitStack() as stack:
+            if learns and trainer.balancing:
+                weight = factor * tuning.router_loss / batch.tokens
+                stack.enter_context(trainer.balancing.including(each.owners, batch.sequences, weight))
+            if learns and trainer.reduction and last:
+                stack.enter_context(trainer.reduction.last_pass())
+            return trainer.objective.hidden(each.ids, each.lengths)
+
     # One thread, since trained tensors on several devices share buffers.
     with torch.autograd.set_multithreading_enabled(False):
         for index in range(rounds):
-            this_round = micro_batches[index * count // rounds : (index + 1) * count // rounds]
+            numbers = range(index * count // rounds, (index + 1) * count // rounds)
+            this_round = [(micro_batches[n], partial(body, micro_batches[n], n == count - 1)) for n in numbers]
             trainer.inputs.clear()
             (_run_pipelined if stages > 1 else _run_micro_batches)(trainer, this_round, head)
             _collect_fsdp_gradients(trainer)
-            advance(sum(each.examples for each in this_round))
+            advance(sum(each.examples for each, _ in this_round))
+    if learns and trainer.reduction:
+        trainer.reduction.finish()
     trainer.optimizer.apply_deferred()  # the deferred updates of matrices that no micro-batch used
     if others := sum(each.examples for own in batch.by_replica if own is not micro_batches for each in own):
         advance(others)
@@ -156,34 +190,35 @@ def _collect_fsdp_gradients(trainer: Trainer) -> None:
         trainer.optimizer.by_name[name].add_all(gradient)
 
 
-def _run_micro_batches(trainer: Trainer, micro_batches: Sequence[MicroBatch], head: Head) -> None:
-    for each in micro_batches:
-        hidden = _forward(trainer, partial(trainer.objective.hidden, each.ids, each.lengths))
+def _run_micro_batches(trainer: Trainer, passes: Round, head: Head) -> None:
+    for each, body in passes:
+        hidden = _forward(trainer, body)
         if (gradient := head(each, hidden)) is not None and hidden.requires_grad:
             hidden.backward(gradient)
 
 
-def _run_pipelined(trainer: Trainer, micro_batches: Sequence[MicroBatch], head: Head) -> None:
+def _run_pipelined(trainer: Trainer, passes: Round, head: Head) -> None:
     stage_model, groups = trainer.stage_model, trainer.groups
     assert stage_model is not None
     last = groups.place.stage == groups.mesh.pp - 1
 
-    def through_blocks(micro_batch: MicroBatch, incoming: Tensor | None) -> Tensor:
+    def through_blocks(body: Callable[[], Tensor], incoming: Tensor | None) -> Tensor:
         results: list[Tensor] = []
         stage_model.receive, stage_model.send = lambda like: like if incoming is None else incoming, results.append
-        results.append(trainer.objective.hidden(micro_batch.ids, micro_batch.lengths))
+        results.append(body())
         del stage_model.receive, stage_model.send
         return results[0]
 
     def forward(number: int, incoming: Tensor | None) -> Tensor:
         _collect_fsdp_gradients(trainer)
-        hidden = _forward(trainer, partial(through_blocks, micro_batches[number], incoming))
+        micro_batch, body = passes[number]
+        hidden = _forward(trainer, partial(through_blocks, body, incoming))
         if not last:
             return hidden
-        if (gradient := head(micro_batches[number], hidden)) is None:
+        if (gradient := head(micro_batch, hidden)) is None:
             return hidden.new_zeros((), dtype=torch.float32)
         # The head's backward pass has run already. This surrogate loss gives `hidden` the gradient that it found.
         return (hidden * gradient).sum(dtype=torch.float32)
 
-    shapes = [torch.Size((*each.ids.shape, stage_model.form.width)) for each in micro_batches]
+    shapes = [torch.Size((*each.ids.shape, stage_model.form.width)) for each, _ in passes]
     run_pipeline(forward, shapes, getattr(torch, stage_model.form.dtype), groups)

@@ -64,6 +64,7 @@ class TrainedTensor:
     steps: int = 0
     # By the start of each piece that has a gradient in this step: its sum of squares, if that is known.
     summed: dict[int, Tensor | None] = field(default_factory=dict)
+    in_flight: bool = False  # its gradient is being all-reduced
     update: Callable[[], None] | None = None  # the deferred optimizer step, to run before the weights are used
 
     def apply_deferred(self) -> None:
@@ -94,6 +95,7 @@ class TrainedTensor:
     def summing(self, piece: slice) -> Iterator[Tensor]:
         """Yields that piece of the gradient, to add to in place."""
         assert self.gradient is not None
+        assert not self.in_flight, "a gradient was sent before it was complete"
         total = self.read_gradient(piece)
         yield total
         self.gradient.write(piece, total)

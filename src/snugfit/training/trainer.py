@@ -16,6 +16,7 @@ from snugfit.io.spill import Spill
 from snugfit.loading.assembly import placed
 from snugfit.loading.onto_accelerators import connect
 from snugfit.loading.onto_host import Weights
+from snugfit.modeling.balancing_loss import BalancingLoss
 from snugfit.modeling.chunked_loss import Objective
 from snugfit.modeling.grouped_experts import group_experts
 from snugfit.modeling.pipeline_stage import StageModel
@@ -29,6 +30,7 @@ from snugfit.system import host
 from snugfit.training.activation_checkpointing import recompute
 from snugfit.training.first_adapter import FirstAdapter
 from snugfit.training.optimizer import Optimizer
+from snugfit.training.overlapped_reduction import OverlappedReduction
 from snugfit.training.state_placement import StateAllocator
 from snugfit.weights.install import aliases, as_weight_tensor, attach, install, matrices_of, weight_tensor
 from snugfit.weights.lora import LoraBranch
@@ -45,6 +47,8 @@ class Trainer:
     groups: Groups
     shards: Shards | None
     stage_model: StageModel | None
+    balancing: BalancingLoss | None
+    reduction: OverlappedReduction | None
 
     def forget_norms(self) -> None:
         """DoRA's, once the adapter has changed."""
@@ -97,6 +101,7 @@ def build_trainer(
         connect(model, plan)
     if not full:
         group_experts(model)
+    balancing = BalancingLoss(model, source.anatomy.active_experts) if tuning.router_loss else None
     recompute(model, training, spills[1])
     if shards:
         shards.wrap(model)
@@ -107,9 +112,14 @@ def build_trainer(
         p.name: allocator.trained[p.name] for p in plan.anatomy.matrices if p.name in allocator.trained and not shards
     }
     others = [trained for name, trained in allocator.trained.items() if name not in deferred]
-    optimizer = Optimizer([*deferred.values()], others, [*allocator.staging_buffers.values()], groups)
+    # FSDP2 overlaps its own reductions. Blocks that share a tensor are not complete one by one.
+    overlaps = plan.mesh.dp > 1 and not shards and not source.anatomy.joined
+    reduction = OverlappedReduction(model, plan.anatomy, allocator.owners, groups) if overlaps else None
+    staging_buffers = [*allocator.staging_buffers.values()]
+    optimizer = Optimizer([*deferred.values()], others, staging_buffers, groups, reduction.tensors if reduction else ())
     objective = Objective(model, tuning.packs(plan.anatomy))
-    return Trainer(model, plan, training, objective, optimizer, spills[1], groups, shards, stage_model)
+    parts = shards, stage_model, balancing, reduction
+    return Trainer(model, plan, training, objective, optimizer, spills[1], groups, *parts)
 
 
 def _sharded(

@@ -22,7 +22,7 @@ from snugfit.training.checkpoints import Checkpoints
 from snugfit.training.folder import LOCK_FILE
 from snugfit.training.micro_batches import Batch
 from snugfit.training.monitor import watching
-from snugfit.training.step import NotFiniteError, Scale, Step, likeliest_tokens, log_probabilities, take_step
+from snugfit.training.step import NotFiniteError, Step, Taken, likeliest_tokens, log_probabilities, take_step
 from snugfit.training.trainer import build_trainer
 from snugfit.weights.install import without_adapters
 
@@ -60,7 +60,7 @@ def restore(worker: Worker, folder: Path, step: int) -> None:
 
 
 @remote
-def step(worker: Worker, step: Step, advance: Advance = lambda amount: None) -> tuple[Tensor, float, Scale]:
+def step(worker: Worker, step: Step, advance: Advance = lambda amount: None) -> Taken:
     with explaining_out_of_memory(worker.work.plan.accelerator_peaks):
         return take_step(worker.work, step, advance)
 
