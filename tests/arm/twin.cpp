@@ -1,4 +1,5 @@
-// Compares the NEON routines with the scalar twin, bit for bit. Prints each case that differs, and then the count.
+// Compares the NEON routines with the scalar twin, bit for bit, and the backward product with plain sums.
+// Prints each case that differs, and then the count.
 #include <cstdio>
 #include <random>
 #include <vector>
@@ -32,6 +33,36 @@ void compare(const char* name, int a, int b, int c, Work work) {
     ++failures, std::printf("%s %d %d %d differs\n", name, a, b, c);
 }
 
+// So that the largest of each 128 is `top` steps.
+void round_spans(float* values, int64_t count, float top) {
+  for (int64_t first = 0; first < count; first += 128) {
+    const int64_t stop = std::min(first + 128, count);
+    const float largest = largest_magnitude(values + first, stop - first);
+    for (int64_t i = first; largest && i < stop; ++i) values[i] = std::rint(values[i] * (top / largest)) * (largest / top);
+  }
+}
+
+// Against sums in double, of weights that are rounded to 8 bits and inputs to 16.
+void reversed(const Weight& w, int tokens) {
+  const int64_t stride = w.tiles() * kTileRows;
+  std::vector<float> weight(w.cols * stride), x = normals(tokens * w.rows), y(tokens * w.cols, 1.0f);
+  dequantize(w, weight.data(), stride, 1);
+  const int status = add_reversed(w, {x.data(), tokens, w.rows, w.cols, Dtype::kFloat32, 1, false}, y.data());
+  for (int token = 0; token < tokens; ++token) round_spans(&x[token * w.rows], w.rows, 127 * 256);
+  double error = 0, size = 0;
+  for (int64_t col = 0; col < w.cols; ++col) {
+    float* column = &weight[col * stride];
+    round_spans(column, stride, 127);
+    for (int token = 0; token < tokens; ++token) {
+      double sum = 1;
+      for (int64_t row = 0; row < w.rows; ++row) sum += double(x[token * w.rows + row]) * column[row];
+      error += std::pow(y[token * w.cols + col] - sum, 2), size += sum * sum;
+    }
+  }
+  ++cases;
+  if (status || !(error < 1e-11 * size)) ++failures, std::printf("reversed %d %d %d differs\n", w.bits, int(w.cols), tokens);
+}
+
 // `w` has its width, its types and its table.
 void products(Weight w, int rows, int cols, int group) {
   const int bits = w.bits;
@@ -45,6 +76,7 @@ void products(Weight w, int rows, int cols, int group) {
   w.codes = codes.data(), w.block_scales = floats, w.channel_scales = channels.data();
   w.scales = w.scale_type == Scales::kFloat16 ? floats : codes.data();
   w.zeros = w.zero_type == Zeros::kHalves ? floats + 2 * grids : zeros.data();
+  reversed(w, 1), reversed(w, 19);
   for (int tokens : {1, 2, 3, 4, 5, 6, 7, 20}) {
     auto x = normals(tokens * cols);
     compare("matmul", bits, cols, tokens, [&](const InstructionSet& isa) {
@@ -60,6 +92,7 @@ void shapes(int bits, Scales scales, Zeros zeros, const LevelTable* table) {
   Weight w{};
   w.bits = bits, w.scale_type = scales, w.zero_type = zeros, w.table = table, w.rotated = zeros == Zeros::kNone;
   products(w, 16, 32, 32), products(w, 50, 200, 96), products(w, 35, 330, 64);
+  if (bits == 4) products(w, 650, 64, 32);
   if (table ? bits == 4 && table->narrow : scales != Scales::kFloat16 && (bits < 4 || bits == 6)) products(w, 35, 200, 16);
 }
 

@@ -45,9 +45,9 @@ def test_compiled_unpacking_follows_torchs(scheme, cols):
     assert relative_error(native.dequantize(weight), expected) < 1e-6
     stored = expected if weight.order is None else expected[:, weight.order]
     assert relative_error(native.look_up(native.in_memory(weight, "scalar"), ids), stored[ids]) < 1e-6
-    for name in native.REVERSING:
+    for name in native.INSTRUCTION_SETS[:-1]:
         native.add_reversed(total := torch.zeros(9, cols), x := random_inputs(9, 50), weight, name)
-        assert relative_error(total, x @ expected) < 1e-3
+        assert relative_error(total, x @ expected) < (1e-3 if name.startswith("avx") else 1e-2)  # Arm has 8-bit weights
 
 
 @pytest.mark.parametrize("instruction_set", native.INSTRUCTION_SETS)

@@ -91,19 +91,19 @@ def test_the_kernel_dequantizes_as_torch_does(bits):
         assert torch.equal(native.dequantize(weight), weight.dequantize())
 
 
-@pytest.mark.skipif(not native.REVERSING, reason="needs AVX2")
+@pytest.mark.skipif("avx2" not in native.INSTRUCTION_SETS, reason="needs AVX2")
 @pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 16, 32), (19, 650, 200), (530, 130, 96)])
 def test_the_kernels_backward_product_is_torchs(bits, tokens, rows, cols):
     weight = verification.random_weight(Scheme(bits, channel_scales=True), rows, cols)
     x, total = verification.random_inputs(tokens, rows + 3)[:, 3:].bfloat16() * 1e-9, torch.full((tokens, cols), 1e-12)
     other = total.clone()
-    native.add_reversed(total, x, weight, native.REVERSING[0])
+    native.add_reversed(total, x, weight, native.INSTRUCTION_SETS[0])
     native.add_reversed(other, x, weight, "avx2")
     assert torch.equal(total, other)
     assert relative_error(total, x.float() @ weight.dequantize() + 1e-12) < 1e-3
     x[-1, -1] = torch.inf
-    native.add_reversed(total, x, weight, native.REVERSING[0])
+    native.add_reversed(total, x, weight, native.INSTRUCTION_SETS[0])
     assert (~total.isfinite()).all(1).tolist() == [False] * (tokens - 1) + [True]
 
 

@@ -71,7 +71,7 @@ def add_reversed(total: Tensor, x: Tensor, slab: Slab) -> None:
             _add_product(total, x[:, start : (start := start + len(run))], run)
             del run
         return
-    whole = kernel in native.REVERSING and not (x.dtype == torch.bfloat16 and has_matrix_unit())
+    whole = not (x.dtype == torch.bfloat16 and has_matrix_unit())
     for part in reference.pieces(slab, REVERSED_ROWS * slab.cols if whole else REVERSED_WEIGHTS):
         columns, start = x[:, start : start + part.rows], start + part.rows
         if whole:
@@ -113,10 +113,9 @@ def _trusted(instruction_set: str, scheme: Scheme) -> bool:
         found = torch.cat([native.matmul(part, weight, None, instruction_set) for part in (x[:1], x[1:])])
         fault = disagreement(found, reference.matmul(x, weight, None))  # one token and many take different paths
         fault = fault or disagreement(native.dequantize(weight), weight.dequantize())
-        if instruction_set in native.REVERSING:
-            total = torch.zeros(7, 256, dtype=torch.float32, device="cpu")
-            native.add_reversed(total, x[:, :40], weight, instruction_set)
-            fault = fault or disagreement(total, x[:, :40] @ weight.dequantize())
+        total = torch.zeros(7, 256, dtype=torch.float32, device="cpu")
+        native.add_reversed(total, x[:, :40], weight, instruction_set)
+        fault = fault or disagreement(total, x[:, :40] @ weight.dequantize())
     except Exception as error:
         fault = f"it raised {type(error).__name__}: {summarize(error)}"
     if fault:

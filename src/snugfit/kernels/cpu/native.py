@@ -24,7 +24,6 @@ try:
     INSTRUCTION_SETS = tuple(_native.instruction_sets())  # fastest first; the last is the scalar twin
 except ImportError:
     INSTRUCTION_SETS = ()
-REVERSING = [name for name in INSTRUCTION_SETS if name.startswith("avx")]  # those with a backward product
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -195,7 +194,7 @@ def look_up(weight: Operand, ids: Tensor) -> Tensor:
 
 
 def add_reversed(total: Tensor, x: Tensor, weight: PackedWeight, instruction_set: str) -> None:
-    """total += x @ weight, for float32 `total` of [tokens, cols], with one of REVERSING."""
+    """total += x @ weight, for float32 `total` of [tokens, cols], with any instruction set but the scalar one."""
     x = x if x.dtype in DTYPES else x.float()
     x = x if x.stride(1) == 1 else x.contiguous()
     plain = total.dtype == torch.float32 and total.is_contiguous() and total.is_cpu and x.is_cpu

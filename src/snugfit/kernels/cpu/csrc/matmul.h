@@ -40,10 +40,11 @@ struct Reversed {
   int64_t x_stride, y_stride;  // values from one token to the next
   Dtype dtype;                 // of x
   int threads;
-  int wide;  // AVX-512, and not AVX2
+  int wide;  // on x86: AVX-512, and not AVX2
 };
 
-// y += x W, for float y and a packed weight in memory. It needs AVX2 at least. Returns 0, or what went wrong.
+// y += x W, for float y and a packed weight in memory. It needs AVX2, or NEON with dot products.
+// Returns 0, or what went wrong.
 int add_reversed(const Weight& w, const Reversed& call, float* y);
 
 // out[col * stride + row] = W[row][col], for a packed weight in memory and its rows up to a whole tile.

@@ -1,72 +1,31 @@
 // y += x W, for the backward pass. W's groups lie across this product's sums, so its codes cannot be used as they are.
-// Both sides are rounded to 13 bits in spans of 128 rows instead, which is finer than bfloat16, and vpmaddwd or
-// vpdpwssd multiplies those faster than float32. Both give the same sums.
+// Both sides are rounded to integers in spans of 128 rows instead.
+#include <atomic>
 #include <cerrno>
 
 #include "matmul.h"
-
-#if defined(__x86_64__)
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 flags its own intrinsics
-#include <immintrin.h>
-
-#include <atomic>
-
 #include "scratch.h"
 #include "unpack.h"
 
-#define TARGET __attribute__((target("avx2,f16c,fma")))
-#define WIDE __attribute__((target("avx512f,avx512bw,avx512vl,avx512vnni,f16c,fma")))
+#if defined(__x86_64__)
+#include "reversed_x86.h"
+#elif defined(__aarch64__)
+#include "reversed_neon.h"
+#endif
 
+#if defined(TARGET)
 namespace snugfit {
 namespace {
-
-constexpr int kSpanRows = 128, kPairs = kSpanRows / 2;
-constexpr float kLargest = 4095;  // kSpanRows products of two such fit in 32 bits
-constexpr int kLanes = 16;        // tokens in one tile of sums, and
-constexpr int kCols = 6;          // its columns
-constexpr int kGroupChunks = 3, kGroupCols = kGroupChunks * kChunkCols;  // unpacked together
-constexpr int kBlockSpans = 4;    // of x, that stay in L1 while a group's columns pass
-constexpr int kPassTokens = 512;
-constexpr int kWidePanels = 4;  // tiles of sums that AVX-512's registers hold
-
-struct alignas(64) Inputs {  // one span of kLanes tokens
-  int32_t pairs[kPairs][kLanes];
-  float scales[kLanes];
-};
-
-struct Column {  // one span of it
-  int32_t pairs[kPairs];
-  float scale;
-};
-
-struct Workspace {
-  float values[kGroupCols][kSpanRows];
-  Column columns[kGroupCols / kCols][kBlockSpans][kCols];
-  alignas(64) float sums[kPassTokens / kLanes][kGroupCols][kLanes];
-};
-
-// Returns the scale.
-TARGET ALWAYS_INLINE float narrow(const float* values, int32_t* pairs) {
-  const float largest = largest_magnitude(values, kSpanRows);
-  const __m256 inverse = _mm256_set1_ps(largest > 1e-30f ? kLargest / largest : 0.0f);
-  for (int i = 0; i < kSpanRows; i += 16) {
-    const __m256i low = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(values + i), inverse));
-    const __m256i high = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(values + i + 8), inverse));
-    // This shuffles the rows, in the same way on both sides.
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(pairs + i / 2), _mm256_packs_epi32(low, high));
-  }
-  return largest / kLargest;
-}
 
 TARGET void pack_inputs(const Reversed& call, int64_t first_token, int64_t first_row, int64_t rows, Inputs& out) {
   const int64_t count = std::min<int64_t>(kSpanRows, rows - first_row);
   for (int lane = 0; lane < kLanes; ++lane) {
     float values[kSpanRows] = {};
-    int32_t pairs[kPairs];
+    int32_t words[kWords];
     if (first_token + lane < call.tokens)
       read_floats(call.dtype, call.x, (first_token + lane) * call.x_stride + first_row, count, values);
-    out.scales[lane] = narrow(values, pairs);
-    for (int pair = 0; pair < kPairs; ++pair) out.pairs[pair][lane] = pairs[pair];
+    out.scales[lane] = narrow_inputs(values, words);
+    for (int word = 0; word < kWords; ++word) out.words[word][lane] = words[word];
   }
 }
 
@@ -80,57 +39,7 @@ TARGET void pack_columns(const Weight& w, int64_t chunk, int64_t span, Workspace
     unpack(w, first + tile, chunk, stop, &space.values[0][tile * kTileRows], kSpanRows);
   for (int col = 0; col < kGroupCols; ++col) {
     Column& column = space.columns[col / kCols][span % kBlockSpans][col % kCols];
-    column.scale = narrow(space.values[col], column.pairs);
-  }
-}
-
-TARGET ALWAYS_INLINE void add_span(const Inputs& x, const Column* columns, float (*totals)[kLanes]) {
-  __m256i sums[kCols][2] = {};
-#pragma GCC unroll 4
-  for (int pair = 0; pair < kPairs; ++pair) {
-    const __m256i* lanes = reinterpret_cast<const __m256i*>(x.pairs[pair]);
-    const __m256i low = _mm256_loadu_si256(lanes), high = _mm256_loadu_si256(lanes + 1);
-    UNROLL for (int col = 0; col < kCols; ++col) {
-      __m256i two, product;
-      // In assembly, since it takes all 16 registers and the compiler would spill.
-      asm("vpbroadcastd %6, %2\n\tvpmaddwd %2, %4, %3\n\tvpaddd %3, %0, %0\n\tvpmaddwd %2, %5, %2\n\tvpaddd %2, %1, %1"
-          : "+x"(sums[col][0]), "+x"(sums[col][1]), "=&x"(two), "=&x"(product)
-          : "x"(low), "x"(high), "m"(columns[col].pairs[pair]));
-    }
-  }
-  UNROLL for (int col = 0; col < kCols; ++col)
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const __m256 scale = _mm256_mul_ps(_mm256_loadu_ps(x.scales + 8 * half), _mm256_set1_ps(columns[col].scale));
-      float* total = totals[col] + 8 * half;
-      _mm256_storeu_ps(total, _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[col][half]), scale, _mm256_loadu_ps(total)));
-    }
-}
-
-// As add_span for all of a group's columns, and for several panels at once. Their inputs are `spans` apart.
-template <int Panels>
-WIDE void add_wide_span(const Inputs* x, int64_t spans, int64_t left, int span, int cols, int64_t panel,
-                        Workspace& space) {
-  if constexpr (Panels > 1)
-    if (left < Panels) return add_wide_span<Panels - 1>(x, spans, left, span, cols, panel, space);
-  for (int first = 0; first < cols; first += kCols) {
-    const Column* columns = space.columns[first / kCols][span];
-    __m512i sums[Panels][kCols] = {};
-    for (int pair = 0; pair < kPairs; ++pair) {
-      __m512i lanes[Panels];
-      UNROLL for (int p = 0; p < Panels; ++p) lanes[p] = _mm512_loadu_si512(x[p * spans].pairs[pair]);
-      UNROLL for (int col = 0; col < kCols; ++col) {
-        const __m512i two = _mm512_set1_epi32(columns[col].pairs[pair]);
-        // GCC 12 copies the accumulator around the intrinsic.
-        UNROLL for (int p = 0; p < Panels; ++p)
-          asm("vpdpwssd %2, %1, %0" : "+v"(sums[p][col]) : "v"(lanes[p]), "v"(two));
-      }
-    }
-    UNROLL for (int p = 0; p < Panels; ++p)
-      UNROLL for (int col = 0; col < kCols; ++col) {
-        const __m512 scale = _mm512_mul_ps(_mm512_loadu_ps(x[p * spans].scales), _mm512_set1_ps(columns[col].scale));
-        float* total = space.sums[panel + p][first + col];
-        _mm512_storeu_ps(total, _mm512_fmadd_ps(_mm512_cvtepi32_ps(sums[p][col]), scale, _mm512_loadu_ps(total)));
-      }
+    column.scale = narrow_column(space.values[col], column.words);
   }
 }
 
@@ -143,13 +52,7 @@ TARGET void add_group(const Weight& w, int64_t chunk, const Inputs* x, int64_t t
   for (int64_t first = 0; first < spans; first += kBlockSpans) {
     const int count = std::min<int64_t>(kBlockSpans, spans - first);
     for (int span = 0; span < count; ++span) pack_columns(w, chunk, first + span, space);
-    for (int64_t panel = 0; wide && panel < panels; panel += kWidePanels)
-      for (int span = 0; span < count; ++span)
-        add_wide_span<kWidePanels>(x + panel * spans + first + span, spans, panels - panel, span, cols, panel, space);
-    for (int64_t panel = 0; !wide && panel < panels; ++panel)
-      for (int col = 0; col < cols; col += kCols)
-        for (int span = 0; span < count; ++span)
-          add_span(x[panel * spans + first + span], space.columns[col / kCols][span], space.sums[panel] + col);
+    add_spans(x + first, spans, panels, count, cols, wide, space);
   }
   for (int64_t token = 0; token < tokens; ++token)
     for (int col = 0; col < cols; ++col)
@@ -159,7 +62,7 @@ TARGET void add_group(const Weight& w, int64_t chunk, const Inputs* x, int64_t t
 }  // namespace
 
 int add_reversed(const Weight& w, const Reversed& call, float* y) {
-  if (!(call.wide ? kAvx512Vnni : kAvx2).supported()) return ENOTSUP;
+  if (!can_reverse(call)) return ENOTSUP;
   const int64_t spans = ceil_div(w.rows, kSpanRows), groups = ceil_div(w.chunks, kGroupChunks);
   const int64_t all_panels = ceil_div(call.tokens, kLanes);
   if (!all_panels) return 0;
