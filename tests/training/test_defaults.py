@@ -19,13 +19,13 @@ UNSIZED = {"steps": None, "lr": None, "warmup": 0.03}
 
 def test_a_few_rows_are_seen_often_and_an_answer_is_shown(cli, llama, tmp_path):
     data, out = write_pairs(tmp_path / "few.jsonl", PAIRS[4:5]), tmp_path / "out"
-    outcome = cli("train", llama, "--data", data, "-o", out, "--lr", 0.02, "--batch", 1)
-    assert "--epochs 20 --lr 0.02" in outcome.err
+    outcome = cli("train", llama, "--data", data, "-o", out, "--lr", 0.007, "--batch", 1)
+    assert "--epochs 20 --lr 0.007" in outcome.err
     assert "Prompt: Name a bird\nBefore: " in outcome.out
     assert "After:  A wren\nTry it" in outcome.out
     header, text = (out / "README.md").read_text().split("---\n")[1:3]
     assert yaml.safe_load(header)["tags"] == ["snugfit", "sft", "lora"]
-    assert all(part in text for part in (f"`./{llama.name}`", "`./few.jsonl`", "| lr | 0.02 |"))
+    assert all(part in text for part in (f"`./{llama.name}`", "`./few.jsonl`", "| lr | 0.007 |"))
     (out / "README.md").write_text("Mine")
     result = snugfit.train(llama, data, out, epochs=21, batch=1)
     assert (result.steps, (out / "README.md").read_text()) == (21, "Mine")

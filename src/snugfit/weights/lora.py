@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +35,21 @@ class LoraBranch:
         x = dropout(x, self.dropout) if self.dropout and torch.is_grad_enabled() else x
         return linear(linear(x, first.to(x.dtype)) * self.scale, second.to(x.dtype))
 
+    def add_to(self, y: Tensor, x: Tensor, flipped: bool, expert: int | None) -> None:
+        """As `y += self(x, ...)` for contiguous y, but untracked, without dropout or a temporary of y's size."""
+        down, up = (half.detach().to(y.dtype) for half in self.halves(expert))
+        first, second = (up, down) if flipped else (down.T, up.T)
+        low = (x.reshape(-1, x.shape[-1]) @ first).to(y.dtype)
+        y.view(-1, y.shape[-1]).addmm_(low, second, alpha=self.scale)
+
+    def gradient_hook(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor | None:
+        """Zeros in the shape of the update for x. The gradient that they receive gives the halves theirs."""
+        down, up = self.halves(expert)
+        if not (torch.is_grad_enabled() and (down.requires_grad or up.requires_grad)):
+            return None
+        zeros: Tensor = _HalvesGradient.apply(x.detach(), *((up.T, down.T) if flipped else (down, up)), self.scale)
+        return zeros
+
     def halves(self, expert: int | None) -> tuple[Tensor, Tensor]:
         return (self.down, self.up) if expert is None else (self.down[expert], self.up[expert])
 
@@ -58,6 +74,21 @@ class LoraBranch:
             return values
         norms = row_norms(values.square().sum(1)) if self.dora.norms is None else self.dora.norms[rows]
         return values * (self.dora.magnitudes[rows].to(values.device) / norms.to(values.device))[:, None]
+
+
+class _HalvesGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(x, down, up)
+        ctx.scale = scale
+        return x.new_zeros(()).expand(*x.shape[:-1], len(up))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, down, up = ctx.saved_tensors
+        x, gradient = (each.reshape(-1, each.shape[-1]) for each in (x, gradient))
+        for_low, low = gradient @ up.to(x.dtype) * ctx.scale, x @ down.T.to(x.dtype) * ctx.scale
+        return None, for_low.T @ x, gradient.T @ low, None
 
 
 def row_norms(squares: Tensor) -> Tensor:

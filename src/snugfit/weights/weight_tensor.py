@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from snugfit.backends.graphs import is_capturing
 from snugfit.spec.errors import SnugfitError
+from snugfit.weights.lora import LoraBranch
 from snugfit.weights.matrix import Matrix
 from snugfit.weights.wrapper import Wrapper, innermost
 
@@ -110,21 +111,34 @@ def _require_frozen(*operands: object) -> None:
 
 
 class _Product(torch.autograd.Function):
-    """Keeps a handle on the weight for the backward pass, never its values."""
+    """Keeps a handle on the weight for the backward pass, never its values.
+
+    A `lora` is added in place, in both passes. `added` is then only its `gradient_hook`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, added: Tensor | None, matrix: Matrix, flipped: bool, expert: int | None) -> Tensor:
-        ctx.weight = matrix, not flipped, expert
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        added: Tensor | None,
+        matrix: Matrix,
+        lora: LoraBranch | None,
+        flipped: bool,
+        expert: int | None,
+    ) -> Tensor:
+        ctx.weight = matrix, lora, not flipped, expert
         if matrix.on_use:
             matrix.on_use()
         y = matrix.multiply_reversed(x, expert) if flipped else matrix.multiply(x, None, expert)
-        return y if added is None else y.add_(added)
+        if lora:
+            lora.add_to(y := y.contiguous(), x, flipped, expert)
+        return y if lora or added is None else y.add_(added)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         for_x, for_added = ctx.needs_input_grad[:2]
         back = _Product.apply(gradient, None, *ctx.weight) if for_x else None
-        return back, gradient if for_added else None, None, None, None
+        return back, gradient if for_added else None, None, None, None, None
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -151,11 +165,12 @@ def _product(flipped: bool, expert: int | None, bias: Tensor | None, matrix: Mat
 def _low_rank_product(flipped: bool, expert: int | None, bias: Tensor | None, matrix: Matrix, x: Tensor) -> Tensor:
     tracked = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     # Before the matmul: recomputation stops at a block's last saved tensor, and so skips its last matmul.
-    added = matrix.branch(x, flipped, expert)
-    plain = not (tracked or flipped or matrix.on_use) and added is None
+    lora = matrix.adapter if matrix.adapter and not matrix.adapter.dropout else None
+    added = lora.gradient_hook(x, flipped, expert) if lora else matrix.branch(x, flipped, expert)
+    plain = not (tracked or flipped or matrix.on_use or lora) and added is None
     if plain and (bias is None or bias.shape == (matrix.param.rows,)):
         return matrix.multiply(x, bias, expert)
-    y: Tensor = _Product.apply(x, added, matrix, flipped, expert)
+    y: Tensor = _Product.apply(x, added, matrix, lora, flipped, expert)
     if tracked and y.requires_grad and not flipped:
         matrix.watch(x, y, expert)
     return y if bias is None else y + bias

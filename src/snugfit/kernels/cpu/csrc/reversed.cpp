@@ -17,6 +17,8 @@
 namespace snugfit {
 namespace {
 
+constexpr int kAheadTokens = 8;  // whose results are prefetched, since each is on another page
+
 TARGET void pack_inputs(const Reversed& call, int64_t first_token, int64_t first_row, int64_t rows, Inputs& out) {
   const int64_t count = std::min<int64_t>(kSpanRows, rows - first_row);
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -54,9 +56,12 @@ TARGET void add_group(const Weight& w, int64_t chunk, const Inputs* x, int64_t t
     for (int span = 0; span < count; ++span) pack_columns(w, chunk, first + span, space);
     add_spans(x + first, spans, panels, count, cols, wide, space);
   }
-  for (int64_t token = 0; token < tokens; ++token)
-    for (int col = 0; col < cols; ++col)
-      y[token * y_stride + chunk * kChunkCols + col] += space.sums[token / kLanes][col][token % kLanes];
+  for (int64_t token = 0; token < tokens; ++token) {
+    float* __restrict row = y + token * y_stride + chunk * kChunkCols;
+    for (int col = 0; col < cols && token + kAheadTokens < tokens; col += 16)
+      __builtin_prefetch(row + kAheadTokens * y_stride + col, 1);
+    for (int col = 0; col < cols; ++col) row[col] += space.sums[token / kLanes][col][token % kLanes];
+  }
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ TARGET ALWAYS_INLINE void add_span(const Inputs& x, const Column* columns, float
     UNROLL for (int col = 0; col < kCols; ++col) {
       __m256i two, product;
       // In assembly, since it takes all 16 registers and the compiler would spill.
-      asm("vpbroadcastd %6, %2\n\tvpmaddwd %2, %4, %3\n\tvpaddd %3, %0, %0\n\tvpmaddwd %2, %5, %2\n\tvpaddd %2, %1, %1"
+      asm("vpbroadcastd %6, %2\n\tvpmaddwd %2, %4, %3\n\tvpmaddwd %2, %5, %2\n\tvpaddd %3, %0, %0\n\tvpaddd %2, %1, %1"
           : "+x"(sums[col][0]), "+x"(sums[col][1]), "=&x"(two), "=&x"(product)
           : "x"(low), "x"(high), "m"(columns[col].words[word]));
     }
