@@ -156,6 +156,24 @@ class DeviceWeight:
             self, parts={n: words[n].view(part.dtype).view(part.shape[1:]) for n, part in self.parts.items()}
         )
 
+    @property
+    def experts_at_once(self) -> int:
+        """Of a stack: how many `unpack_experts` can take. Parts whose rows do not come first are copied for it."""
+        tiles = 1 if self.kernel.row_dims else self.kernel.tiles_at_once
+        return 1 if self.scheme.permuted or self.rows % TILE_ROWS else max(tiles * self.tile_rows // self.rows, 1)
+
+    def unpack_experts(self, experts: slice, dtype: torch.dtype) -> Tensor:
+        """Of a stack: [experts, rows, cols]. They are unpacked as one tall matrix, then get their channel scales."""
+        parts, count = {name: part[experts] for name, part in self.parts.items()}, experts.stop - experts.start
+        channels = parts.pop(CHANNELS, None)
+        for name, part in parts.items():
+            dim = self.kernel.row_dims.get(name, 0)
+            parts[name] = part.movedim(0, dim).flatten(dim, dim + 1)
+        parts |= {} if channels is None else {CHANNELS: torch.ones_like(channels[0])}
+        first, *others = replace(self, rows=count * self.rows, parts=parts).unpacked(dtype)
+        values = torch.unflatten(torch.cat([first, *others]) if others else first, 0, (count, self.rows))
+        return values if channels is None else values.mul_(channels[:, None])
+
     def fill(self, start: int, source: PackedWeight) -> None:
         """Sets the rows from `start` on, from stored ones on any device."""
         for first in range(0, source.rows, self.tile_rows):

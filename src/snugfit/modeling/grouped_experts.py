@@ -35,7 +35,8 @@ def _forward(module: Any, count: int, hidden: Tensor, ids: Tensor, weights: Tens
     order, back = order.to(device), order.argsort().to(device)
 
     def product(name: str, x: Tensor) -> Tensor:
-        y, bias = grouped_product(getattr(module, name).matrix, x, counts), getattr(module, f"{name}_bias", None)
+        stack, bias = getattr(module, name).matrix, getattr(module, f"{name}_bias", None)
+        y = grouped_product(stack, x, counts, tokens)
         return y if bias is None else y + bias.index_select(0, ids.flatten().index_select(0, order))
 
     x = hidden[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, order)

@@ -243,16 +243,17 @@ def device_scratch_bytes(plan: Plan, tile: int) -> int:
     stacks = [param for param in anatomy.matrices if param.experts and anatomy.expert_pairs and not plan.training]
     pairs = plan.step_tokens * (anatomy.active_experts or 1)
     grouped = pairs * max((PAIR_BYTES * (param.rows + param.cols) for param in stacks), default=0)
-    return TILE_BYTES_PER_WEIGHT * _largest_tile(anatomy, tile) + 8 * cols * plan.step_tokens + grouped
-
-
-def _largest_tile(anatomy: Anatomy, tile: int) -> int:
-    packed = [param for param in anatomy.matrices if param.scheme]
-    cols, most = (
-        max(sizes, default=0)
-        for sizes in ([p.cols for p in packed], [round_up(p.rows, TILE_ROWS) * p.cols for p in packed])
+    return (
+        TILE_BYTES_PER_WEIGHT * _largest_tile(anatomy, tile, bool(plan.training))
+        + 8 * cols * plan.step_tokens
+        + grouped
     )
-    return min(max(tile, TILE_ROWS * cols), most)
+
+
+def _largest_tile(anatomy: Anatomy, tile: int, across_experts: bool = False) -> int:
+    packed = [param for param in anatomy.matrices if param.scheme]
+    sizes = (round_up(p.rows, TILE_ROWS) * p.cols * max(p.experts * across_experts, 1) for p in packed)
+    return min(max(tile, *(TILE_ROWS * param.cols for param in packed), 0), max(sizes, default=0))
 
 
 def device_slot_bytes(matrices: Iterable[Param]) -> int:

@@ -86,6 +86,14 @@ class Matrix(ABC):
         """W itself, for the operations that nothing else covers."""
         return torch.cat([dispatch.dense(slab, dtype) for slab in self.slabs(expert)])
 
+    def experts_at_once(self, dtype: torch.dtype) -> int:
+        """How many of a stack's matrices `dense_experts` may be asked for, on an accelerator."""
+        return 1
+
+    def dense_experts(self, experts: slice, dtype: torch.dtype) -> Tensor:
+        """[experts, rows, cols]."""
+        raise NotImplementedError
+
     def _gather(self, ids: Tensor, dtype: torch.dtype, step: int, fetch: Callable[[int, int], Slab]) -> Tensor:
         """W[ids], from only those runs of `step` rows that hold them."""
         rows, on_host = torch.empty(len(ids), self.param.cols, dtype=dtype, device=ids.device), ids.cpu()
@@ -140,6 +148,13 @@ class DeviceMatrix(Matrix):
     def slabs(self, expert: int | None) -> Iterator[Slab]:
         return iter(self.runs[expert])
 
+    def experts_at_once(self, dtype: torch.dtype) -> int:
+        return self.stack.experts_at_once if self.stack else 1
+
+    def dense_experts(self, experts: slice, dtype: torch.dtype) -> Tensor:
+        assert self.stack is not None
+        return self.stack.unpack_experts(experts, dtype)
+
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """From every run, since asking which are needed would wait for the device."""
         first, *others = self.runs[None]
@@ -171,6 +186,12 @@ class DenseMatrix(Matrix):
 
     def multiply_reversed(self, x: Tensor, expert: int | None) -> Tensor:
         return x @ self._of(expert) if self._suits(x) else super().multiply_reversed(x, expert)
+
+    def experts_at_once(self, dtype: torch.dtype) -> int:
+        return self.param.experts if dtype == self.values.dtype else 1
+
+    def dense_experts(self, experts: slice, dtype: torch.dtype) -> Tensor:
+        return self.values[experts]
 
     def _of(self, expert: int | None) -> Tensor:
         return self.values if expert is None else self.values[expert]
