@@ -116,9 +116,9 @@ def device(card: Scorecard, text: Path, *_: Path) -> None:
 
 
 def cost(card: Scorecard, text: Path, *_: Path) -> None:
-    """The first update, in the second step, takes the state's pages."""
+    """The first update, in the second step, takes the state's pages. So small a difference needs more steps."""
     shared = "--task", "full", "--context", 512, "--batch", 8, "--micro-batch", 1, "--offload"
-    kept, away = in_turns(SMALL, text, 2, STEPS + 1, (*shared, "none"), (*shared, "disk"))
+    kept, away = in_turns(SMALL, text, 2, 2 * STEPS + 2, (*shared, "none"), (*shared, "disk"))
     show(card, "Full, 135M, 4,096 tokens a step", kept)
     show(card, "The same, optimizer on disk", away)
     card.target("Time with / without offload to disk", kept.rates[0] / away.rates[0], most=1.02)

@@ -44,20 +44,28 @@ class InMemory(Values):
 
 
 class OnDisk(Values):
-    """Starts as zeros. I/O goes through the page cache, whose readahead and writeback overlap the computation."""
+    """Starts as zeros. I/O goes through the page cache, whose readahead and writeback overlap the computation.
+
+    What was never written is not read. Linux would cache it in single pages, where a write takes large folios, and
+    every later copy and writeback of single pages costs about twice as much.
+    """
 
     def __init__(self, spill: Spill, count: int) -> None:
         self._spill, self._offset = spill, spill.reserve(count * STATE_BYTES)
+        self._written = 0  # all values from here on are zeros
 
     def read(self, piece: slice, buffer: Tensor) -> Tensor:
         values = buffer[: piece.stop - piece.start]
+        if piece.start >= self._written:
+            return values.zero_()
         self._spill.read(self._offset + piece.start * STATE_BYTES, values)
         return values
 
     def write(self, piece: slice, values: Tensor) -> None:
         self._spill.write(self._offset + piece.start * STATE_BYTES, values.to("cpu", torch.float32))
+        self._written = max(self._written, piece.stop)
 
     def prefetch(self, piece: slice) -> None:
         with suppress(OSError, AttributeError):
-            for start in range(piece.start * STATE_BYTES, piece.stop * STATE_BYTES, ADVICE_BYTES):
+            for start in range(piece.start * STATE_BYTES, min(piece.stop, self._written) * STATE_BYTES, ADVICE_BYTES):
                 os.posix_fadvise(self._spill.descriptor, self._offset + start, ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
