@@ -1,9 +1,10 @@
-// Compares the NEON routines with the scalar twin, bit for bit, and the backward product with plain sums.
+// Compares the NEON routines with the scalar twin, bit for bit, and those for training with plain sums.
 // Prints each case that differs, and then the count.
 #include <cstdio>
 #include <random>
 #include <vector>
 
+#include "causal_attention.h"
 #include "matmul.h"
 
 using namespace snugfit;
@@ -141,6 +142,37 @@ void attention(Dtype dtype, int size, int count) {
   });
 }
 
+// One head: the result, and then the gradients of the queries, keys and values.
+void training_attention(int tokens, int size) {
+  const int count = tokens * size;
+  auto q = normals(count), k = normals(count), v = normals(count), g = normals(count), found = normals(4 * count);
+  std::vector<float> log_sums(tokens), sums(2 * (tokens + 3) * size);
+  const auto head = [&](std::vector<float>& all, int part = 0) { return Heads{&all[part * count], {0, 0, size}}; };
+  CausalAttention call{1, 1, 1, tokens, size, 0.25f, Dtype::kFloat32, 1, 0, head(q), head(k), head(v), head(found),
+                       log_sums.data(), head(g), head(found, 1), head(found, 2), head(found, 3)};
+  causal_attention(call), call.sums = sums.data(), causal_attention(call);
+  std::vector<double> expected(4 * count);
+  for (int t = 0; t < tokens; ++t) {
+    std::vector<double> weights(t + 1), slopes(t + 1);
+    double total = 0, mean = 0;
+    for (int s = 0; s <= t; ++s) {
+      for (int c = 0; c < size; ++c)
+        weights[s] += q[t * size + c] * k[s * size + c], slopes[s] += g[t * size + c] * v[s * size + c];
+      total += weights[s] = std::exp(weights[s] * call.scale), mean += weights[s] * slopes[s];
+    }
+    for (int s = 0; s <= t; ++s)
+      for (int c = 0, own = t * size, seen = s * size; c < size; ++c, ++own, ++seen) {
+        const double weight = weights[s] / total, slope = weight * (slopes[s] - mean / total) * call.scale;
+        expected[own] += weight * v[seen], expected[count + own] += slope * k[seen];
+        expected[2 * count + seen] += slope * q[own], expected[3 * count + seen] += weight * g[own];
+      }
+  }
+  bool close = true;
+  for (int i = 0; i < 4 * count; ++i) close &= std::fabs(found[i] - expected[i]) < 1e-4;
+  ++cases;
+  if (!close) ++failures, std::printf("training attention %d %d differs\n", tokens, size);
+}
+
 }  // namespace
 
 int main() {
@@ -159,6 +191,7 @@ int main() {
   for (Dtype dtype : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16})
     for (int tokens : {1, 8}) dense_products(dtype, 37, 203, tokens);
   delta_rule(16), delta_rule(64);
+  training_attention(7, 16), training_attention(150, 48);
   const auto x = normals(200), weight = normals(200);
   for (auto function : {Activation::kSwish, Activation::kGelu})
     compare("norm and activation", function, 0, 0, [&](const InstructionSet& isa) {

@@ -22,6 +22,7 @@ from snugfit.modeling.grouped_experts import group_experts
 from snugfit.modeling.pipeline_stage import StageModel
 from snugfit.modeling.skeleton import Model, compute_buffers
 from snugfit.modeling.source import Source
+from snugfit.modeling.training_attention import attend_natively
 from snugfit.spec.anatomy import Param
 from snugfit.spec.plan import Plan
 from snugfit.spec.progress import Progress
@@ -99,6 +100,8 @@ def build_trainer(
             allocator.collect_gradients_of(model.get_parameter(param.name), param.name)
     if plan.accelerators:
         connect(model, plan)
+    else:
+        attend_natively(model)
     if not full:
         group_experts(model)
     balancing = BalancingLoss(model, source.anatomy.active_experts) if tuning.router_loss else None

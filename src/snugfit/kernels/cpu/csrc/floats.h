@@ -14,18 +14,6 @@ namespace {
 
 constexpr int kLanes = 8;
 
-// To 2e-7, and exactly 0 below -87.
-TARGET ALWAYS_INLINE float exponential(float x) {
-  const float bounded = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
-  const float shifted = __builtin_fmaf(bounded, 1.44269504f, kRounder), twos = shifted - kRounder;
-  const float r = __builtin_fmaf(twos, 2.12194440e-4f, __builtin_fmaf(twos, -0.693359375f, bounded));
-  float series = __builtin_fmaf(r, 1.0f / 720, 1.0f / 120);
-  series = __builtin_fmaf(__builtin_fmaf(__builtin_fmaf(series, r, 1.0f / 24), r, 1.0f / 6), r, 0.5f);
-  series = __builtin_fmaf(__builtin_fmaf(series, r, 1.0f), r, 1.0f);
-  const float result = series * bit_cast<float>((bit_cast<uint32_t>(shifted) + 127) << 23);
-  return x < -87.0f ? 0.0f : result;
-}
-
 TARGET ALWAYS_INLINE float total(Floats x) {
   float l[kLanes];
   store(l, x);

@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <new>
 
+#include "causal_attention.h"
 #include "expert_cache.h"
 #include "program.h"
 
@@ -47,6 +48,11 @@ int address(PyObject* number, void* out) {
 
 int vector(PyObject* tuple, void* out) {
   return PyArg_ParseTuple(tuple, "O&L", address, &static_cast<Vector*>(out)->values, &static_cast<Vector*>(out)->dtype);
+}
+
+int heads(PyObject* tuple, void* out) {
+  Heads& h = *static_cast<Heads*>(out);
+  return PyArg_ParseTuple(tuple, "O&LLL", address, &h.values, &h.strides[0], &h.strides[1], &h.strides[2]);
 }
 
 int instruction_set(PyObject* text, void* out) {
@@ -162,6 +168,16 @@ PyObject* py_add_reversed(PyObject*, PyObject* args) {
   return without_gil([&] { return add_reversed(w, call, y); });
 }
 
+PyObject* py_causal_attention(PyObject*, PyObject* args) {
+  CausalAttention c{};
+  if (!PyArg_ParseTuple(args, "(LLLLifL)(ip)(O&O&)O&O&O&O&|O&O&O&O&", &c.batch, &c.heads, &c.key_heads, &c.tokens,
+                        &c.size, &c.scale, &c.dtype, &c.threads, &c.wide, address, &c.log_sums, address, &c.sums, heads,
+                        &c.query, heads, &c.key, heads, &c.value, heads, &c.out, heads, &c.for_out, heads, &c.for_query,
+                        heads, &c.for_key, heads, &c.for_value))
+    return nullptr;
+  return without_gil([&] { return causal_attention(c); });
+}
+
 PyObject* py_dequantize(PyObject*, PyObject* args) {
   Weight w;
   float* out;
@@ -219,6 +235,7 @@ PyMethodDef methods[] = {
     {"matmul", py_matmul, METH_VARARGS, "Multiply activations by a weight."},
     {"look_up", py_look_up, METH_VARARGS, "Dequantize rows of a weight in memory."},
     {"add_reversed", py_add_reversed, METH_VARARGS, "Add the product of gradients and a weight."},
+    {"causal_attention", py_causal_attention, METH_VARARGS, "Either pass of causal attention."},
     {"dequantize", py_dequantize, METH_VARARGS, "Dequantize all of a weight in memory, transposed."},
     {"expert_cache", py_expert_cache, METH_VARARGS, "Make a cache for experts on disk. Returns it and its address."},
     {"expert_counts", py_expert_counts, METH_O, "A cache's hits, misses and bytes read."},
