@@ -111,6 +111,9 @@ def experts(card: Scorecard, work: Path, text: Path, _: Path) -> None:
     peer = python(HERE / "peft_peer.py", "speed", GRANITE, text, STEPS, work / "experts")
     ratio = compare(card, "Granite's experts", run, work / "experts", peer, median(peer.result["rates"][1:]), 1536)
     card.target("Granite's experts, speed / PEFT's", ratio, least=2)
+    errors = python(HERE / "expert_gradients.py", work / "experts", text, work).result
+    card.row("Their gradients' error, and PEFT's in bfloat16", *(f"{errors[x]:.1%}" for x in ("4 bits", "bfloat16")))
+    card.target("Their gradients' error on the dequantized model, in thousandths", 1000 * errors["dequantized"], most=1)
 
 
 def packing(card: Scorecard, work: Path, _: Path, problems: Path) -> None:
