@@ -69,6 +69,15 @@ def test_a_qlora_run_of_the_first_release_keeps_its_base_and_goes_on(tmp_path):
     assert relative_error(adapter_in(run) - start, expected["after-four-steps"] - start) < 0.1
 
 
+def test_a_run_of_format_2_gives_its_adapter_and_goes_on(tmp_path):
+    folder = V1.with_name("v2")
+    expected, run = load_file(folder / "run-expected.safetensors"), shutil.copytree(folder / "run", tmp_path / "run")
+    model, start = snugfit.load(V1 / "mixed", adapter=run), adapter_in(run)
+    assert relative_error(logits(model, EXPECTED["ids"])[0, -4:], expected["with-adapter"]) < 0.02
+    snugfit.train(V1 / "mixed", folder / "preferences.jsonl", run, steps=4, dora=True, **RUN)
+    assert relative_error(adapter_in(run) - start, expected["after-four-steps"] - start) < 0.1
+
+
 def test_a_run_whose_labels_were_wrong_says_so_and_leaves_its_adapter(tmp_path):
     run, base = shutil.copytree(RELEASED / "mislabelled", tmp_path / "run"), RELEASED / "base"
     with pytest.raises(snugfit.InputError, match=r"labels were wrong.*snugfit export .* --adapter"):
