@@ -33,7 +33,8 @@ def save_overriding(base, folder, kind, added=0, whole="auto"):
     def resized(to_mean):
         model = stock(base)
         model.resize_token_embeddings((old := model.config.vocab_size) + added, mean_resizing=False)
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if to_mean else ():
+        tables = [layer for layer in model.modules() if isinstance(layer, torch.nn.Embedding)]
+        for layer in (*tables, model.get_output_embeddings()) if to_mean else ():
             layer.weight.data[old:] = layer.weight.data[:old].mean(0)
         return model
 

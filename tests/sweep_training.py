@@ -26,7 +26,11 @@ NOISE = re.compile(r"drop|jitter|noise")
 
 
 def without_noise(config):
-    return {key: 0.0 for key, value in vars(config).items() if NOISE.search(key) and type(value) is float}
+    quiet = {key: 0.0 for key, value in vars(config).items() if NOISE.search(key) and type(value) is float}
+    if text := vars(config).get("text_config"):
+        text.update(without_noise(text))
+        quiet["text_config"] = text
+    return quiet
 
 
 def sweep(family, verbose):
@@ -41,8 +45,8 @@ def sweep(family, verbose):
             model = tiny_model(family, **without_noise(tiny_config(family)))
             model.save_pretrained(folder / "model")
             if type(model.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-                tiny_config(family).save_pretrained(folder / "model")
-            expected = plain_training(model, PAIRS[4:5])
+                tiny_config(family, **without_noise(tiny_config(family))).save_pretrained(folder / "model")
+            expected = plain_training(model.requires_grad_(), PAIRS[4:5])  # from_pretrained freezes nothing
         except Exception as error:
             return "untested", summarize(error)
         try:

@@ -49,6 +49,8 @@ def test_it_runs_and_merges_as_in_peft(bases, tmp_path, kind, tied, added):
     [
         ("gemma3_text", "embedding lora", ADDED),  # scales its embeddings
         ("gemma3_text", "tokens", ADDED),
+        ("gemma4_text", "tokens", ADDED),  # has a second embedding
+        ("gemma3n_text", "saved embedding", ADDED),
         ("phi", "saved head", ADDED),  # its head has a bias
         ("llama", "saved both", -8),  # a padded vocabulary, cut to the tokenizer's
         ("gpt2", "saved layers", 0),  # holds its matrices transposed
@@ -187,3 +189,18 @@ def test_one_that_changes_a_vision_tower_reads_no_images(tmp_path):
     assert relative_error(logits(snugfit.load(base, adapter=adapter)), logits(model)) < 1e-4
     with pytest.raises(InputError, match="adapts the vision tower too"):
         snugfit.plan(base, adapter=adapter, vision=True)
+
+
+def test_a_tied_head_is_untied_also_for_keys_without_pefts_prefix(bases, tmp_path):
+    peft = save_overriding(bases[True], adapter := tmp_path / "adapter", "head lora", whole=False)
+    file = adapter / "adapter_model.safetensors"
+    save_file({key.removeprefix("base_model.model."): value for key, value in load_file(file).items()}, file)
+    merged = stock(export(bases[True], tmp_path / "out", "hf", adapter=adapter).path)
+    assert relative_error(logits(merged), logits(peft)) < 1e-5
+
+
+def test_gguf_names_the_adapter_that_unties_a_gemmas_head(tmp_path):
+    save_tiny(base := tmp_path / "base", "gemma2", tie_word_embeddings=True)
+    save_overriding(base, adapter := tmp_path / "adapter", "saved head")
+    with pytest.raises(InputError, match="a head of its own, which the adapter gives it"):
+        export(base, tmp_path / "out.gguf", "gguf", adapter=adapter)

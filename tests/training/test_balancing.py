@@ -17,7 +17,7 @@ def check_balanced(model, output):
     inner = getattr(model, "get_base_model", lambda: model)()
     formula, top_k, found = (
         inspect.getmodule(type(inner)).load_balancing_loss_func,
-        inner.config.num_experts_per_tok,
+        inner.num_experts_per_tok,
         [],
     )
 
@@ -40,6 +40,7 @@ def check_balanced(model, output):
         ("qwen3_moe", {"recompute": False, "pack": False}),
         ("gpt_oss", {}),
         ("granitemoe", {}),
+        ("dbrx", {}),
     ],
 )
 def test_full_tuning_follows_the_formula_however_a_step_is_split(tmp_path, pairs, family, options):

@@ -23,7 +23,7 @@ from snugfit.weights.roles import classify
 _TRIAL_TOKENS = (4, 1)  # prefill and decoding can take different paths
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _SCANS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")  # PEFT refuses an adapter on their out_proj
-_ACTIVE_EXPERT_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_selected_experts")
+_ACTIVE_EXPERT_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "num_selected_experts")
 
 
 class Inspector:
@@ -82,7 +82,7 @@ class Inspector:
         last_of_lists = [a for a, b in pairwise([*probe.log.blocks, ""]) if _parent(a) != _parent(b)]
         lengths = {layer.get_seq_length() for layer in cache.layers if can_rewind(layer)} if declared else set()
         standard = bool(declared) and declared == len(cache.layers) and lengths <= {0, sum(_TRIAL_TOKENS)}
-        top_k = _first_count(config, _ACTIVE_EXPERT_KEYS) or 0
+        top_k = _first_count(getattr(config, "ffn_config", config), _ACTIVE_EXPERT_KEYS) or 0
         return Anatomy(
             model_type=model.config.model_type,
             dtype=str(dtype).removeprefix("torch."),

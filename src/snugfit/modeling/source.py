@@ -74,6 +74,8 @@ class Source:
         if vocab_size == self.anatomy.vocab_size and not untie:
             return self
         text = (config := copy.deepcopy(self.config)).get_text_config(decoder=True)
+        if vocab_size != text.vocab_size and hasattr(text, "vocab_size_per_layer_input"):
+            text.vocab_size_per_layer_input = vocab_size  # transformers resizes Gemma's second embedding too
         text.vocab_size = vocab_size
         if untie:
             config.tie_word_embeddings = text.tie_word_embeddings = False

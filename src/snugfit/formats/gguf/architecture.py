@@ -162,9 +162,9 @@ class Architecture:
             or self._get("scale_attn_weights") is False,
         }
         if found := [what for what, present in obstacles.items() if present]:
-            raise InputError(
-                f"llama.cpp cannot run a {self._config.model_type} model with {found[0]}, as {self._source.name} has."
-            )
+            untied = found[0] == "a head of its own" and self._source.unadapted.anatomy.tied_head
+            cause = "which the adapter gives it" if untied else f"as {self._source.name} has"
+            raise InputError(f"llama.cpp cannot run a {self._config.model_type} model with {found[0]}, {cause}.")
 
     def _rotary_factors(self) -> dict[str, Tensor]:
         """The factors by which RoPE scaling divides each frequency."""

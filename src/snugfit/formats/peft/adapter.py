@@ -50,7 +50,9 @@ def with_adapter(base: Source, name: str, merging: bool = False) -> Source:
         raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no weights for a text model.")
     keys = {key: match[1] for key in tensors if (match := _KEY.fullmatch(key)) and f"{match[1]}.{DOWN}" not in tensors}
     rest = {key: tensor for key, tensor in tensors.items() if key not in keys}
-    untie, source, overrides = merging and any(key.endswith(".lm_head") for key in keys.values()), base, {}
+    head = next((param.name for param in base.anatomy.params if param.role == "head"), "")
+    names = (f"{name}.weight" for key in keys.values() for name in own_names(key.removeprefix(PREFIX)))
+    untie, source, overrides = merging and not {head, "lm_head.weight"}.isdisjoint(names), base, {}
     if rest or untie:
         matched = Overrides(rest, config, base, folder, untie)
         source, overrides = matched.source, matched.found
