@@ -13,7 +13,7 @@ from statistics import harmonic_mean, median
 from typing import Any
 
 from harness import GRANITE, LARGE, MIB, SMALL, Scorecard, python, snugfit
-from training import HERE, STEPS, metrics
+from training import HERE, STEPS, in_turns, metrics
 
 PLACES = [
     "Arden",
@@ -118,12 +118,14 @@ def experts(card: Scorecard, work: Path, text: Path, _: Path) -> None:
 
 def packing(card: Scorecard, work: Path, _: Path, problems: Path) -> None:
     data, found = written(work / "plain.jsonl", map(json.loads, problems.read_text().splitlines()[:200])), []
-    for flag in ("--pack", "--no-pack"):
-        train(SMALL, data, work / flag, flag, "--bits", "none", "--dtype", "float32", "--steps", 4)
+    flags, options = ("--pack", "--no-pack"), ("--bits", "none", "--dtype", "float32")
+    for flag in flags:
+        train(SMALL, data, work / flag, flag, *options, "--steps", 4)
         found.append(metrics(work / flag))
     shares = [sum(x["padding"] for x in run) / sum(x["padding"] + x["tokens"] for x in run) for run in found]
     card.row("Padding, packed and not", *(f"{share:.1%}" for share in shares))
-    card.row("Tokens/s, packed and not", *(f"{median(x['tokens_per_second'] for x in run):.0f}" for run in found))
+    timed = in_turns(SMALL, data, 1, 4, *((flag, *options) for flag in flags))
+    card.row("Tokens/s, packed and not", *(f"{run.rates[0]:.0f}" for run in timed))
     card.target("Padding, packed", shares[0], most=0.03)
     apart = max(abs(own["loss"] / other["loss"] - 1) for own, other in zip(*found, strict=True))
     card.target("The losses' largest relative difference, in thousandths", 1000 * apart, most=0.1)
