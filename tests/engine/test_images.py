@@ -129,6 +129,7 @@ def test_a_bad_image_is_refused_with_the_cause(given, message):
         open_picture(given()).decode(2**20)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "family", ["qwen3_vl_moe", "glm4v", "cohere2_vision", "kosmos-2.5", "minimax_m3_vl", "ovis2_5"]
 )

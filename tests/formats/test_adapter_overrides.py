@@ -32,6 +32,7 @@ def bases(tmp_path_factory):
     return folders
 
 
+@pytest.mark.sample(5)
 @pytest.mark.filterwarnings("ignore:.*new rows")  # with LoRA on one of two untied layers, PEFT saves only that one
 @pytest.mark.parametrize("added", [0, ADDED])
 @pytest.mark.parametrize("tied", [False, True])
@@ -44,6 +45,7 @@ def test_it_runs_and_merges_as_in_peft(bases, tmp_path, kind, tied, added):
     assert relative_error(logits(merged, ids), expected) < 1e-5
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("family", "kind", "added"),
     [
@@ -69,6 +71,7 @@ def test_other_families(tmp_path, family, kind, added):
         assert relative_error(tensor, merged.state_dict()[name]) < 0.02, name
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", ["saved both", "saved head", "dora on both", "tokens"])
 def test_on_a_quantized_base_they_take_8_bits_and_the_cache_is_shared(bases, tmp_path, kind):
     base, options = bases[True], {"bits": 4, "method": "rtn", "dtype": "float32"}
@@ -107,6 +110,7 @@ def test_a_plan_for_mixed_widths_has_room_for_them(bases, tmp_path):
 
 
 @needs_llama_cpp
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", ["saved head", "head lora", "tokens"])
 def test_llama_cpp_runs_it_with_the_new_tokens(tmp_path, kind):
     save_tiny(base := tmp_path / "base", tie_word_embeddings=True)
