@@ -2,6 +2,8 @@
 
 import json
 from itertools import count
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +32,21 @@ def test_a_few_rows_are_seen_often_and_an_answer_is_shown(cli, llama, tmp_path):
     result = snugfit.train(llama, data, out, epochs=21, batch=1)
     assert (result.steps, (out / "README.md").read_text()) == (21, "Mine")
     assert json.loads((out / "training.json").read_text())["course"]["lr"] == 1e-3
+
+
+def test_a_run_that_is_stopped_while_it_writes_the_card_writes_it_when_rerun(llama, pairs, tmp_path):
+    def open_and_stop(path, mode="r", *arguments, open=Path.open, **options):
+        file = open(path, mode, *arguments, **options)
+        if path.name.startswith("README.md") and "w" in mode:
+            file.close()
+            raise KeyboardInterrupt
+        return file
+
+    with mock.patch.object(Path, "open", open_and_stop), pytest.raises(KeyboardInterrupt):
+        train(llama, pairs, out := tmp_path / "out", steps=1)
+    train(llama, pairs, out, steps=1)
+    assert [path.name for path in out.glob("README*")] == ["README.md"]
+    assert "| steps | 1 |" in (out / "README.md").read_text()
 
 
 def test_the_answers_are_the_greedy_ones(llama, tmp_path):

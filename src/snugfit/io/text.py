@@ -1,4 +1,4 @@
-"""Reads users' text files, in any encoding and optionally gzipped. Also reads and writes small JSON files."""
+"""Reads users' text files, in any encoding and optionally gzipped. Also reads and writes snugfit's small files."""
 
 import codecs
 import gzip
@@ -12,10 +12,10 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from snugfit.spec.errors import InputError
 from snugfit.spec.sizes import KIB, MIB, format_size
@@ -178,11 +178,22 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    with _replacing(path) as file:
+        json.dump(content, file, indent=1)
+        file.write("\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    with _replacing(path) as file:
+        file.write(text)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[TextIO]:
     """Atomic and durable: after a crash the file is whole or absent."""
     temporary = path.with_name(path.name + ".draft")
     with temporary.open("w", encoding="utf-8") as file:
-        json.dump(content, file, indent=1)
-        file.write("\n")
+        yield file
         file.flush()
         os.fsync(file.fileno())
     temporary.replace(path)

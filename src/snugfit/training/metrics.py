@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from snugfit.io.text import write_text
 from snugfit.spec.errors import InputError
 
 METRICS_FILE, PLOT_FILE, EVENTS_FOLDER = "metrics.jsonl", "loss.svg", "tensorboard"
@@ -100,7 +101,7 @@ def write_plot(folder: Path, steps: int, initial_eval_loss: float | None) -> Non
                 _label(120 + 120 * index, 28, f"{name} loss", color),
             ]
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" style="font: 13px sans-serif">'
-    (folder / PLOT_FILE).write_text("\n".join([opening, *parts, "</svg>\n"]))
+    write_text(folder / PLOT_FILE, "\n".join([opening, *parts, "</svg>\n"]))
 
 
 def _line(points: Sequence[tuple[int, int]], color: str) -> str:

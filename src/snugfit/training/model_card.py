@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from snugfit.io.paths import shareable_name
+from snugfit.io.text import write_text
 from snugfit.training.tokens import DataReport
 
 CARD_FILE = "README.md"
@@ -39,7 +40,7 @@ def write_card(folder: Path, base: str, record: Mapping[str, Any], data: DataRep
         _table("Setting", settings),
         _table("Result", figures),
     ]
-    path.write_text("\n\n".join(sections) + "\n", "utf-8")
+    write_text(path, "\n\n".join(sections) + "\n")
 
 
 def _table(title: str, values: Mapping[str, Any]) -> str:
