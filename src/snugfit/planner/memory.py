@@ -253,7 +253,8 @@ def device_scratch_bytes(plan: Plan, tile: int) -> int:
 def _largest_tile(anatomy: Anatomy, tile: int, across_experts: bool = False) -> int:
     packed = [param for param in anatomy.matrices if param.scheme]
     sizes = (round_up(p.rows, TILE_ROWS) * p.cols * max(p.experts * across_experts, 1) for p in packed)
-    return min(max(tile, *(TILE_ROWS * param.cols for param in packed), 0), max(sizes, default=0))
+    cols = max((param.cols for param in packed), default=0)
+    return min(max(tile, TILE_ROWS * cols), max(sizes, default=0))
 
 
 def device_slot_bytes(matrices: Iterable[Param]) -> int:

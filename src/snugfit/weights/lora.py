@@ -30,25 +30,28 @@ class LoraBranch:
     dora: Dora | None = None
 
     def __call__(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor:
-        down, up = self.halves(expert)
-        first, second = (up.T, down.T) if flipped else (down, up)
+        first, second = self._in_order(flipped, expert)
         x = dropout(x, self.dropout) if self.dropout and torch.is_grad_enabled() else x
         return linear(linear(x, first.to(x.dtype)) * self.scale, second.to(x.dtype))
 
     def add_to(self, y: Tensor, x: Tensor, flipped: bool, expert: int | None) -> None:
         """As `y += self(x, ...)` for contiguous y, but untracked, without dropout or a temporary of y's size."""
-        down, up = (half.detach().to(y.dtype) for half in self.halves(expert))
-        first, second = (up, down) if flipped else (down.T, up.T)
+        first, second = (half.detach().to(y.dtype).T for half in self._in_order(flipped, expert))
         low = (x.reshape(-1, x.shape[-1]) @ first).to(y.dtype)
         y.view(-1, y.shape[-1]).addmm_(low, second, alpha=self.scale)
 
     def gradient_hook(self, x: Tensor, flipped: bool, expert: int | None) -> Tensor | None:
         """Zeros in the shape of the update for x. The gradient that they receive gives the halves theirs."""
-        down, up = self.halves(expert)
-        if not (torch.is_grad_enabled() and (down.requires_grad or up.requires_grad)):
+        first, second = self._in_order(flipped, expert)
+        if not (torch.is_grad_enabled() and (first.requires_grad or second.requires_grad)):
             return None
-        zeros: Tensor = _HalvesGradient.apply(x.detach(), *((up.T, down.T) if flipped else (down, up)), self.scale)
+        zeros: Tensor = _HalvesGradient.apply(x.detach(), first, second, self.scale)
         return zeros
+
+    def _in_order(self, flipped: bool, expert: int | None) -> tuple[Tensor, Tensor]:
+        """The halves as the weights of two linear layers, in the order that x passes through them."""
+        down, up = self.halves(expert)
+        return (up.T, down.T) if flipped else (down, up)
 
     def halves(self, expert: int | None) -> tuple[Tensor, Tensor]:
         return (self.down, self.up) if expert is None else (self.down[expert], self.up[expert])

@@ -50,9 +50,9 @@ def with_adapter(base: Source, name: str, merging: bool = False) -> Source:
         raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no weights for a text model.")
     keys = {key: match[1] for key in tensors if (match := _KEY.fullmatch(key)) and f"{match[1]}.{DOWN}" not in tensors}
     rest = {key: tensor for key, tensor in tensors.items() if key not in keys}
-    head = next((param.name for param in base.anatomy.params if param.role == "head"), "")
-    names = (f"{name}.weight" for key in keys.values() for name in own_names(key.removeprefix(PREFIX)))
-    untie, source, overrides = merging and not {head, "lm_head.weight"}.isdisjoint(names), base, {}
+    heads = {weight for weight, param in _matrices(base).items() if param.role == "head"}
+    on_head = any(f"{own}.weight" in heads for key in keys.values() for own in own_names(key.removeprefix(PREFIX)))
+    untie, source, overrides = merging and on_head, base, {}
     if rest or untie:
         matched = Overrides(rest, config, base, folder, untie)
         source, overrides = matched.source, matched.found
@@ -60,13 +60,19 @@ def with_adapter(base: Source, name: str, merging: bool = False) -> Source:
     return source.adapted(base, Adapter(folder / ADAPTER_WEIGHTS, layers, overrides, len(tensors) < len(every)))
 
 
+def _matrices(source: Source) -> dict[str, Param]:
+    """By each name that an adapter may use for them."""
+    params = {param.name: param for param in source.anatomy.params if len(param.shape) == 2}
+    if head := next((param for param in params.values() if param.role == "head"), None):
+        params.setdefault("lm_head.weight", head)  # a tied head has the embedding's name
+    return params
+
+
 def _layers(
     keys: Iterable[str], tensors: Mapping[str, FileTensor], config: Mapping[str, Any], source: Source, folder: Path
 ) -> dict[str, Lora]:
     stacks, layers = expert_stacks(source) if config.get("target_parameters") else {}, dict[str, Lora]()
-    params = {param.name: param for param in source.anatomy.params if len(param.shape) == 2}
-    if head := next((param for param in params.values() if param.role == "head"), None):
-        params.setdefault("lm_head.weight", head)  # a tied head has the embedding's name
+    params = _matrices(source)
     for key in keys:
         names = own_names(module := key.removeprefix(PREFIX).replace(NESTED, ""))
         if own := next((stacks[name] for name in names if name in stacks), None):

@@ -20,8 +20,6 @@ namespace {
 constexpr int kTile = 64;  // tokens
 constexpr int kRows = 4;   // of a product's accumulators
 
-constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
-
 struct Place {
   int64_t row, head;
 };

@@ -177,7 +177,7 @@ TARGET bool multiply(const Tile* x, const Rows& w, const Rows& y) {
       if (Reversed)
         round_reversed(w, start, left, count, pairs, panel);
       else
-        for (int o = 0; o < ceil_div(count, kStripOutputs) * kStripOutputs; ++o)
+        for (int o = 0; o < round_up(count, kStripOutputs); ++o)
           panel.scales[o] = round_span(w, left + o, start, panel.pairs + o * kSpan / 2);
       for (int64_t t = 0; t < tiles; ++t) {
         const auto add = y.count - t * kTileTokens > 8 ? add_strip<Reversed, 2> : add_strip<Reversed, 1>;

@@ -19,7 +19,7 @@ constexpr int64_t kTaskBytes = 64 << 10;   // of weights times activation rows i
 constexpr int64_t kTaskValues = 16 << 10;  // that one task quantizes
 constexpr int kTasksEach = 8;              // for each thread at least, so that they end together
 
-int64_t padded(int64_t nbytes) { return ceil_div(nbytes, kVectorBytes) * kVectorBytes; }
+int64_t padded(int64_t nbytes) { return round_up(nbytes, kVectorBytes); }
 int64_t row_bytes(const Weight& w) { return w.dense() ? 4 * w.cols : w.chunks * kChunkCols * w.value_bytes(); }
 
 int read_part(int file, const void* base, int64_t offset, int64_t nbytes, uint8_t* out) {
@@ -180,7 +180,7 @@ class Wave {
     const int64_t most =
         std::max<int64_t>(kPassBytes / row_bytes(p.w) / kStripRows, 8 / p.w.value_bytes()) * kStripRows;
     const int64_t even = p.tokens ? ceil_div(p.tokens, ceil_div(p.tokens, most)) : 0;
-    const int64_t step = std::min(ceil_div(even, kStripRows) * kStripRows, most);
+    const int64_t step = std::min(round_up(even, kStripRows), most);
     for (int64_t first = 0; first < p.tokens; first += step) {
       const Pass pass{&p, first, std::min(step, p.tokens - first)};
       if (nbytes_ + pass.nbytes() > kWaveBytes)
